@@ -1,0 +1,2 @@
+//! The Pollux storage appliance.
+#![no_std]

@@ -1,0 +1,2 @@
+//! NVMe over Fabrics target logic, free of I/O.
+#![no_std]

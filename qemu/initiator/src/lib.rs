@@ -1,0 +1,1 @@
+//! A native NVMe over Fabrics host on the erdma crate.

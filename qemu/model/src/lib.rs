@@ -1,0 +1,1 @@
+//! A strict model of the erdma adapter.

@@ -1,0 +1,1 @@
+//! The Pollux command line.
