@@ -1,2 +1,6 @@
 //! The Pollux storage appliance.
 #![no_std]
+
+extern crate alloc;
+
+pub mod config;

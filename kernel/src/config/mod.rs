@@ -1,0 +1,194 @@
+//! The configuration file. `docs/configuration.md` is its reference.
+//!
+//! [`Config::parse`] reads a file and fills in the defaults. Printing a [`Config`] gives the
+//! canonical form, which parses to the same value.
+//!
+//! ```
+//! use kernel::config::Config;
+//!
+//! let config = Config::parse(b"[pool]\nmax = '64 mib'")?;
+//! assert_eq!(config.pool.max, 64 << 20);
+//! assert_eq!(config.ports[0].service, 4420);
+//! assert_eq!(Config::parse(config.to_string().as_bytes())?, config);
+//! # Ok::<(), kernel::config::Error>(())
+//! ```
+
+mod canonical;
+mod document;
+mod error;
+mod sections;
+mod size;
+mod subsystems;
+mod table;
+#[cfg(test)]
+mod tests;
+mod value;
+
+use alloc::{string::String, vec::Vec};
+use core::{net::Ipv4Addr, ops::RangeInclusive};
+
+pub use error::Error;
+pub use size::Size;
+
+/// The largest file that [`Config::parse`] accepts, in bytes.
+pub const MAX_FILE_SIZE: usize = 1 << 20;
+
+/// A checked configuration, with every default filled in.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Config {
+    /// The appliance's place on the network.
+    pub network: Network,
+    /// Where hosts connect. Never empty.
+    pub ports: Vec<Port>,
+    /// What hosts connect to, in the file's order.
+    pub subsystems: Vec<Subsystem>,
+    /// Other discovery services that ours points to.
+    pub referrals: Vec<Referral>,
+    /// Memory for data in flight.
+    pub pool: Pool,
+    /// How idle cores wait.
+    pub polling: Polling,
+}
+
+impl Config {
+    /// Reads and checks a configuration file.
+    pub fn parse(file: &[u8]) -> Result<Self, Error> {
+        let text = document::decode(file)?;
+        let root = document::parse(&text)?;
+        sections::read(&text, &root)
+    }
+}
+
+/// The `[network]` table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Network {
+    /// The appliance's own address.
+    pub address: Address,
+    /// The default route. Only with a static address, and within its subnet.
+    pub gateway: Option<Ipv4Addr>,
+    /// Picks among several network cards.
+    pub mac: Option<[u8; 6]>,
+}
+
+/// Where the appliance gets its address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Address {
+    /// From a DHCP server.
+    Dhcp,
+    /// From the file.
+    Static {
+        /// A unicast address.
+        ip: Ipv4Addr,
+        /// The subnet's prefix length, from 1 to 32.
+        prefix_len: u8,
+    },
+}
+
+/// A `[[port]]` table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Port {
+    /// How capsules travel.
+    pub transport: Transport,
+    /// The port number, never 0.
+    pub service: u16,
+}
+
+/// An NVMe-oF transport.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Transport {
+    /// NVMe over RDMA.
+    Rdma,
+}
+
+/// A `[[subsystem]]` table.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Subsystem {
+    /// Its name: unique, and at most 222 bytes.
+    pub nqn: String,
+    /// Whether every host may connect. If so, `allowed_hosts` is empty.
+    pub allow_any_host: bool,
+    /// The NQNs of the hosts that may connect.
+    pub allowed_hosts: Vec<String>,
+    /// The ids that its controllers get: not empty, and within `1..=0xffef`.
+    pub controller_ids: RangeInclusive<u16>,
+    /// The serial number that hosts see: at most 20 ASCII characters.
+    pub serial: String,
+    /// The model that hosts see: at most 40 ASCII characters.
+    pub model: String,
+    /// Its namespaces, by ascending id.
+    pub namespaces: Vec<Namespace>,
+}
+
+/// A `[[subsystem.namespace]]` table.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Namespace {
+    /// The NSID, within `1..=0xffff_fffe`.
+    pub id: u32,
+    /// What holds its blocks.
+    pub backing: Backing,
+    /// Whether writes are refused.
+    pub read_only: bool,
+    /// Whether a write may be acknowledged before it is durable.
+    pub write_back: bool,
+    /// A pinned UUID: not zero, and unique in the file.
+    pub uuid: Option<[u8; 16]>,
+    /// A pinned NGUID: not zero, and unique in the file.
+    pub nguid: Option<[u8; 16]>,
+}
+
+/// What holds a namespace's blocks.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Backing {
+    /// A local drive.
+    Drive {
+        /// Its serial number, without padding.
+        serial: String,
+        /// Which namespace of an NVMe drive. `None` is its first.
+        namespace: Option<u32>,
+    },
+    /// The appliance's memory.
+    Ram {
+        /// In bytes: a whole number of blocks, at least one.
+        size: u64,
+        /// 512 or 4096.
+        block_size: u32,
+    },
+}
+
+/// A `[[referral]]` table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Referral {
+    /// The other appliance's address.
+    pub address: Ipv4Addr,
+    /// Its port number, never 0.
+    pub service: u16,
+}
+
+/// The `[pool]` table. Sizes are in bytes, and multiples of 4 KiB.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Pool {
+    /// The step by which the pool grows and shrinks: not 0, and at most `max`.
+    pub unit: u64,
+    /// What an idle pool keeps: at most `max`.
+    pub min: u64,
+    /// What the pool may grow to: at least 1 MiB.
+    pub max: u64,
+    /// The budget for in-capsule receive buffers, apart from the pool. 0 turns them off.
+    pub in_capsule: u64,
+}
+
+/// The `[polling]` table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Polling {
+    /// Whether idle cores keep polling instead of sleeping briefly.
+    pub spin: bool,
+}

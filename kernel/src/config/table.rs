@@ -1,0 +1,219 @@
+//! Tables, and the keys that each may hold.
+
+use alloc::{format, string::String, vec::Vec};
+use toml::de::DeTable;
+
+use super::{
+    Error,
+    error::{Excerpt, Place},
+    value::Value,
+};
+
+/// A kind of table.
+pub(super) struct Schema {
+    /// Its header, as the file spells it.
+    pub header: &'static str,
+    keys: &'static [&'static str],
+}
+
+pub(super) const ROOT: Schema = Schema {
+    header: "the top level",
+    keys: &[
+        "network",
+        "port",
+        "subsystem",
+        "referral",
+        "pool",
+        "polling",
+    ],
+};
+pub(super) const NETWORK: Schema = Schema {
+    header: "[network]",
+    keys: &["address", "gateway", "mac"],
+};
+pub(super) const PORT: Schema = Schema {
+    header: "[[port]]",
+    keys: &["transport", "service"],
+};
+pub(super) const SUBSYSTEM: Schema = Schema {
+    header: "[[subsystem]]",
+    keys: &[
+        "nqn",
+        "allowed_hosts",
+        "allow_any_host",
+        "controller_ids",
+        "serial",
+        "model",
+        "namespace",
+    ],
+};
+pub(super) const NAMESPACE: Schema = Schema {
+    header: "[[subsystem.namespace]]",
+    keys: &[
+        "id",
+        "drive",
+        "drive_namespace",
+        "ram",
+        "block_size",
+        "read_only",
+        "write_back",
+        "uuid",
+        "nguid",
+    ],
+};
+pub(super) const REFERRAL: Schema = Schema {
+    header: "[[referral]]",
+    keys: &["address", "service"],
+};
+pub(super) const POOL: Schema = Schema {
+    header: "[pool]",
+    keys: &["unit", "min", "max", "in_capsule"],
+};
+pub(super) const POLLING: Schema = Schema {
+    header: "[polling]",
+    keys: &["spin"],
+};
+const SCHEMAS: [Schema; 7] = [NETWORK, PORT, SUBSYSTEM, NAMESPACE, REFERRAL, POOL, POLLING];
+
+impl Schema {
+    /// The cure for a key that this table does not have.
+    fn advise(&self, unknown: &str) -> String {
+        let unknown = unknown.to_ascii_lowercase();
+        let unknown = unknown.as_str();
+        if unknown == "namespace" && !self.keys.contains(&unknown) {
+            return format!("write {}", NAMESPACE.header);
+        }
+        let home = SCHEMAS.iter().find(|other| other.keys.contains(&unknown));
+        if let Some(home) = home.filter(|_| !self.keys.contains(&unknown)) {
+            return format!("move it under {}", home.header);
+        }
+        let distances = self
+            .keys
+            .iter()
+            .map(|key| (edit_distance(unknown, key), key));
+        match distances.min() {
+            Some((distance, key)) if distance <= key.len().div_ceil(2) => {
+                format!("did you mean `{key}`?")
+            }
+            _ => format!("the keys here are {}", self.keys.join(", ")),
+        }
+    }
+}
+
+/// How many bytes must be added, dropped or changed to turn `from` into `to`.
+fn edit_distance(from: &str, to: &str) -> usize {
+    let mut row: Vec<usize> = (0..=to.len()).collect();
+    for from_byte in from.bytes() {
+        let mut diagonal = row[0];
+        row[0] += 1;
+        for (column, to_byte) in to.bytes().enumerate() {
+            let changed = diagonal + usize::from(from_byte != to_byte);
+            diagonal = row[column + 1];
+            row[column + 1] = changed.min(diagonal + 1).min(row[column] + 1);
+        }
+    }
+    row[to.len()]
+}
+
+/// A table that holds only its schema's keys.
+#[derive(Clone, Copy)]
+pub(super) struct Table<'a> {
+    pub place: Place<'a>,
+    schema: &'static Schema,
+    /// `None` for a table that the file leaves out.
+    entries: Option<&'a DeTable<'a>>,
+}
+
+impl<'a> Table<'a> {
+    pub fn new(
+        place: Place<'a>,
+        schema: &'static Schema,
+        entries: &'a DeTable<'a>,
+    ) -> Result<Self, Error> {
+        let unknown = entries
+            .keys()
+            .filter(|key| !schema.keys.contains(&key.get_ref().as_ref()))
+            .min_by_key(|key| key.span().start);
+        if let Some(key) = unknown {
+            let offset = key.span().start;
+            return Err(Place { offset, ..place }.error(
+                format!("{} has no key {}", schema.header, Excerpt(key.get_ref())),
+                schema.advise(key.get_ref()),
+            ));
+        }
+        Ok(Self {
+            place,
+            schema,
+            entries: Some(entries),
+        })
+    }
+
+    pub fn get(&self, key: &'static str) -> Option<Value<'a>> {
+        let value = self.entries?.get(key)?;
+        Some(Value::new(self.place.text, key, value))
+    }
+
+    /// Reads a key that may be absent.
+    pub fn optional<T>(
+        &self,
+        key: &'static str,
+        read: impl FnOnce(Value<'a>) -> Result<T, Error>,
+    ) -> Result<Option<T>, Error> {
+        self.get(key).map(read).transpose()
+    }
+
+    /// Reads a key that is false when absent.
+    pub fn flag(&self, key: &'static str) -> Result<bool, Error> {
+        Ok(self.optional(key, Value::boolean)?.unwrap_or(false))
+    }
+
+    pub fn required(&self, key: &'static str, example: &str) -> Result<Value<'a>, Error> {
+        self.get(key).ok_or_else(|| {
+            self.place.error(
+                format!("this {} has no `{key}`", self.schema.header),
+                format!("add a line such as {key} = {example}"),
+            )
+        })
+    }
+
+    /// Where `key` is, or else the table's header.
+    pub fn place_of(&self, key: &'static str) -> Place<'a> {
+        self.get(key).map_or(self.place, |value| value.place)
+    }
+
+    /// The table under `key`, empty if there is none.
+    pub fn table(&self, key: &'static str, schema: &'static Schema) -> Result<Self, Error> {
+        let absent = Self {
+            place: self.place,
+            schema,
+            entries: None,
+        };
+        Ok(self
+            .optional(key, |value| value.table(schema))?
+            .unwrap_or(absent))
+    }
+
+    /// The tables listed under `key`, which may be at most `limit`.
+    pub fn tables(
+        &self,
+        key: &'static str,
+        schema: &'static Schema,
+        limit: usize,
+    ) -> Result<Vec<Self>, Error> {
+        let Some(value) = self.get(key) else {
+            return Ok(Vec::new());
+        };
+        let items = value.list(&format!("write it as {}", schema.header))?;
+        if let Some(extra) = items.get(limit) {
+            return Err(too_many(extra.place, limit, schema));
+        }
+        items.into_iter().map(|item| item.table(schema)).collect()
+    }
+}
+
+pub(super) fn too_many(place: Place<'_>, limit: usize, schema: &Schema) -> Error {
+    place.error(
+        format!("the file has more than {limit} {} tables", schema.header),
+        "remove some, or move them to another appliance",
+    )
+}

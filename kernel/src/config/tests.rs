@@ -1,0 +1,406 @@
+//! Files as people write them, and what each must give.
+
+use alloc::{format, string::String, string::ToString, vec, vec::Vec};
+use fastrand::Rng;
+
+use super::*;
+
+const FULL: &str = r#"[network]
+address = "192.0.2.10/24"
+gateway = "192.0.2.1"
+mac = "52:54:00:ab:cd:0f"
+
+[[port]]
+transport = "rdma"
+service = 4421
+
+[[subsystem]]
+nqn = "nqn.2026-12.example:one"
+allowed_hosts = ["nqn.2026-12.example:db1", "nqn.2026-12.example:db2"]
+controller_ids = [7, 1000]
+serial = "12345"
+model = "A \"model\""
+
+[[subsystem.namespace]]
+id = 1
+drive = "S4EWNX0R123456"
+drive_namespace = 2
+read_only = true
+write_back = false
+uuid = "0a1b2c3d-0000-4000-8000-00000000000f"
+nguid = "ffffffff-0000-4000-8000-000000000001"
+
+[[subsystem.namespace]]
+id = 2
+ram = "64MiB"
+block_size = 4096
+read_only = false
+write_back = true
+
+[[referral]]
+address = "192.0.2.11"
+service = 4420
+
+[pool]
+unit = "1MiB"
+min = "0"
+max = "1536MiB"
+in_capsule = "8KiB"
+
+[polling]
+spin = true
+"#;
+
+fn parse(text: &str) -> Config {
+    Config::parse(text.as_bytes()).unwrap_or_else(|error| panic!("{error}\n{text}"))
+}
+
+fn refusal(text: &str) -> String {
+    Config::parse(text.as_bytes()).expect_err(text).to_string()
+}
+
+fn edited(from: &str, to: &str) -> String {
+    assert!(FULL.contains(from), "{from}");
+    FULL.replacen(from, to, 1)
+}
+
+#[test]
+fn every_key_reaches_its_field() {
+    let config = parse(FULL);
+    assert_eq!(config.to_string(), FULL);
+    assert_eq!(config.network.mac, Some([0x52, 0x54, 0, 0xab, 0xcd, 0x0f]));
+    let [drive, ram] = &config.subsystems[0].namespaces[..] else {
+        panic!("{config}")
+    };
+    assert_eq!(drive.uuid.unwrap()[..4], [0x0a, 0x1b, 0x2c, 0x3d]);
+    assert_eq!((drive.read_only, drive.write_back), (true, false));
+    assert_eq!(
+        ram.backing,
+        Backing::Ram {
+            size: 64 << 20,
+            block_size: 4096
+        }
+    );
+    assert_eq!(
+        config.pool,
+        Pool {
+            unit: 1 << 20,
+            min: 0,
+            max: 1536 << 20,
+            in_capsule: 8192
+        }
+    );
+}
+
+#[test]
+fn defaults_are_filled_in() {
+    let config = parse("");
+    assert_eq!(config.network.address, Address::Dhcp);
+    assert_eq!(
+        config.ports,
+        [Port {
+            transport: Transport::Rdma,
+            service: 4420
+        }]
+    );
+    assert_eq!(
+        config.pool,
+        Pool {
+            unit: 2 << 20,
+            min: 4 << 20,
+            max: 256 << 20,
+            in_capsule: 16 << 20
+        }
+    );
+    assert!(config.subsystems.is_empty() && !config.polling.spin);
+
+    let smallest = parse("pool.max = '1M'").pool;
+    assert_eq!((smallest.unit, smallest.min), (1 << 20, 1 << 20));
+    assert_eq!(parse("pool.min = '1G'").pool.max, 1 << 30);
+
+    let subsystem = &parse("[[subsystem]]\nnqn = 'foobar'\nallowed_hosts = []").subsystems[0];
+    assert_eq!(
+        subsystem.serial, "85944171f73967e8",
+        "FNV-1a's published test vector"
+    );
+    assert_eq!(subsystem.controller_ids, 1..=0xffef);
+    assert!(!subsystem.allow_any_host);
+}
+
+#[test]
+fn encodings_and_line_ends_make_no_difference() {
+    let windows = format!("\u{feff}{}", FULL.replace('\n', "\r\n"));
+    let mut files = vec![
+        windows.clone().into_bytes(),
+        FULL.replace('\n', "\r").into_bytes(),
+        [b"# caf\xe9\n", FULL.as_bytes(), b"\x1a\0\0"].concat(),
+    ];
+    for text in [&windows, FULL] {
+        for order in [u16::to_le_bytes, u16::to_be_bytes] {
+            files.push(text.encode_utf16().flat_map(order).collect());
+        }
+    }
+    for file in files {
+        assert_eq!(Config::parse(&file), Ok(parse(FULL)));
+    }
+    assert!(Config::parse(&[0; 512]).is_err());
+    assert!(Config::parse(b"[[subsystem]]\nnqn = 'caf\xe9'\nallowed_hosts = []").is_err());
+}
+
+#[test]
+fn spellings_make_no_difference() {
+    for (clean, typed) in [
+        ("64MiB", "64M"),
+        ("64MiB", "64 MiB"),
+        ("64MiB", " 64mib "),
+        ("64MiB", "64MB"),
+        ("\"64MiB\"", "67_108_864"),
+        ("1536MiB", "1.5G"),
+        ("0a1b2c3d", "0A1B2C3D"),
+        ("ffffffff-0000-4000-8000-", "ffffffff000040008000"),
+        ("S4EWNX0R123456", "  S4EWNX0R123456      "),
+        ("\"12345\"", "12345"),
+        ("4421", "\" 4421\""),
+        ("[7, 1000]", "['7', 0x3e8]"),
+        ("= 4096", "= '4K'"),
+        ("spin = true", "spin = 'True'"),
+        ("rdma", "RDMA"),
+        ("52:54:00:ab:cd:0f", "52-54-00-AB-CD-0F"),
+    ] {
+        assert_eq!(parse(&edited(clean, typed)), parse(FULL), "{typed}");
+    }
+}
+
+#[test]
+fn doubtful_sizes_are_refused() {
+    for text in [
+        "",
+        "M",
+        "-1M",
+        "1,5G",
+        "1.000M",
+        "0.1K",
+        "1e3",
+        "64X",
+        "16777216T",
+        "1.2.5G",
+    ] {
+        assert_eq!(Size::parse(text), None, "{text}");
+    }
+}
+
+#[test]
+fn mistakes_get_their_line_cause_and_cure() {
+    let second_ram = "ram = \"64MiB\"\nblock_size = 4096";
+    for (clean, typed, line, words) in [
+        ("gateway", "gatway", 3, "did you mean `gateway`?"),
+        ("[pool]", "[Pool]", 37, "did you mean `pool`?"),
+        (
+            "spin",
+            "read_only",
+            44,
+            "move it under [[subsystem.namespace]]",
+        ),
+        (
+            "spin",
+            "\"\\u001b[2J\"",
+            44,
+            "\\u{1b}[2J\"; the keys here are spin",
+        ),
+        ("[[port]]", "[port]", 6, "write it as [[port]]"),
+        ("[pool]", "[[pool]]", 37, "write it as [pool]"),
+        ("[pool]", "[network]", 37, "each [table] once"),
+        ("\"rdma\"", "“rdma”", 7, "curly quotes"),
+        ("\"64MiB\"", "64MiB", 28, "in quotes"),
+        ("10/24", "10", 2, "prefix length"),
+        ("10/24", "255/24", 2, "a host's IPv4 address"),
+        (
+            "192.0.2.1\"",
+            "192.0.3.1\"",
+            3,
+            "on the subnet of 192.0.2.10/24",
+        ),
+        ("192.0.2.10/24", "DHCP", 3, "comes from DHCP"),
+        (":0f", "", 4, "a card's address"),
+        ("4421", "65536", 8, "from 1 to 65535"),
+        ("4421", "1\n[[port]]\nservice = 1", 10, "already on line 8"),
+        (
+            "rdma",
+            "tcp",
+            7,
+            "transport = \"tcp\" is not served by this release",
+        ),
+        (
+            "[polling]",
+            "[[host]]",
+            43,
+            "authentication) is not served by this release",
+        ),
+        (
+            "[polling]",
+            "[management]",
+            43,
+            "[management] is not served by this release",
+        ),
+        (
+            "2026-12.example:one",
+            "2014-08.org.nvmexpress.discovery",
+            11,
+            "discovery",
+        ),
+        (":one", ":o\u{200b}ne", 11, "invisible"),
+        ("db2", "db1", 12, "host is already on line 12"),
+        ("allowed_hosts", "# ", 10, "which hosts may connect"),
+        ("serial", "allow_any_host = true #", 14, "contradicts"),
+        ("[7, 1000]", "[7, 6]", 13, "lowest id"),
+        ("1000]", "65520]", 13, "from 1 to 65519"),
+        ("12345", "123456789012345678901", 14, "1 to 20"),
+        ("id = 2", "id = 1", 27, "already on line 18"),
+        ("id = 2", "", 26, "has no `id`"),
+        ("S4EWNX0R123456", "/dev/sda", 19, "serial number"),
+        (
+            "drive_namespace = 2",
+            "block_size = 512",
+            20,
+            "does not apply",
+        ),
+        ("drive_namespace = 2", "ram = 512", 20, "both"),
+        (second_ram, "", 26, "neither"),
+        (
+            second_ram,
+            "drive = 'S4EWNX0R123456'",
+            28,
+            "with and without",
+        ),
+        (
+            second_ram,
+            "drive = 'S4EWNX0R123456 '\ndrive_namespace = 2",
+            28,
+            "already on line 19",
+        ),
+        (
+            "block_size = 4096",
+            "uuid = '0A1B2C3D00004000800000000000000F'",
+            29,
+            "already on line 23",
+        ),
+        (
+            "block_size = 4096",
+            "uuid = '00000000000000000000000000000000'",
+            29,
+            "not all zero",
+        ),
+        ("4096", "1024", 29, "512 or 4096"),
+        ("64MiB", "6KiB", 28, "multiple of 4096"),
+        ("1536MiB", "512KiB", 40, "at least 1MiB"),
+        ("\"0\"", "'2G'", 39, "`min` (2GiB) is above `max` (1536MiB)"),
+    ] {
+        let message = refusal(&edited(clean, typed));
+        let right = message.starts_with(&format!("line {line}: ")) && message.contains(words);
+        assert!(right, "{typed}: {message}");
+    }
+}
+
+fn many(subsystems: usize, namespaces_each: usize) -> String {
+    let namespace = |id| format!("[[subsystem.namespace]]\nid = {id}\nram = '1M'\n");
+    let namespaces: String = (1..=namespaces_each).map(namespace).collect();
+    let subsystem = |n| format!("[[subsystem]]\nnqn = 'n{n}'\nallow_any_host = true\n{namespaces}");
+    (0..subsystems).map(subsystem).collect()
+}
+
+#[test]
+fn limits_are_exact() {
+    let largest = parse(&many(512, 4));
+    assert_eq!(parse(&largest.to_string()), largest);
+    assert!(refusal(&many(513, 0)).contains("more than 512 [[subsystem]]"));
+    assert!(refusal(&many(3, 683)).contains("more than 2048 [[subsystem.namespace]]"));
+    assert_eq!(parse(&"#".repeat(MAX_FILE_SIZE)), parse(""));
+    assert!(refusal(&"#".repeat(MAX_FILE_SIZE + 1)).contains("larger than 1MiB"));
+    assert!(refusal(&format!("a = [{}]", "1,".repeat(65_537))).contains("65536 values"));
+    assert!(refusal(&"[[port]]\n".repeat(8193)).contains("8192 tables"));
+}
+
+#[test]
+fn deep_nesting_fits_a_small_stack() {
+    extern crate std;
+    let nest = || {
+        for level in ["[", "{a=", "[{a=", "[}", "{a.a.a.a.a.a.a.a.a=", "{a."] {
+            for depth in [8, 9, 79, 50_000] {
+                refusal(&format!("a = {}", level.repeat(depth)));
+            }
+        }
+        assert!(refusal(&format!("a = {}", "[".repeat(9))).contains("8 levels of nesting"));
+        assert!(refusal(&format!("[{}a]", "a.".repeat(9))).contains("8 dots"));
+        refusal(&format!(
+            "a = {}1{}",
+            "{a.a.a.a.a.a.a.a.a=".repeat(8),
+            "}".repeat(8)
+        ));
+    };
+    let thread = std::thread::Builder::new().stack_size(48 << 10);
+    thread.spawn(nest).unwrap().join().unwrap();
+}
+
+/// Replaces a few stretches of a good file with pieces that mean something to the parser.
+fn mutant(rng: &mut Rng) -> Vec<u8> {
+    const PIECES: [&str; 20] = [
+        "",
+        "0",
+        "7",
+        "99999999999",
+        "-",
+        ".",
+        "\"",
+        "\\\"",
+        "\\\\",
+        "\\n",
+        "\\u001b",
+        "\x1b",
+        "é",
+        "\u{202e}",
+        " ",
+        "\n",
+        "#",
+        "[",
+        "{",
+        "=",
+    ];
+    let mut file = Vec::from(FULL);
+    for _ in 0..rng.usize(1..4) {
+        let start = rng.usize(..file.len() - 2);
+        let piece = match rng.u8(..8) {
+            0 => vec![rng.u8(..)],
+            _ => rng.choice(PIECES).unwrap().into(),
+        };
+        file.splice(start..start + rng.usize(..3), piece);
+    }
+    file
+}
+
+#[test]
+fn any_file_gives_a_clean_error_or_a_config_that_survives_printing() {
+    let mut rng = Rng::with_seed(1);
+    let mut accepted = 0;
+    for _ in 0..20_000 {
+        match Config::parse(&mutant(&mut rng)) {
+            Ok(config) => {
+                assert_eq!(parse(&config.to_string()), config);
+                accepted += 1;
+            }
+            Err(error) => assert!(!error.to_string().contains(char::is_control), "{error:?}"),
+        }
+    }
+    assert!(
+        accepted > 500,
+        "only {accepted} files reached the round trip"
+    );
+}
+
+#[test]
+fn sizes_survive_printing() {
+    let mut rng = Rng::with_seed(2);
+    for _ in 0..1000 {
+        let size = Size(rng.u64(..) >> rng.u32(..64) << rng.u32(..64));
+        assert_eq!(Size::parse(&size.to_string()), Some(size));
+    }
+}
