@@ -1,2 +1,29 @@
-//! NVMe over Fabrics target logic, free of I/O.
+//! The target side of NVMe over Fabrics, free of I/O, transports and drives.
+//!
+//! - [`wire`] holds the layouts and numbers that cross the network.
+//! - [`io`] checks an I/O command and turns it into an operation on blocks. It keeps no shared
+//!   state, so each polling core calls it directly.
+//! - [`Target`] holds everything else: controllers, admin commands, discovery and timers.
 #![no_std]
+#![forbid(unsafe_code)]
+
+extern crate alloc;
+
+mod catalog;
+pub mod io;
+mod queue;
+mod target;
+pub mod wire;
+
+pub use catalog::{Catalog, Namespace, Subsystem};
+pub use queue::{Binding, Responder};
+pub use target::{Action, Failure, Outcome, QueueId, QueuePlan, Target, Usage, UsageSource};
+
+/// The most entries in a queue.
+pub const MAX_QUEUE_DEPTH: u16 = 128;
+/// The most I/O queues that one controller is granted.
+pub const MAX_IO_QUEUES: u16 = 128;
+/// The most bytes that one command moves.
+pub const MAX_TRANSFER: u32 = 1 << 20;
+/// The most bytes that follow a command in its capsule, where a controller is offered any.
+pub const IN_CAPSULE_BYTES: u32 = 4096;

@@ -1,0 +1,85 @@
+//! What a target offers to hosts.
+
+use alloc::string::String;
+use alloc::vec::Vec;
+use core::net::SocketAddrV4;
+use core::ops::RangeInclusive;
+
+/// Everything that a [`Target`](crate::Target) serves.
+#[derive(Clone, Debug, Default)]
+pub struct Catalog {
+    /// The subsystems. Others refer to them by their index here.
+    pub subsystems: Vec<Subsystem>,
+    /// The service numbers of the RDMA ports.
+    pub ports: Vec<u16>,
+    /// Other discovery services.
+    pub referrals: Vec<SocketAddrV4>,
+    /// The bytes that all queues together may set aside for in-capsule data.
+    pub in_capsule_budget: u64,
+}
+
+/// A named set of namespaces, and who may use it.
+#[derive(Clone, Debug)]
+pub struct Subsystem {
+    /// The NVMe qualified name.
+    pub nqn: String,
+    /// The serial number that Identify reports.
+    pub serial: String,
+    /// The model that Identify reports.
+    pub model: String,
+    /// The NQNs of the hosts that may connect, or `None` for any host.
+    pub allowed_hosts: Option<Vec<String>>,
+    /// The ids that its controllers may take.
+    pub controller_ids: RangeInclusive<u16>,
+    /// The namespaces, in ascending order of id.
+    pub namespaces: Vec<Namespace>,
+}
+
+impl Subsystem {
+    pub(crate) fn admits(&self, host_nqn: &str) -> bool {
+        self.allowed_hosts
+            .as_ref()
+            .is_none_or(|hosts| hosts.iter().any(|host| host == host_nqn))
+    }
+
+    pub(crate) fn has_write_cache(&self) -> bool {
+        self.namespaces.iter().any(|namespace| namespace.write_back)
+    }
+}
+
+/// A run of blocks as hosts see it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Namespace {
+    /// The id within its subsystem.
+    pub id: u32,
+    /// The owner's name for the storage behind it.
+    pub volume: u32,
+    /// The number of blocks.
+    pub blocks: u64,
+    /// The block size is two to this power.
+    pub block_shift: u8,
+    /// Whether commands that change blocks are refused.
+    pub read_only: bool,
+    /// Whether a write may be acknowledged before it is durable.
+    pub write_back: bool,
+    /// Whether deallocated blocks read as zeroes.
+    pub deallocates_to_zero: bool,
+    /// The identity that hosts know it by.
+    pub uuid: [u8; 16],
+    /// The same, in NVMe's own form.
+    pub nguid: [u8; 16],
+}
+
+impl Namespace {
+    /// Looks `id` up in a sorted list, in one step where ids count up from 1.
+    #[inline]
+    pub(crate) fn find(namespaces: &[Self], id: u32) -> Option<&Self> {
+        match namespaces.get(id.wrapping_sub(1) as usize) {
+            Some(namespace) if namespace.id == id => Some(namespace),
+            _ => namespaces
+                .binary_search_by_key(&id, |namespace| namespace.id)
+                .ok()
+                .map(|index| &namespaces[index]),
+        }
+    }
+}

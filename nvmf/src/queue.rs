@@ -1,0 +1,75 @@
+//! The state that a queue's owner keeps, on whichever core that is.
+
+use crate::wire::{Response, Status};
+
+/// What a successful Connect, and later feature changes, decide for one queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Binding {
+    /// The subsystem whose namespaces an I/O queue reaches. `None` on an admin queue.
+    pub subsystem: Option<usize>,
+    /// The number of entries that the host declared.
+    pub entries: u16,
+    /// Whether responses report the submission queue's head.
+    pub flow_control: bool,
+    /// Whether the host leaves the volatile write cache on.
+    pub write_cache: bool,
+    /// Whether the host understands a retry delay in a status.
+    pub retry_delay: bool,
+}
+
+/// Builds the responses of one queue and tracks its head.
+#[derive(Clone, Copy, Debug)]
+pub struct Responder {
+    queue_id: u16,
+    head: u16,
+    /// Zero while the head stands still: before Connect, and without flow control.
+    entries: u16,
+    retry_delay: bool,
+}
+
+impl Responder {
+    const NO_FLOW_CONTROL: u16 = 0xffff;
+
+    /// Starts on a queue that has not seen Connect.
+    pub fn new(queue_id: u16) -> Self {
+        Self {
+            queue_id,
+            head: 0,
+            entries: 0,
+            retry_delay: false,
+        }
+    }
+
+    /// Applies `binding` to every later response.
+    pub fn bind(&mut self, binding: &Binding) {
+        self.retry_delay = binding.retry_delay;
+        if binding.flow_control {
+            self.entries = binding.entries;
+        } else {
+            self.head = Self::NO_FLOW_CONTROL;
+        }
+    }
+
+    /// The next response to send.
+    #[inline]
+    pub fn respond(&mut self, command_id: u16, status: Status, result: u64) -> Response {
+        if self.entries != 0 {
+            self.head += 1;
+            if self.head == self.entries {
+                self.head = 0;
+            }
+        }
+        let status = if self.retry_delay {
+            status
+        } else {
+            status.without_delay()
+        };
+        Response {
+            result: result.into(),
+            sq_head: self.head.into(),
+            sq_id: self.queue_id.into(),
+            command_id: command_id.into(),
+            status: (status.bits() << 1).into(),
+        }
+    }
+}
