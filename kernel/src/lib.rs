@@ -4,3 +4,7 @@
 extern crate alloc;
 
 pub mod config;
+pub mod drive;
+mod span;
+
+pub use span::{Page, Segment, Span};

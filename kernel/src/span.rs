@@ -1,0 +1,246 @@
+//! A view of bytes in scattered pages, which is how all data travels through the appliance.
+#![allow(unsafe_code)]
+
+use core::ptr::NonNull;
+
+use erdma::PAGE_SIZE;
+
+/// One 4 KiB page, as the CPU and as devices find it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Page {
+    /// The CPU's address.
+    pub cpu: NonNull<u8>,
+    /// The devices' address.
+    pub bus: u64,
+}
+
+// SAFETY: a `Page` only describes memory. Every access through it needs `unsafe`.
+unsafe impl Send for Page {}
+// SAFETY: as above.
+unsafe impl Sync for Page {}
+
+/// Bytes that start somewhere in one page and run on through whole pages.
+///
+/// Devices and other cores may change them at any time, so they are only ever copied, never
+/// borrowed.
+#[derive(Clone, Copy, Debug)]
+pub struct Span<'a> {
+    pages: &'a [Page],
+    offset: usize,
+    len: usize,
+}
+
+/// A part of a [`Span`] that lies within one page.
+#[derive(Clone, Copy, Debug)]
+pub struct Segment {
+    cpu: NonNull<u8>,
+    /// The devices' address of its first byte.
+    pub bus: u64,
+    /// Its size in bytes.
+    pub len: usize,
+}
+
+impl<'a> Span<'a> {
+    /// No bytes.
+    pub const EMPTY: Self = Self {
+        pages: &[],
+        offset: 0,
+        len: 0,
+    };
+
+    /// All of `pages`.
+    ///
+    /// # Safety
+    ///
+    /// The pages are DMA memory that stays allocated for `'a`, and to which no Rust reference
+    /// exists.
+    #[inline]
+    pub unsafe fn new(pages: &'a [Page]) -> Self {
+        Self {
+            pages,
+            offset: 0,
+            len: pages.len() * PAGE_SIZE,
+        }
+    }
+
+    /// `len` bytes from `start`.
+    ///
+    /// # Panics
+    ///
+    /// If they are not all within the span.
+    #[inline]
+    pub fn slice(self, start: usize, len: usize) -> Self {
+        assert!(
+            start <= self.len && len <= self.len - start,
+            "a slice lies within its span"
+        );
+        let start = self.offset + start;
+        let pages = &self.pages[start / PAGE_SIZE..(start + len).div_ceil(PAGE_SIZE)];
+        Self {
+            pages,
+            offset: start % PAGE_SIZE,
+            len,
+        }
+    }
+
+    /// The pages that hold the bytes.
+    #[inline]
+    pub fn pages(self) -> &'a [Page] {
+        self.pages
+    }
+
+    /// Where in the first page the bytes start.
+    #[inline]
+    pub fn offset(self) -> usize {
+        self.offset
+    }
+
+    /// The number of bytes.
+    #[inline]
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no bytes.
+    #[inline]
+    pub fn is_empty(self) -> bool {
+        self.len == 0
+    }
+
+    /// The bytes, page by page.
+    #[inline]
+    pub fn segments(self) -> impl ExactSizeIterator<Item = Segment> + 'a {
+        let (mut offset, mut left) = (self.offset, self.len);
+        self.pages.iter().map(move |page| {
+            let len = left.min(PAGE_SIZE - offset);
+            // SAFETY: `offset` is below the size of the page.
+            let cpu = unsafe { page.cpu.add(offset) };
+            let segment = Segment {
+                cpu,
+                bus: page.bus + offset as u64,
+                len,
+            };
+            (offset, left) = (0, left - len);
+            segment
+        })
+    }
+
+    /// Copies the bytes from `start` into `bytes`. Panics like [`slice`](Self::slice).
+    pub fn read(self, start: usize, mut bytes: &mut [u8]) {
+        for segment in self.slice(start, bytes.len()).segments() {
+            let (part, rest) = bytes.split_at_mut(segment.len);
+            // SAFETY: the segment is live memory that no reference, such as `part`, points into.
+            unsafe {
+                segment
+                    .cpu
+                    .as_ptr()
+                    .copy_to_nonoverlapping(part.as_mut_ptr(), part.len())
+            };
+            bytes = rest;
+        }
+    }
+
+    /// Copies `bytes` to `start`. Panics like [`slice`](Self::slice).
+    pub fn write(self, start: usize, mut bytes: &[u8]) {
+        for segment in self.slice(start, bytes.len()).segments() {
+            let (part, rest) = bytes.split_at(segment.len);
+            // SAFETY: as in `read`.
+            unsafe {
+                segment
+                    .cpu
+                    .as_ptr()
+                    .copy_from_nonoverlapping(part.as_ptr(), part.len())
+            };
+            bytes = rest;
+        }
+    }
+
+    /// Sets every byte to zero.
+    pub fn zero(self) {
+        for segment in self.segments() {
+            // SAFETY: the segment is live memory that no reference points into.
+            unsafe { segment.cpu.write_bytes(0, segment.len) };
+        }
+    }
+
+    /// Copies all of `source` to the start. Panics like [`slice`](Self::slice).
+    pub fn copy_from(self, source: Span<'_>) {
+        let mut done = 0;
+        for from in source.segments() {
+            let mut cpu = from.cpu;
+            for to in self.slice(done, from.len).segments() {
+                // SAFETY: both are live, and the parts of `to` add up to the length of `from`.
+                unsafe {
+                    to.cpu.copy_from(cpu, to.len);
+                    cpu = cpu.add(to.len);
+                }
+            }
+            done += from.len;
+        }
+    }
+
+    /// Whether the span starts with the bytes of `other`. Panics like [`slice`](Self::slice).
+    pub fn starts_with(self, other: Span<'_>) -> bool {
+        const STEP: usize = 512;
+        let (mut ours, mut theirs) = ([0; STEP], [0; STEP]);
+        (0..other.len).step_by(STEP).all(|start| {
+            let len = STEP.min(other.len - start);
+            self.read(start, &mut ours[..len]);
+            other.read(start, &mut theirs[..len]);
+            ours[..len] == theirs[..len]
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use alloc::vec;
+    use alloc::vec::Vec;
+
+    use super::*;
+
+    #[test]
+    fn behaves_like_a_flat_buffer_over_shuffled_pages() {
+        const SIZE: usize = 8 * PAGE_SIZE;
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut arena = vec![0u8; SIZE];
+        let base = NonNull::new(arena.as_mut_ptr()).unwrap();
+        let mut pages: Vec<_> = (0..SIZE)
+            .step_by(PAGE_SIZE)
+            // SAFETY: within the arena.
+            .map(|at| Page {
+                cpu: unsafe { base.add(at) },
+                bus: at as u64,
+            })
+            .collect();
+        random.shuffle(&mut pages);
+        // SAFETY: the arena outlives the span, and is reached through it alone.
+        let span = unsafe { Span::new(&pages) };
+        let mut flat = vec![0u8; SIZE];
+
+        for _ in 0..500 {
+            let len = random.usize(..=SIZE / 2);
+            let low = random.usize(..=SIZE / 2 - len);
+            let high = SIZE / 2 + random.usize(..=SIZE / 2 - len);
+            match random.u8(..4) {
+                0 => {
+                    span.slice(high, len).zero();
+                    flat[high..][..len].fill(0);
+                }
+                1 => {
+                    span.slice(high, len).copy_from(span.slice(low, len));
+                    flat.copy_within(low..low + len, high);
+                }
+                _ => {
+                    random.fill(&mut flat[low..][..len]);
+                    span.write(low, &flat[low..][..len]);
+                }
+            }
+            let equal = span.slice(high, len).starts_with(span.slice(low, len));
+            assert_eq!(equal, flat[high..][..len] == flat[low..][..len]);
+            let mut seen = vec![0; SIZE];
+            span.read(0, &mut seen);
+            assert!(seen == flat);
+        }
+    }
+}
