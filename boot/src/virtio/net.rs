@@ -1,0 +1,297 @@
+//! virtio-net (virtio 1.2, section 5.1), with no offloads.
+
+use alloc::vec;
+use alloc::vec::Vec;
+use core::mem::ManuallyDrop;
+use core::ptr::NonNull;
+
+use smoltcp::phy::{self, DeviceCapabilities, Medium};
+use smoltcp::time::Instant;
+
+use super::{Buffer, DeviceType, Error, Queue, Transport};
+use crate::memory::{FRAME_SIZE, Frames};
+use crate::pci::{Address, Function};
+
+bitflags::bitflags! {
+    #[derive(Clone, Copy, Debug)]
+    struct Features: u64 {
+        const MTU = 1 << 3;
+        const MAC = 1 << 5;
+        const STATUS = 1 << 16;
+    }
+}
+
+const CONFIG_MAC: usize = 0;
+const CONFIG_STATUS: usize = 6;
+const CONFIG_MTU: usize = 10;
+const STATUS_LINK_UP: u16 = 1;
+
+const RECEIVE_QUEUE: u16 = 0;
+const TRANSMIT_QUEUE: u16 = 1;
+const RECEIVE_BUFFERS: u16 = 128;
+const TRANSMIT_BUFFERS: u16 = 64;
+/// Legacy devices want the header in a descriptor of its own.
+const DESCRIPTORS_IN_A_PACKET: u16 = 2;
+
+const LEGACY_HEADER_SIZE: usize = 10;
+const MODERN_HEADER_SIZE: usize = 12;
+/// Where the frame starts in a buffer. The header is before it.
+const FRAME_OFFSET: usize = 16;
+const ETHERNET_HEADER_SIZE: usize = 14;
+const VLAN_TAG_SIZE: usize = 4;
+const DEFAULT_MTU: u16 = 1500;
+const LEAST_MTU: u16 = 68;
+const CACHE_LINE: usize = 64;
+
+/// A virtio network card, as a [`smoltcp::phy::Device`]. Dropping it stops the card.
+///
+/// ```no_run
+/// use boot::smoltcp::iface::{Config, Interface};
+/// use boot::smoltcp::wire::EthernetAddress;
+///
+/// # fn run(mut system: boot::System) {
+/// let mut card = boot::virtio::Net::take_all(&mut system.pci).remove(0);
+/// let config = Config::new(EthernetAddress(card.mac()).into());
+/// let interface = Interface::new(config, &mut card, boot::clock::instant());
+/// # }
+/// ```
+#[derive(Debug)]
+pub struct Net {
+    transport: Transport,
+    mac: [u8; 6],
+    mtu: u16,
+    receive: Packets,
+    transmit: Packets,
+}
+
+impl Net {
+    /// Takes every network card out of `functions` and starts it. One that fails is logged.
+    pub fn take_all(functions: &mut Vec<Function>) -> Vec<Self> {
+        let start = |function: Function| {
+            let address = function.address();
+            let card = Self::new(function);
+            card.inspect_err(|error| log::warn!("network card {address}: {error}"))
+        };
+        let cards = functions.extract_if(.., |function| is_card(function));
+        cards.flat_map(start).collect()
+    }
+
+    /// Starts the card.
+    pub fn new(function: Function) -> Result<Self, Error> {
+        if !is_card(&function) {
+            return Err(Error::WrongDevice);
+        }
+        let mut transport = Transport::new(function, Features::all().bits())?;
+        if !has(&transport, Features::MAC) {
+            return Err(Error::Features);
+        }
+        let mtu = has(&transport, Features::MTU)
+            .then(|| u16::from_le_bytes(transport.config(CONFIG_MTU)))
+            .filter(|&mtu| mtu >= LEAST_MTU)
+            .unwrap_or(DEFAULT_MTU);
+        let mut card = Self {
+            mac: transport.config(CONFIG_MAC),
+            mtu,
+            receive: Packets::new(&mut transport, RECEIVE_QUEUE, RECEIVE_BUFFERS, mtu)?,
+            transmit: Packets::new(&mut transport, TRANSMIT_QUEUE, TRANSMIT_BUFFERS, mtu)?,
+            transport,
+        };
+        card.transport.start();
+        while let Some(slot) = card.receive.spare.pop() {
+            card.receive.offer(slot);
+        }
+        card.receive.queue.notify();
+        Ok(card)
+    }
+
+    /// The function's address.
+    pub fn address(&self) -> Address {
+        self.transport.address()
+    }
+
+    /// The card's permanent MAC address.
+    pub fn mac(&self) -> [u8; 6] {
+        self.mac
+    }
+
+    /// The largest IP packet that the link carries, in bytes.
+    pub fn mtu(&self) -> u16 {
+        self.mtu
+    }
+
+    /// Whether the link is up. It reads a register.
+    pub fn link_is_up(&self) -> bool {
+        !has(&self.transport, Features::STATUS)
+            || u16::from_le_bytes(self.transport.config(CONFIG_STATUS)) & STATUS_LINK_UP != 0
+    }
+
+    /// Whether a frame has arrived. It reads one word of RAM, and no register.
+    #[inline]
+    pub fn frame_waiting(&self) -> bool {
+        self.receive.queue.has_used()
+    }
+
+    /// Takes back the buffers that were sent, and tells whether one is spare.
+    fn can_transmit(&mut self) -> bool {
+        while let Some((slot, _)) = self.transmit.take_used() {
+            self.transmit.spare.push(slot);
+        }
+        !self.transmit.spare.is_empty()
+    }
+}
+
+fn is_card(function: &Function) -> bool {
+    super::device_type(function) == Some(DeviceType::Network)
+}
+
+fn has(transport: &Transport, feature: Features) -> bool {
+    Features::from_bits_truncate(transport.features()).contains(feature)
+}
+
+impl Drop for Net {
+    fn drop(&mut self) {
+        if self.transport.reset().is_ok() {
+            // SAFETY: the device has let go of the buffers, and the fields are not used again.
+            unsafe {
+                ManuallyDrop::drop(&mut self.receive.memory);
+                ManuallyDrop::drop(&mut self.transmit.memory);
+            }
+        }
+    }
+}
+
+impl phy::Device for Net {
+    type RxToken<'a> = ReceiveToken<'a>;
+    type TxToken<'a> = TransmitToken<'a>;
+
+    fn receive(&mut self, _: Instant) -> Option<(ReceiveToken<'_>, TransmitToken<'_>)> {
+        if !self.frame_waiting() || !self.can_transmit() {
+            return None;
+        }
+        let (slot, length) = self.receive.take_used()?;
+        let frame = ReceiveToken {
+            packets: &mut self.receive,
+            slot,
+            length,
+        };
+        Some((frame, TransmitToken(&mut self.transmit)))
+    }
+
+    fn transmit(&mut self, _: Instant) -> Option<TransmitToken<'_>> {
+        (self.can_transmit()).then_some(TransmitToken(&mut self.transmit))
+    }
+
+    fn capabilities(&self) -> DeviceCapabilities {
+        let mut capabilities = DeviceCapabilities::default();
+        capabilities.medium = Medium::Ethernet;
+        capabilities.max_transmission_unit = ETHERNET_HEADER_SIZE + usize::from(self.mtu);
+        capabilities
+    }
+}
+
+/// A frame that [`Net`] has received. Its buffer goes back to the card when it is dropped.
+#[derive(Debug)]
+pub struct ReceiveToken<'a> {
+    packets: &'a mut Packets,
+    slot: u16,
+    length: usize,
+}
+
+impl phy::RxToken for ReceiveToken<'_> {
+    fn consume<R, F: FnOnce(&[u8]) -> R>(self, read: F) -> R {
+        read(&self.packets.frame(self.slot)[..self.length])
+    }
+}
+
+impl Drop for ReceiveToken<'_> {
+    fn drop(&mut self) {
+        self.packets.offer(self.slot);
+        self.packets.queue.notify();
+    }
+}
+
+/// Room for [`Net`] to send one frame, of at most the MTU and an Ethernet header.
+#[derive(Debug)]
+pub struct TransmitToken<'a>(&'a mut Packets);
+
+impl phy::TxToken for TransmitToken<'_> {
+    fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, length: usize, write: F) -> R {
+        let slot = self.0.spare.pop().expect("a token has a spare buffer");
+        let result = write(&mut self.0.frame(slot)[..length]);
+        self.0.lend(slot, length, Buffer::readable);
+        self.0.queue.notify();
+        result
+    }
+}
+
+/// A queue and its buffers. A buffer is known by its slot, and is with the device or with us.
+#[derive(Debug)]
+struct Packets {
+    queue: Queue,
+    memory: ManuallyDrop<Frames>,
+    header_size: usize,
+    slot_size: usize,
+    spare: Vec<u16>,
+    /// The slot of each open request, by the request's id.
+    lent: Vec<u16>,
+}
+
+impl Packets {
+    fn new(transport: &mut Transport, index: u16, most: u16, mtu: u16) -> Result<Self, Error> {
+        let queue = transport.queue(index, most * DESCRIPTORS_IN_A_PACKET)?;
+        let slots = most.min(queue.size() / DESCRIPTORS_IN_A_PACKET);
+        if slots == 0 {
+            return Err(Error::NoQueue(index));
+        }
+        let largest_frame = ETHERNET_HEADER_SIZE + VLAN_TAG_SIZE + usize::from(mtu);
+        let slot_size = (FRAME_OFFSET + largest_frame).next_multiple_of(CACHE_LINE);
+        let memory = Frames::zeroed((usize::from(slots) * slot_size).div_ceil(FRAME_SIZE));
+        Ok(Self {
+            memory: ManuallyDrop::new(memory.ok_or(Error::OutOfMemory)?),
+            header_size: match transport.is_legacy() {
+                true => LEGACY_HEADER_SIZE,
+                false => MODERN_HEADER_SIZE,
+            },
+            slot_size,
+            spare: (0..slots).collect(),
+            lent: vec![0; queue.size().into()],
+            queue,
+        })
+    }
+
+    fn capacity(&self) -> usize {
+        self.slot_size - FRAME_OFFSET
+    }
+
+    /// The room for a frame in a slot that the device does not hold.
+    fn frame(&mut self, slot: u16) -> &mut [u8] {
+        let offset = usize::from(slot) * self.slot_size + FRAME_OFFSET;
+        // SAFETY: the slot lies in our frames, and only a token that holds it asks for it.
+        unsafe {
+            NonNull::slice_from_raw_parts(self.memory.start().add(offset), self.capacity()).as_mut()
+        }
+    }
+
+    /// Lends a slot for the device to receive into.
+    fn offer(&mut self, slot: u16) {
+        self.lend(slot, self.capacity(), Buffer::writable);
+    }
+
+    fn lend(&mut self, slot: u16, length: usize, buffer: fn(u64, u32) -> Buffer) {
+        let header = self.memory.address() + (usize::from(slot) * self.slot_size) as u64;
+        let chain = [
+            buffer(header, self.header_size as u32),
+            buffer(header + FRAME_OFFSET as u64, length as u32),
+        ];
+        // SAFETY: the slot is not touched until `take_used` returns it, nor freed before a reset.
+        let id = unsafe { self.queue.push(chain) }.expect("every slot has its descriptors");
+        self.lent[usize::from(id)] = slot;
+    }
+
+    /// A slot that the device is done with, and the length of the frame that it wrote there.
+    fn take_used(&mut self) -> Option<(u16, usize)> {
+        let used = self.queue.pop().ok()??;
+        let length = (used.length as usize).saturating_sub(self.header_size);
+        Some((self.lent[usize::from(used.id)], length.min(self.capacity())))
+    }
+}

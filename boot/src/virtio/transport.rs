@@ -1,0 +1,108 @@
+//! Bringing a virtio device up (virtio 1.2, section 3.1.1).
+
+use virtio_drivers::transport::DeviceStatus;
+
+use super::interface::Interface;
+use super::{Error, Queue};
+use crate::pci::{Address, Function};
+
+const VERSION_1: u64 = 1 << 32;
+/// There is no IOMMU to program, so bus addresses are physical ones either way.
+const ACCESS_PLATFORM: u64 = 1 << 33;
+const ORDER_PLATFORM: u64 = 1 << 36;
+/// The bits that each device type defines. The others change how rings work.
+const DEVICE_FEATURES: u64 = ((1 << 24) - 1) | (u64::MAX << 50);
+/// How often to read a configuration that keeps changing.
+const CONFIG_TRIES: usize = 4;
+
+const FOUND: DeviceStatus = DeviceStatus::ACKNOWLEDGE.union(DeviceStatus::DRIVER);
+
+/// One virtio device: make it, take its [`queue`](Self::queue)s, then [`start`](Self::start) it.
+///
+/// It raises no interrupts. The queues work on after it is dropped.
+#[derive(Debug)]
+pub struct Transport {
+    function: Function,
+    interface: Interface,
+    features: u64,
+}
+
+impl Transport {
+    /// Resets the device, and accepts those of the `wanted` feature bits that it offers.
+    ///
+    /// Only the bits that the device's type defines count. The transport chooses the rest.
+    pub fn new(mut function: Function, wanted: u64) -> Result<Self, Error> {
+        super::device_type(&function).ok_or(Error::WrongDevice)?;
+        let interface = Interface::find(&mut function)?;
+        interface.reset()?;
+        function.enable_bus_mastering();
+        interface.set_status(DeviceStatus::ACKNOWLEDGE);
+        interface.set_status(FOUND);
+        let wanted = wanted & DEVICE_FEATURES | VERSION_1 | ACCESS_PLATFORM | ORDER_PLATFORM;
+        let transport = Self {
+            function,
+            interface,
+            features: interface.negotiate(wanted),
+        };
+        if !transport.is_legacy() {
+            interface.set_status(FOUND | DeviceStatus::FEATURES_OK);
+            let accepted = interface.status().contains(DeviceStatus::FEATURES_OK);
+            if !accepted || transport.features & VERSION_1 == 0 {
+                interface.set_status(FOUND | DeviceStatus::FAILED);
+                return Err(Error::Features);
+            }
+        }
+        Ok(transport)
+    }
+
+    /// The function's address.
+    pub fn address(&self) -> Address {
+        self.function.address()
+    }
+
+    /// The feature bits that were agreed.
+    pub fn features(&self) -> u64 {
+        self.features
+    }
+
+    /// Whether the device has only the interface from before virtio 1.0.
+    pub fn is_legacy(&self) -> bool {
+        matches!(self.interface, Interface::Legacy(_))
+    }
+
+    /// Reads one field of `N` bytes, at `offset` in the device's own configuration. Numbers are
+    /// little-endian, and bytes past its end are all ones.
+    pub fn config<const N: usize>(&self, offset: usize) -> [u8; N] {
+        let read = || self.interface.config(offset);
+        // A field that changes between two accesses could be torn, so read until two agree.
+        let mut value = read();
+        for _ in 0..CONFIG_TRIES {
+            if core::mem::replace(&mut value, read()) == value {
+                break;
+            }
+        }
+        value
+    }
+
+    /// Sets up the queue with that index, with at most `limit` descriptors on a modern device.
+    /// A legacy device dictates the size.
+    pub fn queue(&mut self, index: u16, limit: u16) -> Result<Queue, Error> {
+        Queue::new(self.interface, index, limit)
+    }
+
+    /// Tells the device that its queues are set up. Notify none of them before this.
+    pub fn start(&mut self) {
+        let status = self.interface.status();
+        self.interface.set_status(status | DeviceStatus::DRIVER_OK);
+    }
+
+    /// Whether the device has reported an error that only a reset clears. It reads a register.
+    pub fn needs_reset(&self) -> bool {
+        (self.interface.status()).contains(DeviceStatus::DEVICE_NEEDS_RESET)
+    }
+
+    /// Stops the device. If this succeeds, it has let go of every buffer, and its queues are dead.
+    pub fn reset(&mut self) -> Result<(), Error> {
+        self.interface.reset()
+    }
+}

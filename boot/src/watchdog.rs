@@ -1,0 +1,106 @@
+//! Turns a stuck core into a panic that shows where it is stuck.
+//!
+//! The interval timer sends core 0 a non-maskable interrupt 18 times a second, so this works on
+//! a machine with one core too. Time is counted in those ticks: a pause of the whole machine,
+//! under a debugger or a hypervisor, does not count.
+//!
+//! ```no_run
+//! use core::time::Duration;
+//!
+//! boot::watchdog::start(Duration::from_secs(10));
+//! loop {
+//!     boot::watchdog::feed();
+//!     boot::cpu::sleep(Duration::from_millis(1));
+//! }
+//! ```
+#![allow(unsafe_code)]
+
+use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use core::time::Duration;
+
+use crate::cpu::{self, apic};
+use crate::memory::FRAME_SIZE;
+use crate::pci::Registers;
+use crate::{clock, failure, platform};
+
+const TICK: Duration = clock::pit::PERIOD;
+const IO_APIC_SELECT: usize = 0x00;
+const IO_APIC_WINDOW: usize = 0x10;
+const IO_APIC_FIRST_ENTRY: u32 = 0x10;
+
+/// The limit in ticks, or 0 while the watchdog is off.
+static LIMIT: AtomicU32 = AtomicU32::new(0);
+
+/// Starts the watchdog, or changes its limit. It watches each core from its first [`feed`].
+///
+/// On a machine without an I/O APIC it logs a warning, and watches nothing.
+pub fn start(limit: Duration) {
+    let ticks = limit.as_nanos().div_ceil(TICK.as_nanos());
+    let ticks = ticks.clamp(1, (u32::MAX / 2).into()) as u32;
+    if LIMIT.swap(ticks, Relaxed) == 0 && route_timer().is_none() {
+        log::warn!("no timer can interrupt core 0, so a stuck core will go unnoticed");
+    }
+}
+
+/// Tells the watchdog that the calling core makes progress. It costs one store.
+#[inline]
+pub fn feed() {
+    cpu::slot(cpu::current()).hunger.store(1, Relaxed);
+}
+
+/// Stops watching the calling core, until it calls [`feed`] again.
+pub fn release() {
+    cpu::slot(cpu::current()).hunger.store(0, Relaxed);
+}
+
+fn route_timer() -> Option<()> {
+    let (address, pin) = platform::get().timer_pin?;
+    let core = cpu::apic_id(0).filter(|&id| id <= apic::LAST_SHORT_ID)?;
+    let entry = IO_APIC_FIRST_ENTRY + 2 * pin;
+    clock::pit::start();
+    // SAFETY: ACPI says that an I/O APIC is there, and it touches no memory.
+    unsafe {
+        let io_apic = Registers::map(address, FRAME_SIZE)?;
+        for (register, value) in [(entry + 1, core << 24), (entry, apic::DELIVER_NMI)] {
+            io_apic.write(IO_APIC_SELECT, register);
+            io_apic.write(IO_APIC_WINDOW, value);
+        }
+    }
+    Some(())
+}
+
+/// What a non-maskable interrupt means for the core that took it.
+pub(crate) enum Finding {
+    Healthy,
+    Stuck(Duration),
+    NotOurs,
+}
+
+pub(crate) fn on_interrupt() -> Finding {
+    let (limit, this_core) = (LIMIT.load(Relaxed), cpu::current());
+    if limit == 0 {
+        return Finding::NotOurs;
+    }
+    if failure::anywhere() {
+        return Finding::Healthy;
+    }
+    if this_core == 0 {
+        tick(limit);
+    }
+    match cpu::slot(this_core).hunger.load(Relaxed) {
+        hunger if hunger > limit + 1 => Finding::Stuck(TICK * limit),
+        _ => Finding::Healthy,
+    }
+}
+
+/// Ages every watched core, and makes one that is past the limit report itself.
+fn tick(limit: u32) {
+    for core in 0..cpu::count() {
+        let hunger = &cpu::slot(core).hunger;
+        let aged = hunger.try_update(Relaxed, Relaxed, |n| (n != 0).then(|| n.saturating_add(1)));
+        let starved = aged.is_ok_and(|before| before > limit);
+        if let Some(id) = cpu::apic_id(core).filter(|_| starved && core != 0) {
+            apic::send(id, apic::Message::NonMaskable);
+        }
+    }
+}
