@@ -182,7 +182,11 @@ fn map<T>(address: usize, size: usize) -> NonNull<T> {
 struct Identity;
 
 impl AcpiHandler for Identity {
-    unsafe fn map_physical_region<T>(&self, address: usize, size: usize) -> PhysicalMapping<Self, T> {
+    unsafe fn map_physical_region<T>(
+        &self,
+        address: usize,
+        size: usize,
+    ) -> PhysicalMapping<Self, T> {
         // SAFETY: `map` has mapped all of it, for good.
         unsafe { PhysicalMapping::new(address, map(address, size), size, size, Self) }
     }

@@ -42,7 +42,10 @@ mod tests {
 
     #[test]
     fn plain_text_follows_the_time() {
-        assert_eq!(printed("größe \"a\\b\""), "[   12.000345] größe \"a\\b\"\r\n");
+        assert_eq!(
+            printed("größe \"a\\b\""),
+            "[   12.000345] größe \"a\\b\"\r\n"
+        );
     }
 
     #[test]

@@ -56,7 +56,9 @@ pub(crate) enum Message {
     NonMaskable,
     Init,
     /// Starts the core in real mode, at the start of this page.
-    Startup { page: u8 },
+    Startup {
+        page: u8,
+    },
 }
 
 /// Chooses the mode for all cores, and enables the boot core's APIC.

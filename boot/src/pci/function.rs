@@ -2,9 +2,7 @@
 
 use core::fmt;
 
-use pci_types::{
-    Bar, CommandRegister, ConfigRegionAccess, EndpointHeader, MAX_BARS, PciHeader,
-};
+use pci_types::{Bar, CommandRegister, ConfigRegionAccess, EndpointHeader, MAX_BARS, PciHeader};
 
 use super::{Address, ConfigSpace, Error, Ports, Registers};
 

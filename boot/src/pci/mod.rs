@@ -45,7 +45,9 @@ pub enum Error {
     #[error("the device has no BAR {0} of the kind that its driver needs")]
     NoBar(u8),
     /// The firmware gave the BAR with this index no address.
-    #[error("BAR {0} has no address; enable 64-bit PCI decoding in the firmware, or move the device")]
+    #[error(
+        "BAR {0} has no address; enable 64-bit PCI decoding in the firmware, or move the device"
+    )]
     Unassigned(u8),
     /// There is no memory for the page tables of the BAR with this index, or it is out of reach.
     #[error("BAR {0} cannot be mapped; give the machine more memory")]

@@ -109,7 +109,9 @@ impl Drop for Msix {
 
 fn find_capability(function: &Function) -> Option<MsixCapability> {
     // `pci_types` would follow a list with a loop for ever, unless the search ends before it.
-    function.capabilities().find(|&(id, _)| id == CAPABILITY_ID)?;
+    function
+        .capabilities()
+        .find(|&(id, _)| id == CAPABILITY_ID)?;
     let header = EndpointHeader::from_header(PciHeader::new(function.address()), function.space)?;
     (header.capabilities(function.space)).find_map(|capability| match capability {
         PciCapability::MsiX(msix) => Some(msix),

@@ -195,7 +195,8 @@ impl Ring {
             return Ok(None);
         }
         fence(Ordering::Acquire);
-        let [id, length]: [u32; 2] = self.load(self.entry::<[u32; 2]>(self.layout.used, self.popped));
+        let [id, length]: [u32; 2] =
+            self.load(self.entry::<[u32; 2]>(self.layout.used, self.popped));
         self.popped = self.popped.wrapping_add(1);
 
         let head = self.links.get_mut(id as usize);

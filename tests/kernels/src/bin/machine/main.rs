@@ -1,0 +1,85 @@
+//! Tests `boot`. `do=a,b` on the command line names the steps to run, in order.
+#![no_std]
+#![no_main]
+
+extern crate alloc;
+
+mod cores;
+mod devices;
+mod faults;
+mod memory;
+
+use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use core::time::Duration;
+
+use boot::log::info;
+use boot::{System, clock, cpu, power, random};
+
+boot::entry!(run, on_panic = after_panic);
+
+static RESTART_AFTER_PANIC: AtomicBool = AtomicBool::new(false);
+
+fn after_panic() -> ! {
+    if RESTART_AFTER_PANIC.load(Relaxed) {
+        power::restart();
+    }
+    power::exit(false)
+}
+
+fn run(mut system: System) -> Result<(), &'static str> {
+    for step in system.argument("do").ok_or("no steps")?.split(',') {
+        match step {
+            "describe" => describe(&system),
+            "clock" => sleep_for_a_second(),
+            "cores" => cores::all_run(&mut system),
+            "frames" => memory::every_frame_is_distinct(&mut system),
+            "heap" => memory::heap_grows_from_scattered_frames(),
+            "pci" => devices::drives_answer(&mut system),
+            "net" => devices::cards_reach_each_other(&mut system),
+            "msix" => devices::a_drive_interrupts(&mut system),
+            "scroll" => (0..100).for_each(|line| info!("line {line}")),
+            "booted" => boot::finish_booting(),
+            "restart-after-panic" => RESTART_AFTER_PANIC.store(true, Relaxed),
+            "button" => power_off_at_the_button(),
+            fault => faults::cause(fault, &mut system)?,
+        }
+    }
+    Ok(())
+}
+
+fn describe(system: &System) {
+    info!("command line: {}", system.command_line);
+    for module in &system.modules {
+        let text = core::str::from_utf8(module.data).unwrap_or("not text");
+        info!("module: {text}");
+    }
+    let mebibytes = (boot::memory::total_frames() * boot::memory::FRAME_SIZE) >> 20;
+    info!("memory: {mebibytes} MiB");
+    info!("cores: {}", cpu::count());
+    let source = if random::is_secure() { "cpu" } else { "timing" };
+    info!("random from {source}: {:x}", random::u64());
+    (system.pci.iter()).for_each(|function| info!("pci: {function}"));
+}
+
+fn sleep_for_a_second() {
+    info!("sleeping");
+    let (end, mut naps) = (clock::now() + Duration::from_secs(1), 0);
+    while clock::now() < end {
+        cpu::sleep(Duration::from_millis(100));
+        naps += 1;
+    }
+    // A busy host makes each nap longer, but nothing makes it shorter.
+    assert!(naps <= 12, "{naps} naps of 100 ms in a second");
+    info!("slept");
+}
+
+fn power_off_at_the_button() {
+    let button = power::Button::enable();
+    assert!(!button.was_pressed());
+    info!("waiting for the button");
+    while !button.was_pressed() {
+        cpu::sleep(Duration::from_millis(10));
+    }
+    info!("powering off");
+    power::off();
+}
