@@ -1,12 +1,19 @@
 //! What the appliance asks of a drive, and the drivers that provide it.
 
+pub mod nvme;
+mod slots;
+
 use alloc::string::String;
 use alloc::vec::Vec;
+use core::ops::RangeInclusive;
 use core::time::Duration;
 
 pub use nvmf::io::Extent;
 
 use crate::Span;
+
+/// The values of [`Geometry::block_shift`] that can be served.
+const BLOCK_SHIFTS: RangeInclusive<u8> = 9..=12;
 
 /// A drive that has been brought up.
 #[derive(Debug)]
@@ -122,4 +129,12 @@ pub trait DriveQueue: Send + 'static {
     /// Tells the drive of new requests, and reports each finished one, once, by its tag. The
     /// drive has then let go of its data for good.
     fn poll(&mut self, now: Duration, finished: impl FnMut(u64, Result<(), DriveError>));
+}
+
+/// A drive's name for itself, without its padding, and with `?` for each byte that is not
+/// printable ASCII.
+fn printable(text: &[u8]) -> String {
+    let text = String::from_iter(text.iter().map(|&byte| char::from(byte)));
+    text.trim_matches([' ', '\0'])
+        .replace(|character| !matches!(character, ' '..='~'), "?")
 }

@@ -1,0 +1,177 @@
+//! The I/O path.
+#![allow(unsafe_code)]
+
+use alloc::sync::Arc;
+use core::ptr::NonNull;
+use core::time::Duration;
+
+use erdma::{Machine, PAGE_SIZE};
+use nvmf::wire::Status;
+use nvmf::wire::codes::nvm;
+
+use super::function::Function;
+use super::ring::{Command, Ring};
+use crate::Span;
+use crate::drive::slots::Slots;
+use crate::drive::{Action, DriveError, DriveQueue, Extent, QueueFull, Request};
+
+/// The most entries in a ring: one more than there can be slots.
+pub(super) const MAX_ENTRIES: u16 = 256;
+/// The most bytes in a read or write. A slot's list then holds all pages but the first.
+pub(super) const MAX_TRANSFER: usize = LIST_ENTRIES * PAGE_SIZE;
+
+/// Each slot has a list of its own, so no command ever waits for one.
+const LIST_ENTRIES: usize = 32;
+type List = [u64; LIST_ENTRIES];
+const _: () = assert!(PAGE_SIZE.is_multiple_of(size_of::<List>()));
+
+const FORCE_UNIT_ACCESS: u32 = 1 << 30;
+const ZEROES_DEALLOCATE: u32 = 1 << 25;
+const DATASET_DEALLOCATE: u32 = 1 << 2;
+
+/// The status of a write to a range that is read-only.
+const READ_ONLY_RANGE: u16 = 0x182;
+/// The type, in the upper bits of a status code, of media and integrity errors.
+const MEDIA_ERRORS: u16 = 2;
+
+/// The room for the lists of a ring of `entries` entries.
+pub(super) fn scratch_bytes(entries: u16) -> usize {
+    usize::from(entries) * size_of::<List>()
+}
+
+/// One queue pair on an NVMe drive.
+pub struct NvmeQueue<M: Machine> {
+    ring: Ring,
+    slots: Slots,
+    function: Arc<Function<M>>,
+}
+
+impl<M: Machine> NvmeQueue<M> {
+    pub(super) fn new(function: Arc<Function<M>>, ring: Ring) -> Self {
+        Self {
+            slots: Slots::new((ring.entries - 1) as u8),
+            ring,
+            function,
+        }
+    }
+
+    /// Fills the list of the command `id`, and returns its address.
+    #[inline]
+    fn fill_list(&mut self, id: u16, entries: impl Iterator<Item = u64>) -> u64 {
+        let offset = Slots::index(id) * size_of::<List>();
+        // SAFETY: the scratch area has a list for each slot.
+        let list: NonNull<u64> = unsafe { self.ring.scratch.cpu.add(offset) }.cast();
+        for (index, entry) in (0..LIST_ENTRIES).zip(entries) {
+            // SAFETY: within the list, which the drive does not read before it has the command.
+            unsafe { list.add(index).write(entry) };
+        }
+        self.ring.scratch.bus + offset as u64
+    }
+
+    /// The PRP entries for `data`.
+    #[inline]
+    fn describe(&mut self, id: u16, data: Span<'_>) -> [u64; 2] {
+        let Some((first, rest)) = data.pages().split_first() else {
+            return [0; 2];
+        };
+        let second = match rest {
+            [] => 0,
+            [page] => page.bus,
+            _ => {
+                assert!(rest.len() <= LIST_ENTRIES, "a request fits its geometry");
+                self.fill_list(id, rest.iter().map(|page| page.bus))
+            }
+        };
+        [first.bus + data.offset() as u64, second]
+    }
+
+    #[inline]
+    fn encode(&mut self, id: u16, request: &Request, data: Span<'_>) -> Command {
+        let Extent { start, blocks } = request.extent;
+        let forced = u32::from(request.force_unit_access) * FORCE_UNIT_ACCESS;
+        let on_blocks = |flags| [start as u32, (start >> 32) as u32, (blocks - 1) | flags];
+        let (opcode, data, [dword10, dword11, dword12]) = match request.action {
+            Action::Read => (nvm::READ, self.describe(id, data), on_blocks(0)),
+            Action::Write => (nvm::WRITE, self.describe(id, data), on_blocks(forced)),
+            Action::Flush => (nvm::FLUSH, [0; 2], [0; 3]),
+            Action::WriteZeroes { deallocate } => {
+                let flags = forced | (u32::from(deallocate) * ZEROES_DEALLOCATE);
+                (nvm::WRITE_ZEROES, [0; 2], on_blocks(flags))
+            }
+            Action::Discard => {
+                let range = self.fill_list(id, [u64::from(blocks) << 32, start].into_iter());
+                let one_range = [0, DATASET_DEALLOCATE, 0];
+                (nvm::DATASET_MANAGEMENT, [range, 0], one_range)
+            }
+        };
+        Command {
+            opcode,
+            id,
+            namespace: request.disk,
+            data,
+            dwords: [dword10, dword11, dword12, 0, 0, 0],
+            ..Command::default()
+        }
+    }
+}
+
+impl<M: Machine> DriveQueue for NvmeQueue<M> {
+    #[inline]
+    unsafe fn submit(&mut self, request: &Request, data: Span<'_>) -> Result<(), QueueFull> {
+        let id = self.slots.take(request.tag).ok_or(QueueFull)?;
+        let command = self.encode(id, request, data);
+        // SAFETY: there are fewer slots than entries, and the caller keeps the data allocated.
+        unsafe { self.ring.push(command) };
+        Ok(())
+    }
+
+    #[inline]
+    fn poll(&mut self, _now: Duration, mut finished: impl FnMut(u64, Result<(), DriveError>)) {
+        let machine = &self.function.machine;
+        self.ring.announce(machine);
+        // The bound holds the loop even against a drive that overruns the ring.
+        let mut taken = 0;
+        while taken < self.ring.entries - 1
+            && let Some(completion) = self.ring.pop()
+        {
+            taken += 1;
+            if let Some(tag) = self.slots.release(completion.id) {
+                finished(tag, outcome(completion.status));
+            }
+        }
+        if taken != 0 {
+            self.ring.acknowledge(machine);
+        }
+    }
+}
+
+#[inline]
+fn outcome(status: Status) -> Result<(), DriveError> {
+    match status.code() {
+        0 => Ok(()),
+        _ => Err(classify(status)),
+    }
+}
+
+/// An error may pass, unless the drive says otherwise or its nature does.
+#[cold]
+fn classify(status: Status) -> DriveError {
+    let code = status.code();
+    let bad_commands = [
+        Status::INVALID_OPCODE,
+        Status::INVALID_FIELD,
+        Status::INVALID_NAMESPACE,
+        Status::LBA_OUT_OF_RANGE,
+    ];
+    if code == Status::CAPACITY_EXCEEDED.code() {
+        DriveError::Full
+    } else if code == Status::WRITE_PROTECTED.code() || code == READ_ONLY_RANGE {
+        DriveError::WriteProtected
+    } else if status.do_not_retry() && code >> 8 == MEDIA_ERRORS {
+        DriveError::Medium
+    } else if status.do_not_retry() || bad_commands.map(Status::code).contains(&code) {
+        DriveError::Refused
+    } else {
+        DriveError::Failed
+    }
+}
