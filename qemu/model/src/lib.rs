@@ -1,10 +1,41 @@
 //! A strict model of the erdma adapter.
+//!
+//! One core has two faces. [`serve`] offers functions to QEMU over vfio-user. A [`Fabric`] offers
+//! them to a driver in the same process, with a clock, memory and faults under a test's control.
+//! Either way, each rule that a driver breaks becomes a [`Violation`].
+//!
+//! ```
+//! use erdma::Machine;
+//!
+//! let fabric = erdma_model::Fabric::new();
+//! let function = fabric.add_function([0x52, 0x54, 0, 0, 0, 1], 16 << 20);
+//! let frames = function.allocate(2).unwrap();
+//! assert_ne!(frames.bus, frames.cpu.as_ptr() as u64);
+//! assert_eq!(function.frames_in_use(), 2);
+//! fabric.assert_clean();
+//! ```
 
-use std::ffi::OsString;
-use std::process::ExitCode;
+mod adapter;
+mod device;
+mod fabric;
+mod local;
+mod memory;
+mod settings;
+mod vfio;
+mod violation;
+mod wire;
 
-/// Serves one erdma function for each `--function SOCKET,MAC` in `args`, until killed.
-pub fn serve(_args: impl IntoIterator<Item = OsString>) -> ExitCode {
-    eprintln!("erdma-model: this build has no vfio-user server");
-    ExitCode::FAILURE
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use adapter::Adapter;
+pub use device::{CommandFault, Commands, Counters, Objects};
+pub use fabric::Fabric;
+pub use local::{Function, Port};
+pub use settings::{LatePosts, Settings};
+pub use vfio::serve;
+pub use violation::{Rule, Violation};
+
+/// Locks even after a panic elsewhere, so that a failing test can still drop its driver.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,0 +1,12 @@
+//! The in-process face: what a driver needs of a machine, without the machine.
+
+mod clock;
+mod frames;
+mod function;
+mod switch;
+
+pub(crate) use clock::Clock;
+pub(crate) use frames::FramePool;
+pub use function::Function;
+pub use switch::Port;
+pub(crate) use switch::Switch;

@@ -1,0 +1,52 @@
+//! Choices that real adapters may make either way.
+
+/// How every function of a fabric behaves. Change it with [`Fabric::configure`].
+///
+/// [`Fabric::configure`]: crate::Fabric::configure
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Settings {
+    /// Work requests wait for [`Fabric::step`](crate::Fabric::step), and do not run inside the
+    /// doorbell write. Off by default.
+    pub defer_work_requests: bool,
+    /// The same for commands. A blocking wait in the driver then times out. Off by default.
+    pub defer_commands: bool,
+    /// What becomes of work that is posted to a stopped QP.
+    pub late_posts: LatePosts,
+    /// A send that finds no receive is a violation and stops the QP. By default it waits.
+    pub missing_receive_is_fatal: bool,
+    /// Offer compare-and-swap and fetch-and-add. On by default.
+    pub atomics: bool,
+    /// Offer MTTs of two and three levels, and regions of 4 GiB or more. On by default.
+    pub multi_level_mtt: bool,
+    /// Offer private doorbell pages. On by default.
+    pub extended_doorbells: bool,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            defer_work_requests: false,
+            defer_commands: false,
+            late_posts: LatePosts::default(),
+            missing_receive_is_fatal: false,
+            atomics: true,
+            multi_level_mtt: true,
+            extended_doorbells: true,
+        }
+    }
+}
+
+/// When work that is posted to a stopped QP gets its flush completions.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LatePosts {
+    /// At its doorbell.
+    Flushed,
+    /// Only at a REFLUSH command, or at a further change of state.
+    NeedReflush,
+    /// `Flushed` for a QP with extended doorbells, else `NeedReflush`. Linux sends REFLUSH for its
+    /// kernel's QPs alone, and those are the ones without extended doorbells.
+    #[default]
+    NeedReflushUnlessExtended,
+}
