@@ -19,7 +19,7 @@ const END_OF_FILE_MARK: char = '\u{1a}';
 /// Gives the file's text, whatever its encoding and line ends.
 ///
 /// Bytes that do not decode become U+FFFD, which passes in a comment and in no value.
-pub(super) fn decode(file: &[u8]) -> Result<String, Error> {
+pub fn decode(file: &[u8]) -> Result<String, Error> {
     if file.len() > MAX_FILE_SIZE {
         return Err(Error::in_file(
             format!("the file is larger than {}", Size(MAX_FILE_SIZE as u64)),

@@ -27,6 +27,7 @@ mod value;
 use alloc::{string::String, vec::Vec};
 use core::{net::Ipv4Addr, ops::RangeInclusive};
 
+pub use document::decode;
 pub use error::Error;
 pub use size::Size;
 
@@ -54,7 +55,7 @@ pub struct Config {
 impl Config {
     /// Reads and checks a configuration file.
     pub fn parse(file: &[u8]) -> Result<Self, Error> {
-        let text = document::decode(file)?;
+        let text = decode(file)?;
         let root = document::parse(&text)?;
         sections::read(&text, &root)
     }

@@ -1,0 +1,106 @@
+//! `pollux import`: from a saved nvmetcli configuration to ours.
+
+mod drives;
+mod json;
+mod ports;
+mod subsystems;
+#[cfg(test)]
+mod tests;
+
+use std::fmt::{self, Display};
+
+use anyhow::{Result, anyhow, bail};
+use kernel::config::{self, Config};
+use toml::Table;
+
+use drives::Drives;
+pub(crate) use drives::Mapping;
+use json::{Notes, Object};
+
+const DISCOVERY_NQN: &str = "nqn.2014-08.org.nvmexpress.discovery";
+
+/// A converted configuration. It prints as a file, with the notes as comments on top.
+pub(crate) struct Import {
+    config: Config,
+    /// One line for each setting that was not carried over.
+    pub notes: Vec<String>,
+}
+
+impl Display for Import {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if !self.notes.is_empty() {
+            writeln!(f, "# Not carried over from nvmetcli:")?;
+            for note in &self.notes {
+                writeln!(f, "# - {note}")?;
+            }
+            writeln!(f)?;
+        }
+        self.config.fmt(f)
+    }
+}
+
+/// Converts the contents of a file that `nvmetcli save` wrote.
+pub(crate) fn convert(file: &[u8], mappings: &[Mapping]) -> Result<Import> {
+    let notes = Notes::default();
+    let mut root = Object::parse(&config::decode(file)?, &notes)?;
+    if !["hosts", "ports", "subsystems"]
+        .iter()
+        .any(|key| root.has(key))
+    {
+        bail!("the file has no hosts, ports or subsystems; use one that `nvmetcli save` wrote");
+    }
+    note_keys(&mut root)?;
+    let mut discovery = root.object("discovery")?;
+    discovery.drop_default("nqn", &[DISCOVERY_NQN]);
+    discovery.finish();
+
+    let mut ours = Table::new();
+    let mut drives = Drives::new(mappings)?;
+    let links = ports::convert(&mut root, &mut ours)?;
+    let subsystems = subsystems::convert(&mut root, &links, &mut drives)?;
+    ours.insert("subsystem".into(), subsystems.into());
+    drives.finish(&notes)?;
+    root.finish();
+    Ok(Import {
+        config: check(&ours)?,
+        notes: notes.into_lines(),
+    })
+}
+
+/// Hosts matter only for their keys, since each subsystem lists the hosts that it admits.
+fn note_keys(root: &mut Object<'_>) -> Result<()> {
+    for mut host in root.objects("hosts")? {
+        host.identify("host", "nqn")?;
+        let mut chap = host.object("dhchap")?;
+        for key in ["key", "ctrl_key"] {
+            if chap.text(key)?.is_some() {
+                host.note(format!(
+                    "dhchap.{key}: this release has no DH-HMAC-CHAP, so the host is admitted by \
+                     its name alone, WITHOUT AUTHENTICATION"
+                ));
+            }
+        }
+        chap.drop_default("hash", &["hmac(sha256)"]);
+        chap.drop_default("dhgroup", &["null"]);
+        chap.finish();
+        host.finish();
+    }
+    Ok(())
+}
+
+/// Puts the result through the appliance's own checks.
+fn check(ours: &Table) -> Result<Config> {
+    let text = ours.to_string();
+    Config::parse(text.as_bytes()).map_err(|error| {
+        let line = error.line.and_then(|line| text.lines().nth(line - 1));
+        let setting = line.unwrap_or("the result").escape_debug().to_string();
+        // The cause may name a line of `text`, which the user never sees.
+        let cause = error.cause.split(" on line ").next().unwrap_or_default();
+        let cause = cause.replace("is already", "is there twice");
+        anyhow!(
+            "cannot carry over {}: {cause}; {}",
+            setting.replace("\\\"", "\""),
+            error.cure
+        )
+    })
+}

@@ -1,0 +1,131 @@
+//! nvmet's ports and their referrals.
+
+use std::{collections::BTreeSet, net::Ipv4Addr};
+
+use anyhow::Result;
+use toml::{Table, toml};
+
+use super::json::Object;
+
+const DEFAULT_SERVICE: u16 = 4420;
+
+/// The subsystems that each port serves.
+pub(super) type Links = Vec<Vec<String>>;
+
+/// Adds `[[port]]` and `[[referral]]` to `ours`. nvmet repeats both for each address it has.
+pub(super) fn convert(root: &mut Object<'_>, ours: &mut Table) -> Result<Links> {
+    let mut services = BTreeSet::new();
+    let mut referrals = BTreeSet::new();
+    let mut links = Links::new();
+    for mut port in root.objects("ports")? {
+        port.identify("port", "portid")?;
+        services.extend(service(&mut port)?);
+        links.push(port.texts("subsystems")?);
+        for entry in port.objects("referrals")? {
+            referrals.extend(referral(entry)?);
+        }
+        note_tuning(port)?;
+    }
+    let port = |service: u16| toml! { service = service };
+    let referral = |(address, service): (Ipv4Addr, u16)| {
+        let address = address.to_string();
+        toml! {
+            address = address
+            service = service
+        }
+    };
+    ours.insert(
+        "port".into(),
+        Vec::from_iter(services.into_iter().map(port)).into(),
+    );
+    ours.insert(
+        "referral".into(),
+        Vec::from_iter(referrals.into_iter().map(referral)).into(),
+    );
+    Ok(links)
+}
+
+/// An `addr` object. Only RDMA over IPv4 can be carried over.
+enum Endpoint {
+    Rdma(Ipv4Addr, u16),
+    /// Holds a description.
+    Other(String),
+}
+
+fn endpoint(owner: &mut Object<'_>) -> Result<Endpoint> {
+    let mut addr = owner.object("addr")?;
+    let transport = addr.text("trtype")?.unwrap_or_default().to_lowercase();
+    let address = addr.text("traddr")?.unwrap_or_default();
+    let service = addr.text("trsvcid")?;
+    let endpoint = match (transport.as_str(), address.parse()) {
+        ("rdma", Ok(ip)) => {
+            let service = service.map_or(Ok(DEFAULT_SERVICE), |service| service.parse());
+            Endpoint::Rdma(
+                ip,
+                service.map_err(|_| addr.error("trsvcid must be a port number; correct it"))?,
+            )
+        }
+        _ => Endpoint::Other(format!("transport {transport:?} at {address:?}")),
+    };
+    // The address itself shows its family, and Pollux numbers ports by itself.
+    addr.text("adrfam")?;
+    addr.text("portid")?;
+    addr.drop_default("treq", &["not specified", "not required"]);
+    addr.drop_default("tsas", &["none", "connected", "reserved"]);
+    addr.finish();
+    Ok(endpoint)
+}
+
+fn service(port: &mut Object<'_>) -> Result<Option<u16>> {
+    match endpoint(port)? {
+        Endpoint::Rdma(ip, service) => {
+            if !ip.is_unspecified() {
+                port.note(format!(
+                    "addr.traddr: the file has no prefix length, so DHCP is used; to keep the \
+                     address, set address = \"{ip}/LENGTH\" under [network]"
+                ));
+            }
+            Ok(Some(service))
+        }
+        Endpoint::Other(what) => {
+            port.note(format!(
+                "{what}: its subsystems are served by RDMA over IPv4 instead"
+            ));
+            Ok(None)
+        }
+    }
+}
+
+fn referral(mut referral: Object<'_>) -> Result<Option<(Ipv4Addr, u16)>> {
+    referral.identify("referral", "name")?;
+    if !referral.flag("enable")? {
+        referral.note("left out, because it is disabled");
+        return Ok(None);
+    }
+    let target = match endpoint(&mut referral)? {
+        Endpoint::Rdma(ip, service) => Some((ip, service)),
+        Endpoint::Other(what) => {
+            referral.note(format!("left out, because {what} is not RDMA over IPv4"));
+            None
+        }
+    };
+    referral.finish();
+    Ok(target)
+}
+
+fn note_tuning(mut port: Object<'_>) -> Result<()> {
+    let mut param = port.object("param")?;
+    param.drop_default("inline_data_size", &["-1"]);
+    param.drop_default("max_queue_size", &["-1"]);
+    param.drop_default("pi_enable", &["0"]);
+    param.finish();
+    for mut group in port.objects("ana_groups")? {
+        group.identify("ANA group", "grpid")?;
+        let mut ana = group.object("ana")?;
+        ana.drop_default("state", &["optimized"]);
+        ana.finish();
+        group.finish();
+    }
+    port.finish();
+    Ok(())
+}

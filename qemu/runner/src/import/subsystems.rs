@@ -1,0 +1,107 @@
+//! nvmet's subsystems and their namespaces.
+
+use anyhow::Result;
+use toml::{Table, toml};
+
+use super::{
+    drives::{Drives, is_whole_drive},
+    json::Object,
+    ports::Links,
+};
+
+/// Gives the `[[subsystem]]` tables. What nvmet did not export is left out.
+pub(super) fn convert(
+    root: &mut Object<'_>,
+    links: &Links,
+    drives: &mut Drives<'_>,
+) -> Result<Vec<Table>> {
+    let mut tables = Vec::new();
+    for mut subsystem in root.objects("subsystems")? {
+        let nqn = subsystem.identify("subsystem", "nqn")?;
+        let ports = links.iter().filter(|served| served.contains(&nqn)).count();
+        if ports == 0 && !links.is_empty() {
+            subsystem.note("left out, because no port serves it");
+            continue;
+        }
+        if ports == 0 || ports < links.len() {
+            subsystem.note("the choice of ports: Pollux serves it on every port");
+        }
+        let mut table = attributes(subsystem.object("attr")?)?;
+        table.insert("nqn".into(), nqn.into());
+        table.insert(
+            "allowed_hosts".into(),
+            subsystem.texts("allowed_hosts")?.into(),
+        );
+        let mut namespaces = Vec::new();
+        for entry in subsystem.objects("namespaces")? {
+            namespaces.extend(namespace(entry, drives)?);
+        }
+        table.insert("namespace".into(), namespaces.into());
+        subsystem.finish();
+        tables.push(table);
+    }
+    Ok(tables)
+}
+
+/// An absent attribute gets nvmet's default, not ours, since that is what hosts saw.
+fn attributes(mut attr: Object<'_>) -> Result<Table> {
+    let any_host = attr.flag("allow_any_host")?;
+    let model = attr.text("model")?.unwrap_or("Linux".into());
+    let first_id = attr.text("cntlid_min")?.unwrap_or("1".into());
+    let last_id = attr.text("cntlid_max")?.unwrap_or("65519".into());
+    let mut table = toml! {
+        allow_any_host = any_host
+        model = model
+        controller_ids = [first_id, last_id]
+    };
+    table.extend(
+        attr.text("serial")?
+            .map(|serial| ("serial".into(), serial.into())),
+    );
+    attr.drop_default("version", &["1.3"]);
+    attr.drop_default("ieee_oui", &["0x000000"]);
+    attr.drop_default("qid_max", &["128"]);
+    attr.drop_default("pi_enable", &["0"]);
+    attr.finish();
+    Ok(table)
+}
+
+fn namespace(mut namespace: Object<'_>, drives: &mut Drives<'_>) -> Result<Option<Table>> {
+    let id = namespace.identify("namespace", "nsid")?;
+    if !namespace.flag("enable")? {
+        namespace.note("left out, because it is disabled");
+        return Ok(None);
+    }
+    let mut table = device(namespace.object("device")?, drives)?;
+    table.insert("id".into(), id.into());
+    for (object, key, default) in [("ana", "grpid", "1"), ("resv", "enable", "0")] {
+        let mut object = namespace.object(object)?;
+        object.drop_default(key, &[default]);
+        object.finish();
+    }
+    namespace.drop_default("ana_grpid", &["1"]);
+    namespace.finish();
+    Ok(Some(table))
+}
+
+fn device(mut device: Object<'_>, drives: &mut Drives<'_>) -> Result<Table> {
+    let path = device.required("path")?;
+    if !is_whole_drive(&path) {
+        device.note(format!(
+            "path: {path:?} may be a partition, a volume or a file, but Pollux exports the WHOLE \
+             drive; copy the data to a drive of its own first"
+        ));
+    }
+    let mut table = drives.backing(&path);
+    for key in ["uuid", "nguid"] {
+        let is_set = |id: &String| id.contains(|c| c != '0' && c != '-');
+        match device.text(key)?.filter(is_set) {
+            Some(id) => table.extend([(key.to_owned(), id.into())]),
+            None => device.note(format!(
+                "{key}: there is none, but Pollux generates one, so hosts must connect afresh"
+            )),
+        }
+    }
+    device.finish();
+    Ok(table)
+}
