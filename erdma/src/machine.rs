@@ -34,6 +34,8 @@ unsafe impl Sync for Frames {}
 /// - [`allocate`](Self::allocate) returns exactly the frames asked for, page-aligned on both
 ///   sides, readable and writable, coherent with the device, and used by nothing else until
 ///   they are released.
+/// - A bus address means the same memory to all machines of one
+///   [`bus_domain`](Self::bus_domain).
 pub unsafe trait Machine: Clone + Send + Sync + 'static {
     /// Reads the 32-bit register at `offset` in BAR 0.
     fn read32(&self, offset: usize) -> u32;
@@ -65,4 +67,16 @@ pub unsafe trait Machine: Clone + Send + Sync + 'static {
 
     /// The time since any fixed moment. It never goes back.
     fn now(&self) -> Duration;
+
+    /// The bytes of BAR 0 that are mapped. Only extended doorbells can lie past the default.
+    fn bar_size(&self) -> usize {
+        crate::abi::register::BAR0_SIZE
+    }
+
+    /// Tells apart functions whose bus addresses differ, as they may behind an IOMMU.
+    ///
+    /// A device refuses [`Memory`](crate::Memory) from another domain.
+    fn bus_domain(&self) -> usize {
+        0
+    }
 }

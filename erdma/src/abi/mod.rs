@@ -20,7 +20,12 @@ macro_rules! codes {
         }
 
         impl $name {
-            #[doc(hidden)]
+            pub const fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => stringify!($variant),)*
+                }
+            }
+
             #[inline]
             pub const fn from_code(code: u8) -> Option<Self> {
                 match code {

@@ -1,0 +1,215 @@
+//! A device, its network and its connections in one value, with calls that block.
+
+use super::poll::instant;
+use super::{ConnectionId, Event, Manager};
+use crate::abi::limits::MAX_WQEBBS_PER_WQE;
+use crate::{
+    Access, Completion, Cq, CqOptions, Device, DeviceOptions, Error, Machine, Memory, Pd, Qp,
+    QpOptions, Region, Result,
+};
+use alloc::vec::Vec;
+use core::net::{Ipv4Addr, SocketAddrV4};
+use core::time::Duration;
+use smoltcp::iface::{Config, Interface, SocketSet};
+use smoltcp::phy;
+use smoltcp::wire::{EthernetAddress, IpCidr};
+
+/// All that a simple kernel needs to connect and exchange messages.
+///
+/// ```
+/// use core::time::Duration;
+/// use erdma::{Access, Machine, cm::Endpoint, smoltcp::phy};
+///
+/// fn receive_one(machine: impl Machine, card: impl phy::Device) -> erdma::Result<[u8; 5]> {
+///     let patience = Duration::from_secs(30);
+///     let mut node = Endpoint::open(machine, card, [192, 0, 2, 10].into(), 24)?;
+///     let (mut qp, mut cq) = node.create_queues(16)?;
+///     let (memory, region) = node.create_buffer(4096, Access::LOCAL_WRITE)?;
+///     qp.post_receive(region.sge(..)?, 0)?;
+///     qp.ring();
+///     node.accept(&qp, 7471, &[], patience)?;
+///     node.complete(&mut qp, &mut cq, patience)?;
+///     memory.read_value(0)
+/// }
+/// ```
+#[non_exhaustive]
+pub struct Endpoint<M: Machine, C> {
+    /// The adapter.
+    pub device: Device<M>,
+    /// The domain of the queues and buffers made here.
+    pub pd: Pd,
+    /// The connections. Events that no call here waited for stay in it.
+    pub manager: Manager,
+    /// The adapter's partner network card.
+    pub card: C,
+    /// The interface on that card.
+    pub interface: Interface,
+    /// The interface's sockets. The caller may add its own.
+    pub sockets: SocketSet<'static>,
+}
+
+impl<M: Machine, C: phy::Device> Endpoint<M, C> {
+    /// Opens the adapter, and gives its partner Ethernet card a static address.
+    pub fn open(machine: M, card: C, address: Ipv4Addr, prefix_length: u8) -> Result<Self> {
+        let device = Device::open(machine, DeviceOptions::default())?;
+        Self::new(device, card, address, prefix_length)
+    }
+
+    /// As [`open`](Self::open), with a device that is open already.
+    pub fn new(
+        mut device: Device<M>,
+        mut card: C,
+        address: Ipv4Addr,
+        prefix_length: u8,
+    ) -> Result<Self> {
+        Error::check_limit(
+            "bits in a prefix",
+            prefix_length.into(),
+            Ipv4Addr::BITS as usize,
+        )?;
+        if address.is_multicast() || address.is_broadcast() {
+            return Err(Error::Invalid("the address must be that of one host"));
+        }
+        let mac = EthernetAddress(device.info().mac);
+        if !mac.is_unicast() {
+            return Err(Error::Garbage("a MAC address that is not unicast"));
+        }
+        device.wait(device.set_mtu(card.capabilities().ip_mtu() as u32))?;
+        let now = device.machine().now();
+        let mut config = Config::new(mac.into());
+        config.random_seed = now.as_nanos() as u64 ^ u64::from(address.to_bits());
+        let mut interface = Interface::new(config, &mut card, instant(now));
+        let network = IpCidr::new(address.into(), prefix_length);
+        interface.update_ip_addrs(|addresses| addresses.extend([network]));
+        Ok(Self {
+            pd: device.create_pd()?,
+            device,
+            manager: Manager::default(),
+            card,
+            interface,
+            sockets: SocketSet::new(Vec::new()),
+        })
+    }
+
+    /// Gives the device and the network one turn.
+    pub fn step(&mut self) {
+        self.device.step();
+        let now = self.device.machine().now();
+        (self.manager).poll(now, &mut self.interface, &mut self.card, &mut self.sockets);
+    }
+
+    /// Creates a QP for `depth` requests of any size and as many receives, and a CQ for it.
+    pub fn create_queues(&mut self, depth: usize) -> Result<(Qp<M>, Cq<M>)> {
+        let device = &mut self.device;
+        let options = QpOptions::new(depth.saturating_mul(MAX_WQEBBS_PER_WQE), depth);
+        let cq = device.wait(device.create_cq(CqOptions::new(options.cq_entries())))?;
+        let qp = device.wait(device.create_qp(&self.pd, cq.handle(), options))?;
+        Ok((qp, cq))
+    }
+
+    /// Allocates and registers `size` zeroed bytes.
+    pub fn create_buffer(&mut self, size: usize, access: Access) -> Result<(Memory, Region)> {
+        let device = &mut self.device;
+        let memory = Memory::allocate(device.machine(), size)?;
+        let region = device.wait(device.register(&self.pd, &memory, ..size, access))?;
+        Ok((memory, region))
+    }
+
+    /// Connects `qp` to a listening peer. Gives the private data of the peer's acceptance.
+    pub fn connect(
+        &mut self,
+        qp: &Qp<M>,
+        peer: SocketAddrV4,
+        private_data: &[u8],
+    ) -> Result<(ConnectionId, Vec<u8>)> {
+        let id = self.manager.connect(qp.handle(), peer, private_data)?;
+        Ok((id, self.establish(id)?))
+    }
+
+    /// Listens on `port`, from now on, and accepts the next request there on `qp`. Gives the
+    /// private data of that request.
+    pub fn accept(
+        &mut self,
+        qp: &Qp<M>,
+        port: u16,
+        private_data: &[u8],
+        timeout: Duration,
+    ) -> Result<(ConnectionId, Vec<u8>)> {
+        self.manager.listen(port)?;
+        let (id, request) = self.step_until(timeout, "a connection request", |node| {
+            node.take_event(|event| match event {
+                Event::Request {
+                    id,
+                    local,
+                    private_data,
+                    ..
+                } if local.port() == port => Some((*id, private_data.clone())),
+                _ => None,
+            })
+        })?;
+        self.manager.accept(id, qp.handle(), private_data)?;
+        self.establish(id)?;
+        Ok((id, request))
+    }
+
+    /// Ends a connection, and waits until the peer knows or the manager gives up on it.
+    pub fn disconnect(&mut self, id: ConnectionId) {
+        self.manager.disconnect(id);
+        while self.manager.links.contains_key(&id) {
+            self.step();
+        }
+    }
+
+    /// Waits for the next completion on a CQ that only `qp` uses, and retires it. Gives it with
+    /// its token, or [`Error::Work`] if the work failed.
+    pub fn complete(
+        &mut self,
+        qp: &mut Qp<M>,
+        cq: &mut Cq<M>,
+        timeout: Duration,
+    ) -> Result<(u32, Completion)> {
+        let completion = self.step_until(timeout, "a completion", |_| cq.poll())?;
+        let token = qp.complete(&completion)?;
+        completion.status().map_err(Error::Work)?;
+        Ok((token, completion))
+    }
+
+    /// Waits for the outcome of a set-up, which the manager's own time-outs bound.
+    fn establish(&mut self, id: ConnectionId) -> Result<Vec<u8>> {
+        self.step_until(Duration::MAX, "a connection", |node| {
+            node.take_event(|event| match event {
+                _ if event.id() != id => None,
+                Event::Established { private_data, .. } => Some(Ok(private_data.clone())),
+                Event::Rejected { .. } => Some(Err(Error::Rejected)),
+                Event::Disconnected { cause, .. } => Some(Err(*cause)),
+                Event::Request { .. } => None,
+            })
+        })?
+    }
+
+    /// Removes the first event that `pick` makes something of.
+    fn take_event<T>(&mut self, pick: impl Fn(&Event) -> Option<T>) -> Option<T> {
+        let mut events = self.manager.events.iter().enumerate();
+        let (index, picked) = events.find_map(|(index, event)| Some((index, pick(event)?)))?;
+        self.manager.events.remove(index);
+        Some(picked)
+    }
+
+    fn step_until<T>(
+        &mut self,
+        timeout: Duration,
+        what: &'static str,
+        mut ready: impl FnMut(&mut Self) -> Option<T>,
+    ) -> Result<T> {
+        let deadline = self.device.machine().now().saturating_add(timeout);
+        loop {
+            let expired = self.device.machine().now() >= deadline;
+            self.step();
+            match ready(self) {
+                Some(value) => return Ok(value),
+                None if expired => return Err(Error::Timeout(what)),
+                None => {}
+            }
+        }
+    }
+}

@@ -1,0 +1,293 @@
+//! One connection, from its first SYN until its socket is closed.
+
+use super::ingress::{Ends, Segment};
+use super::mpa::{Frame, Kind, MAX_FRAME_SIZE};
+use super::{ConnectionId, Event};
+use crate::{Error, Path, Pending, QpHandle, Result};
+use alloc::{vec, vec::Vec};
+use core::time::Duration;
+use smoltcp::iface::SocketHandle;
+use smoltcp::socket::tcp::{Socket, SocketBuffer, State};
+
+/// More than any frame, so that a byte too many shows.
+const BUFFER_SIZE: usize = 2 * MAX_FRAME_SIZE;
+/// Longer than any poll, so that a probe is sent once.
+const PROBE_INTERVAL: smoltcp::time::Duration = smoltcp::time::Duration::from_secs(60);
+
+pub(super) fn new_socket() -> Socket<'static> {
+    let buffer = |size| SocketBuffer::new(vec![0; size]);
+    let mut socket = Socket::new(buffer(BUFFER_SIZE), buffer(MAX_FRAME_SIZE));
+    socket.set_nagle_enabled(false);
+    socket.set_ack_delay(None);
+    socket
+}
+
+enum Stage {
+    /// Passive: the caller knows nothing of the connection yet.
+    AwaitingRequest,
+    /// Passive: the caller has the request, and has not answered.
+    Offered {
+        request: Frame,
+    },
+    /// Active: the request is, or will be, on its way.
+    AwaitingReply {
+        request_size: u32,
+    },
+    /// The adapter is taking the connection. The passive side's reply waits for that.
+    HandingOver {
+        pending: Pending<()>,
+        reply: Option<Frame>,
+        private_data: Vec<u8>,
+    },
+    Established,
+    /// The caller is done with the connection, and the socket is winding down.
+    Closing,
+}
+
+pub(super) struct Link {
+    id: ConnectionId,
+    pub socket: SocketHandle,
+    pub ends: Ends,
+    stage: Stage,
+    /// When the stage began. The next poll sets it.
+    since: Option<Duration>,
+    qp: Option<QpHandle>,
+    /// A frame that is not in the socket yet.
+    outgoing: Option<Frame>,
+    /// The sequence numbers of each side's first byte.
+    our_first: u32,
+    peer_first: u32,
+}
+
+impl Link {
+    pub fn passive(id: ConnectionId, socket: SocketHandle, ends: Ends) -> Self {
+        Self {
+            id,
+            socket,
+            ends,
+            stage: Stage::AwaitingRequest,
+            since: None,
+            qp: None,
+            outgoing: None,
+            our_first: 0,
+            peer_first: 0,
+        }
+    }
+
+    /// Turns a new link into the side that asks.
+    pub fn dialling(self, qp: QpHandle, request: Frame) -> Self {
+        let request_size = request.size();
+        Self {
+            stage: Stage::AwaitingReply { request_size },
+            qp: Some(qp),
+            outgoing: Some(request),
+            ..self
+        }
+    }
+
+    /// Whether the peer asked for the connection, and it is neither accepted nor refused.
+    pub fn is_unanswered(&self) -> bool {
+        matches!(self.stage, Stage::AwaitingRequest | Stage::Offered { .. })
+    }
+
+    pub fn is_closing(&self) -> bool {
+        matches!(self.stage, Stage::Closing)
+    }
+
+    /// When the link next needs a poll, if no frame comes.
+    pub fn due(&self, timeout: Duration) -> Option<Duration> {
+        match (&self.stage, self.since) {
+            (Stage::Established, _) => None,
+            (Stage::HandingOver { .. }, _) | (_, None) => Some(Duration::ZERO),
+            (_, Some(since)) => Some(since.saturating_add(timeout)),
+        }
+    }
+
+    fn enter(&mut self, stage: Stage) {
+        (self.stage, self.since) = (stage, None);
+    }
+
+    /// Learns the sequence numbers from a segment that took the socket from `before` to `after`.
+    pub fn learn(&mut self, segment: &Segment, before: State, after: State) {
+        if before != after && matches!(before, State::Listen | State::SynSent) {
+            self.peer_first = segment.sequence.wrapping_add(1);
+        }
+        if matches!(before, State::SynSent | State::SynReceived) && before != after {
+            self.our_first = segment.acknowledged;
+        }
+    }
+
+    /// Makes the peer prove that it still knows the connection. One that has restarted answers
+    /// with a reset, and then its next SYN gets through. A forged SYN achieves nothing.
+    pub fn probe(socket: &mut Socket<'_>) {
+        socket.set_keep_alive(Some(PROBE_INTERVAL));
+    }
+
+    pub fn accept(&mut self, qp: &QpHandle, private_data: &[u8]) -> Result<()> {
+        let Stage::Offered { request } = &self.stage else {
+            return Err(Error::WrongState);
+        };
+        let agreed = request.agree(qp.congestion_control);
+        let reply = Frame::new(Kind::Accept, qp.cookie(), agreed, private_data)?;
+        let pending = qp.connect(&self.path(qp, request, reply.size()));
+        self.qp = Some(qp.clone());
+        self.enter(Stage::HandingOver {
+            pending,
+            reply: Some(reply),
+            private_data: Vec::new(),
+        });
+        Ok(())
+    }
+
+    pub fn reject(&mut self, private_data: &[u8]) -> Result<()> {
+        let Stage::Offered { request } = &self.stage else {
+            return Err(Error::WrongState);
+        };
+        let reply = Frame::new(Kind::Reject, 0, request.congestion_control, private_data)?;
+        self.outgoing = Some(reply);
+        self.enter(Stage::Closing);
+        Ok(())
+    }
+
+    pub fn close(&mut self) {
+        // A QP that never got the connection stays idle, and can try again.
+        if let Some(qp) = self.qp.take()
+            && matches!(self.stage, Stage::HandingOver { .. } | Stage::Established)
+        {
+            qp.fail();
+        }
+        self.outgoing = None;
+        self.enter(Stage::Closing);
+    }
+
+    fn path(&self, qp: &QpHandle, peer_frame: &Frame, our_frame_size: u32) -> Path {
+        Path {
+            local: self.ends.local,
+            peer: self.ends.peer,
+            peer_cookie: peer_frame.cookie,
+            send_next: self.our_first.wrapping_add(our_frame_size),
+            receive_next: self.peer_first.wrapping_add(peer_frame.size()),
+            congestion_control: peer_frame.agree(qp.congestion_control),
+        }
+    }
+
+    /// Does whatever the socket, the adapter and the clock now allow.
+    pub fn advance(
+        &mut self,
+        socket: &mut Socket<'_>,
+        now: Duration,
+        timeout: Duration,
+    ) -> Option<Event> {
+        let expired = now.saturating_sub(*self.since.get_or_insert(now)) >= timeout;
+        let event = self.progress(socket, expired).unwrap_or_else(|cause| {
+            let known = !matches!(self.stage, Stage::AwaitingRequest);
+            self.close();
+            let id = self.id;
+            known.then_some(Event::Disconnected { id, cause })
+        });
+        self.since.get_or_insert(now);
+        if socket.may_send()
+            && let Some(frame) = self.outgoing.take()
+        {
+            // It fits, since it is the only thing ever sent.
+            _ = socket.send_slice(&frame.encode());
+        }
+        if self.is_closing() {
+            wind_down(socket, expired);
+        }
+        event
+    }
+
+    fn progress(&mut self, socket: &mut Socket<'_>, expired: bool) -> Result<Option<Event>> {
+        let event = match self.stage {
+            Stage::Closing => return Ok(None),
+            Stage::AwaitingRequest | Stage::AwaitingReply { .. } => match read_frame(socket)? {
+                Some(frame) => return self.take_frame(frame),
+                None => None,
+            },
+            _ if socket.can_recv() => return Err(Error::Protocol("bytes after its MPA frame")),
+            Stage::HandingOver { .. } => self.finish_hand_over()?,
+            Stage::Offered { .. } | Stage::Established => None,
+        };
+        let open = matches!(
+            socket.state(),
+            State::SynSent | State::SynReceived | State::Established
+        );
+        match self.stage {
+            // The peer may have sent its messages and left already. The QP must still get them.
+            Stage::HandingOver { reply: None, .. } => Ok(None),
+            _ if event.is_some() => Ok(event),
+            _ if !open => Err(Error::ConnectionClosed),
+            Stage::Established | Stage::HandingOver { .. } => Ok(None),
+            _ if expired => Err(Error::Timeout("the connection to be set up")),
+            _ => Ok(None),
+        }
+    }
+
+    fn take_frame(&mut self, frame: Frame) -> Result<Option<Event>> {
+        let (id, private_data) = (self.id, frame.private_data.clone());
+        match (&self.stage, &self.qp, frame.kind) {
+            (Stage::AwaitingRequest, _, Kind::Request) => {
+                self.enter(Stage::Offered { request: frame });
+                Ok(Some(Event::Request {
+                    id,
+                    local: self.ends.local,
+                    peer: self.ends.peer,
+                    private_data,
+                }))
+            }
+            (Stage::AwaitingReply { .. }, _, Kind::Reject) => {
+                self.close();
+                Ok(Some(Event::Rejected { id, private_data }))
+            }
+            (&Stage::AwaitingReply { request_size }, Some(qp), Kind::Accept) => {
+                let pending = qp.connect(&self.path(qp, &frame, request_size));
+                self.enter(Stage::HandingOver {
+                    pending,
+                    reply: None,
+                    private_data,
+                });
+                Ok(None)
+            }
+            _ => Err(Error::Protocol("the wrong kind of MPA frame")),
+        }
+    }
+
+    fn finish_hand_over(&mut self) -> Result<Option<Event>> {
+        let Stage::HandingOver {
+            pending,
+            reply,
+            private_data,
+        } = &mut self.stage
+        else {
+            return Ok(None);
+        };
+        if pending.poll().transpose()?.is_none() {
+            return Ok(None);
+        }
+        self.outgoing = reply.take();
+        let (id, private_data) = (self.id, core::mem::take(private_data));
+        self.enter(Stage::Established);
+        Ok(Some(Event::Established { id, private_data }))
+    }
+}
+
+/// Takes the peer's frame once all of it has come.
+fn read_frame(socket: &mut Socket<'_>) -> Result<Option<Frame>> {
+    // Nothing has been taken from the buffer yet, so all of it is in one piece.
+    let received = socket.recv(|bytes| {
+        let frame = Frame::decode(bytes);
+        let whole = matches!(frame, Ok(Some(_)));
+        (if whole { bytes.len() } else { 0 }, frame)
+    });
+    received.unwrap_or(Ok(None))
+}
+
+fn wind_down(socket: &mut Socket<'_>, expired: bool) {
+    if expired || socket.state() == State::SynReceived {
+        socket.abort();
+    } else if socket.send_queue() == 0 {
+        // Linux overlooks a rejection's private data if the FIN comes in the same segment.
+        socket.close();
+    }
+}

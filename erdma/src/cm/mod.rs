@@ -1,0 +1,255 @@
+//! Connection management: listening, connecting, accepting and disconnecting.
+//!
+//! Connections are set up through the adapter's partner network card, on a smoltcp interface.
+//! [`Manager`] never blocks and shares the caller's interface. [`Endpoint`] owns everything and
+//! blocks, for kernels with one thing to do.
+
+mod endpoint;
+mod ingress;
+mod link;
+mod mpa;
+mod poll;
+
+pub use endpoint::Endpoint;
+
+use crate::{Error, QpHandle, QpState, Result};
+use alloc::collections::{BTreeMap, BTreeSet, VecDeque};
+use alloc::vec::Vec;
+use core::net::SocketAddrV4;
+use core::time::Duration;
+use ingress::Ends;
+use link::Link;
+use mpa::{Frame, Kind};
+
+/// The most bytes that go with a request, an acceptance or a rejection.
+pub const MAX_PRIVATE_DATA: usize = crate::abi::mpa::MAX_PRIVATE_DATA;
+
+/// Names a connection. A manager never uses one twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ConnectionId(u64);
+
+/// News of a connection.
+///
+/// Each one that the caller knows of ends with `Rejected` or `Disconnected`, unless the caller
+/// ends it first.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Event {
+    /// A peer wants to connect. Answer with [`Manager::accept`] or [`Manager::reject`].
+    Request {
+        /// The new connection.
+        id: ConnectionId,
+        /// The address and port that the peer asked for.
+        local: SocketAddrV4,
+        /// The peer.
+        peer: SocketAddrV4,
+        /// What the peer sent with its request.
+        private_data: Vec<u8>,
+    },
+    /// The QP is ready to send.
+    Established {
+        /// The connection.
+        id: ConnectionId,
+        /// What the peer sent with its acceptance. Empty on the side that accepted.
+        private_data: Vec<u8>,
+    },
+    /// The peer refused. The QP is still idle.
+    Rejected {
+        /// The connection.
+        id: ConnectionId,
+        /// What the peer sent with its rejection.
+        private_data: Vec<u8>,
+    },
+    /// The connection has ended or could not be made. If it had reached its QP, the QP is stopped.
+    Disconnected {
+        /// The connection.
+        id: ConnectionId,
+        /// Why. An orderly end is [`Error::ConnectionClosed`].
+        cause: Error,
+    },
+}
+
+impl Event {
+    /// The connection that the event is about.
+    pub fn id(&self) -> ConnectionId {
+        let (Self::Request { id, .. }
+        | Self::Established { id, .. }
+        | Self::Rejected { id, .. }
+        | Self::Disconnected { id, .. }) = self;
+        *id
+    }
+}
+
+/// The limits of a [`Manager`]. A peer that would pass one is refused at once.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// The most connections in any stage. Default: 4096.
+    pub max_connections: usize,
+    /// The most incoming connections that are neither accepted nor rejected yet. Default: 1024.
+    pub max_handshakes: usize,
+    /// The most of those from one address. Default: 512.
+    pub max_handshakes_per_peer: usize,
+    /// How long each step of setting up or closing may take. Default: 10 seconds.
+    pub timeout: Duration,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            max_connections: 4096,
+            max_handshakes: 1024,
+            max_handshakes_per_peer: 512,
+            timeout: Duration::from_secs(10),
+        }
+    }
+}
+
+/// A connection that the next poll will open.
+struct Dial {
+    id: ConnectionId,
+    peer: SocketAddrV4,
+    qp: QpHandle,
+    request: Frame,
+}
+
+/// Makes and watches connections, and moves their QPs through their states.
+///
+/// Call [`poll`](Self::poll) in place of smoltcp's `Interface::poll`, always with the same
+/// sockets, and keep stepping the [`Device`](crate::Device). The manager holds only a
+/// [`QpHandle`], so the QP can move to another core.
+///
+/// ```
+/// # use erdma::cm::{Event, Manager};
+/// # use erdma::smoltcp::{iface::{Interface, SocketSet}, phy};
+/// # use erdma::{Device, Machine, Qp};
+/// fn serve<M: Machine>(
+///     device: &mut Device<M>,
+///     manager: &mut Manager,
+///     (interface, card, sockets): (&mut Interface, &mut impl phy::Device, &mut SocketSet),
+///     spare_qp: &Qp<M>,
+/// ) -> erdma::Result<()> {
+///     device.step();
+///     manager.poll(device.machine().now(), interface, card, sockets);
+///     while let Some(event) = manager.next_event() {
+///         match event {
+///             Event::Request { id, private_data, .. } if private_data == b"friend" => {
+///                 manager.accept(id, spare_qp.handle(), b"welcome")?
+///             }
+///             Event::Request { id, .. } => manager.reject(id, b"who?")?,
+///             _ => {}
+///         }
+///     }
+///     Ok(())
+/// }
+/// ```
+#[derive(Default)]
+pub struct Manager {
+    options: Options,
+    ports: BTreeSet<u16>,
+    links: BTreeMap<ConnectionId, Link>,
+    by_ends: BTreeMap<Ends, ConnectionId>,
+    dials: VecDeque<Dial>,
+    events: VecDeque<Event>,
+    last_id: u64,
+    last_port: u16,
+    /// Whether the last poll left work undone.
+    behind: bool,
+}
+
+impl Manager {
+    /// A manager that listens nowhere yet.
+    pub fn new(options: Options) -> Self {
+        Self {
+            options,
+            ..Self::default()
+        }
+    }
+
+    /// Takes requests on `port`, at every address of the interface.
+    pub fn listen(&mut self, port: u16) -> Result<()> {
+        if port == 0 {
+            return Err(Error::Invalid("port 0 cannot be listened on"));
+        }
+        self.ports.insert(port);
+        Ok(())
+    }
+
+    /// Refuses new requests on `port`. Its connections go on.
+    pub fn stop_listening(&mut self, port: u16) {
+        self.ports.remove(&port);
+    }
+
+    /// Starts to connect an idle QP to `peer`. An [`Event`] tells the outcome.
+    pub fn connect(
+        &mut self,
+        qp: &QpHandle,
+        peer: SocketAddrV4,
+        private_data: &[u8],
+    ) -> Result<ConnectionId> {
+        check_idle(qp)?;
+        if self.connections() >= self.options.max_connections {
+            return Err(Error::Exhausted("connections"));
+        }
+        let request = Frame::new(
+            Kind::Request,
+            qp.cookie(),
+            qp.congestion_control,
+            private_data,
+        )?;
+        let (id, qp) = (self.new_id(), qp.clone());
+        self.dials.push_back(Dial {
+            id,
+            peer,
+            qp,
+            request,
+        });
+        Ok(id)
+    }
+
+    /// Accepts a request on an idle QP. Post and ring its receives first: the peer may send before
+    /// [`Event::Established`] is seen here.
+    pub fn accept(&mut self, id: ConnectionId, qp: &QpHandle, private_data: &[u8]) -> Result<()> {
+        check_idle(qp)?;
+        self.link(id)?.accept(qp, private_data)
+    }
+
+    /// Refuses a request. No event follows.
+    pub fn reject(&mut self, id: ConnectionId, private_data: &[u8]) -> Result<()> {
+        self.link(id)?.reject(private_data)
+    }
+
+    /// Ends a connection in any stage, and stops its QP if it has one. No event follows.
+    pub fn disconnect(&mut self, id: ConnectionId) {
+        if let Ok(link) = self.link(id) {
+            link.close();
+        }
+        self.dials.retain(|dial| dial.id != id);
+        self.events.retain(|event| event.id() != id);
+    }
+
+    /// The next event from the polls so far.
+    pub fn next_event(&mut self) -> Option<Event> {
+        self.events.pop_front()
+    }
+
+    /// The connections in any stage, those that are closing included.
+    pub fn connections(&self) -> usize {
+        self.links.len() + self.dials.len()
+    }
+
+    fn link(&mut self, id: ConnectionId) -> Result<&mut Link> {
+        let open = self.links.get_mut(&id).filter(|link| !link.is_closing());
+        open.ok_or(Error::Gone)
+    }
+
+    fn new_id(&mut self) -> ConnectionId {
+        self.last_id += 1;
+        ConnectionId(self.last_id)
+    }
+}
+
+fn check_idle(qp: &QpHandle) -> Result<()> {
+    let idle = (qp.state() == QpState::Idle).then_some(());
+    idle.ok_or(Error::WrongState)
+}

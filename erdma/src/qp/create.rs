@@ -1,0 +1,235 @@
+//! Creating a QP.
+
+use super::receive::ReceiveQueue;
+use super::send::{SendQueue, Slots};
+use super::{Legacy, Qp, QpHandle, SharedSendRing};
+use crate::abi::command::{CreateQp, RdmaOpcode, RingCq, RingMtt, RingShape};
+use crate::abi::limits::{MAX_INLINE_PAGES, MAX_SQ_WQEBBS, MAX_WQEBBS_PER_WQE};
+use crate::abi::work::WqeHeader;
+use crate::doorbell::Doorbell;
+use crate::lifecycle::{Command, Object};
+use crate::memory::mtt::Mtt;
+use crate::memory::ring::Ring;
+use crate::memory::try_defaults;
+use crate::{CqHandle, Device, Error, Machine, Memory, Pd, Pending, Result};
+use alloc::sync::Arc;
+
+/// The places of the two rings in each pair of fields of [`CreateQp`].
+const SQ: usize = 0;
+const RQ: usize = 1;
+
+enum SendRing {
+    Private(usize, Option<Memory>),
+    Shared(SharedSendRing),
+}
+
+/// How to create a [`Qp`]. Sizes are rounded up to powers of two.
+pub struct QpOptions {
+    send_ring: SendRing,
+    receives: usize,
+    receive_memory: Option<Memory>,
+    receive_cq: Option<CqHandle>,
+}
+
+impl QpOptions {
+    /// A QP with a send ring of `send_wqebbs`, of which a request takes one to four, and room for
+    /// `receives`.
+    pub fn new(send_wqebbs: usize, receives: usize) -> Self {
+        Self::with_send_ring(SendRing::Private(send_wqebbs, None), receives)
+    }
+
+    /// A QP that takes turns on a shared send ring, with room for `receives`.
+    pub fn sharing(ring: &SharedSendRing, receives: usize) -> Self {
+        Self::with_send_ring(SendRing::Shared(ring.clone()), receives)
+    }
+
+    fn with_send_ring(send_ring: SendRing, receives: usize) -> Self {
+        Self {
+            send_ring,
+            receives,
+            receive_memory: None,
+            receive_cq: None,
+        }
+    }
+
+    /// Puts a private send ring, of 32 bytes a WQEBB, in `memory`, which no region may cover.
+    #[must_use]
+    pub fn send_memory(mut self, memory: Memory) -> Self {
+        self.send_ring = SendRing::Private(self.send_wqebbs(), Some(memory));
+        self
+    }
+
+    /// Puts the receive ring, of 32 bytes an entry, in `memory`, which no region may cover.
+    #[must_use]
+    pub fn receive_memory(mut self, memory: Memory) -> Self {
+        self.receive_memory = Some(memory);
+        self
+    }
+
+    /// Completes receives on a CQ of their own.
+    #[must_use]
+    pub fn receive_cq(mut self, cq: &CqHandle) -> Self {
+        self.receive_cq = Some(cq.clone());
+        self
+    }
+
+    /// The CQ entries that the QP reserves: one for each WQEBB and each receive, since a flush
+    /// completes every request.
+    pub fn cq_entries(&self) -> usize {
+        send_depth(self.send_wqebbs()).saturating_add(depth(self.receives))
+    }
+
+    fn send_wqebbs(&self) -> usize {
+        match &self.send_ring {
+            SendRing::Private(wqebbs, _) => *wqebbs,
+            SendRing::Shared(shared) => shared.ring.depth(),
+        }
+    }
+}
+
+fn depth(entries: usize) -> usize {
+    entries.checked_next_power_of_two().unwrap_or(usize::MAX)
+}
+
+fn send_depth(wqebbs: usize) -> usize {
+    depth(wqebbs.max(MAX_WQEBBS_PER_WQE))
+}
+
+/// Fills in one ring's fields. `number` is the QPN for the SQ, and the PD for the RQ.
+fn describe(body: &mut CreateQp, side: usize, number: u32, cq: &CqHandle, ring: &Ring, mtt: &Mtt) {
+    let [first, more @ ..] = mtt.addresses;
+    body.shape[side] = RingShape::new()
+        .with_number(number)
+        .with_log_depth(ring.log_depth().into());
+    body.cq[side] = RingCq::new().with_cqn(cq.number());
+    body.mtt[side] = RingMtt::new()
+        .with_level(mtt.level())
+        .with_page_count(ring.pages().len() as u16);
+    body.address[side] = first;
+    body.more_pages[side] = more;
+}
+
+impl<M: Machine> Device<M> {
+    /// Creates an idle QP that completes on `cq`, or fails with [`Error::CqFull`].
+    pub fn create_qp(&self, pd: &Pd, cq: &CqHandle, options: QpOptions) -> Pending<Qp<M>> {
+        Pending::start(|| self.start_qp(pd, cq, options))
+    }
+
+    fn start_qp(&self, pd: &Pd, send_cq: &CqHandle, options: QpOptions) -> Result<Pending<Qp<M>>> {
+        let (machine, context) = (self.machine(), self.context());
+        let receive_cq = options.receive_cq.as_ref().unwrap_or(send_cq);
+        for owner in [
+            &pd.context,
+            &send_cq.object.context,
+            &receive_cq.object.context,
+        ] {
+            self.check_own(owner)?;
+        }
+        let number = Arc::new(self.qp_numbers.take()?);
+        let qpn = number.value;
+        let (sends, send_mtt) = self.build_send_queue(options.send_ring, qpn)?;
+        let (receives, receive_mtt) =
+            self.build_receive_queue(options.receives, options.receive_memory)?;
+        let legacy = Arc::new(Legacy {
+            send_room: send_cq.reserve(sends.ring.depth(), &number)?,
+            receive_room: receive_cq.reserve(receives.ring.depth(), &number)?,
+            registrations: Default::default(),
+        });
+        let send_doorbell = Doorbell::new(machine, context, self.doorbells.sq(qpn))?;
+        let receive_doorbell = Doorbell::new(machine, context, self.doorbells.rq(qpn))?;
+        let records = [&send_doorbell, &receive_doorbell].map(|bell| bell.record.clone());
+
+        let mut body = CreateQp {
+            record: [records[SQ].bus(), records[RQ].bus()],
+            sq_doorbell_page: self.doorbells.pages().sq(),
+            rq_doorbell_page: self.doorbells.pages().rq(),
+            ..CreateQp::default()
+        };
+        describe(&mut body, SQ, qpn, send_cq, &sends.ring, &send_mtt);
+        describe(
+            &mut body,
+            RQ,
+            pd.number(),
+            receive_cq,
+            &receives.ring,
+            &receive_mtt,
+        );
+        body.cq[SQ].set_extended_doorbells(self.doorbells.is_extended());
+
+        let rings = (
+            sends.ring.backing(),
+            receives.ring.backing(),
+            sends.seat.clone(),
+        );
+        let parents = (pd.clone(), send_cq.clone(), receive_cq.clone());
+        let held = (
+            rings,
+            send_mtt,
+            receive_mtt,
+            records,
+            legacy.clone(),
+            parents,
+        );
+        let object = Object::new(context, Command::rdma(RdmaOpcode::DestroyQp, qpn), held);
+        let create = Command::rdma(RdmaOpcode::CreateQp, body);
+        let info = self.info().clone();
+        Ok(object.create(create, move |object, [cookie, _]| Qp {
+            sends,
+            receives,
+            identity: WqeHeader::new().with_qpn(qpn),
+            has_atomics: info.atomics,
+            dma_key: info.dma_key,
+            send_doorbell,
+            receive_doorbell,
+            handle: QpHandle {
+                object: Arc::downgrade(&object),
+                status: Arc::default(),
+                number: qpn,
+                cookie: cookie as u32,
+                congestion_control: info.congestion_control,
+            },
+            legacy,
+            object,
+        }))
+    }
+
+    fn build_send_queue(&self, ring: SendRing, qp_number: u32) -> Result<(SendQueue, Arc<Mtt>)> {
+        match ring {
+            SendRing::Private(wqebbs, memory) => {
+                let (ring, mtt, slots) = self.build_send_ring(wqebbs, memory)?;
+                Ok((SendQueue::new(ring, slots, None), mtt))
+            }
+            SendRing::Shared(shared) => {
+                self.check_own(&shared.context)?;
+                let seat = Some(shared.seat(qp_number));
+                Ok((
+                    SendQueue::new(shared.ring, Slots::default(), seat),
+                    shared.mtt,
+                ))
+            }
+        }
+    }
+
+    pub(super) fn build_send_ring(
+        &self,
+        wqebbs: usize,
+        memory: Option<Memory>,
+    ) -> Result<(Ring, Arc<Mtt>, Slots)> {
+        Error::check_limit("WQEBBs in a send ring", wqebbs, MAX_SQ_WQEBBS)?;
+        let ring = Ring::new(self.machine(), send_depth(wqebbs), memory)?;
+        let mtt = Mtt::for_ring(self.machine(), ring.pages(), MAX_INLINE_PAGES)?;
+        let slots = try_defaults(ring.depth())?;
+        Ok((ring, Arc::new(mtt), slots))
+    }
+
+    fn build_receive_queue(
+        &self,
+        receives: usize,
+        memory: Option<Memory>,
+    ) -> Result<(ReceiveQueue, Mtt)> {
+        Error::check_limit("receives on a QP", receives, self.info().max_receives)?;
+        let ring = Ring::new(self.machine(), depth(receives), memory)?;
+        let mtt = Mtt::for_ring(self.machine(), ring.pages(), MAX_INLINE_PAGES)?;
+        Ok((ReceiveQueue::new(ring)?, mtt))
+    }
+}

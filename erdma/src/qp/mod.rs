@@ -1,0 +1,256 @@
+//! Queue pairs.
+
+mod create;
+mod cursor;
+mod receive;
+mod send;
+mod shared;
+mod state;
+
+pub use create::QpOptions;
+pub use shared::SharedSendRing;
+pub use state::{Path, QpHandle, QpState};
+
+use crate::abi::completion::QueueType;
+use crate::abi::doorbell::{RqDoorbell, SqDoorbell};
+use crate::abi::work::WqeHeader;
+use crate::cq::Reservation;
+use crate::doorbell::Doorbell;
+use crate::lifecycle::{Number, Object, Reply, Sealed};
+use crate::request::Needs;
+use crate::{BatchError, Completion, DmaKey, Error, Machine, Request, Resource, Result, Sge};
+use alloc::{sync::Arc, vec::Vec};
+use core::sync::atomic::Ordering;
+use receive::ReceiveQueue;
+use send::SendQueue;
+use spin::Mutex;
+
+/// What a QP's work can affect after the `Qp` is dropped, until the adapter has destroyed it.
+struct Legacy {
+    send_room: Reservation,
+    receive_room: Reservation,
+    /// The region that each unretired registration names, by its place in the ring. Were the
+    /// number reused, the registration would hand freed pages to another region.
+    registrations: Mutex<Vec<(u16, Arc<Number>)>>,
+}
+
+/// A queue pair: one end of a reliable connection.
+///
+/// Posting only writes to the rings. [`ring`](Self::ring) then tells the adapter of everything
+/// at once. While the QP runs, on a ring of its own, these calls and
+/// [`complete`](Self::complete) take no lock, allocate nothing and read no register. The one
+/// exception is registering a mapping made by the safe [`FastRegion::map`](crate::FastRegion::map).
+///
+/// ```
+/// # use erdma::{Cq, Machine, Qp, Queue, Region, Request};
+/// /// Sends each message back. A token is the index of a 4 KiB buffer.
+/// fn echo<M: Machine>(qp: &mut Qp<M>, cq: &mut Cq<M>, buffers: &Region) -> erdma::Result<()> {
+///     while let Some(completion) = cq.poll() {
+///         let token = qp.complete(&completion)?;
+///         completion.status().map_err(erdma::Error::Work)?;
+///         let start = token as usize * 4096;
+///         match completion.queue() {
+///             Queue::Receive => {
+///                 let message = buffers.sge(start..start + completion.length() as usize)?;
+///                 qp.post(Request::send(&message).token(token).signalled())?;
+///             }
+///             Queue::Send => qp.post_receive(buffers.sge(start..start + 4096)?, token)?,
+///         }
+///     }
+///     qp.ring();
+///     Ok(())
+/// }
+/// ```
+pub struct Qp<M> {
+    sends: SendQueue,
+    receives: ReceiveQueue,
+    /// A header with only the QP's number.
+    identity: WqeHeader,
+    has_atomics: bool,
+    dma_key: DmaKey,
+    send_doorbell: Doorbell<M>,
+    receive_doorbell: Doorbell<M>,
+    handle: QpHandle,
+    legacy: Arc<Legacy>,
+    object: Arc<Object>,
+}
+
+impl<M: Machine> Qp<M> {
+    /// The QP's number, as its completions carry it.
+    #[inline]
+    pub fn number(&self) -> u32 {
+        self.handle.number
+    }
+
+    /// What connects and stops the QP, and tells its state.
+    pub fn handle(&self) -> &QpHandle {
+        &self.handle
+    }
+
+    /// The key for [`Sge::from_bus`].
+    #[inline]
+    pub fn dma_key(&self) -> DmaKey {
+        self.dma_key
+    }
+
+    /// The size of the send ring, in WQEBBs.
+    #[inline]
+    pub fn send_capacity(&self) -> usize {
+        self.sends.ring.depth()
+    }
+
+    /// The free WQEBBs. Compare with [`Request::wqebbs`].
+    #[inline]
+    pub fn send_room(&self) -> usize {
+        self.sends.room()
+    }
+
+    /// The size of the receive ring.
+    #[inline]
+    pub fn receive_capacity(&self) -> usize {
+        self.receives.ring.depth()
+    }
+
+    /// How many more receives can be posted.
+    #[inline]
+    pub fn receive_room(&self) -> usize {
+        self.receives.room()
+    }
+
+    /// Writes a request into the send ring. On failure nothing has changed.
+    #[inline(always)]
+    pub fn post(&mut self, request: Request<'_>) -> Result<()> {
+        request.check(self.has_atomics)?;
+        if let Needs::Mapping(region) = request.needs
+            && let Some((region, number)) = region.guard()
+        {
+            self.guard_registration(region, number)?;
+        }
+        self.sends.push(&request, self.identity)
+    }
+
+    #[cold]
+    fn guard_registration(&mut self, region: &Object, number: &Arc<Number>) -> Result<()> {
+        if !Arc::ptr_eq(&region.context, &self.object.context) {
+            return Err(Error::Invalid("the region belongs to another device"));
+        }
+        let cursor = self.sends.cursor;
+        let mut registrations = self.legacy.registrations.lock();
+        registrations.retain(|&(index, _)| cursor.is_used(index));
+        registrations.push((cursor.posted, number.clone()));
+        Ok(())
+    }
+
+    /// Posts requests until one fails, then rings once for those that were posted.
+    pub fn post_batch<'a>(
+        &mut self,
+        requests: impl IntoIterator<Item = Request<'a>>,
+    ) -> Result<(), BatchError> {
+        let outcome = (0..).zip(requests).try_for_each(|(posted, request)| {
+            let outcome = self.post(request);
+            outcome.map_err(|error| BatchError { posted, error })
+        });
+        self.ring();
+        outcome
+    }
+
+    /// Writes a receive buffer into the receive ring. Buffers are used in order.
+    #[inline]
+    pub fn post_receive(&mut self, buffer: Sge<'_>, token: u32) -> Result<()> {
+        self.receives.push(self.handle.number, buffer, token)
+    }
+
+    /// Makes the newest request signalled. Returns false if there is none that is not yet rung.
+    #[inline]
+    pub fn signal_last(&mut self) -> bool {
+        self.sends.signal_newest()
+    }
+
+    /// Rings for new receives, then for new requests, so that a reply finds its buffer.
+    #[inline]
+    pub fn ring(&mut self) {
+        self.ring_receives();
+        self.ring_sends();
+    }
+
+    /// Rings the send doorbell, if anything new was posted.
+    #[inline]
+    pub fn ring_sends(&mut self) {
+        if !self.sends.cursor.has_unrung() {
+            return;
+        }
+        if self.sends.seat.is_some() {
+            self.sends.signal_newest();
+        }
+        let posted = self.sends.cursor.posted;
+        self.sends.cursor.rung = posted;
+        let value = SqDoorbell::new().with_qpn(self.identity.qpn());
+        (self.send_doorbell).ring(value.with_producer(posted).into_bits());
+        (self.handle.status.sends_rung).store(posted, Ordering::Release);
+        self.flush_if_stopped();
+    }
+
+    /// Rings the receive doorbell, if anything new was posted.
+    #[inline]
+    pub fn ring_receives(&mut self) {
+        if !self.receives.cursor.has_unrung() {
+            return;
+        }
+        let posted = self.receives.cursor.posted;
+        self.receives.cursor.rung = posted;
+        let value = RqDoorbell::new().with_qpn(self.number());
+        (self.receive_doorbell).ring(value.with_producer(posted).into_bits());
+        (self.handle.status.receives_rung).store(posted, Ordering::Release);
+        self.flush_if_stopped();
+    }
+
+    /// A stopped QP completes new work only when a command asks it to.
+    #[inline]
+    fn flush_if_stopped(&self) {
+        if self.handle.is_stopped() {
+            self.handle.flush(Reply::default());
+        }
+    }
+
+    /// Retires the work that `completion` reports, and gives its token.
+    ///
+    /// A failed completion is retired too, and stops the QP. One that matches no outstanding work
+    /// of this QP gives [`Error::Garbage`] and changes nothing.
+    #[inline]
+    pub fn complete(&mut self, completion: &Completion) -> Result<u32> {
+        let token = match completion.queue_type() {
+            _ if completion.qp_number() != self.number() => None,
+            Some(QueueType::Send) => self.sends.retire(completion.index),
+            Some(QueueType::Receive) => self.receives.retire(completion.index),
+            _ => None,
+        };
+        let token = token.ok_or(Error::Garbage("a completion for no outstanding work"))?;
+        if completion.status().is_err() {
+            self.handle.fail();
+        }
+        Ok(token)
+    }
+
+    /// Gives up the QP's place in the line for its [`SharedSendRing`], if it has one.
+    pub fn withdraw(&mut self) {
+        if let Some(seat) = &self.sends.seat {
+            seat.withdraw();
+        }
+    }
+}
+
+impl<M> Drop for Qp<M> {
+    fn drop(&mut self) {
+        let legacy = &self.legacy;
+        (legacy.send_room).set_leaves_completions(self.sends.cursor.has_rung());
+        (legacy.receive_room).set_leaves_completions(self.receives.cursor.has_rung());
+    }
+}
+
+impl<M> Sealed for Qp<M> {
+    fn object(&self) -> &Object {
+        &self.object
+    }
+}
+
+impl<M> Resource for Qp<M> {}

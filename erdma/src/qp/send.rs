@@ -1,0 +1,128 @@
+//! The send ring, with the driver's own record of what is in it.
+
+use super::cursor::Cursor;
+use super::shared::Seat;
+use crate::abi::work::WqeHeader;
+use crate::memory::ring::Ring;
+use crate::{Error, Request, Result};
+use alloc::{boxed::Box, sync::Arc};
+use core::mem;
+
+/// What is known of the WQE that starts at a WQEBB. The ring is never read back.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Slot {
+    token: u32,
+    start: u16,
+    end: u16,
+}
+
+pub(super) type Slots = Box<[Slot]>;
+
+pub(super) struct SendQueue {
+    pub ring: Ring,
+    pub cursor: Cursor,
+    /// Empty while a shared ring is not held.
+    slots: Slots,
+    /// The header of the newest WQE.
+    newest: WqeHeader,
+    pub seat: Option<Arc<Seat>>,
+}
+
+impl SendQueue {
+    pub fn new(ring: Ring, slots: Slots, seat: Option<Arc<Seat>>) -> Self {
+        Self {
+            ring,
+            cursor: Cursor::default(),
+            slots,
+            newest: WqeHeader::new(),
+            seat,
+        }
+    }
+
+    #[inline]
+    pub fn room(&self) -> usize {
+        self.ring.depth() - self.cursor.used()
+    }
+
+    /// Writes a checked request. `identity` is a header with only the QP's number.
+    #[inline(always)]
+    pub fn push(&mut self, request: &Request<'_>, identity: WqeHeader) -> Result<()> {
+        let wqebbs = request.wqebbs();
+        if wqebbs > self.room() {
+            return Err(Error::QueueFull);
+        }
+        if self.seat.is_some() {
+            self.take_turn()?;
+        }
+        let start = self.cursor.posted;
+        let end = start.wrapping_add(wqebbs as u16);
+        let header = WqeHeader::from_bits(request.header.into_bits() | identity.into_bits())
+            .with_extra_wqebbs((wqebbs - 1) as u8 & 0b11)
+            .with_producer(end);
+        let first = u32::from(start);
+        self.ring.store(first, request.first_block(header));
+        for index in 1..wqebbs {
+            let block = request.later_block(index);
+            self.ring.store(first + index as u32, block);
+        }
+        let token = request.token;
+        self.slots[self.ring.slot(first)] = Slot { token, start, end };
+        self.newest = header;
+        self.cursor.posted = end;
+        Ok(())
+    }
+
+    /// Signals the newest WQE, unless the adapter may already have read it.
+    #[inline]
+    pub fn signal_newest(&mut self) -> bool {
+        if !self.cursor.has_unrung() {
+            return false;
+        }
+        let wqebbs = u16::from(self.newest.extra_wqebbs()) + 1;
+        let start = self.cursor.posted.wrapping_sub(wqebbs);
+        let header = self.newest.with_signalled(true);
+        self.ring.store_first_word(start.into(), header.into_bits());
+        true
+    }
+
+    /// Retires the WQE that starts at `index`, and those before it. Gives its token.
+    #[inline]
+    pub fn retire(&mut self, index: u16) -> Option<u32> {
+        let slot = *self.slots.get(self.ring.slot(index.into()))?;
+        let last = slot.end.wrapping_sub(1);
+        if slot.start != index || !self.cursor.is_rung(index) || !self.cursor.is_rung(last) {
+            return None;
+        }
+        self.cursor.retired = slot.end;
+        if self.seat.is_some() {
+            self.end_turn_if_drained();
+        }
+        Some(slot.token)
+    }
+
+    /// Asks for the shared ring at the start of each batch.
+    #[cold]
+    fn take_turn(&mut self) -> Result<()> {
+        match &self.seat {
+            Some(seat) if !self.cursor.has_unrung() => seat.take_turn(&mut self.slots),
+            _ => Ok(()),
+        }
+    }
+
+    #[cold]
+    fn end_turn_if_drained(&mut self) {
+        if let Some(seat) = &self.seat
+            && self.cursor.used() == 0
+        {
+            seat.end_turn(mem::take(&mut self.slots));
+        }
+    }
+}
+
+impl Drop for SendQueue {
+    fn drop(&mut self) {
+        if let Some(seat) = &self.seat {
+            seat.leave(mem::take(&mut self.slots));
+        }
+    }
+}

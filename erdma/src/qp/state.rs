@@ -1,0 +1,215 @@
+//! The QP state machine, which any core can drive.
+
+use crate::abi::command::{IwarpState, ModifyQp, QpTransition, RdmaOpcode, Reflush};
+use crate::abi::mpa::CONGESTION_CONTROL_MASK;
+use crate::lifecycle::{Answer, Command, Job, Object, Reply};
+use crate::{Error, Pending, Result};
+use alloc::sync::{Arc, Weak};
+use core::net::SocketAddrV4;
+use core::sync::atomic::{AtomicBool, AtomicU16, Ordering};
+use spin::Mutex;
+
+/// The state of a QP. A QP that has stopped is not used again.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum QpState {
+    /// Not connected yet. Receives may be posted.
+    #[default]
+    Idle,
+    /// Connected.
+    ReadyToSend,
+    /// Stopped by an orderly disconnect.
+    Closing,
+    /// Stopped after a protocol error.
+    Terminate,
+    /// Stopped for any reason.
+    Error,
+}
+
+impl QpState {
+    fn is_stopped(self) -> bool {
+        matches!(self, Self::Closing | Self::Terminate | Self::Error)
+    }
+
+    fn leads_to(self, next: Self) -> bool {
+        match next {
+            Self::Idle => false,
+            Self::ReadyToSend => self == Self::Idle,
+            Self::Closing | Self::Terminate => self == Self::ReadyToSend,
+            Self::Error => true,
+        }
+    }
+
+    fn code(self) -> IwarpState {
+        match self {
+            Self::Idle => IwarpState::Idle,
+            Self::ReadyToSend => IwarpState::ReadyToSend,
+            Self::Closing => IwarpState::Closing,
+            Self::Terminate => IwarpState::Terminate,
+            Self::Error => IwarpState::Error,
+        }
+    }
+}
+
+/// A TCP connection for a QP to take over. Only kernels that do without [`cm`](crate::cm) need it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Path {
+    /// This end.
+    pub local: SocketAddrV4,
+    /// The other end.
+    pub peer: SocketAddrV4,
+    /// The [`cookie`](QpHandle::cookie) of the peer's QP.
+    pub peer_cookie: u32,
+    /// The sequence number that follows this end's MPA frame.
+    pub send_next: u32,
+    /// The sequence number that follows the peer's MPA frame.
+    pub receive_next: u32,
+    /// The code of the congestion control that the two ends agreed on.
+    pub congestion_control: u8,
+}
+
+/// What the core that posts shares with the cores that change the state.
+#[derive(Default)]
+pub(super) struct Status {
+    state: Mutex<QpState>,
+    /// Whether `state` is stopped, for the core that must not lock.
+    stopped: AtomicBool,
+    pub sends_rung: AtomicU16,
+    pub receives_rung: AtomicU16,
+}
+
+/// Controls a QP's state while the [`Qp`](crate::Qp) itself is on another core.
+///
+/// It does not keep the QP alive: once that is dropped, changes fail with [`Error::Gone`].
+#[derive(Clone)]
+pub struct QpHandle {
+    pub(super) object: Weak<Object>,
+    pub(super) status: Arc<Status>,
+    pub(super) number: u32,
+    pub(super) cookie: u32,
+    pub(crate) congestion_control: u8,
+}
+
+impl QpHandle {
+    /// The QP's number on the adapter.
+    pub fn number(&self) -> u32 {
+        self.number
+    }
+
+    /// The value by which the peer's adapter knows this QP.
+    pub fn cookie(&self) -> u32 {
+        self.cookie
+    }
+
+    /// The state last asked for, unless the adapter refused it.
+    pub fn state(&self) -> QpState {
+        *self.status.state.lock()
+    }
+
+    /// Moves an idle QP to [`QpState::ReadyToSend`].
+    pub fn connect(&self, path: &Path) -> Pending<()> {
+        let congestion_control = path.congestion_control & CONGESTION_CONTROL_MASK as u8;
+        let body = ModifyQp {
+            transition: QpTransition::new().with_congestion_control(congestion_control),
+            peer_cookie: path.peer_cookie,
+            remote_address: path.peer.ip().octets(),
+            local_address: path.local.ip().octets(),
+            local_port: path.local.port().into(),
+            remote_port: path.peer.port().into(),
+            send_next: path.send_next,
+            receive_next: path.receive_next,
+        };
+        Pending::start(|| self.modify(QpState::ReadyToSend, body))
+    }
+
+    /// Stops the QP. All its work, and all that is rung later, completes as flushed.
+    ///
+    /// [`QpState::Error`] can follow any state. The other two stopped states can follow only
+    /// [`QpState::ReadyToSend`].
+    pub fn stop(&self, state: QpState) -> Pending<()> {
+        Pending::start(|| match state.is_stopped() {
+            true => self.modify(state, ModifyQp::default()),
+            false => Err(Error::Invalid("a QP stops in Closing, Terminate or Error")),
+        })
+    }
+
+    #[inline]
+    pub(super) fn is_stopped(&self) -> bool {
+        self.status.stopped.load(Ordering::Relaxed)
+    }
+
+    /// Stops the QP unless it has stopped, with nobody waiting for the outcome.
+    #[cold]
+    pub(crate) fn fail(&self) {
+        if !self.is_stopped() {
+            drop(self.stop(QpState::Error));
+        }
+    }
+
+    /// The adapter's object, if commands can still reach it.
+    fn object(&self) -> Result<Arc<Object>> {
+        let open = self.object.upgrade().filter(|qp| qp.context.is_open());
+        open.ok_or(Error::Gone)
+    }
+
+    fn modify(&self, next: QpState, mut body: ModifyQp) -> Result<Pending<()>> {
+        let object = self.object()?;
+        body.transition.set_qpn(self.number);
+        body.transition.set_state(next.code() as u8);
+        let command = Command::rdma(RdmaOpcode::ModifyQp, body);
+        let (pending, reply) = Pending::new(|_| Ok(()));
+
+        // The lock keeps the commands in the order of the states.
+        let mut state = self.status.state.lock();
+        let previous = *state;
+        if !previous.leads_to(next) {
+            return Err(Error::WrongState);
+        }
+        self.set(&mut state, next);
+        let (handle, alive) = (self.clone(), object.clone());
+        let job = Job::new(command, (), move |outcome| {
+            handle.modified(previous, next, outcome, reply);
+            drop(alive);
+        });
+        object.context.submit(job);
+        Ok(pending)
+    }
+
+    fn set(&self, state: &mut QpState, next: QpState) {
+        *state = next;
+        (self.status.stopped).store(next.is_stopped(), Ordering::SeqCst);
+    }
+
+    fn modified(&self, previous: QpState, next: QpState, outcome: Result<Answer>, reply: Reply) {
+        match outcome {
+            Ok(_) if next.is_stopped() => return self.flush(reply),
+            Err(Error::Refused { .. }) => {
+                let mut state = self.status.state.lock();
+                if *state == next {
+                    self.set(&mut state, previous);
+                }
+            }
+            _ => {}
+        }
+        reply.send(outcome);
+    }
+
+    /// Asks for a completion for everything that has been rung.
+    #[cold]
+    pub(super) fn flush(&self, reply: Reply) {
+        let object = match self.object() {
+            Ok(object) => object,
+            Err(error) => return reply.send(Err(error)),
+        };
+        // The lock keeps the indexes of successive commands from moving back.
+        let _state = self.status.state.lock();
+        let body = Reflush {
+            qpn: self.number,
+            sq_producer: self.status.sends_rung.load(Ordering::SeqCst).into(),
+            rq_producer: self.status.receives_rung.load(Ordering::SeqCst).into(),
+        };
+        let command = Command::rdma(RdmaOpcode::Reflush, body);
+        let job = Job::new(command, object.clone(), move |outcome| reply.send(outcome));
+        object.context.submit(job);
+    }
+}

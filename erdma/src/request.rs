@@ -1,0 +1,420 @@
+//! Work requests for the send queue, and their encoding.
+//!
+//! Everything here inlines, so a request of a known kind folds down to the stores of its WQEBBs.
+
+use crate::abi::limits::{MAX_INLINE_BYTES, MAX_SEND_SGES};
+use crate::abi::work::{
+    self, AtomicWqe, Opcode, ReadWqe, RegisterWqe, SendWqe, WqeHeader, WriteWqe,
+};
+use crate::memory::mtt::halves;
+use crate::memory::ring::Block;
+use crate::{Error, FastRegion, Remote, Result, Sge};
+use zerocopy::transmute;
+
+/// Half a WQEBB: an SGE, or as many inline bytes.
+type Half = [u64; 2];
+const HALF_SIZE: usize = size_of::<Half>();
+const ATOMIC_SIZE: u32 = 8;
+
+/// The bytes of a send or a write. An `&Sge`, or a slice or array of them, converts to this.
+#[derive(Clone, Copy, Debug)]
+pub enum Payload<'a> {
+    /// Up to [`MAX_INLINE_BYTES`](crate::MAX_INLINE_BYTES), copied when the request is posted.
+    Inline(&'a [u8]),
+    /// Up to [`MAX_SGES`](crate::MAX_SGES) ranges, which the adapter reads when the request runs.
+    Gather(&'a [Sge<'a>]),
+}
+
+impl<'a> From<&'a [Sge<'a>]> for Payload<'a> {
+    #[inline]
+    fn from(sges: &'a [Sge<'a>]) -> Self {
+        Self::Gather(sges)
+    }
+}
+
+impl<'a, const N: usize> From<&'a [Sge<'a>; N]> for Payload<'a> {
+    #[inline]
+    fn from(sges: &'a [Sge<'a>; N]) -> Self {
+        Self::Gather(sges)
+    }
+}
+
+impl<'a> From<&'a Sge<'a>> for Payload<'a> {
+    #[inline]
+    fn from(sge: &'a Sge<'a>) -> Self {
+        Self::Gather(core::slice::from_ref(sge))
+    }
+}
+
+impl Payload<'_> {
+    #[inline(always)]
+    fn length(self) -> u64 {
+        match self {
+            Self::Inline(bytes) => bytes.len() as u64,
+            Self::Gather(sges) => sges.iter().map(|sge| u64::from(sge.length())).sum(),
+        }
+    }
+
+    #[inline(always)]
+    fn check(self) -> Result<()> {
+        match self {
+            Self::Inline(bytes) => {
+                Error::check_limit("inline bytes", bytes.len(), MAX_INLINE_BYTES)
+            }
+            Self::Gather(sges) => {
+                Error::check_limit("SGEs", sges.len(), MAX_SEND_SGES)?;
+                let length = usize::try_from(self.length()).unwrap_or(usize::MAX);
+                Error::check_limit("bytes in a request", length, u32::MAX as usize)
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn header(self, opcode: Opcode) -> WqeHeader {
+        let (inline, count) = match self {
+            Self::Inline(bytes) => (true, bytes.len()),
+            Self::Gather(sges) => (false, sges.len()),
+        };
+        header(opcode).with_inline(inline).with_count(count as u8)
+    }
+
+    #[inline(always)]
+    fn halves(self) -> usize {
+        match self {
+            Self::Inline(bytes) => bytes.len().div_ceil(HALF_SIZE),
+            Self::Gather(sges) => sges.len(),
+        }
+    }
+
+    /// Zero past the end.
+    #[inline(always)]
+    fn half(self, index: usize) -> Half {
+        match self {
+            Self::Gather(sges) => sges.get(index).map_or([0; 2], |sge| transmute!(sge.raw)),
+            Self::Inline(bytes) => {
+                let rest = bytes.get(index * HALF_SIZE..).unwrap_or_default();
+                let half: [u8; HALF_SIZE] = rest.first_chunk().copied().unwrap_or_else(|| {
+                    let mut padded = [0; HALF_SIZE];
+                    padded[..rest.len()].copy_from_slice(rest);
+                    padded
+                });
+                transmute!(half)
+            }
+        }
+    }
+}
+
+/// What follows the first WQEBB.
+#[derive(Clone, Copy)]
+enum Tail<'a> {
+    /// The payload, less the `skip` halves that fitted in the first WQEBB.
+    Payload {
+        payload: Payload<'a>,
+        skip: usize,
+    },
+    Block(Option<Block>),
+}
+
+/// What must hold for a request to be posted, beyond its payload.
+#[derive(Clone, Copy)]
+pub(crate) enum Needs<'a> {
+    Nothing,
+    Atomics { result_length: u32 },
+    Mapping(&'a FastRegion),
+}
+
+/// A work request for a QP's send queue.
+///
+/// Requests run in order. One that succeeds completes only if it is [`signalled`], and that
+/// completion also retires the requests before it. Signal at least one in each ringful.
+///
+/// ```
+/// # use erdma::{Machine, Payload, Qp, Region, Remote, Request};
+/// # fn example(qp: &mut Qp<impl Machine>, data: &Region, target: Remote) -> erdma::Result<()> {
+/// qp.post(Request::write(&data.sge(..4096)?, target))?;
+/// let reply = Request::send_with_invalidate(Payload::Inline(b"done"), target.key);
+/// qp.post(reply.token(7).signalled())?;
+/// qp.ring();
+/// # Ok(()) }
+/// ```
+///
+/// [`signalled`]: Self::signalled
+#[derive(Clone, Copy)]
+#[must_use = "a request does nothing until it is posted"]
+pub struct Request<'a> {
+    pub(crate) header: WqeHeader,
+    /// The first WQEBB. Its first word is replaced by the header.
+    first: Block,
+    tail: Tail<'a>,
+    pub(crate) needs: Needs<'a>,
+    pub(crate) token: u32,
+}
+
+#[inline(always)]
+fn header(opcode: Opcode) -> WqeHeader {
+    WqeHeader::new().with_opcode(opcode as u8)
+}
+
+impl<'a> Request<'a> {
+    #[inline(always)]
+    fn new(header: WqeHeader, first: Block, tail: Tail<'a>) -> Self {
+        Self {
+            header,
+            first,
+            tail,
+            needs: Needs::Nothing,
+            token: 0,
+        }
+    }
+
+    /// Sends a message into the peer's next receive buffer.
+    #[inline(always)]
+    pub fn send(payload: impl Into<Payload<'a>>) -> Self {
+        Self::any_send(Opcode::Send, payload.into(), [0; 4])
+    }
+
+    /// Sends a message, and a value that appears in the peer's completion.
+    #[inline(always)]
+    pub fn send_with_immediate(payload: impl Into<Payload<'a>>, immediate: u32) -> Self {
+        Self::any_send(
+            Opcode::SendWithImmediate,
+            payload.into(),
+            immediate.to_be_bytes(),
+        )
+    }
+
+    /// Sends a message that also invalidates the peer's fast region with `key`.
+    #[inline(always)]
+    pub fn send_with_invalidate(payload: impl Into<Payload<'a>>, key: u32) -> Self {
+        Self::any_send(
+            Opcode::SendWithInvalidate,
+            payload.into(),
+            key.to_le_bytes(),
+        )
+    }
+
+    #[inline(always)]
+    fn any_send(opcode: Opcode, payload: Payload<'a>, immediate: [u8; 4]) -> Self {
+        let wqe = SendWqe {
+            header: payload.header(opcode),
+            immediate,
+            length: payload.length() as u32,
+        };
+        let first: [Half; 2] = [transmute!(wqe), payload.half(0)];
+        Self::new(
+            wqe.header,
+            transmute!(first),
+            Tail::Payload { payload, skip: 1 },
+        )
+    }
+
+    /// Writes into the peer's memory.
+    #[inline(always)]
+    pub fn write(payload: impl Into<Payload<'a>>, target: Remote) -> Self {
+        Self::any_write(Opcode::Write, payload.into(), target, 0)
+    }
+
+    /// Writes into the peer's memory, then completes its next receive with a value.
+    #[inline(always)]
+    pub fn write_with_immediate(
+        payload: impl Into<Payload<'a>>,
+        target: Remote,
+        immediate: u32,
+    ) -> Self {
+        Self::any_write(
+            Opcode::WriteWithImmediate,
+            payload.into(),
+            target,
+            immediate,
+        )
+    }
+
+    #[inline(always)]
+    fn any_write(opcode: Opcode, payload: Payload<'a>, target: Remote, immediate: u32) -> Self {
+        let (remote_low, remote_high) = halves(target.address);
+        let wqe = WriteWqe {
+            header: payload.header(opcode),
+            immediate: immediate.into(),
+            length: payload.length() as u32,
+            remote_stag: target.key,
+            remote_low,
+            remote_high,
+            reserved: 0,
+        };
+        Self::new(
+            wqe.header,
+            transmute!(wqe),
+            Tail::Payload { payload, skip: 0 },
+        )
+    }
+
+    /// Fills `sink`, whose region needs [`Access::READ_SINK`](crate::Access::READ_SINK), from the
+    /// peer's memory.
+    #[inline(always)]
+    pub fn read(sink: Sge<'a>, source: Remote) -> Self {
+        Self::any_read(Opcode::Read, sink, source, 0)
+    }
+
+    /// Reads into part of a [`FastRegion`], then invalidates that region.
+    #[inline(always)]
+    pub fn read_with_invalidate(sink: Sge<'a>, source: Remote) -> Self {
+        Self::any_read(Opcode::ReadWithInvalidate, sink, source, sink.raw.stag)
+    }
+
+    #[inline(always)]
+    fn any_read(opcode: Opcode, sink: Sge<'a>, source: Remote, invalidate_stag: u32) -> Self {
+        let (local_low, local_high) = halves(sink.raw.address);
+        let wqe = ReadWqe {
+            header: header(opcode),
+            invalidate_stag,
+            length: sink.length(),
+            local_stag: sink.raw.stag,
+            local_low,
+            local_high,
+            reserved: 0,
+            remote: remote_sge(source, sink.length()),
+        };
+        let [a, b, c]: [Half; 3] = transmute!(wqe);
+        let [first, second]: [Block; 2] = transmute!([a, b, c, [0; 2]]);
+        Self::new(wqe.header, first, Tail::Block(Some(second)))
+    }
+
+    /// Replaces the peer's aligned 8 bytes with `new` if they equal `expected`. The 8 bytes of
+    /// `result` get the old value.
+    #[inline(always)]
+    pub fn compare_and_swap(result: Sge<'a>, target: Remote, expected: u64, new: u64) -> Self {
+        Self::atomic(Opcode::CompareAndSwap, result, target, new, expected)
+    }
+
+    /// Adds to the peer's aligned 8 bytes. The 8 bytes of `result` get the old value.
+    #[inline(always)]
+    pub fn fetch_and_add(result: Sge<'a>, target: Remote, addend: u64) -> Self {
+        Self::atomic(Opcode::FetchAndAdd, result, target, addend, 0)
+    }
+
+    #[inline(always)]
+    fn atomic(opcode: Opcode, result: Sge<'a>, target: Remote, operand: u64, compare: u64) -> Self {
+        let wqe = AtomicWqe {
+            header: header(opcode),
+            reserved: 0,
+            swap_or_add: operand,
+            compare,
+            remote: remote_sge(target, ATOMIC_SIZE),
+            local: result.raw,
+        };
+        let [first, second]: [Block; 2] = transmute!(wqe);
+        let result_length = result.length();
+        Self {
+            needs: Needs::Atomics { result_length },
+            ..Self::new(wqe.header, first, Tail::Block(Some(second)))
+        }
+    }
+
+    /// Makes a fast region's current mapping valid.
+    #[inline(always)]
+    pub fn register(region: &'a FastRegion) -> Self {
+        let (wqe, pages) = region.registration();
+        Self {
+            needs: Needs::Mapping(region),
+            ..Self::new(
+                header(Opcode::RegisterMr),
+                transmute!(wqe),
+                Tail::Block(pages),
+            )
+        }
+    }
+
+    /// Makes a fast region invalid.
+    #[inline(always)]
+    pub fn invalidate(region: &'a FastRegion) -> Self {
+        let wqe = RegisterWqe {
+            stag: region.key(),
+            ..RegisterWqe::default()
+        };
+        Self::new(
+            header(Opcode::LocalInvalidate),
+            transmute!(wqe),
+            Tail::Block(None),
+        )
+    }
+
+    /// Sets the value that [`Qp::complete`](crate::Qp::complete) gives back. Default: 0.
+    #[inline(always)]
+    pub fn token(self, token: u32) -> Self {
+        Self { token, ..self }
+    }
+
+    /// Asks for a completion even on success.
+    #[inline(always)]
+    pub fn signalled(mut self) -> Self {
+        self.header.set_signalled(true);
+        self
+    }
+
+    /// Holds the request until the reads before it have finished.
+    #[inline(always)]
+    pub fn fenced(mut self) -> Self {
+        self.header.set_fence(true);
+        self
+    }
+
+    /// Wakes a peer that waits with [`Notify::Solicited`](crate::Notify::Solicited).
+    #[inline(always)]
+    pub fn solicited(mut self) -> Self {
+        self.header.set_solicited(true);
+        self
+    }
+
+    /// The WQEBBs that the request takes in the send ring.
+    #[inline(always)]
+    pub fn wqebbs(&self) -> usize {
+        1 + match self.tail {
+            Tail::Payload { payload, skip } => payload.halves().saturating_sub(skip).div_ceil(2),
+            Tail::Block(block) => block.is_some().into(),
+        }
+    }
+
+    /// Checks the request against the adapter's limits.
+    #[inline(always)]
+    pub(crate) fn check(&self, has_atomics: bool) -> Result<()> {
+        if let Tail::Payload { payload, .. } = self.tail {
+            payload.check()?;
+        }
+        match self.needs {
+            Needs::Atomics { .. } if !has_atomics => Err(Error::Unsupported("atomics")),
+            Needs::Atomics { result_length } if result_length != ATOMIC_SIZE => {
+                Err(Error::Invalid("the result of an atomic must be 8 bytes"))
+            }
+            Needs::Mapping(region) => region.check_mapped(),
+            Needs::Atomics { .. } | Needs::Nothing => Ok(()),
+        }
+    }
+
+    /// The first WQEBB, under the finished `header`.
+    #[inline(always)]
+    pub(crate) fn first_block(&self, header: WqeHeader) -> Block {
+        let [_, a, b, c] = self.first;
+        [header.into_bits(), a, b, c]
+    }
+
+    /// WQEBB `index`, from 1.
+    #[inline(always)]
+    pub(crate) fn later_block(&self, index: usize) -> Block {
+        match self.tail {
+            Tail::Payload { payload, skip } => {
+                let half = skip + 2 * (index - 1);
+                transmute!([payload.half(half), payload.half(half + 1)])
+            }
+            Tail::Block(block) => block.unwrap_or_default(),
+        }
+    }
+}
+
+#[inline(always)]
+fn remote_sge(remote: Remote, length: u32) -> work::Sge {
+    work::Sge {
+        address: remote.address,
+        length,
+        stag: remote.key,
+    }
+}
