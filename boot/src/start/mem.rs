@@ -1,9 +1,12 @@
 //! The `mem*` functions.
 //!
 //! They are assembly, because the compiler would turn the same loops in Rust into calls to
-//! themselves. They move 16 bytes at a time: an emulator runs `rep movsb` byte by byte.
+//! themselves. They avoid `rep movsb`, which an emulator runs byte by byte.
 
 use core::arch::naked_asm;
+
+/// From this many bytes on, `rep movsq` repays its start-up cost.
+const LONG_COPY: usize = 512;
 
 /// `memmove`, and so `memcpy`.
 ///
@@ -32,6 +35,8 @@ pub unsafe extern "C" fn copy(to: *mut u8, from: *const u8, length: usize) -> *m
         jb 3f                           # the destination starts inside the source
         movups xmm4, [rsi + rdx - 16]
         lea r8, [rdi + rdx - 16]
+        cmp rdx, {long}
+        jae 25f
         cmp rdx, 64
         jb 23f
     22: .irp n, 0, 1, 2, 3
@@ -52,6 +57,9 @@ pub unsafe extern "C" fn copy(to: *mut u8, from: *const u8, length: usize) -> *m
         add rsi, 16
         add rdi, 16
         jmp 23b
+    25: mov rcx, rdx
+        shr rcx, 3
+        rep movsq
     24: movups [r8], xmm4
         ret
 
@@ -89,7 +97,8 @@ pub unsafe extern "C" fn copy(to: *mut u8, from: *const u8, length: usize) -> *m
         mov [rdi + r8], r9b
         mov [rdi + rdx - 1], sil
     7:  ret
-        "
+        ",
+        long = const LONG_COPY,
     )
 }
 
@@ -191,7 +200,7 @@ pub unsafe extern "C" fn length(text: *const u8) -> usize {
 mod tests {
     use super::*;
 
-    const SPAN: usize = 400;
+    const SPAN: usize = 1200;
 
     fn noise() -> Vec<u8> {
         let mut random = fastrand::Rng::with_seed(1);
@@ -201,7 +210,7 @@ mod tests {
     #[test]
     fn copy_agrees_with_the_library_at_every_length_and_overlap() {
         let (original, from) = (noise(), 100);
-        for size in 0..200 {
+        for size in (0..200).chain(LONG_COPY - 1..LONG_COPY + 17) {
             for to in 0..SPAN - size {
                 let (mut ours, mut expected) = (original.clone(), original.clone());
                 expected.copy_within(from..from + size, to);
