@@ -1,0 +1,11 @@
+//! Drives the model at the level of registers and rings, with none of our driver's logic.
+
+mod events;
+mod faults;
+mod garbage;
+mod object_rules;
+mod queue_rules;
+mod rig;
+mod server;
+mod transfers;
+mod work_rules;
