@@ -130,6 +130,18 @@ fn claims_only_the_commands_that_the_drive_has() {
 }
 
 #[test]
+fn does_not_trust_qemu_to_force_unit_access() {
+    for (model, trusted) in [("QEMU NVMe Ctrl", false), ("Any other", true)] {
+        let drive = Bench::new(Spec {
+            model,
+            ..Spec::default()
+        })
+        .drive;
+        assert_eq!(drive.disks[0].geometry.force_unit_access, trusted);
+    }
+}
+
+#[test]
 fn waits_for_a_slow_drive_as_long_as_it_asks() {
     let start = |seconds| {
         let spec = Spec {

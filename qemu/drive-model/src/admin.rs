@@ -74,7 +74,7 @@ impl Controller {
             }
             1 => {
                 let last = spec.namespaces.last().map_or(0, |namespace| namespace.id);
-                page.put(4, format!("{:20}{:40}", spec.serial, "Pollux drive model"));
+                page.put(4, format!("{:20}{:40}", spec.serial, spec.model));
                 page.put(77, [spec.max_transfer]);
                 page.put(516, last.to_le_bytes());
                 page.put(520, [if spec.optional_commands { 0b1100 } else { 0 }]);

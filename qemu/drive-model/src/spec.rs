@@ -7,6 +7,8 @@ use std::time::Duration;
 pub struct Spec {
     /// Up to 20 bytes.
     pub serial: &'static str,
+    /// Up to 40 bytes.
+    pub model: &'static str,
     /// The major and minor version of the specification.
     pub version: (u8, u8),
     /// The active namespaces, by ascending id.
@@ -31,6 +33,7 @@ impl Default for Spec {
     fn default() -> Self {
         Self {
             serial: "MODEL0001",
+            model: "Pollux drive model",
             version: (1, 4),
             namespaces: vec![Namespace::new(1, 1 << 21, 9)],
             queues: 64,

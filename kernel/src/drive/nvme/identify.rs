@@ -1,6 +1,7 @@
 //! What a drive says about itself and its namespaces (NVMe Base 2.0, 5.17; NVM 1.0, 4.1.5).
 
 use alloc::string::String;
+use alloc::vec;
 use alloc::vec::Vec;
 use core::ops::Range;
 
@@ -33,6 +34,9 @@ const FORMAT_INDEX: usize = 26;
 const ATTRIBUTES: usize = 99;
 const FORMATS: usize = 128;
 
+/// QEMU's drive, whatever its PCI ids, accepts the bit and leaves the data in the host's cache.
+const IGNORES_FORCE_UNIT_ACCESS: &str = "QEMU NVMe Ctrl";
+
 /// As many as one page of the active list holds.
 const MAX_NAMESPACES: u32 = 1024;
 /// A command counts its blocks in 16 bits.
@@ -53,7 +57,7 @@ impl Controller {
     pub(super) fn read(admin: &mut Admin<'_, impl Machine>) -> Result<Self, Error> {
         let page = admin.identify(identify::CONTROLLER, 0)?;
         let limits = identify_since(admin, (1, 4), identify::COMMAND_SET_CONTROLLER)?
-            .unwrap_or_else(|| alloc::vec![0; PAGE_SIZE]);
+            .unwrap_or_else(|| vec![0; PAGE_SIZE]);
 
         let max_transfer_bytes = size_limit(page[MAX_TRANSFER_SIZE]).unwrap_or(u64::MAX);
         let max_zero_bytes = size_limit(limits[MAX_ZEROES_SIZE]).unwrap_or(max_transfer_bytes);
@@ -114,7 +118,7 @@ impl Controller {
             max_zero_blocks: (self.max_zero_bytes >> block_shift).min(MAX_COMMAND_BLOCKS) as u32,
             max_discard_blocks: self.max_discard_blocks,
             write_cache: self.write_cache,
-            force_unit_access: true,
+            force_unit_access: self.model != IGNORES_FORCE_UNIT_ACCESS,
             read_only: page[ATTRIBUTES] & 1 != 0,
         };
         Ok(Some(Disk { id, geometry }))
