@@ -2,6 +2,8 @@
 
 pub mod nvme;
 mod slots;
+#[cfg(feature = "image")]
+pub mod virtio;
 
 use alloc::string::String;
 use alloc::vec::Vec;

@@ -1,0 +1,81 @@
+//! Finds the machine's drives, of every kind.
+
+use alloc::vec::Vec;
+use core::fmt::Display;
+use core::time::Duration;
+
+use boot::erdma::Bar0;
+use boot::pci::Function;
+use boot::virtio::{DeviceType, device_type};
+use kernel::Span;
+use kernel::drive::nvme::{self, NvmeQueue};
+use kernel::drive::virtio::{self, VirtioQueue};
+use kernel::drive::{Drive, DriveError, DriveQueue, QueueFull, Request};
+
+/// The PCI class, subclass and programming interface of an NVMe drive.
+const NVME_CLASS: (u8, u8, u8) = (0x01, 0x08, 0x02);
+
+/// A queue on a drive of either kind.
+pub enum AnyQueue {
+    Nvme(NvmeQueue<Bar0>),
+    Virtio(VirtioQueue),
+}
+
+#[expect(unsafe_code, reason = "`submit` passes its caller's promise on")]
+impl DriveQueue for AnyQueue {
+    #[inline]
+    unsafe fn submit(&mut self, request: &Request, data: Span<'_>) -> Result<(), QueueFull> {
+        // SAFETY: the caller keeps the data allocated.
+        unsafe {
+            match self {
+                Self::Nvme(queue) => queue.submit(request, data),
+                Self::Virtio(queue) => queue.submit(request, data),
+            }
+        }
+    }
+
+    #[inline]
+    fn poll(&mut self, now: Duration, finished: impl FnMut(u64, Result<(), DriveError>)) {
+        match self {
+            Self::Nvme(queue) => queue.poll(now, finished),
+            Self::Virtio(queue) => queue.poll(now, finished),
+        }
+    }
+}
+
+/// Takes every drive out of `pci`, and learns its serial number and disks. One whose serial
+/// number is `exported` gets up to `queues` queues. One that fails is logged and left out.
+pub fn find(
+    pci: &mut Vec<Function>,
+    queues: usize,
+    exported: impl Fn(&str) -> bool,
+) -> Vec<Drive<AnyQueue>> {
+    let is_nvme = |function: &Function| function.class() == NVME_CLASS;
+    let is_virtio = |function: &Function| device_type(function) == Some(DeviceType::Block);
+    let bring_up = |function: Function| {
+        let address = function.address();
+        let warn = |error: &dyn Display| log::warn!("cannot use the drive at {address}: {error}");
+        if is_nvme(&function) {
+            let machine = Bar0::new(function).inspect_err(|error| warn(error)).ok()?;
+            let wanted = |serial: &str| if exported(serial) { queues } else { 0 };
+            let drive = nvme::bring_up(machine, address, wanted).inspect_err(|error| warn(error));
+            Some(widen(drive.ok()?, AnyQueue::Nvme))
+        } else {
+            let drive = virtio::bring_up(function, queues, &exported);
+            let drive = drive.inspect_err(|error| warn(error));
+            Some(widen(drive.ok()?, AnyQueue::Virtio))
+        }
+    };
+    pci.extract_if(.., |function| is_nvme(function) || is_virtio(function))
+        .filter_map(bring_up)
+        .collect()
+}
+
+fn widen<Q>(drive: Drive<Q>, wrap: fn(Q) -> AnyQueue) -> Drive<AnyQueue> {
+    Drive {
+        serial: drive.serial,
+        description: drive.description,
+        disks: drive.disks,
+        queues: drive.queues.into_iter().map(wrap).collect(),
+    }
+}

@@ -1,0 +1,104 @@
+//! A polled driver for virtio drives, modern and legacy-only (virtio 1.2, section 5.2).
+
+mod geometry;
+mod queue;
+
+use alloc::vec::Vec;
+use alloc::{format, vec};
+use core::fmt;
+
+use boot::pci::Function;
+use boot::virtio::{self, Queue, Transport};
+
+use self::geometry::{Features, Limits};
+pub use self::queue::VirtioQueue;
+use super::{Disk, Drive, printable};
+
+/// The most descriptors to ask for in a queue. A small read or write takes three.
+const MAX_DESCRIPTORS: u16 = 1024;
+
+/// Why a drive could not be brought up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Error {
+    /// The device or one of its queues could not be set up.
+    Transport(virtio::Error),
+    /// Its blocks have this size, which cannot be served.
+    BlockSize(u32),
+    /// It cannot take two pages in one request.
+    TinyRequests,
+    /// It did not answer the request for its serial number.
+    Timeout,
+}
+
+impl From<virtio::Error> for Error {
+    fn from(error: virtio::Error) -> Self {
+        Self::Transport(error)
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Transport(error) => error.fmt(f),
+            Self::BlockSize(size) => {
+                write!(
+                    f,
+                    "its blocks have {size} bytes; give it blocks of 512 to 4096"
+                )
+            }
+            Self::TinyRequests => {
+                f.write_str("it cannot take two pages in a request; raise its segment limits")
+            }
+            Self::Timeout => f.write_str("it did not give its serial number in time; check it"),
+        }
+    }
+}
+
+impl core::error::Error for Error {}
+
+/// Resets the drive and learns its serial number and shape. This blocks, and changes nothing
+/// that the drive stores.
+///
+/// If `exported` is true of the serial number, the drive gets `queues` queues or as many as it
+/// has. Otherwise it is stopped again.
+pub fn bring_up(
+    function: Function,
+    queues: usize,
+    exported: impl FnOnce(&str) -> bool,
+) -> Result<Drive<VirtioQueue>, Error> {
+    let mut transport = Transport::new(function, Features::all().bits())?;
+    let limits = Limits::read(&transport);
+    // Only a running drive tells its serial number, and no queue can be added to one.
+    let mut rings = create_rings(&mut transport, queues.min(limits.queues.into()) as u16)?;
+    let smallest = rings.iter().map(Queue::size).fold(u16::MAX, u16::min);
+    let geometry = limits.geometry(smallest)?;
+    transport.start();
+
+    let serial = printable(&queue::read_serial(&mut rings[0])?);
+    if !exported(&serial) {
+        rings.clear();
+    }
+    let queues = rings
+        .into_iter()
+        .map(|ring| VirtioQueue::new(ring, geometry.block_shift, limits.segment_bytes))
+        .collect::<Result<_, _>>()?;
+    let kind = if transport.is_legacy() {
+        "legacy virtio"
+    } else {
+        "virtio"
+    };
+    Ok(Drive {
+        serial,
+        description: format!("{kind} at {}", transport.address()),
+        disks: vec![Disk { id: 1, geometry }],
+        queues,
+    })
+}
+
+/// At least one ring, and up to `count`.
+fn create_rings(transport: &mut Transport, count: u16) -> Result<Vec<Queue>, Error> {
+    let mut rings = vec![transport.queue(0, MAX_DESCRIPTORS)?];
+    rings.extend((1..count).map_while(|index| transport.queue(index, MAX_DESCRIPTORS).ok()));
+    Ok(rings)
+}
