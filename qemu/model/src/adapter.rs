@@ -26,15 +26,16 @@ impl Adapter {
     }
 
     pub(crate) fn write(&self, offset: usize, bytes: &[u8]) {
-        self.fabric.wire().write(self.index, offset, bytes);
+        self.fabric
+            .act(|wire| wire.write(self.index, offset, bytes));
     }
 
     /// Changes the function in a way that may end its peers' waiting.
     pub(crate) fn disturb(&self, action: impl FnOnce(&mut Device)) {
-        let mut wire = self.fabric.wire();
-        action(&mut wire.devices[self.index]);
-        wire.retry_held();
-        wire.settle();
+        self.fabric.act(|wire| {
+            action(&mut wire.devices[self.index]);
+            wire.retry_held();
+        });
     }
 
     /// The fabric that the function is on.

@@ -3,6 +3,7 @@
 use std::io;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::thread;
 use std::time::Duration;
 
 use crate::local::{Clock, Switch};
@@ -33,7 +34,7 @@ impl Fabric {
     pub fn configure(&self, change: impl FnOnce(&mut Settings)) {
         let mut settings = self.wire().settings;
         change(&mut settings);
-        self.wire().configure(settings);
+        self.act(|wire| wire.configure(settings));
     }
 
     /// Adds a function for a driver in this process, with `memory` bytes of frames.
@@ -62,7 +63,7 @@ impl Fabric {
     /// Runs one deferred command, or else gives the next QP in turn one work request.
     /// Returns whether there was any to try.
     pub fn step(&self) -> bool {
-        self.wire().step()
+        self.act(Wire::step)
     }
 
     /// Runs all deferred work.
@@ -108,6 +109,25 @@ impl Fabric {
             "a driver broke the rules:\n{}",
             lines.join("\n")
         );
+    }
+
+    /// Does something to the wire, then runs the work that follows from it.
+    ///
+    /// QEMU gives up on a server that is silent for five seconds. So long work goes in slices,
+    /// with the lock let go between them, and only one thread stays to see it through.
+    pub(crate) fn act<T>(&self, action: impl FnOnce(&mut Wire) -> T) -> T {
+        let mut wire = self.wire();
+        let result = action(&mut wire);
+        if wire.run_slice() && !wire.draining {
+            wire.draining = true;
+            while wire.draining {
+                drop(wire);
+                thread::yield_now();
+                wire = self.wire();
+                wire.draining = wire.run_slice();
+            }
+        }
+        result
     }
 
     pub(crate) fn wire(&self) -> MutexGuard<'_, Wire> {

@@ -6,12 +6,12 @@ use erdma::abi::doorbell::{CqDoorbell, SqDoorbell};
 use erdma::abi::limits::{WQEBB_SIZE, WQEBBS_PER_COMMAND};
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::Device;
 use super::completion::Cq;
 use super::doorbell_pages::Owner;
 use super::events::EventQueue;
 use super::ring::Ring;
 use super::work_queue::{check_advance, check_record};
-use super::{Device, Effect};
 use crate::violation::{Checked, breach, require};
 
 const STEP: u16 = WQEBBS_PER_COMMAND as u16;
@@ -88,7 +88,7 @@ impl AdminQueues {
 }
 
 impl Device {
-    pub(super) fn ring_command_sq(&mut self, doorbell: SqDoorbell) -> Checked<Effect> {
+    pub(super) fn ring_command_sq(&mut self, doorbell: SqDoorbell) -> Checked {
         let admin = self
             .admin
             .as_mut()
@@ -103,7 +103,7 @@ impl Device {
         admin.posted = producer;
         let record = check_record(&self.memory, &admin.commands, ADMIN, producer);
         self.note(record.map_err(|breach| breach.on("command queue")));
-        Ok(Effect::Commands)
+        Ok(())
     }
 
     pub(super) fn ring_command_cq(&mut self, doorbell: CqDoorbell) -> Checked {

@@ -7,7 +7,7 @@ use erdma::abi::command::{
 use erdma::abi::mpa::CONGESTION_CONTROL_CUBIC;
 use zerocopy::IntoBytes;
 
-use super::mr::LOCAL_DMA_KEY;
+use super::access::LOCAL_DMA_KEY;
 use super::{Answer, Command, Device, LOG_MAX_CQ, LOG_MAX_RQ, Operation, QP_BLOCKS};
 use crate::violation::{Checked, breach, require};
 

@@ -40,7 +40,7 @@ impl Device {
             return Ok(Effect::None);
         }
         match offset {
-            COMMAND_SQ => return self.ring_command_sq(value.into()),
+            COMMAND_SQ => self.ring_command_sq(value.into())?,
             COMMAND_CQ => self.ring_command_cq(value.into())?,
             AEQ => self.ring_eq(EqName::Async, value.into())?,
             EQ..EQ_END => {

@@ -1,6 +1,7 @@
 //! One function by itself: its registers, commands and objects. What joins functions is in
 //! [`crate::wire`].
 
+mod access;
 mod command_queue;
 mod commands;
 mod completion;
@@ -18,11 +19,11 @@ mod work_queue;
 use erdma::abi::command::Stats;
 use erdma::abi::limits::{CQS_PER_QP, MRS_PER_QP, QPS_PER_BLOCK};
 
+pub(crate) use access::{Denial, Denied, Invalidation, Party};
 pub(crate) use command_queue::{Answer, Command, Operation};
 pub(crate) use completion::Delivery;
 pub(crate) use doorbell_pages::BAR0_SIZE;
 pub use faults::{CommandFault, Commands};
-pub(crate) use mr::{Denial, Denied, Invalidation, Party};
 pub(crate) use qp::{Qp, State};
 pub(crate) use ring::join;
 pub(crate) use work_queue::Wqe;
@@ -81,7 +82,6 @@ pub struct Objects {
 /// What a register write leaves for the wire to do.
 pub(crate) enum Effect {
     None,
-    Commands,
     Sends(u32),
     Receives(u32),
     /// QPs stopped or vanished, which their peers may be waiting to learn.

@@ -13,6 +13,9 @@ use crate::memory::Extent;
 use crate::violation::Checked;
 use crate::{CommandFault, Settings};
 
+/// A few milliseconds of copying.
+const SLICE_BYTES: u64 = 8 << 20;
+
 /// A QP by its function and its number.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct QpId {
@@ -24,6 +27,9 @@ struct QpId {
 pub(crate) struct Wire {
     pub settings: Settings,
     pub devices: Vec<Device>,
+    /// Whether a thread has taken on running slices until no work is left.
+    pub draining: bool,
+    bytes_moved: u64,
     cookies: connect::Cookies,
     /// QPs whose next WQE may be able to run, in the order of their turns.
     ready: VecDeque<QpId>,
@@ -46,31 +52,32 @@ impl Wire {
             .iter_mut()
             .for_each(|device| device.settings = settings);
         self.retry_held();
-        self.settle();
     }
 
-    /// A write to a function's BAR 0, and all that follows from it.
+    /// A write to a function's BAR 0, which may leave work to run.
     pub fn write(&mut self, device: usize, offset: usize, bytes: &[u8]) {
         match self.devices[device].write(offset, bytes) {
-            Effect::None => return,
-            Effect::Commands => {}
+            Effect::None => {}
             Effect::Sends(qpn) => self.schedule(QpId { device, qpn }),
             Effect::Receives(qpn) => self.wake_peer(QpId { device, qpn }),
             Effect::Stopped => self.retry_held(),
         }
-        self.settle();
     }
 
-    /// Runs everything that the settings do not defer.
-    pub fn settle(&mut self) {
+    /// Runs a slice of what the settings do not defer, and says whether there may be more.
+    pub fn run_slice(&mut self) -> bool {
         while !self.settings.defer_commands && self.step_command() {}
-        while !self.settings.defer_work_requests && self.step_qp() {}
+        self.bytes_moved = 0;
+        while !self.settings.defer_work_requests && self.step_qp() {
+            if self.bytes_moved >= SLICE_BYTES {
+                return true;
+            }
+        }
+        false
     }
 
     pub fn step(&mut self) -> bool {
-        let stepped = self.step_command() || self.step_qp();
-        self.settle();
-        stepped
+        self.step_command() || self.step_qp()
     }
 
     fn qp(&self, id: QpId) -> Option<&Qp> {

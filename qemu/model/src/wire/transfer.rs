@@ -168,6 +168,7 @@ impl Wire {
         count(&mut self.devices[from.id.device].stats.sent);
         count(&mut self.devices[to.id.device].stats.received);
         self.devices[us.id.device].stats.send_requests += 1;
+        self.bytes_moved += u64::from(length);
         Ok(length)
     }
 

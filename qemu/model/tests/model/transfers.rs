@@ -268,3 +268,19 @@ fn deferred_work_runs_a_step_at_a_time() {
     }
     assert!(!fabric.step());
 }
+
+#[test]
+fn a_long_batch_ends_inside_its_doorbell() {
+    let (_, mut a, mut b) = pair();
+    let [local, remote] = [&mut a, &mut b].map(|node| {
+        let mut command = node.mr_command(&Buffer::new(&node.function, 256), Rights::all());
+        command.mtt.set_page_shift(20);
+        node.register(RegisterMr {
+            length: 1 << 20,
+            ..command
+        })
+    });
+    (1..40).for_each(|_| _ = a.stage(wqe::write(&[local], remote)));
+    a.post(wqe::write(&[local], remote));
+    assert_eq!(a.syndromes(), [Success; 40]);
+}

@@ -1,6 +1,7 @@
 //! The least that a driver must do, in pieces that a test can get wrong on purpose.
 
 mod hardware;
+mod ring;
 pub mod wqe;
 
 use erdma::Machine;
@@ -11,9 +12,10 @@ use erdma::abi::limits::WQEBB_SIZE;
 use erdma::abi::register::*;
 use erdma::abi::work::{Rights, Rqe, Sge, Stag, WqeHeader};
 use erdma_model::{Fabric, Function, Rule};
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::{Immutable, IntoBytes};
 
 pub use hardware::{Buffer, write32, write64};
+pub use ring::Ring;
 
 pub const PAGE: usize = erdma::PAGE_SIZE;
 /// Every ring has this many entries.
@@ -25,51 +27,6 @@ pub const QPN: u32 = 1;
 pub const KEY: u8 = 0x33;
 /// The address by which work requests know the start of a region.
 pub const START: u64 = 0x7000_0000_0000;
-
-/// A one-page ring, its doorbell record, and the driver's index into it.
-#[derive(Clone)]
-pub struct Ring {
-    pub page: Buffer,
-    pub record: Buffer,
-    pub index: u16,
-}
-
-impl Ring {
-    pub fn new(function: &Function) -> Self {
-        Self {
-            page: Buffer::new(function, 1),
-            record: Buffer::new(function, 1),
-            index: 0,
-        }
-    }
-
-    /// Writes 32-byte blocks at the index, and moves it on.
-    pub fn append(&mut self, bytes: &[u8]) {
-        for block in bytes.chunks(WQEBB_SIZE) {
-            self.page
-                .put(usize::from(self.index % DEPTH) * WQEBB_SIZE, block);
-            self.index = self.index.wrapping_add(1);
-        }
-    }
-
-    /// Takes the next entry, if the owner bit in byte `owner_byte` says that it is new.
-    fn take<T: FromBytes>(&mut self, owner_byte: usize) -> Option<T> {
-        let offset = usize::from(self.index % DEPTH) * size_of::<T>();
-        let owner = self.page.get::<u8>(offset + owner_byte) >= 0x80;
-        (owner == (self.index & DEPTH == 0)).then(|| {
-            self.index = self.index.wrapping_add(1);
-            self.page.get(offset)
-        })
-    }
-
-    pub fn take_completion<T: FromBytes>(&mut self) -> Option<T> {
-        self.take(0)
-    }
-
-    pub fn take_event<T: FromBytes>(&mut self) -> Option<T> {
-        self.take(3)
-    }
-}
 
 /// A function with its rings. [`Node::new`] also gives it an EQ, a CQ and a QP.
 pub struct Node {
