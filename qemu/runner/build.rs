@@ -1,0 +1,77 @@
+//! Builds the firmware, which the runner embeds.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+const BINARY: &str = "pollux-firmware";
+/// The crates of the firmware, whose manifests Cargo's list of sources leaves out.
+const CRATES: [&str; 4] = ["boot", "erdma", "kernel", "nvmf"];
+/// What Cargo sets for this build, such as clippy or coverage, and a freestanding image must not get.
+const INHERITED: [&str; 6] = [
+    "CARGO_BUILD_TARGET",
+    "CARGO_ENCODED_RUSTFLAGS",
+    "CLIPPY_ARGS",
+    "RUSTC_WORKSPACE_WRAPPER",
+    "RUSTC_WRAPPER",
+    "RUSTFLAGS",
+];
+
+fn main() {
+    let workspace = folder("CARGO_MANIFEST_DIR", 2);
+    // OUT_DIR is TARGET/PROFILE/build/PACKAGE/out, and all profiles share one firmware.
+    let target = folder("OUT_DIR", 4).join("firmware");
+    let firmware = target.join("image").join(BINARY);
+
+    // TEMPORARY
+    if !fs::read_to_string(workspace.join("kernel/Cargo.toml"))
+        .unwrap()
+        .contains(BINARY)
+    {
+        watch(&workspace.join("kernel/Cargo.toml"));
+        println!("cargo::rustc-env=POLLUX_FIRMWARE=/dev/null");
+        return;
+    }
+    build(&workspace, &target);
+    println!("cargo::rustc-env=POLLUX_FIRMWARE={}", firmware.display());
+    watch_sources(&firmware);
+    for file in ["Cargo.toml", "Cargo.lock", "linker.ld"] {
+        watch(&workspace.join(file));
+    }
+    for name in CRATES {
+        watch(&workspace.join(name).join("Cargo.toml"));
+    }
+}
+
+/// The folder `levels` above the one that `variable` names.
+fn folder(variable: &str, levels: usize) -> PathBuf {
+    let start = PathBuf::from(env::var_os(variable).expect("Cargo sets it"));
+    let found = start.ancestors().nth(levels);
+    found.expect("it lies that deep").to_owned()
+}
+
+fn build(workspace: &Path, target: &Path) {
+    let mut cargo = Command::new(env::var_os("CARGO").expect("Cargo sets it"));
+    cargo.current_dir(workspace);
+    cargo.args(["build", "--package", "kernel", "--bin", BINARY]);
+    cargo.args(["--features", "image", "--profile", "image"]);
+    cargo.arg("--target-dir").arg(target);
+    for variable in INHERITED {
+        cargo.env_remove(variable);
+    }
+    let status = cargo.status().expect("Cargo runs");
+    assert!(status.success(), "the firmware failed to build");
+}
+
+/// Watches the files that Cargo lists, in Make's syntax, as the sources of `binary`.
+fn watch_sources(binary: &Path) {
+    let rule = fs::read_to_string(binary.with_extension("d")).expect("Cargo writes it");
+    let rule = rule.replace("\\ ", "\0");
+    for source in rule.split_whitespace().skip(1) {
+        watch(Path::new(&source.replace('\0', " ")));
+    }
+}
+
+fn watch(path: &Path) {
+    println!("cargo::rerun-if-changed={}", path.display());
+}

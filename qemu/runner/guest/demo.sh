@@ -1,0 +1,46 @@
+#!/bin/bash
+# What `pollux demo` runs on the Linux host.
+set -euo pipefail
+readonly MOST_BYTES=$((16 << 20))
+where=(--transport rdma --traddr "$TARGET_ADDR" --trsvcid "$TARGET_PORT")
+where+=(--hostnqn "${LAB_ALLOWED_HOST:-$HOST_NQN}")
+
+fail() {
+    echo "demo: $*" >&2
+    exit 1
+}
+
+[[ $TARGET_NQN ]] || fail "the configuration has no subsystem to connect to"
+echo "Linux $(uname -r) is up, with its own erdma driver on the adapter model."
+offered=$(nvme discover "${where[@]}")
+[[ $offered == *"$TARGET_NQN"* ]] || fail "discovery does not list $TARGET_NQN"
+echo "Discovered $TARGET_NQN at $TARGET_ADDR:$TARGET_PORT."
+
+nvme connect "${where[@]}" --nqn "$TARGET_NQN" >/dev/null
+disk=/dev/nvme0n1
+for _ in {1..100}; do [[ -b $disk ]] || sleep 0.1; done
+[[ -b $disk ]] || fail "the subsystem has no namespace"
+size=$(blockdev --getsize64 $disk)
+read -r model </sys/class/nvme/nvme0/model
+queues=$(($(</sys/class/nvme/nvme0/queue_count) - 1))
+echo "Connected over RDMA: $disk is \"$model\", $(numfmt --to=iec-i --suffix=B "$size"), with $queues I/O queues."
+
+bytes=$((size < MOST_BYTES ? size : MOST_BYTES))
+amount=$(numfmt --to=iec-i --suffix=B $bytes)
+read_disk() { dd if=$disk of="$1" bs=1M count=$bytes iflag=direct,count_bytes status=none; }
+write_disk() { dd if="$1" of=$disk bs=1M oflag=direct conv=fsync status=none; }
+
+# The namespace may be a drive of the user's: put back what it held.
+read_disk /tmp/before
+trap 'write_disk /tmp/before' EXIT
+head -c $bytes /dev/urandom >/tmp/written
+write_disk /tmp/written
+echo "Wrote $amount of random data."
+read_disk /tmp/read
+cmp /tmp/written /tmp/read || fail "the data read back differs from the data written"
+echo "Read it back and verified every byte."
+write_disk /tmp/before
+trap - EXIT
+
+nvme disconnect --nqn "$TARGET_NQN" >/dev/null
+echo "Disconnected."

@@ -1,0 +1,114 @@
+# shellcheck shell=bash disable=SC2154 # init.sh sets $own.
+# The role of `--target linux`: Linux's nvmet in the appliance's place.
+# The runner writes the configuration as calls of these functions.
+readonly NVMET=/sys/kernel/config/nvmet
+readonly COMMAND_PORT=7
+readonly SECTOR=512 KIB=1024 MIB=1048576
+ram_disks=0 ports=0
+
+# subsystem NQN SERIAL MODEL FIRST_CONTROLLER LAST_CONTROLLER ALLOW_ANY_HOST
+subsystem() {
+    current=$NVMET/subsystems/$1
+    mkdir "$current"
+    printf %s "$2" >"$current/attr_serial"
+    printf %s "$3" >"$current/attr_model"
+    echo "$5" >"$current/attr_cntlid_max"
+    echo "$4" >"$current/attr_cntlid_min"
+    echo "$6" >"$current/attr_allow_any_host"
+}
+
+# allow HOST_NQN
+allow() {
+    mkdir -p "$NVMET/hosts/$1"
+    ln -s "$NVMET/hosts/$1" "$current/allowed_hosts/"
+}
+
+# load_ram_disks COUNT LARGEST_BYTES: brd gives all its disks one size.
+load_ram_disks() {
+    modprobe brd rd_nr="$1" rd_size=$((($2 + KIB - 1) / KIB)) max_part=2
+}
+
+# ram BYTES BLOCK_SIZE: sets $device. brd is the faster disk, but has only small blocks.
+ram() {
+    local name=ram$((ram_disks++))
+    if (($2 != SECTOR)); then
+        name=null$name
+        modprobe null_blk nr_devices=0
+        local disk=/sys/kernel/config/nullb/$name
+        mkdir "$disk"
+        echo $((($1 + MIB - 1) / MIB)) >"$disk/size"
+        echo "$2" >"$disk/blocksize"
+        echo 0 >"$disk/irqmode"
+        echo 1 >"$disk/memory_backed"
+        echo 1 >"$disk/power"
+    fi
+    device=/dev/$name
+    if (($(<"/sys/block/$name/size") * SECTOR != $1)); then
+        addpart "$device" 1 0 $(($1 / SECTOR))
+        device+=p1
+    fi
+}
+
+# drive SERIAL NSID: sets $device, to nothing if the drive is missing.
+drive() {
+    local disk serial
+    device=
+    for disk in /sys/block/{vd,nvme}*; do
+        [[ -e $disk/serial ]] || [[ -e $disk/nsid ]] || continue
+        if [[ -e $disk/nsid ]]; then
+            [[ -z $2 || $2 == "$(<"$disk/nsid")" ]] || continue
+            read -r serial <"$disk/device/serial"
+        else
+            serial=$(<"$disk/serial")
+        fi
+        if [[ $serial == "$1" ]]; then
+            device=/dev/${disk##*/}
+            return
+        fi
+    done
+    announce "no drive has the serial number $1"
+}
+
+# namespace ID UUID NGUID: exports $device.
+namespace() {
+    local folder=$current/namespaces/$1
+    [[ $device ]] || return 0
+    mkdir "$folder"
+    printf %s "$device" >"$folder/device_path"
+    [[ -z $2 ]] || echo "$2" >"$folder/device_uuid"
+    [[ -z $3 ]] || echo "$3" >"$folder/device_nguid"
+    echo 1 >"$folder/enable"
+}
+
+# address FOLDER ADDRESS SERVICE
+address() {
+    mkdir "$1"
+    echo rdma >"$1/addr_trtype"
+    echo ipv4 >"$1/addr_adrfam"
+    echo "$2" >"$1/addr_traddr"
+    echo "$3" >"$1/addr_trsvcid"
+}
+
+# port SERVICE: offers every subsystem.
+port() {
+    local folder
+    current=$NVMET/ports/$((++ports))
+    address "$current" "${LAB_ADDRESSES%/*}" "$1"
+    for folder in "$NVMET"/subsystems/*; do ln -s "$folder" "$current/subsystems/"; done
+}
+
+# referral ADDRESS SERVICE
+referral() {
+    address "$current/referrals/$1:$2" "$1" "$2"
+    echo 1 >"$current/referrals/$1:$2/enable"
+}
+
+shopt -s nullglob
+modprobe -a nvmet-rdma virtio_blk
+mount -t configfs configfs /sys/kernel/config
+# shellcheck source=/dev/null
+source "$own/nvmet"
+
+socat "TCP-LISTEN:$COMMAND_PORT,fork,reuseaddr,backlog=64" "EXEC:bash /lab/job,nofork" &
+announce "serving on ${LAB_ADDRESSES%/*}"
+exec sleep infinity

@@ -1,0 +1,71 @@
+# shellcheck shell=bash
+# Checks that this machine can run the other recipes, then fetches Debian's
+# package lists.
+readonly SUITE=trixie
+readonly KEYRING=/usr/share/keyrings/debian-archive-keyring.gpg
+readonly NEEDED_MB=3000
+
+refuse() {
+    echo "$*" >&2
+    exit 1
+}
+
+own_apt() {
+    env -u APT_CONFIG "$@"
+}
+
+# shellcheck disable=SC2016 # apt expands the fields.
+own_mirrors() {
+    own_apt apt-get indextargets --format '$(REPO_URI)' 'Label: Debian'
+    # A machine that never ran `apt-get update` knows no labels yet.
+    # shellcheck source=/dev/null
+    source /etc/os-release
+    if [[ ${ID-} == debian ]]; then
+        own_apt apt-get indextargets --no-release-info --format '$(REPO_URI)' \
+            "Release: ${VERSION_CODENAME-}" 'Component: main'
+    fi
+}
+
+[[ $(uname -m) == x86_64 ]] || refuse "the lab needs an x86-64 machine"
+for need in apt-get:apt dpkg-deb:dpkg tar:tar xargs:findutils unshare:util-linux mount:mount; do
+    command -v "${need%:*}" >/dev/null ||
+        refuse "${need%:*} is missing: install the package ${need#*:}"
+done
+[[ -r $KEYRING ]] || refuse "$KEYRING is missing: install the package debian-archive-keyring"
+((EUID == 0)) || unshare --map-root-user --mount true 2>/dev/null ||
+    refuse "user namespaces are off: allow them (sysctl user.max_user_namespaces," \
+        "kernel.unprivileged_userns_clone, kernel.apparmor_restrict_unprivileged_userns), or run as root"
+(($(df --output=avail -m . | tail -n 1) >= NEEDED_MB)) ||
+    refuse "the cache needs $NEEDED_MB MB of free space: make room, or set POLLUX_CACHE"
+mirror=${POLLUX_MIRROR:-$(own_mirrors | sed -n 1p)}
+[[ $mirror ]] || refuse "apt knows no Debian mirror: set POLLUX_MIRROR to the address of one"
+[[ $mirror != *[[:space:]]* ]] || refuse "POLLUX_MIRROR has a space in it: give one address"
+[[ $DEBIAN != *[\"$'\n']* ]] || refuse "apt cannot use a path with a quote in it: set POLLUX_CACHE"
+
+mkdir -p "$DEBIAN"/{lists,archives,empty}/partial
+: >"$DEBIAN/status"
+for suite in "$SUITE" "$SUITE-backports"; do
+    echo "deb [signed-by=$KEYRING] $mirror $suite main"
+done >"$DEBIAN/sources.list"
+# The machine's own settings may hold hooks that change it: take only its proxies.
+own_apt apt-config dump --no-empty Acquire::http Acquire::https >"$APT_CONFIG"
+cat >>"$APT_CONFIG" <<EOF
+Dir::State "$DEBIAN";
+Dir::State::status "$DEBIAN/status";
+Dir::Cache "$DEBIAN";
+Dir::Etc::main "/dev/null";
+Dir::Etc::parts "$DEBIAN/empty";
+Dir::Etc::preferences "/dev/null";
+Dir::Etc::preferencesparts "$DEBIAN/empty";
+Dir::Etc::sourcelist "$DEBIAN/sources.list";
+Dir::Etc::sourceparts "$DEBIAN/empty";
+APT::Architectures { "amd64"; };
+APT::Install-Recommends "false";
+APT::Sandbox::User "$(id -un 2>/dev/null)";
+Acquire::Languages "none";
+Acquire::Retries "3";
+EOF
+
+echo "fetching the lists of $SUITE"
+apt-get update -qq --error-on=any ||
+    refuse "cannot fetch Debian's package lists: check the network, or set POLLUX_MIRROR"

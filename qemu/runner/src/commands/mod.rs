@@ -1,0 +1,34 @@
+//! What each command does.
+
+mod host;
+mod run_kernel;
+mod up;
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+
+use crate::cli::Command;
+use crate::plan::ConfigFile;
+
+pub(crate) fn run(command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Demo(appliances) => host::demo(&appliances),
+        Command::Host { host, appliances } => host::run(&appliances, &host),
+        Command::Up(appliances) => up::run(&appliances),
+        Command::Check { file } => {
+            let config = ConfigFile::read(&file)?.config;
+            write!(io::stdout(), "{config}").context("cannot print the configuration")?;
+            Ok(ExitCode::SUCCESS)
+        }
+        Command::RunKernel(flags) => run_kernel::run(&flags),
+        Command::Model { arguments } => Ok(erdma_model::serve(arguments)),
+    }
+}
+
+/// Prints a line of a console. The machine runs on when nobody reads it.
+fn show(line: impl Display) {
+    let _ = writeln!(io::stdout(), "{line}");
+}

@@ -1,0 +1,230 @@
+//! A machine under test: its power switch, and what its console says about it.
+
+use std::fs;
+use std::path::Path;
+use std::process::ExitStatus;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use kernel::config::{Address, Config};
+
+use super::console::{Console, Report};
+use super::linux::Guest;
+use super::machine::{Assembly, End, Machine};
+use super::{Rack, nvmet, qemu};
+use crate::plan::{self, ConfigFile, Software, TestKernel};
+use crate::{FIRMWARE, note};
+
+/// Far more than any boot takes, even on a busy workstation.
+pub(super) const BOOT_TIMEOUT: Duration = Duration::from_secs(180);
+/// How long the firmware gets to finish its account of a panic.
+const PANIC_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// The device through which a test kernel gives its verdict.
+const EXIT_DEVICE: &str = "isa-debug-exit,iobase=0xf4,iosize=4";
+/// QEMU's statuses after the kernel writes 0x10 or 0x11 to that device.
+const EXIT_PASSED: i32 = 33;
+const EXIT_FAILED: i32 = 35;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum State {
+    Off,
+    Booting(Instant),
+    Serving,
+    Panicking(Instant),
+    /// A test kernel has ended with this status.
+    Finished(u8),
+}
+
+pub(super) struct Appliance<'a> {
+    plan: &'a plan::Appliance,
+    /// The name of its files.
+    id: String,
+    share: Option<&'a Path>,
+    machine: Option<Machine>,
+    state: State,
+    console: Console,
+}
+
+impl<'a> Appliance<'a> {
+    pub(super) fn new(
+        rack: &Rack,
+        number: usize,
+        plan: &'a plan::Appliance,
+        share: Option<&'a Path>,
+    ) -> Result<Self> {
+        let id = format!("appliance{number}");
+        let console = Console::create(rack.exchange(format!("{id}.console")))?;
+        Ok(Self {
+            plan,
+            id,
+            share,
+            machine: None,
+            state: State::Off,
+            console,
+        })
+    }
+
+    pub(super) fn state(&self) -> State {
+        self.state
+    }
+
+    /// Whether a script should wait for it. The script itself may have to start a DHCP server.
+    pub(super) fn is_awaited(&self) -> bool {
+        let is_static = |config: &Config| config.network.address != Address::Dhcp;
+        matches!(self.state, State::Booting(_)) && self.plan.config().is_some_and(is_static)
+    }
+
+    /// Does nothing if the power is on already.
+    pub(super) fn power_on(&mut self, rack: &Rack) -> Result<()> {
+        if self.machine.is_some() {
+            return Ok(());
+        }
+        let plan = self.plan;
+        let mut machine = Assembly::new(rack.qemu(&plan.station, plan.cores, plan.memory));
+        machine.add_console(&self.console);
+        for (number, drive) in plan.drives.iter().enumerate() {
+            qemu::add_drive(&mut machine.qemu, number, drive);
+        }
+        match &plan.software {
+            Software::Firmware(file) => self.install_firmware(rack, &mut machine, file)?,
+            Software::Linux(file) => self.install_linux(rack, &mut machine, &file.config)?,
+            Software::TestKernel(kernel) => install_test_kernel(rack, &mut machine, kernel),
+        }
+        machine.qemu.args(&plan.qemu_args);
+        self.machine = Some(machine.power_on(rack, &self.id, &plan.name)?);
+        self.state = State::Booting(Instant::now());
+        Ok(())
+    }
+
+    pub(super) fn cut_power(&mut self) {
+        if let Some(machine) = self.machine.take() {
+            machine.cut_power();
+        }
+        if matches!(self.state, State::Booting(_) | State::Serving) {
+            self.state = State::Off;
+        }
+    }
+
+    /// Gives `echo` the console's new lines. Fails if the machine has.
+    pub(super) fn poll(&mut self, echo: impl Fn(&str)) -> Result<()> {
+        let end = self
+            .machine
+            .as_mut()
+            .map(Machine::end)
+            .transpose()?
+            .flatten();
+        let is_off = self.machine.is_none() || end.is_some();
+        let lines = if is_off {
+            self.console.tail.last_lines()?
+        } else {
+            self.console.tail.lines()?
+        };
+        lines.iter().for_each(|line| echo(line));
+        self.read_reports(&lines)?;
+        // A test kernel follows a panic with its verdict, and has a time-out of its own.
+        let is_test_kernel = matches!(self.plan.software, Software::TestKernel(_));
+        if !is_test_kernel {
+            self.check_progress(is_off)?;
+        }
+        if let Some(end) = end
+            && let Some(machine) = self.machine.take()
+        {
+            self.state = match end {
+                End::Exited(status) if is_test_kernel && let Some(verdict) = verdict(status) => {
+                    State::Finished(verdict)
+                }
+                End::PoweredOff if !is_test_kernel => {
+                    note(format_args!("{} powered off", self.plan.name));
+                    State::Off
+                }
+                _ => return Err(machine.failure(end, &self.console)),
+            };
+        }
+        Ok(())
+    }
+
+    fn read_reports(&mut self, lines: &[String]) -> Result<()> {
+        for line in lines {
+            match (Report::parse(line), self.state) {
+                (Some(Report::Fatal(cause)), _) => bail!("{} stopped: {cause}", self.plan.name),
+                (Some(Report::Panic), _) => self.state = State::Panicking(Instant::now()),
+                (Some(Report::Serving), State::Booting(_)) => self.state = State::Serving,
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn check_progress(&self, is_off: bool) -> Result<()> {
+        let what = match self.state {
+            State::Panicking(since) if is_off || since.elapsed() > PANIC_TIMEOUT => "panicked",
+            State::Booting(since) if self.is_awaited() && since.elapsed() > BOOT_TIMEOUT => {
+                "did not start serving"
+            }
+            _ => return Ok(()),
+        };
+        Err(self.console.failure(&self.plan.name, what))
+    }
+
+    fn install_firmware(
+        &self,
+        rack: &Rack,
+        machine: &mut Assembly,
+        file: &ConfigFile,
+    ) -> Result<()> {
+        for (option, suffix, bytes) in [
+            ("-kernel", "elf", FIRMWARE),
+            ("-initrd", "toml", &file.bytes),
+        ] {
+            let path = rack.group.path(format!("{}.{suffix}", self.id));
+            fs::write(&path, bytes)?;
+            machine.qemu.arg(option).arg(path);
+        }
+        Ok(())
+    }
+
+    fn install_linux(&self, rack: &Rack, machine: &mut Assembly, config: &Config) -> Result<()> {
+        let guest = Guest {
+            id: &self.id,
+            name: &self.plan.name,
+            role: include_str!("../../guest/target.sh"),
+            addresses: &[self.plan.station],
+            environment: &[],
+            share: self.share,
+        };
+        guest.install(rack, machine)?;
+        Ok(fs::write(
+            rack.exchange(&self.id).join("nvmet"),
+            nvmet::script(config),
+        )?)
+    }
+}
+
+fn install_test_kernel(rack: &Rack, machine: &mut Assembly, kernel: &TestKernel) {
+    machine.qemu.arg("-kernel").arg(&kernel.elf);
+    machine
+        .qemu
+        .args(["-append", &kernel.command_line, "-device", EXIT_DEVICE]);
+    if kernel.await_debugger {
+        let socket = rack.group.path("gdb");
+        let socket = socket.display();
+        machine
+            .qemu
+            .args(["-gdb", &format!("unix:{socket},server=on,wait=off")]);
+        machine.paused = true;
+        let elf = super::linux::quote(&kernel.elf.to_string_lossy());
+        note(format_args!(
+            "waiting for a debugger: gdb {elf} -ex 'target remote {socket}'"
+        ));
+    }
+}
+
+/// A test kernel's exit status, if it was the kernel that ended QEMU.
+fn verdict(qemu: ExitStatus) -> Option<u8> {
+    match qemu.code()? {
+        EXIT_PASSED => Some(0),
+        EXIT_FAILED => Some(1),
+        _ => None,
+    }
+}

@@ -1,0 +1,120 @@
+//! One running QEMU, with the processes that serve it.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::{Command, ExitStatus, Stdio};
+
+use anyhow::Result;
+
+use super::console::Console;
+use super::{Rack, qemu};
+use crate::process::Part;
+
+/// QEMU's monitor sends events only after this greeting.
+const SUBSCRIBE: &str = r#"{"execute":"qmp_capabilities"}"#;
+const RUN: &str = r#"{"execute":"cont"}"#;
+
+/// How a machine came to a stop.
+#[derive(Clone, Copy)]
+pub(super) enum End {
+    PoweredOff,
+    /// It restarted itself, or had a triple fault.
+    Reset,
+    /// QEMU ended for another reason, which may be a test kernel's verdict.
+    Exited(ExitStatus),
+}
+
+/// A machine that is put together but has no power yet.
+pub(super) struct Assembly {
+    pub(super) qemu: Command,
+    /// Processes that serve QEMU, and end when it does.
+    pub(super) helpers: Vec<Part>,
+    /// Whether to stay before the first instruction.
+    pub(super) paused: bool,
+}
+
+impl Assembly {
+    pub(super) fn new(qemu: Command) -> Self {
+        Self {
+            qemu,
+            helpers: Vec::new(),
+            paused: false,
+        }
+    }
+
+    /// Sends the first serial port to the end of a file.
+    pub(super) fn add_console(&mut self, console: &Console) {
+        let back_end = qemu::ending_in("file,id=console,append=on,path=", &console.file);
+        self.qemu.arg("-chardev").arg(back_end);
+        self.qemu.args(["-serial", "chardev:console"]);
+    }
+
+    /// Starts QEMU. `id` names the machine's files, and `name` is for messages.
+    pub(super) fn power_on(mut self, rack: &Rack, id: &str, name: &str) -> Result<Machine> {
+        // The guest runs only once we listen to events, or a quick end would have no known reason.
+        let events = rack.group.path(format!("{id}.events"));
+        self.qemu.args(["-S", "-qmp", "stdio"]);
+        self.qemu
+            .stdin(Stdio::piped())
+            .stdout(File::create(&events)?);
+        let (title, log) = (format!("the QEMU of {name}"), format!("{id}.log"));
+        File::create(rack.group.path(&log))?;
+        let mut qemu = rack.group.spawn_redirected(&title, &log, &mut self.qemu)?;
+        if let Some(monitor) = qemu.input() {
+            // If QEMU has ended already, the first poll says why.
+            let _ = writeln!(monitor, "{SUBSCRIBE}{}", if self.paused { "" } else { RUN });
+        }
+        Ok(Machine {
+            name: name.to_owned(),
+            qemu,
+            helpers: self.helpers,
+            events,
+        })
+    }
+}
+
+pub(super) struct Machine {
+    name: String,
+    qemu: Part,
+    helpers: Vec<Part>,
+    events: PathBuf,
+}
+
+impl Machine {
+    /// How the machine stopped, if it has. Fails if a helper has crashed.
+    pub(super) fn end(&mut self) -> Result<Option<End>> {
+        if let Some(status) = self.qemu.status()? {
+            let events = fs::read_to_string(&self.events)?;
+            let shutdown = events.lines().find(|line| line.contains(r#""SHUTDOWN""#));
+            let because = |reason| status.success() && shutdown.is_some_and(|s| s.contains(reason));
+            return Ok(Some(if because("guest-shutdown") {
+                End::PoweredOff
+            } else if because("guest-reset") {
+                End::Reset
+            } else {
+                End::Exited(status)
+            }));
+        }
+        for helper in &mut self.helpers {
+            if let Some(status) = helper.status()?.filter(|status| !status.success()) {
+                return Err(helper.failure(status));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Describes an end that should not have come.
+    pub(super) fn failure(&self, end: End, console: &Console) -> anyhow::Error {
+        let what = match end {
+            End::PoweredOff => "powered off",
+            End::Reset => "crashed or restarted",
+            End::Exited(status) => return self.qemu.failure(status),
+        };
+        console.failure(&self.name, what)
+    }
+
+    pub(super) fn cut_power(mut self) {
+        self.qemu.kill();
+    }
+}

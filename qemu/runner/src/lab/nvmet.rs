@@ -1,0 +1,99 @@
+//! A configuration, as calls of the functions in `guest/target.sh`.
+
+use std::fmt::Display;
+
+use kernel::config::{Backing, Config, Namespace, Subsystem};
+
+use super::linux::quote;
+
+pub(super) fn script(config: &Config) -> String {
+    let mut script = Script::default();
+    script.load_ram_disks(config);
+    for subsystem in &config.subsystems {
+        script.subsystem(subsystem);
+    }
+    for port in &config.ports {
+        script.call("port", &[&port.service]);
+        for referral in &config.referrals {
+            script.call("referral", &[&referral.address, &referral.service]);
+        }
+    }
+    script.0
+}
+
+#[derive(Default)]
+struct Script(String);
+
+impl Script {
+    fn call(&mut self, function: &str, arguments: &[&dyn Display]) {
+        self.0 += function;
+        for argument in arguments {
+            self.0 += " ";
+            self.0 += &quote(&argument.to_string());
+        }
+        self.0 += "\n";
+    }
+
+    fn load_ram_disks(&mut self, config: &Config) {
+        let namespaces = config.subsystems.iter().flat_map(|each| &each.namespaces);
+        let sizes = namespaces.filter_map(|namespace| match namespace.backing {
+            Backing::Ram { size, .. } => Some(size),
+            Backing::Drive { .. } => None,
+        });
+        if let Some(largest) = sizes.clone().max() {
+            self.call("load_ram_disks", &[&sizes.count(), &largest]);
+        }
+    }
+
+    fn subsystem(&mut self, subsystem: &Subsystem) {
+        let Subsystem {
+            nqn,
+            serial,
+            model,
+            controller_ids: ids,
+            ..
+        } = subsystem;
+        let any_host = u8::from(subsystem.allow_any_host);
+        self.call(
+            "subsystem",
+            &[nqn, serial, model, ids.start(), ids.end(), &any_host],
+        );
+        for host in &subsystem.allowed_hosts {
+            self.call("allow", &[host]);
+        }
+        for namespace in &subsystem.namespaces {
+            self.namespace(namespace);
+        }
+    }
+
+    fn namespace(&mut self, namespace: &Namespace) {
+        match &namespace.backing {
+            Backing::Ram { size, block_size } => self.call("ram", &[size, block_size]),
+            Backing::Drive { serial, namespace } => {
+                let id = namespace.map(|id| id.to_string()).unwrap_or_default();
+                self.call("drive", &[serial, &id]);
+            }
+        }
+        let [uuid, nguid] = [namespace.uuid, namespace.nguid].map(|id| id.map(uuid_text));
+        self.call(
+            "namespace",
+            &[
+                &namespace.id,
+                &uuid.unwrap_or_default(),
+                &nguid.unwrap_or_default(),
+            ],
+        );
+    }
+}
+
+fn uuid_text(bytes: [u8; 16]) -> String {
+    let hex = format!("{:032x}", u128::from_be_bytes(bytes));
+    [
+        &hex[..8],
+        &hex[8..12],
+        &hex[12..16],
+        &hex[16..20],
+        &hex[20..],
+    ]
+    .join("-")
+}

@@ -1,0 +1,82 @@
+//! QEMU's command line.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::process::Command;
+
+use super::Rack;
+use super::accelerator::Accelerator;
+use crate::cache::Cache;
+use crate::plan::{Bus, Drive, Station};
+
+/// High slots, so that a device added with `--qemu-arg` comes first on the bus.
+const CARD_SLOT: u8 = 0x1a;
+const ERDMA_SLOT: u8 = 0x1b;
+
+/// A machine with nothing in it. A reset ends QEMU, so that a crash cannot go unseen.
+pub(super) fn bare(cache: &Cache, accelerator: Accelerator) -> Command {
+    let mut qemu = cache.tool("usr/bin/qemu-system-x86_64");
+    for firmware in ["usr/share/qemu", "usr/share/seabios"] {
+        qemu.arg("-L").arg(cache.tool_file(firmware));
+    }
+    qemu.args(["-nodefaults", "-no-user-config", "-display", "none"]);
+    qemu.args(["-machine", "q35,sata=off", "-action", "reboot=shutdown"]);
+    qemu.args(accelerator.arguments());
+    qemu
+}
+
+/// The arguments that give a machine its memory, network card and erdma function.
+pub(super) fn attachment(rack: &Rack, station: &Station, memory: u64) -> Vec<String> {
+    // The model maps the guest's memory, so it must be shared.
+    let memory = format!(
+        "memory-backend-memfd,id=memory,size={}M,share=on",
+        memory >> 20
+    );
+    let switch = rack.switch_socket();
+    let link = format!(
+        "stream,id=link,addr.type=unix,addr.path={}",
+        switch.display()
+    );
+    let mac = station.mac_text();
+    let card = format!("virtio-net-pci,id=card,netdev=link,mac={mac},romfile=,addr={CARD_SLOT:x}");
+    // The rack's paths have no character that JSON or an option list would escape.
+    let socket = format!(
+        r#"{{"type":"unix","path":{:?}}}"#,
+        rack.function_socket(station)
+    );
+    let erdma = format!(
+        r#"{{"driver":"vfio-user-pci","id":"erdma","addr":"{ERDMA_SLOT:x}","socket":{socket}}}"#
+    );
+    let options = [
+        ["-object", &memory],
+        ["-machine", "memory-backend=memory"],
+        ["-netdev", &link],
+        ["-device", &card],
+        ["-device", &erdma],
+    ];
+    options.into_iter().flatten().map(String::from).collect()
+}
+
+/// Adds a drive. Its back end has the id `driveN`, and its device `diskN`.
+pub(super) fn add_drive(qemu: &mut Command, number: usize, drive: &Drive) {
+    let back_end = format!("if=none,id=drive{number},format=raw,discard=unmap,file=");
+    qemu.arg("-drive").arg(ending_in(back_end, &drive.file));
+    let driver = match drive.bus {
+        Bus::Nvme => "nvme",
+        Bus::Virtio => "virtio-blk-pci",
+    };
+    let device = format!("{driver},id=disk{number},drive=drive{number},serial=");
+    qemu.arg("-device").arg(ending_in(device, &drive.serial));
+}
+
+/// Ends a list of options with a value that may hold commas.
+pub(super) fn ending_in(options: impl Into<Vec<u8>>, value: impl AsRef<OsStr>) -> OsString {
+    let mut bytes = options.into();
+    for &byte in value.as_ref().as_bytes() {
+        bytes.push(byte);
+        if byte == b',' {
+            bytes.push(byte);
+        }
+    }
+    OsString::from_vec(bytes)
+}

@@ -1,0 +1,115 @@
+//! What every machine plugs into: the switch, the adapter model and a folder of sockets and logs.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::{Context, Result, bail};
+
+use super::accelerator::Accelerator;
+use super::{qemu, switch};
+use crate::cache::Cache;
+use crate::cli::MODEL_COMMAND;
+use crate::plan::Station;
+use crate::process::{Group, Part};
+use crate::tail::Tail;
+
+const MODEL: &str = "the adapter model";
+const MODEL_LOG: &str = "model.log";
+const VIOLATION: &str = "VIOLATION";
+/// The folder that Linux guests see as `/lab`.
+const EXCHANGE: &str = "lab";
+
+pub(super) struct Rack {
+    pub(super) cache: Cache,
+    pub(super) accelerator: Accelerator,
+    pub(super) group: Group,
+}
+
+impl Rack {
+    pub(super) fn new() -> Result<Self> {
+        let (cache, group) = (Cache::open()?, Group::new()?);
+        let accelerator = Accelerator::choose(&cache, &group)?;
+        let rack = Self {
+            cache,
+            accelerator,
+            group,
+        };
+        fs::create_dir(rack.exchange(""))?;
+        switch::start(&rack.switch_socket()).context("cannot start the switch")?;
+        Ok(rack)
+    }
+
+    /// A path in the folder that the runner shares with the Linux guests.
+    pub(super) fn exchange(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.group.path(EXCHANGE).join(name)
+    }
+
+    pub(super) fn switch_socket(&self) -> PathBuf {
+        self.group.path("switch")
+    }
+
+    pub(super) fn function_socket(&self, station: &Station) -> PathBuf {
+        self.group.path(format!("erdma-{}", station.ip))
+    }
+
+    /// QEMU for a machine that is on the link and has an erdma function.
+    pub(super) fn qemu(&self, station: &Station, cores: u8, memory: u64) -> Command {
+        let mut qemu = qemu::bare(&self.cache, self.accelerator);
+        qemu.args(["-smp", &cores.to_string()]);
+        qemu.args(qemu::attachment(self, station, memory));
+        qemu
+    }
+}
+
+/// The running model.
+pub(super) struct Model {
+    process: Part,
+    output: Tail,
+}
+
+impl Model {
+    /// Serves one function for each station, from `program` or else from our own model.
+    pub(super) fn start(rack: &Rack, program: Option<&Path>, stations: &[Station]) -> Result<Self> {
+        let mut command = match program {
+            // A bare name is looked up in PATH, unless it is a file here.
+            Some(program) if program.is_file() => Command::new(std::path::absolute(program)?),
+            Some(program) => Command::new(program),
+            None => Command::new(env::current_exe()?),
+        };
+        command.args(program.is_none().then_some(MODEL_COMMAND));
+        for station in stations {
+            let socket = rack.function_socket(station);
+            command.arg("--function");
+            command.arg(format!("{},{}", socket.display(), station.mac_text()));
+        }
+        let output = Tail::create(&rack.group.path(MODEL_LOG))?;
+        let mut process = rack.group.spawn(MODEL, MODEL_LOG, &mut command)?;
+        for station in stations {
+            process.await_socket(&rack.function_socket(station))?;
+        }
+        Ok(Self { process, output })
+    }
+
+    /// Fails if the model has ended or seen a violation.
+    pub(super) fn check(&mut self) -> Result<()> {
+        if let Some(status) = self.process.status()? {
+            return Err(self.process.failure(status));
+        }
+        relay(&self.output.lines()?)
+    }
+
+    /// Stops the model, and fails if its last lines hold a violation.
+    pub(super) fn stop(&mut self) -> Result<()> {
+        self.process.stop();
+        relay(&self.output.last_lines()?)
+    }
+}
+
+fn relay(lines: &[String]) -> Result<()> {
+    lines.iter().for_each(crate::relay);
+    if lines.iter().any(|line| line.starts_with(VIOLATION)) {
+        bail!("{MODEL} saw a driver break the adapter's rules");
+    }
+    Ok(())
+}

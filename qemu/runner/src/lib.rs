@@ -1,1 +1,0 @@
-//! The Pollux command line.

@@ -1,0 +1,38 @@
+//! `pollux`, the command line. `docs/lab.md` is its manual.
+
+mod cache;
+mod cli;
+mod commands;
+mod interrupt;
+mod lab;
+mod plan;
+mod process;
+mod tail;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// The firmware's ELF file, which `build.rs` builds.
+const FIRMWARE: &[u8] = include_bytes!(env!("POLLUX_FIRMWARE"));
+
+fn main() -> ExitCode {
+    commands::run(cli::Cli::parse().into_command()).unwrap_or_else(|error| {
+        note(format_args!("{error:#}"));
+        error
+            .downcast_ref::<interrupt::Interrupted>()
+            .map_or(ExitCode::FAILURE, interrupt::Interrupted::exit_code)
+    })
+}
+
+/// Tells the user something. Standard output is kept for what the user asked for.
+fn note(message: impl std::fmt::Display) {
+    relay(format_args!("pollux: {message}"));
+}
+
+/// Shows the user a line from another program.
+fn relay(line: impl std::fmt::Display) {
+    // With standard error gone, there is nobody left to tell.
+    let _ = writeln!(std::io::stderr(), "{line}");
+}

@@ -1,0 +1,54 @@
+//! Configuration files: the user's, and the one that stands in for them.
+
+use std::fmt::Write;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow};
+use kernel::config::{Config, MAX_FILE_SIZE};
+
+use super::Drive;
+
+const DEFAULT_NQN: &str = "nqn.2026-12.example.pollux:demo";
+const DEFAULT_RAM: &str = "256MiB";
+
+/// A valid configuration. The firmware gets the bytes just as the user saved them.
+pub(crate) struct ConfigFile {
+    pub(crate) bytes: Vec<u8>,
+    pub(crate) config: Config,
+}
+
+impl ConfigFile {
+    pub(crate) fn read(path: &Path) -> Result<Self> {
+        let mut bytes = Vec::new();
+        // One byte past the limit is enough for the parser to refuse the file.
+        File::open(path)
+            .and_then(|file| file.take(MAX_FILE_SIZE as u64 + 1).read_to_end(&mut bytes))
+            .with_context(|| format!("cannot read the configuration {path:?}"))?;
+        Self::parse(bytes).with_context(|| path.to_string_lossy().escape_debug().to_string())
+    }
+
+    /// One subsystem for any host, with `drives` as its namespaces, or else RAM.
+    pub(crate) fn open_to_all(address: &str, drives: &[Drive]) -> Result<Self> {
+        let mut text = format!("[network]\naddress = {address:?}\n");
+        writeln!(
+            text,
+            "\n[[subsystem]]\nnqn = {DEFAULT_NQN:?}\nallow_any_host = true"
+        )?;
+        // Serial numbers are printable ASCII, which Rust and TOML quote alike.
+        let drives = drives
+            .iter()
+            .map(|drive| format!("drive = {:?}", drive.serial));
+        let ram = (drives.len() == 0).then(|| format!("ram = {DEFAULT_RAM:?}"));
+        for (id, backing) in (1..).zip(drives.chain(ram)) {
+            writeln!(text, "\n[[subsystem.namespace]]\nid = {id}\n{backing}")?;
+        }
+        Self::parse(text.into()).context("cannot export the drives")
+    }
+
+    fn parse(bytes: Vec<u8>) -> Result<Self> {
+        let config = Config::parse(&bytes).map_err(|error| anyhow!("{error}"))?;
+        Ok(Self { bytes, config })
+    }
+}

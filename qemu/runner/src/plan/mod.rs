@@ -1,0 +1,262 @@
+//! From flags to a checked description of the machines, before anything is fetched or started.
+
+mod config_file;
+mod drive;
+mod station;
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use kernel::config::{Address, Backing, Config};
+
+pub(crate) use self::config_file::ConfigFile;
+pub(crate) use self::drive::{Bus, Drive};
+use self::station::MOST_APPLIANCES;
+pub(crate) use self::station::Station;
+use crate::cli::{self, Hardware, Target};
+
+const MIB: u64 = 1 << 20;
+/// Memory for code, heap and queues. A guest costs only what it touches.
+const BASE_MEMORY: u64 = 256 * MIB;
+
+/// The whole lab.
+pub(crate) struct Plan {
+    pub(crate) appliances: Vec<Appliance>,
+    pub(crate) host: Option<Host>,
+    /// The user's own program for the model.
+    pub(crate) model: Option<PathBuf>,
+}
+
+/// A machine under test.
+pub(crate) struct Appliance {
+    /// What messages call it.
+    pub(crate) name: String,
+    pub(crate) software: Software,
+    pub(crate) station: Station,
+    pub(crate) cores: u8,
+    pub(crate) memory: u64,
+    pub(crate) drives: Vec<Drive>,
+    pub(crate) qemu_args: Vec<OsString>,
+}
+
+pub(crate) enum Software {
+    Firmware(ConfigFile),
+    Linux(ConfigFile),
+    TestKernel(TestKernel),
+}
+
+pub(crate) struct TestKernel {
+    pub(crate) elf: PathBuf,
+    pub(crate) command_line: String,
+    pub(crate) await_debugger: bool,
+}
+
+/// The Linux host.
+pub(crate) struct Host {
+    /// Without one, it gives the user a shell.
+    pub(crate) script: Option<Vec<u8>>,
+    pub(crate) share: Option<PathBuf>,
+}
+
+impl Plan {
+    pub(crate) fn of_appliances(flags: &cli::Appliances, host: Option<Host>) -> Result<Self> {
+        let drives = flags.drive.iter().enumerate();
+        let drives = drives.map(|(position, drive)| drive.resolve(position));
+        let drives = drives.collect::<Result<Vec<_>>>()?;
+        let files = config_files(&flags.config, &drives)?;
+
+        let count = files.len();
+        let mut appliances = Vec::new();
+        for (number, file) in files.into_iter().enumerate() {
+            let name = match count {
+                1 => "the appliance".to_owned(),
+                _ => format!("appliance {number}"),
+            };
+            let station = Station::appliance(number).configured(&file.config.network);
+            check_is_free(&name, station, &appliances)?;
+            let software = match flags.target {
+                Target::Pollux => Software::Firmware(file),
+                Target::Linux => {
+                    check_suits_nvmet(&file.config)?;
+                    Software::Linux(file)
+                }
+            };
+            let own_drives = drives.iter().filter(|drive| drive.appliance == number);
+            appliances.push(Appliance {
+                drives: own_drives.cloned().collect(),
+                ..Appliance::new(name, software, station, &flags.hardware)
+            });
+        }
+        let model = flags.hardware.model.clone();
+        Ok(Self {
+            appliances,
+            host,
+            model,
+        })
+    }
+
+    pub(crate) fn of_kernels(flags: &cli::RunKernel) -> Result<Self> {
+        let kernel = |name: &str, elf: &Path, own: Station, peer: Station, await_debugger| {
+            check_is_elf(elf)?;
+            let mut command_line = format!("address={own} peer={}", peer.ip);
+            command_line.extend(flags.append.iter().flat_map(|text| [" ", text]));
+            let elf = elf.to_owned();
+            let software = Software::TestKernel(TestKernel {
+                elf,
+                command_line,
+                await_debugger,
+            });
+            anyhow::Ok(Appliance::new(name.into(), software, own, &flags.hardware))
+        };
+        let (first, second) = (Station::appliance(0), Station::HOST);
+        let mut appliances = vec![kernel("the kernel", &flags.elf, first, second, flags.gdb)?];
+        if let Some(elf) = &flags.peer {
+            appliances.push(kernel("the peer", elf, second, first, false)?);
+        }
+        let host = Host::new(&flags.host)?;
+        ensure!(
+            host.script.is_some() || host.share.is_none(),
+            "--share is for the Linux peer: give it a --script"
+        );
+        let host = host.script.is_some().then_some(host);
+        let model = flags.hardware.model.clone();
+        Ok(Self {
+            appliances,
+            host,
+            model,
+        })
+    }
+
+    /// The host's own address, then one in each other subnet that an appliance is in.
+    pub(crate) fn host_addresses(&self) -> Vec<Station> {
+        let taken: Vec<_> = self.appliances.iter().map(|each| each.station.ip).collect();
+        let mut addresses = vec![Station::HOST];
+        for appliance in &self.appliances {
+            let gateway = appliance.config().and_then(|config| config.network.gateway);
+            let neighbour = appliance.station.neighbour(gateway, &taken);
+            addresses.extend(neighbour.filter(|address| !addresses.contains(address)));
+        }
+        addresses
+    }
+}
+
+impl Appliance {
+    fn new(name: String, software: Software, station: Station, hardware: &Hardware) -> Self {
+        let mut appliance = Self {
+            name,
+            software,
+            station,
+            cores: hardware.cores,
+            memory: BASE_MEMORY,
+            drives: Vec::new(),
+            qemu_args: hardware.qemu_arg.clone(),
+        };
+        let needed = appliance.config().map(memory_needed);
+        appliance.memory = hardware.memory.or(needed).unwrap_or(BASE_MEMORY);
+        appliance
+    }
+
+    pub(crate) fn config(&self) -> Option<&Config> {
+        match &self.software {
+            Software::Firmware(file) | Software::Linux(file) => Some(&file.config),
+            Software::TestKernel(_) => None,
+        }
+    }
+}
+
+impl Host {
+    pub(crate) fn new(flags: &cli::Host) -> Result<Self> {
+        let read =
+            |path| fs::read(path).with_context(|| format!("cannot read the script {path:?}"));
+        if let Some(share) = &flags.share {
+            fs::read_dir(share).with_context(|| format!("cannot share the folder {share:?}"))?;
+        }
+        Ok(Self {
+            script: flags.script.as_ref().map(read).transpose()?,
+            share: flags.share.as_ref().map(std::path::absolute).transpose()?,
+        })
+    }
+}
+
+/// One configuration for each appliance.
+fn config_files(paths: &[PathBuf], drives: &[Drive]) -> Result<Vec<ConfigFile>> {
+    let count = paths.len().max(1);
+    ensure!(
+        count <= MOST_APPLIANCES,
+        "the lab holds at most {MOST_APPLIANCES} appliances"
+    );
+    if let Some(Drive {
+        file, appliance, ..
+    }) = drives.iter().find(|d| d.appliance >= count)
+    {
+        bail!(
+            "the drive {file:?} is for appliance {appliance}, but the last is {}: \
+             give one --config for each appliance",
+            count - 1
+        );
+    }
+    if paths.is_empty() {
+        let address = Station::appliance(0).to_string();
+        return Ok(vec![ConfigFile::open_to_all(&address, drives)?]);
+    }
+    paths.iter().map(|path| ConfigFile::read(path)).collect()
+}
+
+fn memory_needed(config: &Config) -> u64 {
+    let namespaces = config.subsystems.iter().flat_map(|each| &each.namespaces);
+    let ram = namespaces.map(|namespace| match namespace.backing {
+        // The extra share is for the tables that keep track of the pages.
+        Backing::Ram { size, .. } => size.saturating_add(size / 32),
+        Backing::Drive { .. } => 0,
+    });
+    let others = [BASE_MEMORY, config.pool.max, config.pool.in_capsule];
+    ram.chain(others).fold(0, u64::saturating_add) / MIB * MIB
+}
+
+fn check_is_free(name: &str, station: Station, earlier: &[Appliance]) -> Result<()> {
+    let others = earlier
+        .iter()
+        .map(|other| (other.name.as_str(), other.station));
+    for (owner, other) in others.chain([("the Linux host", Station::HOST)]) {
+        ensure!(
+            other.ip != station.ip,
+            "{name} and {owner} both have the address {}: change network.address",
+            station.ip
+        );
+        ensure!(
+            other.mac != station.mac,
+            "{name} and {owner} both have the MAC {}: change network.mac",
+            station.mac_text()
+        );
+    }
+    Ok(())
+}
+
+fn check_suits_nvmet(config: &Config) -> Result<()> {
+    ensure!(
+        config.network.address != Address::Dhcp,
+        "--target linux has no DHCP client: set network.address, as in \"{}\"",
+        Station::appliance(0)
+    );
+    let mut namespaces = config.subsystems.iter().flat_map(|each| &each.namespaces);
+    ensure!(
+        !namespaces.any(|namespace| namespace.read_only),
+        "Linux's nvmet has no read-only namespaces: remove read_only for --target linux"
+    );
+    Ok(())
+}
+
+fn check_is_elf(path: &Path) -> Result<()> {
+    let mut magic = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(4).read_to_end(&mut magic))
+        .with_context(|| format!("cannot read the kernel {path:?}"))?;
+    ensure!(
+        magic == b"\x7fELF",
+        "{path:?} is not an ELF file: give a kernel with a PVH entry"
+    );
+    Ok(())
+}

@@ -1,0 +1,46 @@
+# shellcheck shell=bash
+# The harness puts this before every script of this folder.
+set -eEuo pipefail
+shopt -s inherit_errexit
+trap 'echo "line $LINENO failed: $BASH_COMMAND" >&2' ERR
+
+fail() {
+    echo "$*" >&2
+    exit 1
+}
+
+# expect WHAT ACTUAL WANTED
+expect() {
+    [[ $2 == "$3" ]] || fail "$1 is '$2', not '$3'"
+}
+
+# refused TEXT COMMAND...: the command must fail, and print TEXT.
+refused() {
+    local output
+    if output=$("${@:2}" 2>&1); then fail "this should have failed: ${*:2}"; fi
+    [[ $output == *"$1"* ]] || fail "${*:2} printed '$output', without '$1'"
+}
+
+# eventually COMMAND...: retries for two minutes.
+eventually() {
+    local deadline=$((SECONDS + 120))
+    until "$@"; do
+        ((SECONDS < deadline)) || fail "this never succeeded: $*"
+        sleep 0.2
+    done
+}
+
+# connect [OPTION...]: connects to the first subsystem, and waits for its first namespace.
+connect() {
+    nvme connect -t rdma -a "$TARGET_ADDR" -s "$TARGET_PORT" -n "$TARGET_NQN" "$@" >/dev/null
+    eventually compgen -G '/dev/nvme*n1' >/dev/null
+}
+
+# Fails on any warning or error from nvme or erdma, but for the one about a module built apart.
+expect_clean_kernel_log() {
+    local log
+    log=$(dmesg --level warn+)
+    if grep -iE 'nvme|erdma' <<<"$log" | grep -v 'out-of-tree module' >&2; then
+        fail "the kernel's log has the lines above"
+    fi
+}
