@@ -1,10 +1,24 @@
-//! The Pollux storage appliance.
+//! The Pollux storage appliance, on any machine that implements [`erdma::Machine`].
+//!
+//! [`Control::start`] turns a [`config::Config`] and the [`Hardware`] into one [`Control`] loop and
+//! a [`Worker`] loop for each other core. The caller steps each with the time. The firmware does
+//! that on bare cores, and tests do it in one thread against the adapter model.
 #![no_std]
 
 extern crate alloc;
 
+mod buffers;
+mod channel;
 pub mod config;
+mod control;
 pub mod drive;
+mod message;
+mod rdma;
 mod span;
+mod storage;
+mod worker;
 
-pub use span::{Page, Segment, Span};
+pub use control::{Card, Control, Hardware, StartError, State, polling_cores};
+pub use erdma::Page;
+pub use span::{Segment, Span};
+pub use worker::Worker;

@@ -3,21 +3,7 @@
 
 use core::ptr::NonNull;
 
-use erdma::PAGE_SIZE;
-
-/// One 4 KiB page, as the CPU and as devices find it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Page {
-    /// The CPU's address.
-    pub cpu: NonNull<u8>,
-    /// The devices' address.
-    pub bus: u64,
-}
-
-// SAFETY: a `Page` only describes memory. Every access through it needs `unsafe`.
-unsafe impl Send for Page {}
-// SAFETY: as above.
-unsafe impl Sync for Page {}
+use erdma::{Memory, PAGE_SIZE, Page};
 
 /// Bytes that start somewhere in one page and run on through whole pages.
 ///
@@ -61,6 +47,13 @@ impl<'a> Span<'a> {
             offset: 0,
             len: pages.len() * PAGE_SIZE,
         }
+    }
+
+    /// All of `memory`.
+    #[inline]
+    pub fn of(memory: &'a Memory) -> Self {
+        // SAFETY: `Memory` owns its pages, and lends no references to them.
+        unsafe { Self::new(memory.pages()) }
     }
 
     /// `len` bytes from `start`.
@@ -122,6 +115,23 @@ impl<'a> Span<'a> {
             };
             (offset, left) = (0, left - len);
             segment
+        })
+    }
+
+    /// The bus address and size of each stretch that is contiguous for devices.
+    #[inline]
+    pub fn runs(self) -> impl Iterator<Item = (u64, usize)> + 'a {
+        let (mut pages, mut offset, mut left) = (self.pages, self.offset, self.len);
+        core::iter::from_fn(move || {
+            let first = pages.first().filter(|_| left > 0)?;
+            let follows = |pair: &&[Page]| pair[1].bus == pair[0].bus + PAGE_SIZE as u64;
+            let count = 1 + pages.windows(2).take_while(follows).count();
+            let run = (
+                first.bus + offset as u64,
+                left.min(count * PAGE_SIZE - offset),
+            );
+            (pages, offset, left) = (&pages[count..], 0, left - run.1);
+            Some(run)
         })
     }
 
@@ -236,6 +246,9 @@ mod tests {
                     span.write(low, &flat[low..][..len]);
                 }
             }
+            let part = span.slice(low, len);
+            let by_run = part.runs().flat_map(|(bus, len)| bus..bus + len as u64);
+            assert!(by_run.eq(part.segments().flat_map(|s| s.bus..s.bus + s.len as u64)));
             let equal = span.slice(high, len).starts_with(span.slice(low, len));
             assert_eq!(equal, flat[high..][..len] == flat[low..][..len]);
             let mut seen = vec![0; SIZE];

@@ -1,5 +1,7 @@
 //! What sets a queue up: RDMA private data, then the data of the Connect command.
 
+use core::fmt;
+
 use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
@@ -68,6 +70,19 @@ impl RdmaReject {
     /// The private data of the refusal.
     pub fn to_bytes(self) -> [u8; 4] {
         [0, 0, self as u8, 0]
+    }
+}
+
+impl fmt::Display for RdmaReject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Length | Self::Format => "it is not an NVMe over Fabrics request",
+            Self::QueueId => "its queue id is too high: use fewer I/O queues",
+            Self::SendEntries | Self::ReceiveEntries => {
+                "a queue must have 2 to 128 entries, and an admin queue at most 32"
+            }
+            Self::NoResources => "no room for another connection: disconnect some",
+        })
     }
 }
 

@@ -1,0 +1,88 @@
+//! A two-way link between two cores, on bounded rings.
+
+use alloc::collections::VecDeque;
+
+use rtrb::{Consumer, Producer, PushError, RingBuffer};
+
+/// One end of a link. It sends `S` and receives `R`, each in order.
+pub(crate) struct Channel<S, R> {
+    outgoing: Producer<S>,
+    incoming: Consumer<R>,
+    /// What found the ring full. Neither end may wait for the other, and no message may be lost.
+    backlog: VecDeque<S>,
+}
+
+impl<S, R> Channel<S, R> {
+    const CAPACITY: usize = 64;
+
+    pub fn pair() -> (Self, Channel<R, S>) {
+        let (ours, to_them) = RingBuffer::new(Self::CAPACITY);
+        let (theirs, to_us) = RingBuffer::new(Self::CAPACITY);
+        (
+            Channel {
+                outgoing: ours,
+                incoming: to_us,
+                backlog: VecDeque::new(),
+            },
+            Channel {
+                outgoing: theirs,
+                incoming: to_them,
+                backlog: VecDeque::new(),
+            },
+        )
+    }
+
+    pub fn send(&mut self, message: S) {
+        if !self.backlog.is_empty() {
+            self.backlog.push_back(message);
+        } else if let Err(PushError::Full(message)) = self.outgoing.push(message) {
+            self.backlog.push_back(message);
+        }
+    }
+
+    /// Sends a message that hosts can cause without limit, unless the other end is far behind.
+    pub fn offer(&mut self, message: S) {
+        if self.backlog.len() < 16 * Self::CAPACITY {
+            self.send(message);
+        }
+    }
+
+    #[inline]
+    pub fn receive(&mut self) -> Option<R> {
+        if !self.backlog.is_empty() {
+            self.drain_backlog();
+        }
+        self.incoming.pop().ok()
+    }
+
+    fn drain_backlog(&mut self) {
+        while let Some(message) = self.backlog.pop_front() {
+            if let Err(PushError::Full(message)) = self.outgoing.push(message) {
+                return self.backlog.push_front(message);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keeps_order_past_the_capacity_of_its_ring() {
+        let (mut sender, mut receiver) = Channel::<u32, ()>::pair();
+        let mut random = fastrand::Rng::with_seed(2);
+        let (mut sent, mut received) = (0, 0);
+        while received < 10_000 {
+            for _ in 0..random.u32(..200) {
+                sender.send(sent);
+                sent += 1;
+            }
+            assert_eq!(sender.receive(), None);
+            while let Some(number) = receiver.receive() {
+                assert_eq!(number, received);
+                received += 1;
+            }
+        }
+    }
+}

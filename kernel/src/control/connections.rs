@@ -1,0 +1,332 @@
+//! A connection's life on the control core: request, set-up, hand-over to a worker, teardown.
+
+use alloc::boxed::Box;
+use alloc::collections::BTreeMap;
+use alloc::vec::Vec;
+use core::mem;
+use core::net::Ipv4Addr;
+
+use erdma::cm::{self, ConnectionId};
+use erdma::{Error, Fault, Machine, Pd, Pending, QpHandle};
+use nvmf::wire::{RdmaAccept, RdmaReject};
+use nvmf::{QueueId, QueuePlan};
+use zerocopy::IntoBytes;
+
+use super::{Card, Control};
+use crate::drive::DriveQueue;
+use crate::message::{Order, QueueOrder};
+use crate::rdma::{Link, NewKeys, Setup};
+
+/// The most connections at once, in all and from one address.
+const MAX_CONNECTIONS: u16 = 2048;
+const MAX_CONNECTIONS_PER_HOST: usize = 1280;
+
+enum Stage<M> {
+    AwaitingCq,
+    Creating(Box<Setup<M>>),
+    /// A worker has the link. The adapter may be making more keys for it.
+    Working(QpHandle, Option<NewKeys>),
+    /// The worker has given the link back, and the adapter is destroying it.
+    Destroying(Vec<Pending<()>>),
+    /// Drives may still hold its commands.
+    Draining,
+}
+
+struct Connection<M> {
+    cm: ConnectionId,
+    plan: QueuePlan,
+    worker: usize,
+    /// Its own, so that a host's adapter can reach no key of another connection.
+    pd: Pd,
+    cq: Option<u32>,
+    keys: usize,
+    stage: Stage<M>,
+}
+
+pub(super) struct Connections<M> {
+    by_id: BTreeMap<QueueId, Connection<M>>,
+    by_cm: BTreeMap<ConnectionId, QueueId>,
+    /// Those that wait for the adapter.
+    pending: Vec<QueueId>,
+}
+
+impl<M> Connections<M> {
+    pub fn new() -> Self {
+        Self {
+            by_id: BTreeMap::new(),
+            by_cm: BTreeMap::new(),
+            pending: Vec::new(),
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.by_id.len()
+    }
+
+    /// The lowest unused id, which keeps the workers' tables short.
+    fn free_id(&self, peer: Ipv4Addr) -> Option<QueueId> {
+        let of_host = self
+            .by_id
+            .values()
+            .filter(|connection| connection.plan.peer == peer)
+            .count();
+        let in_a_row = self
+            .by_id
+            .keys()
+            .zip(0..)
+            .take_while(|(id, index)| id.0 == *index)
+            .count();
+        let id = in_a_row as u16;
+        (id < MAX_CONNECTIONS && of_host < MAX_CONNECTIONS_PER_HOST).then_some(QueueId(id))
+    }
+
+    fn watch(&mut self, id: QueueId) {
+        if !self.pending.contains(&id) {
+            self.pending.push(id);
+        }
+    }
+}
+
+impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
+    pub(super) fn on_network_event(&mut self, event: cm::Event) {
+        match event {
+            cm::Event::Request {
+                id,
+                peer,
+                private_data,
+                ..
+            } => {
+                if let Err(reason) = self.admit(id, *peer.ip(), &private_data) {
+                    log::warn!("refused a connection from {}: {reason}", peer.ip());
+                    self.network.manager().reject(id, &reason.to_bytes()).ok();
+                }
+            }
+            cm::Event::Disconnected { id, .. } => {
+                if let Some(&queue) = self.connections.by_cm.get(&id) {
+                    self.target.close_queue(queue);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn admit(&mut self, cm: ConnectionId, peer: Ipv4Addr, data: &[u8]) -> Result<(), RdmaReject> {
+        let id = self
+            .connections
+            .free_id(peer)
+            .ok_or(RdmaReject::NoResources)?;
+        let pd = self
+            .device
+            .create_pd()
+            .map_err(|_| RdmaReject::NoResources)?;
+        let plan = self.target.admit(id, peer, data)?;
+        let admin = self.workers.len() - 1;
+        let least_loaded = (0..admin).min_by_key(|&worker| self.workers[worker].load);
+        let worker = least_loaded.filter(|_| plan.queue_id != 0).unwrap_or(admin);
+        self.workers[worker].load += 1;
+        let (keys, stage) = (NewKeys::FIRST, Stage::AwaitingCq);
+        self.connections.by_id.insert(
+            id,
+            Connection {
+                cm,
+                plan,
+                worker,
+                pd,
+                cq: None,
+                keys,
+                stage,
+            },
+        );
+        self.connections.by_cm.insert(cm, id);
+        self.connections.watch(id);
+        Ok(())
+    }
+
+    /// Moves on each connection that waits for the adapter. Returns whether any does.
+    pub(super) fn advance_connections(&mut self) -> bool {
+        let pending = mem::take(&mut self.connections.pending);
+        for &id in &pending {
+            match self.advance(id) {
+                Ok(true) => self.connections.pending.push(id),
+                Ok(false) => {}
+                Err(error) => self.refuse(id, error),
+            }
+        }
+        !pending.is_empty()
+    }
+
+    /// Returns whether the connection still waits. Only one that no worker has can fail.
+    fn advance(&mut self, id: QueueId) -> erdma::Result<bool> {
+        let Some(connection) = self.connections.by_id.get_mut(&id) else {
+            return Ok(false);
+        };
+        let worker = &mut self.workers[connection.worker];
+        match &mut connection.stage {
+            Stage::AwaitingCq => {
+                let entries = Setup::<M>::cq_entries(&connection.plan);
+                if let Some(cq) = worker.join_cq(&self.device, entries)? {
+                    connection.cq = Some(cq.number());
+                    let setup = Setup::start(&self.device, &connection.pd, &cq, connection.plan)?;
+                    connection.stage = Stage::Creating(Box::new(setup));
+                }
+                Ok(true)
+            }
+            Stage::Creating(setup) => {
+                if setup.has_ended()
+                    && let Stage::Creating(setup) =
+                        mem::replace(&mut connection.stage, Stage::AwaitingCq)
+                {
+                    let parts = setup.finish()?;
+                    connection.stage = Stage::Working(parts.0.handle().clone(), None);
+                    worker.channel.send(Order::Open(id, Box::new(parts)));
+                    return Ok(false);
+                }
+                Ok(true)
+            }
+            Stage::Working(_, new_keys) => {
+                if let Some(made) = new_keys.take_if(|keys| keys.has_ended()) {
+                    let keys: Vec<_> = made.into_keys().flatten().collect();
+                    connection.keys += keys.len();
+                    worker
+                        .channel
+                        .send(Order::Queue(id, QueueOrder::AddKeys(keys)));
+                }
+                Ok(new_keys.is_some())
+            }
+            Stage::Destroying(pending) => {
+                while let Some(outcome) = pending.last_mut().and_then(Pending::poll) {
+                    if let Err(error) = outcome {
+                        // The adapter may still write to the queue's buffers, so they stay held.
+                        self.state = super::State::Failed(error);
+                        return Ok(false);
+                    }
+                    pending.pop();
+                }
+                let waits = !pending.is_empty();
+                if !waits {
+                    connection.stage = Stage::Draining;
+                    worker.channel.send(Order::Release(id));
+                }
+                Ok(waits)
+            }
+            Stage::Draining => Ok(false),
+        }
+    }
+
+    fn refuse(&mut self, id: QueueId, error: Error) {
+        if let Some(connection) = self.connections.by_id.get(&id) {
+            log::warn!(
+                "refused a connection from {}: {error}",
+                connection.plan.peer
+            );
+            self.network
+                .manager()
+                .reject(connection.cm, &RdmaReject::NoResources.to_bytes())
+                .ok();
+        }
+        self.forget(id);
+    }
+
+    /// Accepts only now, so that no command can arrive before the worker knows its queue.
+    pub(super) fn on_opened(&mut self, id: QueueId) {
+        if let Some(Connection {
+            cm,
+            plan,
+            stage: Stage::Working(qp, _),
+            ..
+        }) = self.connections.by_id.get(&id)
+            && self
+                .network
+                .manager()
+                .accept(*cm, qp, RdmaAccept::new(plan.depth).as_bytes())
+                .is_err()
+        {
+            self.target.close_queue(id);
+        }
+    }
+
+    pub(super) fn make_keys(&mut self, id: QueueId) {
+        if let Some(Connection {
+            pd,
+            keys,
+            stage: Stage::Working(_, new_keys),
+            ..
+        }) = self.connections.by_id.get_mut(&id)
+        {
+            let count = (*keys).min(NewKeys::MOST - *keys);
+            *new_keys = Some(NewKeys::start(&self.device, pd, count));
+            self.connections.watch(id);
+        }
+    }
+
+    pub(super) fn order_queue(&mut self, id: QueueId, order: QueueOrder) {
+        if let Some(connection) = self.connections.by_id.get(&id) {
+            self.workers[connection.worker]
+                .channel
+                .send(Order::Queue(id, order));
+        }
+    }
+
+    /// Carries out the target's decision to end a connection.
+    pub(super) fn close(&mut self, id: QueueId) {
+        let Some(connection) = self.connections.by_id.get(&id) else {
+            return;
+        };
+        self.network.manager().disconnect(connection.cm);
+        match connection.stage {
+            Stage::AwaitingCq | Stage::Creating(_) => self.forget(id),
+            Stage::Working(..) => self.workers[connection.worker]
+                .channel
+                .send(Order::Stop(id)),
+            Stage::Destroying(_) | Stage::Draining => {}
+        }
+    }
+
+    pub(super) fn on_stopped(&mut self, id: QueueId, link: Link<M>) {
+        let Some(connection) = self.connections.by_id.get_mut(&id) else {
+            return;
+        };
+        // A host that disconnects leaves work behind that fails in one of these two ways.
+        if let Some(fault) = link.fault()
+            && !matches!(fault, Error::Work(Fault::Flushed | Fault::RetriesExceeded))
+        {
+            log::warn!(
+                "dropped a connection from {}: {fault}",
+                connection.plan.peer
+            );
+        }
+        self.network.manager().disconnect(connection.cm);
+        connection.stage = Stage::Destroying(link.destroy(&self.device));
+        self.connections.watch(id);
+        self.target.close_queue(id);
+    }
+
+    /// Nothing holds anything of the connection any more.
+    pub(super) fn forget(&mut self, id: QueueId) {
+        if let Some(connection) = self.connections.by_id.remove(&id) {
+            self.connections.by_cm.remove(&connection.cm);
+            self.workers[connection.worker].remove_queue(connection.cq);
+            self.target.queue_closed(id);
+        }
+    }
+
+    pub(super) fn on_adapter_event(&mut self, event: erdma::Event) {
+        let is_hit = |connection: &Connection<M>| match (event, &connection.stage) {
+            (erdma::Event::QpError { qp_number, .. }, Stage::Working(qp, _)) => {
+                qp.number() == qp_number
+            }
+            (erdma::Event::CqError { cq_number }, _) => connection.cq == Some(cq_number),
+            _ => false,
+        };
+        for (&id, connection) in self.connections.by_id.iter().filter(|(_, c)| is_hit(c)) {
+            log::warn!(
+                "dropped a connection from {}: {event:?}",
+                connection.plan.peer
+            );
+            self.target.close_queue(id);
+        }
+        if event == erdma::Event::Unresponsive {
+            self.state = super::State::Failed(Error::Unresponsive);
+        }
+    }
+}

@@ -1,0 +1,209 @@
+//! One core's view of the volumes: the RAM disks and drives behind the namespaces.
+
+mod counters;
+mod identity;
+mod job;
+mod layout;
+mod route;
+
+use alloc::collections::VecDeque;
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::time::Duration;
+
+use erdma::Memory;
+use nvmf::Namespace;
+use nvmf::io::Extent;
+
+pub(crate) use counters::{AllCounters, Counters};
+pub(crate) use job::{Buffers, Job, MAX_SCRATCH, Piece};
+pub(crate) use layout::Layout;
+pub(crate) use route::Finished;
+use route::Route;
+
+use crate::Span;
+use crate::drive::{Action, DriveQueue, Geometry, QueueFull, Request};
+use crate::message::Tag;
+
+#[derive(Clone)]
+enum Backing {
+    Ram(Arc<Memory>),
+    Disk { drive: usize, disk: u32 },
+}
+
+/// The storage behind one namespace, and this core's commands on it.
+#[derive(Clone)]
+pub(crate) struct Volume {
+    pub namespace: Namespace,
+    pub geometry: Geometry,
+    backing: Backing,
+    /// Another command has, or is about to have, the volume to itself.
+    pub paused: bool,
+    /// The commands that wait for the pause to end.
+    pub parked: Vec<Tag>,
+    /// The commands that have started and not finished.
+    pub running: u32,
+}
+
+impl Volume {
+    /// The blocks themselves, if they are in memory.
+    #[inline]
+    pub fn in_memory(&self, extent: Extent) -> Option<Span<'_>> {
+        let Backing::Ram(ram) = &self.backing else {
+            return None;
+        };
+        let shift = self.geometry.block_shift;
+        Some(Span::of(ram).slice(
+            (extent.start as usize) << shift,
+            (extent.blocks as usize) << shift,
+        ))
+    }
+
+    #[inline]
+    pub fn is_ram(&self) -> bool {
+        matches!(self.backing, Backing::Ram(_))
+    }
+}
+
+struct DriveAccess<Q> {
+    route: Route<Q>,
+    /// The requests that found the queue full, oldest first.
+    waiting: VecDeque<u32>,
+    /// Whether the oldest may try again before the next poll.
+    may_retry: bool,
+}
+
+pub(crate) struct Store<Q> {
+    /// Each subsystem's namespaces.
+    pub subsystems: Vec<Arc<[Namespace]>>,
+    pub volumes: Vec<Volume>,
+    pub counters: Arc<[Counters]>,
+    drives: Vec<DriveAccess<Q>>,
+    /// Work on RAM disks, which is done a little at a time so that other commands go on.
+    ram_waiting: VecDeque<u32>,
+    ram_turns: usize,
+}
+
+/// Whether a request has already waited its turn.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Turn {
+    New,
+    /// [`Store::next_due`] named it.
+    Due,
+}
+
+/// What became of a submitted request.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Submitted {
+    Finished,
+    /// Its name will come from [`Store::poll`] or [`Store::next_due`].
+    Pending,
+}
+
+impl<Q: DriveQueue> Store<Q> {
+    /// The most requests on RAM disks in one poll, each of up to 1 MiB.
+    const RAM_TURNS: usize = 2;
+
+    /// A store without volumes, for a worker that serves only admin queues.
+    pub fn empty() -> Self {
+        Self::new(Vec::new(), Vec::new(), Vec::new())
+    }
+
+    fn new(subsystems: Vec<Arc<[Namespace]>>, volumes: Vec<Volume>, routes: Vec<Route<Q>>) -> Self {
+        let access = |route| DriveAccess {
+            route,
+            waiting: VecDeque::new(),
+            may_retry: false,
+        };
+        Self {
+            subsystems,
+            counters: volumes.iter().map(|_| Counters::default()).collect(),
+            volumes,
+            drives: routes.into_iter().map(access).collect(),
+            ram_waiting: VecDeque::new(),
+            ram_turns: 0,
+        }
+    }
+
+    /// Starts `piece`, or has it wait.
+    ///
+    /// # Safety
+    ///
+    /// If the result is [`Submitted::Pending`], the pages of `data` stay allocated until `name`
+    /// comes back.
+    #[expect(unsafe_code, reason = "passes the promise on to the drive")]
+    #[inline]
+    pub unsafe fn submit(
+        &mut self,
+        name: u32,
+        volume: u32,
+        (piece, data): (Piece, Span<'_>),
+        turn: Turn,
+    ) -> Submitted {
+        let volume = &self.volumes[volume as usize];
+        let Backing::Disk { drive, disk } = volume.backing else {
+            if turn == Turn::New {
+                self.ram_waiting.push_back(name);
+                return Submitted::Pending;
+            }
+            match (piece.action, volume.in_memory(piece.extent)) {
+                (Action::Read, Some(blocks)) => data.copy_from(blocks),
+                (Action::Write, Some(blocks)) => blocks.copy_from(data),
+                (Action::Discard | Action::WriteZeroes { .. }, Some(blocks)) => blocks.zero(),
+                _ => {}
+            }
+            return Submitted::Finished;
+        };
+        let drive = &mut self.drives[drive];
+        let Piece {
+            action,
+            extent,
+            force_unit_access,
+        } = piece;
+        let request = Request {
+            tag: name.into(),
+            disk,
+            action,
+            extent,
+            force_unit_access,
+        };
+        if turn == Turn::New && !drive.waiting.is_empty() {
+            drive.waiting.push_back(name);
+        // SAFETY: the caller's promise.
+        } else if let Err(QueueFull) = unsafe { drive.route.submit(&request, data) } {
+            match turn {
+                Turn::New => drive.waiting.push_back(name),
+                Turn::Due => {
+                    drive.waiting.push_front(name);
+                    drive.may_retry = false;
+                }
+            }
+        }
+        Submitted::Pending
+    }
+
+    /// Adds this core's finished requests to `finished`. Returns whether it served another core.
+    #[inline]
+    pub fn poll(&mut self, now: Duration, finished: &mut Vec<Finished>) -> bool {
+        self.ram_turns = Self::RAM_TURNS;
+        let mut served = false;
+        for drive in &mut self.drives {
+            served |= drive.route.poll(now, finished);
+            drive.may_retry = true;
+        }
+        served
+    }
+
+    /// A waiting request whose turn has come. The caller submits it again, or drops it.
+    #[inline]
+    pub fn next_due(&mut self) -> Option<u32> {
+        if self.ram_turns > 0
+            && let Some(name) = self.ram_waiting.pop_front()
+        {
+            self.ram_turns -= 1;
+            return Some(name);
+        }
+        let mut open = self.drives.iter_mut().filter(|drive| drive.may_retry);
+        open.find_map(|drive| drive.waiting.pop_front())
+    }
+}

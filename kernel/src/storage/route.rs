@@ -1,0 +1,213 @@
+//! How a core reaches a drive: by a queue of its own, or through a core that has one.
+#![allow(unsafe_code)]
+
+use alloc::vec::Vec;
+use core::time::Duration;
+
+use rtrb::{Consumer, Producer, RingBuffer};
+
+use crate::buffers::MAX_COMMAND_PAGES;
+use crate::drive::{DriveError, DriveQueue, QueueFull, Request};
+use crate::{Page, Span};
+
+/// The most requests that one core has forwarded to one drive.
+const FORWARDED_REQUESTS: usize = 64;
+/// Callers' tags stay below this bit. Above it, an owner notes which guest a request is for.
+const GUEST_SHIFT: u32 = 32;
+
+/// The name of a request, and how it ended.
+pub(crate) type Finished = (u32, Result<(), DriveError>);
+
+/// A request whose page list follows in a ring of its own.
+struct Forwarded {
+    request: Request,
+    pages: usize,
+    offset: usize,
+    len: usize,
+}
+
+pub(crate) enum Route<Q> {
+    Own(Owner<Q>),
+    Forward(Forwarder),
+}
+
+pub(crate) struct Owner<Q> {
+    queue: Q,
+    guests: Vec<Guest>,
+    /// Whether guests get the next room that frees up, ahead of the owner's waiting requests.
+    guests_first: bool,
+}
+
+/// The owner's end of the rings to a core without a queue.
+struct Guest {
+    requests: Consumer<Forwarded>,
+    pages: Consumer<Page>,
+    finished: Producer<Finished>,
+    /// The pages of the oldest request, once they have been taken from the ring.
+    next_pages: Vec<Page>,
+}
+
+pub(crate) struct Forwarder {
+    requests: Producer<Forwarded>,
+    pages: Producer<Page>,
+    finished: Consumer<Finished>,
+    outstanding: usize,
+}
+
+impl<Q: DriveQueue> Route<Q> {
+    /// One route for each of `cores`, from at least one queue. The first queue goes to core
+    /// `first_owner`, so that drives with few queues do not all load the same core.
+    pub fn share(queues: Vec<Q>, cores: usize, first_owner: usize) -> Vec<Self> {
+        let own = |queue| Owner {
+            queue,
+            guests: Vec::new(),
+            guests_first: false,
+        };
+        let mut owners: Vec<_> = queues.into_iter().take(cores).map(own).collect();
+        let count = owners.len();
+        let forwarders: Vec<_> = (count..cores)
+            .map(|core| owners[core % count].invite())
+            .collect();
+        let mut routes: Vec<_> = owners.into_iter().map(Self::Own).collect();
+        routes.extend(forwarders.into_iter().map(Self::Forward));
+        routes.rotate_right(first_owner % cores);
+        routes
+    }
+
+    /// # Safety
+    ///
+    /// As for [`DriveQueue::submit`].
+    #[inline]
+    pub unsafe fn submit(&mut self, request: &Request, data: Span<'_>) -> Result<(), QueueFull> {
+        match self {
+            // SAFETY: the caller's promise.
+            Self::Own(owner) => unsafe { owner.queue.submit(request, data) },
+            Self::Forward(forwarder) => forwarder.submit(request, data),
+        }
+    }
+
+    /// Reports this core's finished requests. Returns whether anything was done for a guest.
+    #[inline]
+    pub fn poll(&mut self, now: Duration, finished: &mut Vec<Finished>) -> bool {
+        match self {
+            Self::Own(owner) => owner.poll(now, finished),
+            Self::Forward(forwarder) => {
+                while let Ok(result) = forwarder.finished.pop() {
+                    forwarder.outstanding -= 1;
+                    finished.push(result);
+                }
+                false
+            }
+        }
+    }
+}
+
+impl<Q: DriveQueue> Owner<Q> {
+    fn invite(&mut self) -> Forwarder {
+        let (send_requests, requests) = RingBuffer::new(FORWARDED_REQUESTS);
+        let (send_pages, pages) = RingBuffer::new(2 * MAX_COMMAND_PAGES);
+        let (finished, receive_finished) = RingBuffer::new(FORWARDED_REQUESTS);
+        let next_pages = Vec::with_capacity(MAX_COMMAND_PAGES);
+        self.guests.push(Guest {
+            requests,
+            pages,
+            finished,
+            next_pages,
+        });
+        Forwarder {
+            requests: send_requests,
+            pages: send_pages,
+            finished: receive_finished,
+            outstanding: 0,
+        }
+    }
+
+    #[inline]
+    fn poll(&mut self, now: Duration, finished: &mut Vec<Finished>) -> bool {
+        let mut served = self.admit_guests();
+        self.queue.poll(now, |tag, result| {
+            match (tag >> GUEST_SHIFT).checked_sub(1) {
+                None => finished.push((tag as u32, result)),
+                Some(guest) => {
+                    served = true;
+                    let pushed = self.guests[guest as usize]
+                        .finished
+                        .push((tag as u32, result));
+                    debug_assert!(pushed.is_ok(), "a guest has room for all that it forwarded");
+                }
+            }
+        });
+        self.guests_first ^= !finished.is_empty();
+        served | (self.guests_first && self.admit_guests())
+    }
+
+    /// Takes one request from each guest in turn, until they have none or the queue is full.
+    #[inline]
+    fn admit_guests(&mut self) -> bool {
+        let mut admitted = false;
+        loop {
+            let mut progress = false;
+            for (guest, number) in self.guests.iter_mut().zip(1..) {
+                progress |= guest.submit_next(&mut self.queue, number);
+            }
+            if !progress {
+                return admitted;
+            }
+            admitted = true;
+        }
+    }
+}
+
+impl Guest {
+    fn submit_next(&mut self, queue: &mut impl DriveQueue, number: u64) -> bool {
+        let Ok(&Forwarded {
+            request,
+            pages,
+            offset,
+            len,
+        }) = self.requests.peek()
+        else {
+            return false;
+        };
+        let missing = pages - self.next_pages.len();
+        self.next_pages
+            .extend((0..missing).map_while(|_| self.pages.pop().ok()));
+        let request = Request {
+            tag: request.tag | number << GUEST_SHIFT,
+            ..request
+        };
+        // SAFETY: the forwarding core promised these pages until it hears that the request has
+        // finished, and it hears that only from the queue's `poll`.
+        let submitted =
+            unsafe { queue.submit(&request, Span::new(&self.next_pages).slice(offset, len)) };
+        if submitted.is_ok() {
+            self.next_pages.clear();
+            self.requests.pop().ok();
+        }
+        submitted.is_ok()
+    }
+}
+
+impl Forwarder {
+    fn submit(&mut self, request: &Request, data: Span<'_>) -> Result<(), QueueFull> {
+        if self.outstanding == FORWARDED_REQUESTS {
+            return Err(QueueFull);
+        }
+        let pages = data.pages().len();
+        let room = self
+            .pages
+            .write_chunk_uninit(pages)
+            .map_err(|_| QueueFull)?;
+        room.fill_from_iter(data.pages().iter().copied());
+        let forwarded = Forwarded {
+            request: *request,
+            pages,
+            offset: data.offset(),
+            len: data.len(),
+        };
+        let pushed = self.requests.push(forwarded);
+        debug_assert!(pushed.is_ok(), "the ring holds every outstanding request");
+        self.outstanding += 1;
+        Ok(())
+    }
+}

@@ -1,0 +1,178 @@
+//! From a capsule's arrival until its command has its buffers and its data.
+
+use erdma::{Machine, PAGE_SIZE};
+use nvmf::io::{self, Operation};
+use nvmf::wire::{self, Data, Direction, Fuse, Status, codes};
+
+use super::Core;
+use super::queue::{Command, Io, Pairing, Queue, Work};
+use crate::drive::DriveQueue;
+use crate::storage::Job;
+
+/// No command that the control core executes takes more from the host. Longer data is left
+/// unread, and the command is refused for its opcode or its length.
+const MAX_CONTROL_INPUT: u32 = 4096;
+
+/// An I/O command that has been checked.
+#[derive(Clone, Copy)]
+pub(super) struct Decoded {
+    pub volume: u32,
+    pub operation: Operation,
+    pub durable: bool,
+}
+
+impl Command {
+    /// A command that does what `decoded` says, or else fails with its error.
+    #[inline]
+    pub(super) fn io(id: u16, data: Data, decoded: Result<Decoded, Status>) -> Self {
+        let work = match decoded {
+            Ok(Decoded {
+                volume,
+                operation,
+                durable,
+            }) => Work::Io(Io {
+                volume,
+                job: Job::new(operation, durable),
+                pairing: Pairing::Alone,
+            }),
+            Err(status) => Work::Reply(status.into()),
+        };
+        Self {
+            id,
+            data,
+            lease: None,
+            work,
+        }
+    }
+
+    /// Where scratch memory starts in the command's lease.
+    #[inline]
+    pub(super) fn scratch_offset(&self) -> usize {
+        match self.data {
+            Data::Keyed(range) => (range.length as usize).next_multiple_of(PAGE_SIZE),
+            _ => 0,
+        }
+    }
+}
+
+impl<M: Machine, Q: DriveQueue> Core<M, Q> {
+    /// Takes the capsule in `slot`, in which `data_bytes` followed the command.
+    #[inline]
+    pub(super) fn take_capsule(&mut self, queue: &mut Queue<M>, slot: u16, data_bytes: u32) {
+        let capsule = queue.inbox.command(slot);
+        let (id, checked) = (
+            capsule.id.get(),
+            capsule.sgl.check(capsule.direction(), data_bytes),
+        );
+        let data = checked.unwrap_or(Data::None);
+        let Some(namespaces) = queue
+            .namespaces
+            .as_deref()
+            .filter(|_| capsule.opcode != codes::FABRICS)
+        else {
+            let work = checked.map_or_else(|status| Work::Reply(status.into()), |_| Work::Control);
+            return self.admit(
+                queue,
+                slot,
+                Command {
+                    id,
+                    data,
+                    lease: None,
+                    work,
+                },
+            );
+        };
+        let decoded = checked
+            .and_then(|data| io::decode(&capsule, data.length(), namespaces, queue.write_cache))
+            .map(
+                |io::Request {
+                     namespace,
+                     operation,
+                     durable,
+                 }| {
+                    Decoded {
+                        volume: namespace.volume,
+                        operation,
+                        durable,
+                    }
+                },
+            );
+        if capsule.fuse() != Fuse::None || queue.first_half.is_some() {
+            return self.take_fused(queue, slot, &capsule, data, decoded);
+        }
+        if let Ok(Decoded {
+            volume,
+            operation: Operation::Read(extent),
+            ..
+        }) = decoded
+            && self.lend_at_once(queue, (slot, id), data, volume, extent)
+        {
+            return;
+        }
+        self.admit(queue, slot, Command::io(id, data, decoded));
+    }
+
+    pub(super) fn admit(&mut self, queue: &mut Queue<M>, slot: u16, command: Command) {
+        queue.commands[usize::from(slot)] = Some(command);
+        self.seek_buffers(queue, slot);
+    }
+
+    /// Moves a stored command on, unless it needs buffers that earlier ones are waiting for.
+    #[inline]
+    pub(super) fn seek_buffers(&mut self, queue: &mut Queue<M>, slot: u16) {
+        let its_turn = self.awaiting_buffers.is_empty() || self.buffer_size(queue, slot) == 0;
+        if !(its_turn && self.attach_and_continue(queue, slot)) {
+            self.awaiting_buffers.push_back(queue.tag(slot));
+        }
+    }
+
+    #[inline]
+    fn buffer_size(&self, queue: &Queue<M>, slot: u16) -> usize {
+        let Some(command) = &queue.commands[usize::from(slot)] else {
+            return 0;
+        };
+        match &command.work {
+            Work::Reply(_) => 0,
+            Work::Control => command.scratch_offset(),
+            Work::Io(Io { volume, job, .. }) => {
+                let volume = &self.store.volumes[*volume as usize];
+                match job.operation {
+                    Operation::Read(_) if volume.is_ram() => 0,
+                    _ => command.scratch_offset() + job.scratch_size(&volume.geometry),
+                }
+            }
+        }
+    }
+
+    /// Returns false, with nothing changed, if the pool is short of pages.
+    #[inline]
+    pub(super) fn attach_and_continue(&mut self, queue: &mut Queue<M>, slot: u16) -> bool {
+        let lease = match self.buffer_size(queue, slot) {
+            0 => None,
+            size => match self.pool.attach(size) {
+                None => return false,
+                lease => lease,
+            },
+        };
+        let Some(command) = &mut queue.commands[usize::from(slot)] else {
+            return true;
+        };
+        command.lease = lease;
+        let takes_data = match &command.work {
+            Work::Reply(_) => false,
+            Work::Control => takes_control_input(&queue.inbox.command(slot), command.data),
+            Work::Io(io) => !matches!(io.job.operation, Operation::Read(_)),
+        };
+        if takes_data && matches!(command.data, Data::Keyed(_)) {
+            queue.awaiting_fetch.push_back(slot);
+            self.touch(queue);
+        } else {
+            self.start(queue, slot);
+        }
+        true
+    }
+}
+
+pub(super) fn takes_control_input(capsule: &wire::Command, data: Data) -> bool {
+    capsule.direction() == Direction::FromHost && data.length() <= MAX_CONTROL_INPUT
+}

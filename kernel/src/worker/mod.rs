@@ -1,0 +1,228 @@
+//! The polling loop: one core's queues, each command run from arrival to response.
+//!
+//! A command passes through [`intake`], [`execute`] and [`transmit`]. Wherever it lacks
+//! something (buffers, a key, ring space, room on a drive, an unpaused volume) it waits in a list
+//! of that name.
+
+mod execute;
+mod flush;
+mod fused;
+mod intake;
+mod orders;
+mod queue;
+mod transmit;
+
+use alloc::boxed::Box;
+use alloc::collections::VecDeque;
+use alloc::vec::Vec;
+use core::time::Duration;
+
+use erdma::{Cq, Machine};
+use nvmf::QueueId;
+
+use crate::buffers::BufferPool;
+use crate::channel::Channel;
+use crate::drive::DriveQueue;
+use crate::message::{Event, Order, Tag};
+use crate::rdma::Completed;
+use crate::storage::{Finished, Store, Turn};
+use flush::Flushes;
+use queue::Queue;
+
+/// The most completions taken from one completion queue before the doorbells are rung.
+const BATCH: usize = 64;
+
+/// One core's share of the I/O.
+pub struct Worker<M: Machine, Q> {
+    cqs: Vec<Cq<M>>,
+    queues: Queues<M>,
+    /// The stopped queues that the adapter has let go of, while drives still hold their commands.
+    released: Vec<QueueId>,
+    finished: Vec<Finished>,
+    core: Core<M, Q>,
+}
+
+/// What a worker's queues share. It is apart from them so that both can be borrowed at once.
+struct Core<M: Machine, Q> {
+    control: Channel<Event<M>, Order<M>>,
+    store: Store<Q>,
+    pool: BufferPool<M>,
+    /// The commands that wait for pool pages. They are served strictly in order, so a large one
+    /// is never starved and the halves of a fused pair stay together.
+    awaiting_buffers: VecDeque<Tag>,
+    /// The queues that may have something to transmit.
+    touched: Vec<QueueId>,
+    /// The queues whose latest command is the first half of a fused pair.
+    half_fused: Vec<QueueId>,
+    flushes: Flushes,
+    now: Duration,
+}
+
+struct Queues<M: Machine> {
+    by_id: Vec<Option<Box<Queue<M>>>>,
+    /// By QP number, the queues that have not stopped.
+    by_qp: Vec<Option<QueueId>>,
+}
+
+impl<M: Machine> Queues<M> {
+    #[inline]
+    fn get(&mut self, id: QueueId) -> Option<&mut Queue<M>> {
+        self.by_id.get_mut(usize::from(id.0))?.as_deref_mut()
+    }
+
+    #[inline]
+    fn of_qp(&mut self, number: u32) -> Option<&mut Queue<M>> {
+        self.get((*self.by_qp.get(number as usize)?)?)
+    }
+}
+
+impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
+    pub(crate) fn new(
+        control: Channel<Event<M>, Order<M>>,
+        store: Store<Q>,
+        pool: BufferPool<M>,
+    ) -> Self {
+        Self {
+            cqs: Vec::new(),
+            queues: Queues {
+                by_id: Vec::new(),
+                by_qp: Vec::new(),
+            },
+            released: Vec::new(),
+            finished: Vec::new(),
+            core: Core {
+                control,
+                store,
+                pool,
+                awaiting_buffers: VecDeque::new(),
+                touched: Vec::new(),
+                half_fused: Vec::new(),
+                flushes: Flushes::default(),
+                now: Duration::ZERO,
+            },
+        }
+    }
+
+    /// Takes one bounded turn. Returns whether there was anything to do.
+    pub fn step(&mut self, now: Duration) -> bool {
+        self.core.now = now;
+        let busy = self.obey() | self.poll_adapter();
+        self.serve_waiting_buffers();
+        let busy = busy | self.poll_volumes();
+        self.expire_first_halves();
+        let busy = busy | self.transmit();
+        if !self.released.is_empty() {
+            self.close_drained();
+        }
+        self.core.pool.shrink(now);
+        busy
+    }
+
+    fn poll_adapter(&mut self) -> bool {
+        let mut busy = false;
+        for cq in &mut self.cqs {
+            for completion in core::iter::from_fn(|| cq.poll()).take(BATCH) {
+                busy = true;
+                // A stopped queue's flushed work needs no attention.
+                let Some(queue) = self.queues.of_qp(completion.qp_number()) else {
+                    continue;
+                };
+                let Some(link) = &mut queue.link else {
+                    continue;
+                };
+                match link.complete(&completion) {
+                    Completed::Capsule { slot, data_bytes } => {
+                        self.core.take_capsule(queue, slot, data_bytes);
+                    }
+                    Completed::Sends { fetched, leases } => {
+                        self.core.reclaim(queue, leases);
+                        if let Some(slot) = fetched {
+                            self.core.start(queue, slot);
+                        }
+                    }
+                    Completed::Nothing => {}
+                }
+                self.core.touch(queue);
+            }
+        }
+        busy
+    }
+
+    fn serve_waiting_buffers(&mut self) {
+        while let Some(&tag) = self.core.awaiting_buffers.front() {
+            if let Some(queue) = self.queues.get(tag.queue)
+                && !self.core.attach_and_continue(queue, tag.slot)
+            {
+                return;
+            }
+            self.core.awaiting_buffers.pop_front();
+        }
+    }
+
+    fn poll_volumes(&mut self) -> bool {
+        let Self {
+            queues,
+            core,
+            finished,
+            ..
+        } = self;
+        let mut busy = core.store.poll(core.now, finished) | !finished.is_empty();
+        for (name, result) in finished.drain(..) {
+            match Name::decode(name) {
+                Name::Flush(number) => core.flush_finished(number, result),
+                Name::Command(tag) => {
+                    if let Some(queue) = queues.get(tag.queue) {
+                        core.request_finished(queue, tag.slot, result);
+                    }
+                }
+            }
+        }
+        while let Some(name) = core.store.next_due() {
+            busy = true;
+            match Name::decode(name) {
+                Name::Flush(number) => core.submit_flush(number, Turn::Due),
+                Name::Command(tag) => {
+                    if let Some(queue) = queues.get(tag.queue) {
+                        core.drive_job(queue, tag.slot, Turn::Due);
+                    }
+                }
+            }
+        }
+        busy
+    }
+}
+
+/// Whose request a volume is working on.
+#[derive(Clone, Copy)]
+enum Name {
+    Command(Tag),
+    /// One that the control core ordered.
+    Flush(u32),
+}
+
+impl Name {
+    const FLUSH: u32 = 1 << 31;
+    const SLOT_BITS: u32 = 8;
+
+    #[inline]
+    fn encode(self) -> u32 {
+        match self {
+            Self::Command(tag) => u32::from(tag.queue.0) << Self::SLOT_BITS | u32::from(tag.slot),
+            Self::Flush(number) => Self::FLUSH | number,
+        }
+    }
+
+    #[inline]
+    fn decode(name: u32) -> Self {
+        if name & Self::FLUSH != 0 {
+            return Self::Flush(name & !Self::FLUSH);
+        }
+        let queue = QueueId((name >> Self::SLOT_BITS) as u16);
+        Self::Command(Tag {
+            queue,
+            slot: u16::from(name as u8),
+        })
+    }
+}
+
+const _: () = assert!(nvmf::MAX_QUEUE_DEPTH <= 1 << Name::SLOT_BITS);

@@ -1,0 +1,128 @@
+//! Carries out the control core's orders, and takes queues down.
+
+use alloc::boxed::Box;
+use alloc::vec::Vec;
+
+use erdma::Machine;
+use nvmf::QueueId;
+
+use super::Worker;
+use super::queue::Queue;
+use crate::drive::DriveQueue;
+use crate::message::{Event, Order, QueueOrder};
+
+/// Sets one entry of a table that grows as needed.
+fn put<T>(table: &mut Vec<Option<T>>, index: usize, value: T) {
+    if table.len() <= index {
+        table.resize_with(index + 1, || None);
+    }
+    table[index] = Some(value);
+}
+
+impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
+    #[inline]
+    pub(super) fn obey(&mut self) -> bool {
+        let mut busy = false;
+        while let Some(order) = self.core.control.receive() {
+            self.carry_out(order);
+            busy = true;
+        }
+        busy
+    }
+
+    fn carry_out(&mut self, order: Order<M>) {
+        match order {
+            Order::AddCq(cq) => self.cqs.push(*cq),
+            Order::DropCq(number) => self.cqs.retain(|cq| cq.number() != number),
+            Order::Open(id, parts) => {
+                let (link, inbox) = *parts;
+                put(&mut self.queues.by_qp, link.handle().number() as usize, id);
+                put(
+                    &mut self.queues.by_id,
+                    id.0.into(),
+                    Box::new(Queue::new(id, link, inbox)),
+                );
+                self.core.control.send(Event::Opened(id));
+            }
+            Order::Queue(id, order) => self.carry_out_on_queue(id, order),
+            Order::Stop(id) => self.stop(id),
+            Order::Release(id) => self.released.push(id),
+            Order::Pause(volume) => {
+                let paused = &mut self.core.store.volumes[volume as usize];
+                paused.paused = true;
+                if paused.running == 0 {
+                    self.core.control.send(Event::Drained(volume));
+                }
+            }
+            Order::Grant(volume, tag) => self.run_pair(volume, tag),
+            Order::Resume(volume) => self.resume(volume),
+            Order::Flush { volume, ticket } => self.core.flush(volume, ticket),
+        }
+    }
+
+    fn carry_out_on_queue(&mut self, id: QueueId, order: QueueOrder) {
+        let Some(queue) = self.queues.get(id) else {
+            return;
+        };
+        let Some(link) = &mut queue.link else { return };
+        match order {
+            QueueOrder::AddKeys(keys) => link.add_keys(keys),
+            QueueOrder::Bind(binding) => {
+                queue.responder.bind(&binding);
+                queue.write_cache = binding.write_cache;
+                let subsystems = &self.core.store.subsystems;
+                queue.namespaces = binding
+                    .subsystem
+                    .and_then(|index| subsystems.get(index).cloned());
+            }
+            QueueOrder::Respond(slot, outcome) => self.core.take_outcome(queue, slot, outcome),
+            // Only an event request is forgotten, and that holds no buffer.
+            QueueOrder::Forget(slot) => {
+                queue.commands[usize::from(slot)] = None;
+                link.expect_capsule(&queue.inbox, slot);
+            }
+        }
+        self.core.touch(queue);
+    }
+
+    fn resume(&mut self, volume: u32) {
+        let volume = &mut self.core.store.volumes[volume as usize];
+        volume.paused = false;
+        for tag in core::mem::take(&mut volume.parked) {
+            if let Some(queue) = self.queues.get(tag.queue) {
+                self.core.execute(queue, tag.slot);
+            }
+        }
+    }
+
+    /// Starts nothing more for the queue, and hands its link to the control core.
+    pub(super) fn stop(&mut self, id: QueueId) {
+        let Some(link) = self.queues.get(id).and_then(|queue| queue.link.take()) else {
+            return;
+        };
+        self.queues.by_qp[link.handle().number() as usize] = None;
+        self.core.awaiting_buffers.retain(|tag| tag.queue != id);
+        for volume in &mut self.core.store.volumes {
+            volume.parked.retain(|tag| tag.queue != id);
+        }
+        self.core.control.send(Event::Stopped(id, Box::new(link)));
+    }
+
+    /// Frees each released queue on whose commands no volume is working any more.
+    pub(super) fn close_drained(&mut self) {
+        self.released.retain(|&id| {
+            let entry = &mut self.queues.by_id[usize::from(id.0)];
+            let Some(queue) = entry.take_if(|queue| queue.running == 0) else {
+                return true;
+            };
+            let held = queue
+                .commands
+                .into_iter()
+                .filter_map(|command| command?.lease);
+            held.chain(queue.sending)
+                .for_each(|lease| self.core.pool.detach(lease));
+            self.core.control.send(Event::Closed(id));
+            false
+        });
+    }
+}

@@ -1,0 +1,159 @@
+//! Posts fetches and replies, and rings each queue's doorbells once for the whole batch.
+#![allow(unsafe_code)]
+
+use erdma::Machine;
+use nvmf::Failure;
+use nvmf::io::Extent;
+use nvmf::wire::{Data, Status};
+
+use super::queue::{Command, Payload, Queue, Reply, Work};
+use super::{Core, Worker};
+use crate::Span;
+use crate::drive::DriveQueue;
+use crate::message::Event;
+use crate::rdma::Shortage;
+
+impl<M: Machine, Q: DriveQueue> Core<M, Q> {
+    #[inline]
+    pub(super) fn touch(&mut self, queue: &mut Queue<M>) {
+        if !queue.touched {
+            queue.touched = true;
+            self.touched.push(queue.id);
+        }
+    }
+
+    /// Gives a stored command its reply.
+    #[inline]
+    pub(super) fn finish(&mut self, queue: &mut Queue<M>, slot: u16, reply: Reply) {
+        if let Some(command) = queue.command(slot) {
+            command.work = Work::Reply(reply);
+            queue.awaiting_reply.push_back(slot);
+            self.touch(queue);
+        }
+    }
+
+    /// Answers a read of a RAM volume straight from its pages, if nothing stands in the way.
+    #[inline]
+    pub(super) fn lend_at_once(
+        &mut self,
+        queue: &mut Queue<M>,
+        (slot, id): (u16, u16),
+        data: Data,
+        volume: u32,
+        extent: Extent,
+    ) -> bool {
+        let source = &self.store.volumes[volume as usize];
+        if let (Some(blocks), Some(link)) = (source.in_memory(extent), &mut queue.link)
+            && !source.paused
+            && queue.awaiting_reply.is_empty()
+            && link.has_room_to_reply(blocks)
+        {
+            self.store.counters[volume as usize].count_read(data.length());
+            let response = queue.responder.respond(id, Status::SUCCESS, 0);
+            // SAFETY: a RAM volume's pages last as long as the appliance.
+            unsafe { link.reply(&queue.inbox, slot, (blocks, data), response) };
+            return true;
+        }
+        false
+    }
+
+    /// Takes back the oldest `leases` that replies were sent from.
+    #[inline]
+    pub(super) fn reclaim(&mut self, queue: &mut Queue<M>, leases: usize) {
+        for lease in (0..leases).map_while(|_| queue.sending.pop_front()) {
+            self.pool.detach(lease);
+        }
+    }
+
+    fn post_fetches(&mut self, queue: &mut Queue<M>) {
+        let Some(link) = &mut queue.link else { return };
+        while let Some(&slot) = queue.awaiting_fetch.front() {
+            if let Some(
+                command @ Command {
+                    data: Data::Keyed(source),
+                    ..
+                },
+            ) = &queue.commands[usize::from(slot)]
+            {
+                let sink = command.buffers(slot, &queue.inbox, &mut self.pool).data;
+                // SAFETY: the command keeps its lease until the fetch has completed or the link
+                // has been destroyed.
+                match unsafe { link.fetch(slot, *source, sink) } {
+                    Ok(()) => {}
+                    Err(Shortage::Wait) => return,
+                    Err(Shortage::AskForKeys) => {
+                        return self.control.send(Event::WantKeys(queue.id));
+                    }
+                }
+            }
+            queue.awaiting_fetch.pop_front();
+        }
+    }
+
+    fn post_replies(&mut self, queue: &mut Queue<M>) {
+        let Some(link) = &mut queue.link else { return };
+        while let Some(&slot) = queue.awaiting_reply.front() {
+            let stored = &mut queue.commands[usize::from(slot)];
+            if let Some(
+                command @ Command {
+                    work: Work::Reply(reply),
+                    ..
+                },
+            ) = &*stored
+            {
+                let Reply {
+                    status,
+                    result,
+                    payload,
+                } = *reply;
+                let bytes = match payload {
+                    Payload::None => Span::EMPTY,
+                    Payload::Lease => command.buffers(slot, &queue.inbox, &mut self.pool).data,
+                    Payload::Lent { volume, extent } => self.store.volumes[volume as usize]
+                        .in_memory(extent)
+                        .unwrap_or(Span::EMPTY),
+                };
+                if !link.has_room_to_reply(bytes) {
+                    return;
+                }
+                if status != Status::SUCCESS {
+                    let capsule = queue.inbox.command(slot);
+                    let failure = Failure::of(&capsule, status, queue.namespaces.is_some());
+                    self.control.offer(Event::Failed(queue.id, failure));
+                }
+                let is_read_from = matches!(payload, Payload::Lease);
+                if is_read_from {
+                    link.count_lease();
+                }
+                let response = queue.responder.respond(command.id, status, result);
+                // SAFETY: the bytes are a RAM volume's, or a lease that stays in `sending` until
+                // the reply has completed or the link has been destroyed.
+                unsafe { link.reply(&queue.inbox, slot, (bytes, command.data), response) };
+                match stored.take().and_then(|command| command.lease) {
+                    Some(lease) if is_read_from => queue.sending.push_back(lease),
+                    Some(lease) => self.pool.detach(lease),
+                    None => {}
+                }
+            }
+            queue.awaiting_reply.pop_front();
+        }
+    }
+}
+
+impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
+    pub(super) fn transmit(&mut self) -> bool {
+        let busy = !self.core.touched.is_empty();
+        while let Some(id) = self.core.touched.pop() {
+            let Some(queue) = self.queues.get(id) else {
+                continue;
+            };
+            queue.touched = false;
+            self.core.post_fetches(queue);
+            self.core.post_replies(queue);
+            if queue.link.as_mut().is_some_and(|link| !link.ring()) {
+                self.stop(id);
+            }
+        }
+        busy
+    }
+}

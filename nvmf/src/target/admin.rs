@@ -1,0 +1,40 @@
+//! Routes admin commands to their handlers.
+
+use super::controller::ControllerKey;
+use super::{Handled, Outcome, Submission, Target, UsageSource};
+use crate::wire::Status;
+use crate::wire::codes::admin;
+
+impl Target {
+    pub(super) fn admin(
+        &mut self,
+        key: ControllerKey,
+        submission: &Submission,
+        usage: &impl UsageSource,
+    ) -> Handled {
+        let (command, now) = (&submission.command, self.now);
+        let controller = self.controller(key);
+        if command.opcode == admin::KEEP_ALIVE {
+            // Also answered during a slow reset or shutdown: after an error a host sends no more.
+            controller.last_keep_alive = now;
+            if controller.registers.was_ever_enabled {
+                return Ok(Some(Outcome::result(0)));
+            }
+        }
+        if !controller.is_running() {
+            return Err(Status::SEQUENCE_ERROR);
+        }
+        match command.opcode {
+            admin::IDENTIFY => self.identify(key, command).map(Outcome::data).map(Some),
+            admin::GET_LOG_PAGE => self
+                .get_log(key, submission, usage)
+                .map(Outcome::data)
+                .map(Some),
+            admin::GET_FEATURES => self.get_feature(key, command).map(Some),
+            admin::SET_FEATURES => self.set_feature(key, submission),
+            admin::ASYNC_EVENT => self.request_event(key, submission),
+            admin::ABORT if key.1.is_some() => Ok(Some(self.abort(key, submission))),
+            _ => Err(Status::INVALID_OPCODE),
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! Which connections are let in, and which of them get room for in-capsule data.
+
+use core::net::Ipv4Addr;
+
+use zerocopy::FromBytes;
+
+use super::controller::ControllerKey;
+use super::{Queue, QueueId, Target};
+use crate::wire::{RdmaReject, RdmaRequest};
+use crate::{IN_CAPSULE_BYTES, MAX_IO_QUEUES, MAX_QUEUE_DEPTH};
+
+pub(super) const MAX_ADMIN_DEPTH: u16 = 32;
+
+/// What the transport must provide for an admitted connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct QueuePlan {
+    /// The queue's id within its controller: zero for an admin queue.
+    pub queue_id: u16,
+    /// How many commands may be outstanding.
+    pub depth: u16,
+    /// How many bytes may follow each command.
+    pub in_capsule_bytes: u32,
+    /// The host's address.
+    pub peer: Ipv4Addr,
+}
+
+impl Target {
+    /// Judges an RDMA connection request. If it is admitted, `id` names it from now on.
+    pub fn admit(
+        &mut self,
+        id: QueueId,
+        peer: Ipv4Addr,
+        private_data: &[u8],
+    ) -> Result<QueuePlan, RdmaReject> {
+        let (request, _) =
+            RdmaRequest::read_from_prefix(private_data).map_err(|_| RdmaReject::Length)?;
+        let queue_id = request.queue_id.get();
+        let depth = request.send_entries_minus_one.get().saturating_add(1);
+        let max_depth = if queue_id == 0 {
+            MAX_ADMIN_DEPTH
+        } else {
+            MAX_QUEUE_DEPTH
+        };
+        if request.format != 0 {
+            return Err(RdmaReject::Format);
+        } else if queue_id > MAX_IO_QUEUES {
+            return Err(RdmaReject::QueueId);
+        } else if !(2..=max_depth).contains(&depth) {
+            return Err(RdmaReject::SendEntries);
+        } else if request.receive_entries == 0 {
+            return Err(RdmaReject::ReceiveEntries);
+        }
+        let in_capsule =
+            queue_id != 0 && self.expects_in_capsule(peer, request.controller_id.get());
+        if in_capsule && self.open_in_capsule_queues() >= self.in_capsule_queue_budget() {
+            return Err(RdmaReject::NoResources);
+        }
+        let in_capsule_bytes = if in_capsule { IN_CAPSULE_BYTES } else { 0 };
+        let plan = QueuePlan {
+            queue_id,
+            depth,
+            in_capsule_bytes,
+            peer,
+        };
+        self.queues.insert(
+            id,
+            Queue {
+                plan,
+                opened: self.now,
+                member: None,
+                closing: false,
+            },
+        );
+        Ok(plan)
+    }
+
+    /// Receive buffers are posted before Connect names the controller, and the id in the private
+    /// data is optional. Without a match, any controller of that host may be the one.
+    fn expects_in_capsule(&self, peer: Ipv4Addr, controller_id: u16) -> bool {
+        let candidates = || {
+            self.controllers
+                .values()
+                .filter(|c| c.host.address == peer && c.is_running())
+        };
+        let named = candidates().any(|c| c.id == controller_id);
+        candidates().any(|c| c.has_in_capsule_data() && (c.id == controller_id || !named))
+    }
+
+    fn in_capsule_queue_budget(&self) -> u16 {
+        let per_queue = u64::from(MAX_QUEUE_DEPTH) * u64::from(IN_CAPSULE_BYTES);
+        u16::try_from(self.catalog.in_capsule_budget / per_queue).unwrap_or(u16::MAX)
+    }
+
+    /// A closing queue does not count: its host may already be connecting its successor.
+    fn open_in_capsule_queues(&self) -> u16 {
+        let open = |queue: &&Queue| queue.plan.in_capsule_bytes > 0 && !queue.closing;
+        self.queues.values().filter(open).count() as u16
+    }
+
+    fn spare_in_capsule_queues(&self) -> u16 {
+        let held: u16 = self
+            .controllers
+            .values()
+            .filter_map(|c| c.in_capsule_queues)
+            .sum();
+        self.in_capsule_queue_budget() - held
+    }
+
+    /// Offers in-capsule data only while the budget has a queue for every polling core.
+    pub(super) fn decide_in_capsule(&mut self, key: ControllerKey) {
+        let wanted = self.polling_cores.min(MAX_IO_QUEUES);
+        let affordable = self.spare_in_capsule_queues() >= wanted;
+        let controller = self.controller(key);
+        // A host that has already sized its queues did so without in-capsule data.
+        let in_time = controller.features.io_queues.is_none() && controller.io_queues.is_empty();
+        let offered = affordable && in_time && controller.subsystem.is_some();
+        controller
+            .in_capsule_queues
+            .get_or_insert(if offered { wanted } else { 0 });
+    }
+
+    /// Grants up to `wanted` I/O queues. A controller with in-capsule data takes at most half of
+    /// what is left of the budget, so that later hosts find some too.
+    pub(super) fn grant_io_queues(&mut self, key: ControllerKey, wanted: u16) -> u16 {
+        let spare = self.spare_in_capsule_queues();
+        let controller = self.controller(key);
+        let mut granted = wanted.min(MAX_IO_QUEUES);
+        if let Some(held @ 1..) = &mut controller.in_capsule_queues {
+            granted = granted.min((*held).max((*held + spare) / 2));
+            *held = granted;
+        }
+        controller.features.io_queues = Some(granted);
+        granted
+    }
+}

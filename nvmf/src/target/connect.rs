@@ -1,0 +1,199 @@
+//! The Connect command: a new controller, or one more queue of an existing one.
+
+use core::mem::offset_of;
+use core::ops::RangeInclusive;
+use core::time::Duration;
+
+use zerocopy::FromBytes;
+
+use super::admission::MAX_ADMIN_DEPTH;
+use super::controller::{Controller, ControllerKey, Host};
+use super::{Handled, Member, Outcome, QueuePlan, Submission, Target};
+use crate::MAX_QUEUE_DEPTH;
+use crate::wire::{ConnectData, DISCOVERY_NQN, Status};
+
+const NO_FLOW_CONTROL: u32 = 1 << 18;
+const DISCOVERY_CONTROLLER_IDS: RangeInclusive<u16> = 1..=0xffef;
+
+/// The field that a refusal points at: its offset, plus a flag if it is in the data.
+#[derive(Clone, Copy)]
+struct Parameter(usize);
+
+impl Parameter {
+    const IN_DATA: usize = 1 << 16;
+    const QUEUE_ID: Self = Self(42);
+    const QUEUE_SIZE: Self = Self(44);
+    const CONTROLLER_ID: Self = Self(Self::IN_DATA | offset_of!(ConnectData, controller_id));
+    const SUBSYSTEM_NQN: Self = Self(Self::IN_DATA | offset_of!(ConnectData, subsystem_nqn));
+    const HOST_NQN: Self = Self(Self::IN_DATA | offset_of!(ConnectData, host_nqn));
+}
+
+impl From<Parameter> for Outcome {
+    fn from(parameter: Parameter) -> Self {
+        Self {
+            result: parameter.0 as u64,
+            ..Status::CONNECT_PARAMETER.into()
+        }
+    }
+}
+
+/// A Connect whose fields are well formed and name something that exists.
+struct Request {
+    plan: QueuePlan,
+    entries: u16,
+    controller_id: u16,
+    subsystem: Option<usize>,
+    host: Host,
+}
+
+impl Target {
+    pub(super) fn connect(&mut self, submission: &Submission) -> Handled {
+        Ok(self.try_connect(submission).unwrap_or_else(Some))
+    }
+
+    fn try_connect(&mut self, submission: &Submission) -> Result<Option<Outcome>, Outcome> {
+        let request = self.parse_connect(submission)?;
+        let entries = request.entries;
+        let controller = if request.plan.queue_id == 0 {
+            self.create_controller(submission, request)?
+        } else if self.is_draining(&request) {
+            self.waiting_connects.push(submission.clone());
+            return Ok(None);
+        } else {
+            self.join_controller(submission, &request)?
+        };
+        let flow_control = submission.command.dword::<11>() & NO_FLOW_CONTROL == 0;
+        if let Some(queue) = self.queues.get_mut(&submission.queue) {
+            queue.member = Some(Member {
+                controller,
+                entries,
+                flow_control,
+            });
+        }
+        self.bind(submission.queue);
+        Ok(Some(Outcome::result(controller.0.into())))
+    }
+
+    fn parse_connect(&self, submission: &Submission) -> Result<Request, Outcome> {
+        let queue = self
+            .queues
+            .get(&submission.queue)
+            .filter(|queue| queue.member.is_none());
+        let plan = queue.ok_or(Status::SEQUENCE_ERROR)?.plan;
+        let data = ConnectData::ref_from_bytes(&submission.data).map_err(|_| Status::SGL_LENGTH)?;
+        let command = &submission.command;
+        let (format, queue_id) = (command.dword::<10>() as u16, command.dword::<10>() >> 16);
+        let last_entry = command.dword::<11>() as u16;
+        let max_depth = if queue_id == 0 {
+            MAX_ADMIN_DEPTH
+        } else {
+            MAX_QUEUE_DEPTH
+        };
+        if format != 0 {
+            return Err(Status::CONNECT_FORMAT.into());
+        } else if queue_id != plan.queue_id.into() {
+            return Err(Parameter::QUEUE_ID.into());
+        } else if !(1..max_depth).contains(&last_entry) || last_entry > plan.depth {
+            return Err(Parameter::QUEUE_SIZE.into());
+        }
+        let name = ConnectData::nqn(&data.subsystem_nqn).ok_or(Parameter::SUBSYSTEM_NQN)?;
+        let host_nqn = ConnectData::nqn(&data.host_nqn).ok_or(Parameter::HOST_NQN)?;
+        let subsystem = self.catalog.subsystems.iter().position(|s| s.nqn == name);
+        if subsystem.is_none() && name != DISCOVERY_NQN {
+            log::warn!("host {host_nqn:?} asked for {name:?}, which is not a subsystem here");
+            return Err(Parameter::SUBSYSTEM_NQN.into());
+        }
+        Ok(Request {
+            plan,
+            entries: last_entry + 1,
+            controller_id: data.controller_id.get(),
+            subsystem,
+            host: Host {
+                nqn: host_nqn.into(),
+                id: data.host_id,
+                address: plan.peer,
+            },
+        })
+    }
+
+    fn create_controller(
+        &mut self,
+        submission: &Submission,
+        request: Request,
+    ) -> Result<ControllerKey, Outcome> {
+        if request.controller_id != ConnectData::ANY_CONTROLLER {
+            return Err(Parameter::CONTROLLER_ID.into());
+        }
+        let subsystem = request
+            .subsystem
+            .map(|index| &self.catalog.subsystems[index]);
+        if let Some(subsystem) = subsystem.filter(|s| !s.admits(&request.host.nqn)) {
+            log::warn!(
+                "host {:?} may not use {}: add it to allowed_hosts to let it in",
+                request.host.nqn,
+                subsystem.nqn
+            );
+            return Err(Status::CONNECT_HOST.into());
+        }
+        let ids = subsystem.map_or(DISCOVERY_CONTROLLER_IDS, |s| s.controller_ids.clone());
+        let id = self
+            .free_controller_id(request.subsystem, ids)
+            .ok_or(Status::CONNECT_BUSY)?;
+        self.last_controller_id = id;
+        let key = (id, request.subsystem);
+        let mut controller = Controller::new(key, request.host, submission.queue, self.now);
+        controller.keep_alive_timeout =
+            Duration::from_millis(submission.command.dword::<12>().into());
+        if let Some(subsystem) = subsystem {
+            log::info!("{controller}: connected to {}", subsystem.nqn);
+        }
+        self.controllers.insert(key, controller);
+        Ok(key)
+    }
+
+    /// Goes round the range, so that a late I/O Connect does not meet a stranger's controller.
+    fn free_controller_id(
+        &self,
+        subsystem: Option<usize>,
+        ids: RangeInclusive<u16>,
+    ) -> Option<u16> {
+        let (first, last) = ids.into_inner();
+        let next = self.last_controller_id.saturating_add(1).max(first);
+        (next..=last)
+            .chain(first..=last)
+            .find(|&id| !self.controllers.contains_key(&(id, subsystem)))
+    }
+
+    /// Whether a drive may still hold a write from an earlier connection of this host. The host
+    /// sends such a write again, and the old one must not land after what follows.
+    fn is_draining(&self, request: &Request) -> bool {
+        self.controllers
+            .values()
+            .filter(|c| c.subsystem == request.subsystem && c.host.nqn == request.host.nqn)
+            .flat_map(|controller| controller.io_queues.values())
+            .any(|id| self.queues[id].closing)
+    }
+
+    fn join_controller(
+        &mut self,
+        submission: &Submission,
+        request: &Request,
+    ) -> Result<ControllerKey, Outcome> {
+        let key = (request.controller_id, request.subsystem);
+        let controller = self
+            .controllers
+            .get_mut(&key)
+            .filter(|controller| controller.host.nqn == request.host.nqn)
+            .ok_or(Parameter::CONTROLLER_ID)?;
+        let queue_id = request.plan.queue_id;
+        if controller.subsystem.is_none() || queue_id > controller.io_queue_limit() {
+            return Err(Parameter::QUEUE_ID.into());
+        } else if !controller.is_running() || controller.io_queues.contains_key(&queue_id) {
+            return Err(Status::SEQUENCE_ERROR.into());
+        } else if controller.has_in_capsule_data() && request.plan.in_capsule_bytes == 0 {
+            return Err(Status::CONNECT_BUSY.into());
+        }
+        controller.io_queues.insert(queue_id, submission.queue);
+        Ok(key)
+    }
+}

@@ -1,0 +1,122 @@
+//! One host's association with one subsystem.
+
+use alloc::collections::BTreeMap;
+use alloc::string::String;
+use alloc::vec::Vec;
+use core::fmt;
+use core::net::Ipv4Addr;
+use core::time::Duration;
+
+use super::events::Events;
+use super::features::Features;
+use super::logs::ErrorLog;
+use super::properties::{Registers, Shutdown};
+use super::{Action, QueueId};
+use crate::wire::Status;
+
+/// A controller id is unique only within its subsystem. `None` is the discovery subsystem.
+pub(super) type ControllerKey = (u16, Option<usize>);
+
+pub(super) struct Host {
+    pub nqn: String,
+    pub id: [u8; 16],
+    pub address: Ipv4Addr,
+}
+
+pub(super) struct Controller {
+    pub id: u16,
+    pub subsystem: Option<usize>,
+    pub host: Host,
+    pub admin_queue: Option<QueueId>,
+    /// The connections by the id that the host gave them, closing ones included.
+    pub io_queues: BTreeMap<u16, QueueId>,
+    /// The queues that the in-capsule budget holds for it; `None` until Identify decides.
+    pub in_capsule_queues: Option<u16>,
+    pub registers: Registers,
+    pub features: Features,
+    pub events: Events,
+    pub errors: ErrorLog,
+    /// The flush tickets that admin commands wait for, with those commands' tags.
+    pub awaiting_flush: Vec<(u64, u16)>,
+    /// Zero turns the timer off.
+    pub keep_alive_timeout: Duration,
+    pub last_keep_alive: Duration,
+    ended: bool,
+}
+
+impl Controller {
+    pub fn new((id, subsystem): ControllerKey, host: Host, admin: QueueId, now: Duration) -> Self {
+        Self {
+            id,
+            subsystem,
+            host,
+            admin_queue: Some(admin),
+            io_queues: BTreeMap::new(),
+            in_capsule_queues: None,
+            registers: Registers::default(),
+            features: Features::default(),
+            events: Events::default(),
+            errors: ErrorLog::default(),
+            awaiting_flush: Vec::new(),
+            keep_alive_timeout: Duration::ZERO,
+            last_keep_alive: now,
+            ended: false,
+        }
+    }
+
+    /// Whether it takes admin commands and new I/O queues.
+    pub fn is_running(&self) -> bool {
+        !self.ended && self.registers.is_running()
+    }
+
+    pub fn has_in_capsule_data(&self) -> bool {
+        self.in_capsule_queues.is_some_and(|queues| queues > 0)
+    }
+
+    pub fn has_expired(&self, now: Duration) -> bool {
+        /// Frees the discovery connections of hosts that asked for no timer and went away.
+        const IDLE_DISCOVERY: Duration = Duration::from_secs(120);
+        let allowed = match (self.keep_alive_timeout, self.subsystem) {
+            (Duration::ZERO, Some(_)) => return false,
+            (Duration::ZERO, None) => IDLE_DISCOVERY,
+            // Some hosts send at the very end of the period.
+            (timeout, _) => timeout + timeout / 4,
+        };
+        !self.ended && now > self.last_keep_alive + allowed
+    }
+
+    /// Drops what a controller reset drops, apart from the I/O queues.
+    pub fn reset(&mut self) -> impl Iterator<Item = u16> + use<> {
+        self.features = Features::default();
+        core::mem::take(&mut self.events).into_requests()
+    }
+
+    /// The admin queue is closing, so nothing more is answered.
+    pub fn end(&mut self) {
+        self.ended = true;
+        self.events = Events::default();
+        self.awaiting_flush.clear();
+    }
+
+    pub fn flushed(&mut self, ticket: u64, status: Status) -> Option<Action> {
+        if self.registers.shutdown == Shutdown::Flushing(ticket) {
+            self.registers.finish_shutdown(status == Status::SUCCESS);
+        }
+        let index = self
+            .awaiting_flush
+            .iter()
+            .position(|&(awaited, _)| awaited == ticket)?;
+        let (_, tag) = self.awaiting_flush.swap_remove(index);
+        Some(Action::Respond(self.admin_queue?, tag, status.into()))
+    }
+}
+
+impl fmt::Display for Controller {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "controller {} of host {:?} at {}",
+            self.id, self.host.nqn, self.host.address
+        )
+    }
+}

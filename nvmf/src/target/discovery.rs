@@ -1,0 +1,109 @@
+//! The discovery log: where a host can connect.
+
+use alloc::string::ToString;
+use alloc::vec::Vec;
+use core::net::{Ipv4Addr, SocketAddrV4};
+
+use super::Target;
+use super::admission::MAX_ADMIN_DEPTH;
+use super::logs::Window;
+use super::record::Record;
+use crate::wire::{ConnectData, DISCOVERY_NQN};
+
+/// The size of the header, and of each entry.
+const RECORD_SIZE: usize = 1024;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Referral = 1,
+    Subsystem = 2,
+    ThisService = 3,
+}
+
+struct Entry<'a> {
+    kind: Kind,
+    nqn: &'a str,
+    port_id: u16,
+    address: SocketAddrV4,
+}
+
+impl Entry<'_> {
+    fn record(&self) -> Vec<u8> {
+        const SAME_LOG_ON_EVERY_PORT: u16 = 1;
+        const PERSISTENT_CONNECTIONS: u16 = 1 << 1;
+        let flags = match self.kind {
+            Kind::ThisService => SAME_LOG_ON_EVERY_PORT | PERSISTENT_CONNECTIONS,
+            Kind::Referral | Kind::Subsystem => 0,
+        };
+        Record::new(RECORD_SIZE)
+            .u8(0, 1) // TRTYPE: RDMA
+            .u8(1, 1) // ADRFAM: IPv4
+            .u8(2, self.kind as u8) // SUBTYPE
+            .u8(3, 1 << 2) // TREQ: flow control may be turned off
+            .u16(4, self.port_id) // PORTID
+            .u16(6, ConnectData::ANY_CONTROLLER) // CNTLID
+            .u16(8, MAX_ADMIN_DEPTH) // ASQSZ
+            .u16(10, flags) // EFLAGS
+            .text(32, 32, &self.address.port().to_string()) // TRSVCID
+            .nqn(256, self.nqn) // SUBNQN
+            .text(512, 256, &self.address.ip().to_string()) // TRADDR
+            .u8(768, 1) // RDMA_QPTYPE: reliable connected
+            .u8(769, 1) // RDMA_PRTYPE: not specified, as erdma is not IETF iWARP
+            .u8(770, 1) // RDMA_CMS: IP-based
+            .finish()
+    }
+}
+
+impl Target {
+    /// Sets the address that discovery gives out, and tells the hosts that asked to know.
+    pub fn set_address(&mut self, address: Ipv4Addr) {
+        if core::mem::replace(&mut self.address, address) != address {
+            self.discovery_generation += 1;
+            self.announce_discovery_change();
+        }
+    }
+
+    fn discovery_entries<'a>(&'a self, host_nqn: &'a str) -> impl Iterator<Item = Entry<'a>> {
+        let catalog = &self.catalog;
+        let on_every_port = move |kind, nqn| {
+            catalog
+                .ports
+                .iter()
+                .zip(1..)
+                .map(move |(&service, port_id)| Entry {
+                    kind,
+                    nqn,
+                    port_id,
+                    address: SocketAddrV4::new(self.address, service),
+                })
+        };
+        let subsystems = catalog
+            .subsystems
+            .iter()
+            .filter(|subsystem| subsystem.admits(host_nqn))
+            .flat_map(move |subsystem| on_every_port(Kind::Subsystem, &subsystem.nqn));
+        let referrals = catalog.referrals.iter().map(|&address| Entry {
+            kind: Kind::Referral,
+            nqn: DISCOVERY_NQN,
+            port_id: 0,
+            address,
+        });
+        on_every_port(Kind::ThisService, DISCOVERY_NQN)
+            .chain(subsystems)
+            .chain(referrals)
+    }
+
+    pub(super) fn discovery_log(&self, host_nqn: &str, window: &mut Window) {
+        let mut count = 0;
+        for entry in self.discovery_entries(host_nqn) {
+            count += 1;
+            window.place(count * RECORD_SIZE as u64, RECORD_SIZE, || entry.record());
+        }
+        window.place(0, RECORD_SIZE, || {
+            Record::new(RECORD_SIZE)
+                .u64(0, self.discovery_generation)
+                .u64(8, count)
+                .finish()
+        });
+    }
+}

@@ -1,0 +1,171 @@
+//! Get Features and Set Features.
+
+use alloc::vec;
+use core::time::Duration;
+
+use super::controller::{Controller, ControllerKey};
+use super::events::{DISCOVERY_NOTICES, NAMESPACE_NOTICES};
+use super::{Handled, Outcome, Submission, Target};
+use crate::MAX_IO_QUEUES;
+use crate::wire::codes::feature;
+use crate::wire::{Command, Status};
+
+const SAVE: u32 = 1 << 31;
+/// Anything but the current value: the default, the saved one, or what can be changed.
+const OTHER_THAN_CURRENT: u32 = 7 << 8;
+const HEALTH_WARNINGS: u32 = 0xff;
+const EXTENDED_HOST_ID: u32 = 1;
+const HOST_BEHAVIOR_SIZE: usize = 512;
+
+/// The settings that a controller reset puts back.
+#[derive(Debug)]
+pub(super) struct Features {
+    pub io_queues: Option<u16>,
+    pub notices: u32,
+    pub write_cache: bool,
+    pub retry_delay: bool,
+}
+
+impl Default for Features {
+    fn default() -> Self {
+        Self {
+            io_queues: None,
+            notices: 0,
+            write_cache: true,
+            retry_delay: false,
+        }
+    }
+}
+
+impl Controller {
+    pub fn io_queue_limit(&self) -> u16 {
+        let covered = self.in_capsule_queues.filter(|&queues| queues > 0);
+        self.features.io_queues.or(covered).unwrap_or(MAX_IO_QUEUES)
+    }
+
+    pub fn supported_notices(&self) -> u32 {
+        if self.subsystem.is_some() {
+            NAMESPACE_NOTICES
+        } else {
+            DISCOVERY_NOTICES
+        }
+    }
+}
+
+/// Submission and completion queues, each counted from zero.
+fn queue_counts(queues: u16) -> Outcome {
+    let last = u64::from(queues - 1);
+    Outcome::result(last << 16 | last)
+}
+
+impl Target {
+    /// The feature that `command` names, if this controller has it.
+    fn feature_id(&self, key: ControllerKey, command: &Command) -> Result<u8, Status> {
+        let id = command.dword::<10>() as u8;
+        let present = match (id, key.1) {
+            (feature::ASYNC_EVENTS | feature::KEEP_ALIVE_TIMER, _) => true,
+            (feature::WRITE_CACHE, Some(index)) => self.catalog.subsystems[index].has_write_cache(),
+            (_, subsystem) => subsystem.is_some(),
+        };
+        if present {
+            Ok(id)
+        } else {
+            Err(Status::INVALID_FIELD)
+        }
+    }
+
+    pub(super) fn get_feature(
+        &mut self,
+        key: ControllerKey,
+        command: &Command,
+    ) -> Result<Outcome, Status> {
+        let id = self.feature_id(key, command)?;
+        if command.dword::<10>() & OTHER_THAN_CURRENT != 0 {
+            return Err(Status::INVALID_FIELD);
+        }
+        let controller = self.controller(key);
+        Ok(match id {
+            feature::WRITE_CACHE => Outcome::result(controller.features.write_cache.into()),
+            feature::QUEUE_COUNT => queue_counts(controller.io_queue_limit()),
+            feature::ASYNC_EVENTS => Outcome::result(controller.features.notices.into()),
+            feature::KEEP_ALIVE_TIMER => {
+                Outcome::result(controller.keep_alive_timeout.as_millis() as u64)
+            }
+            feature::HOST_BEHAVIOR => {
+                let mut data = vec![0; HOST_BEHAVIOR_SIZE];
+                data[0] = controller.features.retry_delay.into();
+                Outcome::data(data)
+            }
+            feature::HOST_ID if command.dword::<11>() & EXTENDED_HOST_ID != 0 => {
+                Outcome::data(controller.host.id.into())
+            }
+            _ => return Err(Status::INVALID_FIELD),
+        })
+    }
+
+    pub(super) fn set_feature(&mut self, key: ControllerKey, submission: &Submission) -> Handled {
+        let command = &submission.command;
+        let id = self.feature_id(key, command)?;
+        if command.dword::<10>() & SAVE != 0 {
+            return Err(Status::NOT_SAVEABLE);
+        }
+        let (value, now) = (command.dword::<11>(), self.now);
+        let controller = self.controller(key);
+        match id {
+            feature::WRITE_CACHE => {
+                return self.set_write_cache(key, submission.tag, value & 1 != 0);
+            }
+            feature::QUEUE_COUNT => return self.set_queue_count(key, value).map(Some),
+            feature::ASYNC_EVENTS => {
+                if value & !(controller.supported_notices() | HEALTH_WARNINGS) != 0 {
+                    return Err(Status::INVALID_FIELD);
+                }
+                controller.features.notices = value;
+            }
+            feature::KEEP_ALIVE_TIMER => {
+                controller.keep_alive_timeout = Duration::from_millis(value.into());
+                controller.last_keep_alive = now;
+            }
+            feature::HOST_BEHAVIOR => {
+                if submission.data.len() != HOST_BEHAVIOR_SIZE {
+                    return Err(Status::SGL_LENGTH);
+                }
+                controller.features.retry_delay = submission.data[0] & 1 != 0;
+                self.rebind_io_queues(key);
+            }
+            // Connect has fixed it.
+            feature::HOST_ID => return Err(Status::SEQUENCE_ERROR),
+            _ => return Err(Status::INVALID_FIELD),
+        }
+        Ok(Some(Outcome::result(0)))
+    }
+
+    fn set_queue_count(&mut self, key: ControllerKey, value: u32) -> Result<Outcome, Status> {
+        let (submission, completion) = (value as u16, (value >> 16) as u16);
+        if submission == u16::MAX || completion == u16::MAX {
+            return Err(Status::INVALID_FIELD);
+        }
+        if !self.controller(key).io_queues.is_empty() {
+            return Err(Status::SEQUENCE_ERROR);
+        }
+        Ok(queue_counts(
+            self.grant_io_queues(key, submission.min(completion) + 1),
+        ))
+    }
+
+    /// Completes after a flush, by when every queue has the setting and the cache is empty.
+    fn set_write_cache(&mut self, key: ControllerKey, tag: u16, enabled: bool) -> Handled {
+        let subsystem = key.1.ok_or(Status::INVALID_FIELD)?;
+        self.controller(key).features.write_cache = enabled;
+        self.rebind_io_queues(key);
+        let ticket = self.request_flush(subsystem);
+        self.controller(key).awaiting_flush.push((ticket, tag));
+        Ok(None)
+    }
+
+    fn rebind_io_queues(&mut self, key: ControllerKey) {
+        for id in self.controller(key).io_queues.clone().into_values() {
+            self.bind(id);
+        }
+    }
+}

@@ -1,0 +1,213 @@
+//! The Identify command. Each field carries its name in the specification.
+
+use alloc::vec::Vec;
+
+use super::Target;
+use super::controller::{Controller, ControllerKey};
+use super::events::MAX_EVENT_REQUESTS;
+use super::logs::ErrorLog;
+use super::properties::VERSION;
+use super::record::Record;
+use crate::io::{MAX_COPY_BLOCKS, MAX_COPY_RANGES, MAX_FUSED_BLOCKS};
+use crate::wire::codes::{ALL_NAMESPACES, identify};
+use crate::wire::{Command, DISCOVERY_NQN, Status};
+use crate::{IN_CAPSULE_BYTES, MAX_QUEUE_DEPTH, MAX_TRANSFER, Namespace, Subsystem};
+
+pub(super) const FIRMWARE_REVISION: &str = env!("CARGO_PKG_VERSION");
+
+const SIZE: usize = 4096;
+/// The highest valid namespace id, unless a namespace has a higher one.
+const NAMESPACE_ID_RANGE: u32 = 1024;
+/// In units of 100 ms. Linux tries five more times, so it rides out a fault of 15 s.
+const RETRY_DELAY: u16 = 30;
+/// In microseconds: how long a host should wait for a shutdown, which flushes the drives.
+const SHUTDOWN_LATENCY: u32 = 60_000_000;
+
+impl Target {
+    pub(super) fn identify(
+        &mut self,
+        key: ControllerKey,
+        command: &Command,
+    ) -> Result<Vec<u8>, Status> {
+        let selector = command.dword::<10>() as u8;
+        if selector == identify::CONTROLLER {
+            self.decide_in_capsule(key);
+        }
+        let controller = &self.controllers[&key];
+        let subsystem = key.1.map(|index| &self.catalog.subsystems[index]);
+        let id = command.namespace.get();
+        let is_nvm = command.dword::<11>() >> 24 == 0;
+        match (selector, subsystem) {
+            (identify::CONTROLLER, None) => Ok(discovery_controller(controller)),
+            (identify::CONTROLLER, Some(subsystem)) => Ok(io_controller(controller, subsystem)),
+            (identify::NAMESPACE, Some(subsystem)) => {
+                Ok(valid_namespace(subsystem, id)?.map_or_else(empty, namespace))
+            }
+            (identify::ACTIVE_NAMESPACES, Some(subsystem)) => active_namespaces(subsystem, id),
+            (identify::NAMESPACE_DESCRIPTORS, Some(subsystem)) => valid_namespace(subsystem, id)?
+                .map(descriptors)
+                .ok_or(Status::INVALID_NAMESPACE),
+            // Zeroes say that the command set adds no limit.
+            (identify::COMMAND_SET_CONTROLLER, Some(_)) if is_nvm => Ok(empty()),
+            (identify::COMMAND_SET_NAMESPACE, Some(subsystem)) if is_nvm => {
+                valid_namespace(subsystem, id).map(|_| empty())
+            }
+            _ => Err(Status::INVALID_FIELD),
+        }
+    }
+}
+
+fn empty() -> Vec<u8> {
+    Record::new(SIZE).finish()
+}
+
+fn highest_valid_id(subsystem: &Subsystem) -> u32 {
+    subsystem
+        .namespaces
+        .last()
+        .map_or(0, |last| last.id)
+        .max(NAMESPACE_ID_RANGE)
+}
+
+/// `None` for an id that is valid but not in use.
+fn valid_namespace(subsystem: &Subsystem, id: u32) -> Result<Option<&Namespace>, Status> {
+    if (1..=highest_valid_id(subsystem)).contains(&id) {
+        Ok(Namespace::find(&subsystem.namespaces, id))
+    } else {
+        Err(Status::INVALID_NAMESPACE)
+    }
+}
+
+fn any_controller(controller: &Controller, nqn: &str, serial: &str, model: &str) -> Record {
+    const SGLS: u32 = 1;
+    const KEYED_SGLS: u32 = 1 << 2;
+    const OFFSET_SGLS: u32 = 1 << 20;
+    let in_capsule = controller.has_in_capsule_data();
+    let capsule = Command::SIZE as u32 + if in_capsule { IN_CAPSULE_BYTES } else { 0 };
+    let mut record = Record::new(SIZE);
+    record
+        .text(4, 20, serial) // SN
+        .text(24, 40, model) // MN
+        .text(64, 8, FIRMWARE_REVISION) // FR
+        .u8(77, (MAX_TRANSFER / 4096).ilog2() as u8) // MDTS
+        .u16(78, controller.id) // CNTLID
+        .u32(80, VERSION) // VER
+        .u32(92, controller.supported_notices()) // OAES
+        .u8(259, MAX_EVENT_REQUESTS - 1) // AERL
+        .u16(320, 1) // KAS: 100 ms
+        .u16(514, MAX_QUEUE_DEPTH) // MAXCMD
+        .u32(
+            536,
+            SGLS | KEYED_SGLS | if in_capsule { OFFSET_SGLS } else { 0 },
+        ) // SGLS
+        .nqn(768, nqn) // SUBNQN
+        .u32(1792, capsule / 16) // IOCCSZ
+        .u32(1796, 1) // IORCSZ
+        .u8(1803, 1); // MSDBD
+    record
+}
+
+fn discovery_controller(controller: &Controller) -> Vec<u8> {
+    any_controller(controller, DISCOVERY_NQN, "discovery", "Pollux")
+        .u8(111, 2) // CNTRLTYPE: discovery
+        .u8(261, 0b100) // LPA: offsets and long lengths
+        .finish()
+}
+
+fn io_controller(controller: &Controller, subsystem: &Subsystem) -> Vec<u8> {
+    const COMPARE: u16 = 1;
+    const DATASET_MANAGEMENT: u16 = 1 << 2;
+    const WRITE_ZEROES: u16 = 1 << 3;
+    const VERIFY: u16 = 1 << 7;
+    const COPY: u16 = 1 << 8;
+    const FLUSH_NEEDS_A_NAMESPACE: u8 = 0b100;
+    any_controller(
+        controller,
+        &subsystem.nqn,
+        &subsystem.serial,
+        &subsystem.model,
+    )
+    .u8(76, 0b11) // CMIC: several ports, several controllers
+    .u32(88, SHUTDOWN_LATENCY) // RTD3E
+    .u32(96, 1) // CTRATT: 128-bit host ids
+    .u8(111, 1) // CNTRLTYPE: I/O
+    .u16(128, RETRY_DELAY) // CRDT1
+    .u8(258, 3) // ACL
+    .u8(260, 0b11) // FRMW: one slot, read-only
+    .u8(261, 0b111) // LPA: SMART by namespace, effects log, offsets and long lengths
+    .u8(262, ErrorLog::ENTRIES as u8 - 1) // ELPE
+    .u8(512, 0x66) // SQES: 64 bytes
+    .u8(513, 0x44) // CQES: 16 bytes
+    .u32(516, highest_valid_id(subsystem)) // NN
+    .u16(
+        520,
+        COMPARE | DATASET_MANAGEMENT | WRITE_ZEROES | VERIFY | COPY,
+    ) // ONCS
+    .u16(522, 1) // FUSES: Compare and Write
+    .u8(
+        525,
+        FLUSH_NEEDS_A_NAMESPACE | u8::from(subsystem.has_write_cache()),
+    ) // VWC
+    .u16(532, MAX_FUSED_BLOCKS - 1) // ACWU
+    .u16(534, 1) // OCFS: descriptor format 0
+    .finish()
+}
+
+fn namespace(namespace: &Namespace) -> Vec<u8> {
+    const READS_ZEROES_AND_WRITE_ZEROES_DEALLOCATES: u8 = 0b1001;
+    let deallocation = if namespace.deallocates_to_zero {
+        READS_ZEROES_AND_WRITE_ZEROES_DEALLOCATES
+    } else {
+        0
+    };
+    Record::new(SIZE)
+        .u64(0, namespace.blocks) // NSZE
+        .u64(8, namespace.blocks) // NCAP
+        .u64(16, namespace.blocks) // NUSE
+        .u8(30, 1) // NMIC: shared
+        .u8(33, deallocation) // DLFEAT
+        .u16(74, MAX_COPY_BLOCKS) // MSSRL
+        .u32(76, MAX_COPY_BLOCKS.into()) // MCL
+        .u8(80, (MAX_COPY_RANGES - 1) as u8) // MSRC
+        .u8(99, namespace.read_only.into()) // NSATTR
+        .bytes(104, &namespace.nguid) // NGUID
+        .u8(130, namespace.block_shift) // LBADS of format 0
+        .finish()
+}
+
+fn active_namespaces(subsystem: &Subsystem, after: u32) -> Result<Vec<u8>, Status> {
+    if after >= ALL_NAMESPACES - 1 {
+        return Err(Status::INVALID_NAMESPACE);
+    }
+    let mut record = Record::new(SIZE);
+    let ids = subsystem
+        .namespaces
+        .iter()
+        .map(|namespace| namespace.id)
+        .filter(|&id| id > after);
+    for (offset, id) in (0..SIZE).step_by(4).zip(ids) {
+        record.u32(offset, id);
+    }
+    Ok(record.finish())
+}
+
+fn descriptors(namespace: &Namespace) -> Vec<u8> {
+    const NGUID: u8 = 2;
+    const UUID: u8 = 3;
+    const COMMAND_SET: u8 = 4;
+    let list: [(u8, &[u8]); 3] = [
+        (UUID, &namespace.uuid),
+        (NGUID, &namespace.nguid),
+        (COMMAND_SET, &[0]),
+    ];
+    let mut record = Record::new(SIZE);
+    let mut offset = 0;
+    for (kind, value) in list {
+        record
+            .u8(offset, kind)
+            .u8(offset + 1, value.len() as u8)
+            .bytes(offset + 4, value);
+        offset += 4 + value.len();
+    }
+    record.finish()
+}

@@ -1,0 +1,246 @@
+//! Get Log Page, and the logs of an I/O controller.
+
+use alloc::collections::VecDeque;
+use alloc::vec;
+use alloc::vec::Vec;
+use core::time::Duration;
+
+use super::controller::ControllerKey;
+use super::identify::FIRMWARE_REVISION;
+use super::record::Record;
+use super::{QueueId, Submission, Target};
+use crate::wire::codes::{ALL_NAMESPACES, admin, log, nvm};
+use crate::wire::{Command, Status};
+use crate::{Namespace, Subsystem};
+
+const RETAIN_EVENT: u32 = 1 << 15;
+
+/// What hosts have done with a namespace since the target started.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    /// Successful commands that read blocks.
+    pub reads: u64,
+    /// Successful commands that wrote data.
+    pub writes: u64,
+    /// Bytes that those commands read.
+    pub bytes_read: u64,
+    /// Bytes that those commands wrote.
+    pub bytes_written: u64,
+    /// Commands that the drive failed.
+    pub media_errors: u64,
+}
+
+/// Where the SMART log gets its counters.
+pub trait UsageSource {
+    /// The counters of a volume, in any number of parts that add up.
+    fn usage(&self, volume: u32) -> impl Iterator<Item = Usage>;
+}
+
+/// A command that ended with an error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Failure {
+    command_id: u16,
+    status: Status,
+    namespace: u32,
+    block: u64,
+}
+
+impl Failure {
+    /// Describes `command`, which failed with `status` on an admin or an I/O queue.
+    pub fn of(command: &Command, status: Status, on_io_queue: bool) -> Self {
+        let is_fabrics = command.fabrics_type().is_some();
+        let names_block = on_io_queue
+            && !is_fabrics
+            && !matches!(command.opcode, nvm::FLUSH | nvm::DATASET_MANAGEMENT);
+        Self {
+            command_id: command.id.get(),
+            status,
+            namespace: if is_fabrics {
+                0
+            } else {
+                command.namespace.get()
+            },
+            block: if names_block {
+                command.qword::<10>()
+            } else {
+                0
+            },
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct ErrorLog {
+    count: u64,
+    /// Newest first, each with its queue id.
+    recent: VecDeque<(u16, Failure)>,
+}
+
+impl ErrorLog {
+    pub const ENTRIES: usize = 16;
+    const ENTRY_SIZE: usize = 64;
+
+    fn page(&self) -> Vec<u8> {
+        let mut record = Record::new(Self::ENTRIES * Self::ENTRY_SIZE);
+        for (age, (queue_id, failure)) in self.recent.iter().enumerate() {
+            let entry = age * Self::ENTRY_SIZE;
+            record
+                .u64(entry, self.count - age as u64)
+                .u16(entry + 8, *queue_id)
+                .u16(entry + 10, failure.command_id)
+                .u16(entry + 12, failure.status.bits() << 1)
+                .u16(entry + 14, u16::MAX) // No one field is to blame.
+                .u64(entry + 16, failure.block)
+                .u32(entry + 24, failure.namespace)
+                .u8(entry + 29, 1); // RDMA
+        }
+        record.finish()
+    }
+}
+
+/// The part of a log that a host asked for. Bytes past the log's end are zero.
+pub(super) struct Window {
+    offset: u64,
+    bytes: Vec<u8>,
+}
+
+impl Window {
+    /// Places the `size` bytes that start at `position` in the log, building them only if needed.
+    pub fn place(&mut self, position: u64, size: usize, build: impl FnOnce() -> Vec<u8>) {
+        let start = position.max(self.offset);
+        let end = (position + size as u64).min(self.offset.saturating_add(self.bytes.len() as u64));
+        if start < end {
+            let part = &build()[(start - position) as usize..(end - position) as usize];
+            self.bytes[(start - self.offset) as usize..][..part.len()].copy_from_slice(part);
+        }
+    }
+}
+
+impl Target {
+    /// Adds a failed command, of any queue, to its controller's error log.
+    pub fn record_failure(&mut self, queue: QueueId, failure: Failure) {
+        let Some(queue) = self.queues.get(&queue) else {
+            return;
+        };
+        let (Some(member), queue_id) = (queue.member, queue.plan.queue_id) else {
+            return;
+        };
+        let errors = &mut self.controller(member.controller).errors;
+        errors.count += 1;
+        errors.recent.truncate(ErrorLog::ENTRIES - 1);
+        errors.recent.push_front((queue_id, failure));
+    }
+
+    pub(super) fn get_log(
+        &mut self,
+        key: ControllerKey,
+        submission: &Submission,
+        usage: &impl UsageSource,
+    ) -> Result<Vec<u8>, Status> {
+        let command = &submission.command;
+        let dwords = (command.qword::<10>() >> 16) as u32;
+        let offset = command.qword::<12>();
+        if (u64::from(dwords) + 1) * 4 != submission.length.into() {
+            return Err(Status::SGL_LENGTH);
+        } else if !offset.is_multiple_of(4) {
+            return Err(Status::INVALID_FIELD);
+        }
+        let mut window = Window {
+            offset,
+            bytes: vec![0; submission.length as usize],
+        };
+        let controller = &self.controllers[&key];
+        let page = match (command.dword::<10>() as u8, key.1) {
+            (log::DISCOVERY, None) => {
+                self.discovery_log(&controller.host.nqn, &mut window);
+                if command.dword::<10>() & RETAIN_EVENT == 0 {
+                    self.controller(key).events.acknowledge_discovery();
+                }
+                return Ok(window.bytes);
+            }
+            (log::ERRORS, Some(_)) => controller.errors.page(),
+            (log::SMART, Some(index)) => {
+                let namespaces = chosen(&self.catalog.subsystems[index], command.namespace.get())?;
+                smart(namespaces, usage, controller.errors.count, self.now)
+            }
+            (log::FIRMWARE_SLOTS, Some(_)) => Record::new(512)
+                .u8(0, 1)
+                .text(8, 8, FIRMWARE_REVISION)
+                .finish(),
+            // The set of namespaces is fixed while a target runs.
+            (log::CHANGED_NAMESPACES, Some(_)) => Vec::new(),
+            (log::EFFECTS, Some(_)) => effects(),
+            _ => return Err(Status::INVALID_FIELD),
+        };
+        window.place(0, page.len(), || page);
+        Ok(window.bytes)
+    }
+}
+
+fn chosen(subsystem: &Subsystem, id: u32) -> Result<&[Namespace], Status> {
+    match id {
+        0 | ALL_NAMESPACES => Ok(&subsystem.namespaces),
+        _ => Namespace::find(&subsystem.namespaces, id)
+            .map(core::slice::from_ref)
+            .ok_or(Status::INVALID_NAMESPACE),
+    }
+}
+
+fn smart(
+    namespaces: &[Namespace],
+    usage: &impl UsageSource,
+    logged_errors: u64,
+    uptime: Duration,
+) -> Vec<u8> {
+    const DATA_UNIT: u64 = 512_000;
+    let total = |counter: fn(Usage) -> u64| -> u64 {
+        namespaces
+            .iter()
+            .flat_map(|namespace| usage.usage(namespace.volume))
+            .map(counter)
+            .sum()
+    };
+    Record::new(512)
+        .u8(3, 100) // Available spare, in percent
+        .u64(32, total(|usage| usage.bytes_read).div_ceil(DATA_UNIT))
+        .u64(48, total(|usage| usage.bytes_written).div_ceil(DATA_UNIT))
+        .u64(64, total(|usage| usage.reads))
+        .u64(80, total(|usage| usage.writes))
+        .u64(128, uptime.as_secs() / 3600)
+        .u64(160, total(|usage| usage.media_errors))
+        .u64(176, logged_errors)
+        .finish()
+}
+
+fn effects() -> Vec<u8> {
+    const SUPPORTED: u32 = 1;
+    const CHANGES_BLOCKS: u32 = 1 << 1;
+    const IO_TABLE: usize = 1024;
+    let admin = [
+        admin::GET_LOG_PAGE,
+        admin::IDENTIFY,
+        admin::ABORT,
+        admin::SET_FEATURES,
+        admin::GET_FEATURES,
+        admin::ASYNC_EVENT,
+        admin::KEEP_ALIVE,
+    ];
+    let reading = [nvm::FLUSH, nvm::READ, nvm::COMPARE, nvm::VERIFY];
+    let writing = [
+        nvm::WRITE,
+        nvm::WRITE_ZEROES,
+        nvm::DATASET_MANAGEMENT,
+        nvm::COPY,
+    ];
+    let mut record = Record::new(4096);
+    for (table, opcodes, effects) in [
+        (0, &admin[..], SUPPORTED),
+        (IO_TABLE, &reading, SUPPORTED),
+        (IO_TABLE, &writing, SUPPORTED | CHANGES_BLOCKS),
+    ] {
+        for &opcode in opcodes {
+            record.u32(table + usize::from(opcode) * 4, effects);
+        }
+    }
+    record.finish()
+}
