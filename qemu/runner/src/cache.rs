@@ -30,7 +30,7 @@ struct Stage {
     folder: PathBuf,
 }
 
-/// A cache that holds all that the lab needs.
+/// A cache that is ready for use.
 pub(crate) struct Cache {
     root: PathBuf,
     tools: Stage,
@@ -41,6 +41,15 @@ pub(crate) struct Cache {
 impl Cache {
     /// Finds the cache, and makes whatever it lacks.
     pub(crate) fn open() -> Result<Self> {
+        Self::with(|cache| vec![&cache.tools, &cache.kernel, &cache.guest])
+    }
+
+    /// Like [`Self::open`], for a caller that boots no Linux and need not wait for it.
+    pub(crate) fn open_tools() -> Result<Self> {
+        Self::with(|cache| vec![&cache.tools])
+    }
+
+    fn with(needs: fn(&Self) -> Vec<&Stage>) -> Result<Self> {
         let root = location()?;
         let stage = |name, title, recipe, inputs: &str| Stage {
             title,
@@ -53,9 +62,10 @@ impl Cache {
             guest: stage("guest", "the Linux guest's tools", GUEST, KERNEL),
             root,
         };
-        if cache.missing().next().is_some() {
+        let stages = needs(&cache);
+        if missing(&stages).next().is_some() {
             let failed = || format!("cannot set up the lab in {}", cache.root.display());
-            cache.provision().with_context(failed)?;
+            cache.provision(&stages).with_context(failed)?;
         }
         Ok(cache)
     }
@@ -90,14 +100,9 @@ impl Cache {
             .join(keyed(name, &[TOOLS, circumstances].concat()))
     }
 
-    fn missing(&self) -> impl Iterator<Item = &Stage> {
-        let stages = [&self.tools, &self.kernel, &self.guest];
-        stages.into_iter().filter(|stage| !stage.folder.exists())
-    }
-
-    fn provision(&self) -> Result<()> {
+    fn provision(&self, stages: &[&Stage]) -> Result<()> {
         let _lock = self.lock()?;
-        if self.missing().next().is_none() {
+        if missing(stages).next().is_none() {
             return Ok(());
         }
         note(format_args!(
@@ -111,7 +116,7 @@ impl Cache {
         fs::create_dir_all(&unfinished)?;
 
         self.follow("Debian's packages", PREPARE, &unfinished)?;
-        for stage in self.missing() {
+        for stage in missing(stages) {
             let work = tempfile::tempdir_in(&unfinished)?.keep();
             self.follow(stage.title, stage.recipe, &work)?;
             // A power cut must not leave a stage that has its name but not its data.
@@ -168,6 +173,13 @@ impl Cache {
             Ok(())
         })
     }
+}
+
+fn missing<'a>(stages: &[&'a Stage]) -> impl Iterator<Item = &'a Stage> {
+    stages
+        .iter()
+        .copied()
+        .filter(|stage| !stage.folder.exists())
 }
 
 fn location() -> Result<PathBuf> {

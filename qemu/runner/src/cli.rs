@@ -45,8 +45,23 @@ pub(crate) enum Command {
         /// The configuration
         file: PathBuf,
     },
+    /// Write a boot image for BIOS and UEFI, with a configuration inside
+    Image {
+        /// The configuration [default: DHCP and one open subsystem]
+        #[arg(long, value_name = "FILE")]
+        config: Option<PathBuf>,
+        /// The image: a CD if the name ends in .iso, else a raw disk
+        #[arg(long, value_name = "FILE")]
+        out: PathBuf,
+    },
     /// Boot a test kernel with an erdma function; its verdict is the exit status
     RunKernel(RunKernel),
+    /// Run the cache's QEMU, for tests that need a machine unlike the lab's
+    #[command(hide = true, disable_help_flag = true)]
+    BareQemu {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
     /// Serve the adapter model; the runner runs itself for this
     #[command(name = MODEL_COMMAND, hide = true, disable_help_flag = true)]
     Model {
@@ -95,12 +110,26 @@ pub(crate) struct Hardware {
     /// The machine's memory, such as 512MiB [default: what the configuration needs]
     #[arg(long, value_name = "SIZE", value_parser = parse_memory)]
     pub(crate) memory: Option<u64>,
+    /// How the machine boots
+    #[arg(long, value_enum, default_value_t)]
+    pub(crate) boot: Boot,
     /// Run this program in place of erdma-model
     #[arg(long, value_name = "PROGRAM")]
     pub(crate) model: Option<PathBuf>,
     /// One more argument for the machine's QEMU
     #[arg(long, value_name = "ARG", allow_hyphen_values = true)]
     pub(crate) qemu_arg: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Boot {
+    /// Directly, with no loader
+    #[default]
+    Pvh,
+    /// From a disk image, through SeaBIOS and GRUB
+    Bios,
+    /// From a disk image, through OVMF and GRUB
+    Uefi,
 }
 
 /// The flags that describe the Linux host.

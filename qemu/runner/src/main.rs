@@ -3,19 +3,18 @@
 mod cache;
 mod cli;
 mod commands;
+mod image;
 mod interrupt;
 mod lab;
 mod plan;
 mod process;
+mod shell;
 mod tail;
 
 use std::io::Write;
 use std::process::ExitCode;
 
 use clap::Parser;
-
-/// The firmware's ELF file, which `build.rs` builds.
-const FIRMWARE: &[u8] = include_bytes!(env!("POLLUX_FIRMWARE"));
 
 fn main() -> ExitCode {
     commands::run(cli::Cli::parse().into_command()).unwrap_or_else(|error| {

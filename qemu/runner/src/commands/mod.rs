@@ -1,16 +1,20 @@
 //! What each command does.
 
 mod host;
+mod image;
 mod run_kernel;
 mod up;
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::os::unix::process::CommandExt;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 
+use crate::cache::Cache;
 use crate::cli::Command;
+use crate::lab;
 use crate::plan::ConfigFile;
 
 pub(crate) fn run(command: Command) -> Result<ExitCode> {
@@ -23,7 +27,12 @@ pub(crate) fn run(command: Command) -> Result<ExitCode> {
             write!(io::stdout(), "{config}").context("cannot print the configuration")?;
             Ok(ExitCode::SUCCESS)
         }
+        Command::Image { config, out } => image::run(config.as_deref(), &out),
         Command::RunKernel(flags) => run_kernel::run(&flags),
+        Command::BareQemu { arguments } => {
+            let mut qemu = lab::qemu_program(&Cache::open_tools()?);
+            Err(qemu.args(arguments).exec()).context("cannot start QEMU")
+        }
         Command::Model { arguments } => Ok(erdma_model::serve(arguments)),
     }
 }

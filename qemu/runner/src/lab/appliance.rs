@@ -1,5 +1,6 @@
 //! A machine under test: its power switch, and what its console says about it.
 
+use std::ffi::OsString;
 use std::fs;
 use std::path::Path;
 use std::process::ExitStatus;
@@ -11,9 +12,11 @@ use kernel::config::{Address, Config};
 use super::console::{Console, Report};
 use super::linux::Guest;
 use super::machine::{Assembly, End, Machine};
-use super::{Rack, nvmet, qemu};
-use crate::plan::{self, ConfigFile, Software, TestKernel};
-use crate::{FIRMWARE, note};
+use super::{Rack, loader, nvmet, qemu};
+use crate::image::Payload;
+use crate::note;
+use crate::plan::{self, Software, TestKernel};
+use crate::shell::quote;
 
 /// Far more than any boot takes, even on a busy workstation.
 pub(super) const BOOT_TIMEOUT: Duration = Duration::from_secs(180);
@@ -41,6 +44,8 @@ pub(super) struct Appliance<'a> {
     /// The name of its files.
     id: String,
     share: Option<&'a Path>,
+    /// The arguments that boot it. A boot disk outlasts a power cut.
+    loader: Vec<OsString>,
     machine: Option<Machine>,
     state: State,
     console: Console,
@@ -55,8 +60,11 @@ impl<'a> Appliance<'a> {
     ) -> Result<Self> {
         let id = format!("appliance{number}");
         let console = Console::create(rack.exchange(format!("{id}.console")))?;
+        let prepare = |payload| loader::prepare(rack, &id, plan.boot, &payload);
+        let loader = payload(&plan.software).map(prepare).transpose()?;
         Ok(Self {
             plan,
+            loader: loader.unwrap_or_default(),
             id,
             share,
             machine: None,
@@ -86,10 +94,11 @@ impl<'a> Appliance<'a> {
         for (number, drive) in plan.drives.iter().enumerate() {
             qemu::add_drive(&mut machine.qemu, number, drive);
         }
+        machine.qemu.args(&self.loader);
         match &plan.software {
-            Software::Firmware(file) => self.install_firmware(rack, &mut machine, file)?,
+            Software::Firmware(_) => {}
             Software::Linux(file) => self.install_linux(rack, &mut machine, &file.config)?,
-            Software::TestKernel(kernel) => install_test_kernel(rack, &mut machine, kernel),
+            Software::TestKernel(kernel) => equip_test_kernel(rack, &mut machine, kernel),
         }
         machine.qemu.args(&plan.qemu_args);
         self.machine = Some(machine.power_on(rack, &self.id, &plan.name)?);
@@ -167,23 +176,6 @@ impl<'a> Appliance<'a> {
         Err(self.console.failure(&self.plan.name, what))
     }
 
-    fn install_firmware(
-        &self,
-        rack: &Rack,
-        machine: &mut Assembly,
-        file: &ConfigFile,
-    ) -> Result<()> {
-        for (option, suffix, bytes) in [
-            ("-kernel", "elf", FIRMWARE),
-            ("-initrd", "toml", &file.bytes),
-        ] {
-            let path = rack.group.path(format!("{}.{suffix}", self.id));
-            fs::write(&path, bytes)?;
-            machine.qemu.arg(option).arg(path);
-        }
-        Ok(())
-    }
-
     fn install_linux(&self, rack: &Rack, machine: &mut Assembly, config: &Config) -> Result<()> {
         let guest = Guest {
             id: &self.id,
@@ -201,11 +193,21 @@ impl<'a> Appliance<'a> {
     }
 }
 
-fn install_test_kernel(rack: &Rack, machine: &mut Assembly, kernel: &TestKernel) {
-    machine.qemu.arg("-kernel").arg(&kernel.elf);
-    machine
-        .qemu
-        .args(["-append", &kernel.command_line, "-device", EXIT_DEVICE]);
+/// What a loader must boot. Linux has its own way.
+fn payload(software: &Software) -> Option<Payload<'_>> {
+    match software {
+        Software::Firmware(file) => Some(Payload::firmware(&file.bytes)),
+        Software::Linux(_) => None,
+        Software::TestKernel(kernel) => Some(Payload {
+            kernel: &kernel.elf,
+            command_line: &kernel.command_line,
+            config: None,
+        }),
+    }
+}
+
+fn equip_test_kernel(rack: &Rack, machine: &mut Assembly, kernel: &TestKernel) {
+    machine.qemu.args(["-device", EXIT_DEVICE]);
     if kernel.await_debugger {
         let socket = rack.group.path("gdb");
         let socket = socket.display();
@@ -213,7 +215,7 @@ fn install_test_kernel(rack: &Rack, machine: &mut Assembly, kernel: &TestKernel)
             .qemu
             .args(["-gdb", &format!("unix:{socket},server=on,wait=off")]);
         machine.paused = true;
-        let elf = super::linux::quote(&kernel.elf.to_string_lossy());
+        let elf = quote(&kernel.path.to_string_lossy());
         note(format_args!(
             "waiting for a debugger: gdb {elf} -ex 'target remote {socket}'"
         ));

@@ -11,6 +11,7 @@ use anyhow::Result;
 use super::Rack;
 use super::machine::Assembly;
 use crate::plan::Station;
+use crate::shell::quote;
 
 const COMMON_FILES: [(&str, &str); 3] = [
     ("init", include_str!("../../guest/init.sh")),
@@ -119,9 +120,4 @@ impl Guest<'_> {
             .args(["-chardev", &back_end, "-device", &device]);
         Ok(())
     }
-}
-
-/// Makes any text one word for a shell.
-pub(super) fn quote(text: &str) -> String {
-    format!("'{}'", text.replace('\'', r"'\''"))
 }

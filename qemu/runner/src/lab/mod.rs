@@ -5,6 +5,7 @@ mod appliance;
 mod console;
 mod host;
 mod linux;
+mod loader;
 mod machine;
 mod nvmet;
 mod qemu;
@@ -19,9 +20,11 @@ use anyhow::{Context, Result, bail};
 use self::appliance::Appliance;
 pub(crate) use self::appliance::State;
 use self::host::Host;
+pub(crate) use self::qemu::program as qemu_program;
 use self::rack::{Model, Rack};
 use crate::interrupt;
 use crate::plan::{Plan, Station};
+use crate::shell::quote;
 
 /// Where the `appliance` command leaves a file named `VERB.NUMBER.PID`.
 const REQUESTS: &str = "requests";
@@ -122,7 +125,7 @@ impl<'a> Lab<'a> {
         let arguments = qemu::attachment(&self.rack, &Station::HOST, memory);
         let options = arguments.chunks(2);
         options
-            .map(|pair| format!("{} {}", pair[0], linux::quote(&pair[1])))
+            .map(|pair| format!("{} {}", pair[0], quote(&pair[1])))
             .collect()
     }
 

@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use kernel::config::{Backing, Config, Namespace, Subsystem};
 
-use super::linux::quote;
+use crate::shell::quote;
 
 pub(super) fn script(config: &Config) -> String {
     let mut script = Script::default();

@@ -13,14 +13,20 @@ use crate::plan::{Bus, Drive, Station};
 const CARD_SLOT: u8 = 0x1a;
 const ERDMA_SLOT: u8 = 0x1b;
 
-/// A machine with nothing in it. A reset ends QEMU, so that a crash cannot go unseen.
-pub(super) fn bare(cache: &Cache, accelerator: Accelerator) -> Command {
+/// QEMU, told only where its firmware is.
+pub(crate) fn program(cache: &Cache) -> Command {
     let mut qemu = cache.tool("usr/bin/qemu-system-x86_64");
     for firmware in ["usr/share/qemu", "usr/share/seabios"] {
         qemu.arg("-L").arg(cache.tool_file(firmware));
     }
+    qemu
+}
+
+/// A machine with nothing in it. A reset ends QEMU, so that a crash cannot go unseen.
+pub(super) fn bare(cache: &Cache, accelerator: Accelerator) -> Command {
+    let mut qemu = program(cache);
     qemu.args(["-nodefaults", "-no-user-config", "-display", "none"]);
-    qemu.args(["-machine", "q35,sata=off", "-action", "reboot=shutdown"]);
+    qemu.args(["-machine", "q35", "-action", "reboot=shutdown"]);
     qemu.args(accelerator.arguments());
     qemu
 }

@@ -5,8 +5,7 @@ mod drive;
 mod station;
 
 use std::ffi::OsString;
-use std::fs::{self, File};
-use std::io::Read;
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -16,7 +15,7 @@ pub(crate) use self::config_file::ConfigFile;
 pub(crate) use self::drive::{Bus, Drive};
 use self::station::MOST_APPLIANCES;
 pub(crate) use self::station::Station;
-use crate::cli::{self, Hardware, Target};
+use crate::cli::{self, Boot, Hardware, Target};
 
 const MIB: u64 = 1 << 20;
 /// Memory for code, heap and queues. A guest costs only what it touches.
@@ -36,6 +35,7 @@ pub(crate) struct Appliance {
     pub(crate) name: String,
     pub(crate) software: Software,
     pub(crate) station: Station,
+    pub(crate) boot: Boot,
     pub(crate) cores: u8,
     pub(crate) memory: u64,
     pub(crate) drives: Vec<Drive>,
@@ -49,7 +49,8 @@ pub(crate) enum Software {
 }
 
 pub(crate) struct TestKernel {
-    pub(crate) elf: PathBuf,
+    pub(crate) path: PathBuf,
+    pub(crate) elf: Vec<u8>,
     pub(crate) command_line: String,
     pub(crate) await_debugger: bool,
 }
@@ -80,7 +81,7 @@ impl Plan {
             let software = match flags.target {
                 Target::Pollux => Software::Firmware(file),
                 Target::Linux => {
-                    check_suits_nvmet(&file.config)?;
+                    check_suits_nvmet(&file.config, flags.hardware.boot)?;
                     Software::Linux(file)
                 }
             };
@@ -99,13 +100,12 @@ impl Plan {
     }
 
     pub(crate) fn of_kernels(flags: &cli::RunKernel) -> Result<Self> {
-        let kernel = |name: &str, elf: &Path, own: Station, peer: Station, await_debugger| {
-            check_is_elf(elf)?;
+        let kernel = |name: &str, path: &Path, own: Station, peer: Station, await_debugger| {
             let mut command_line = format!("address={own} peer={}", peer.ip);
             command_line.extend(flags.append.iter().flat_map(|text| [" ", text]));
-            let elf = elf.to_owned();
             let software = Software::TestKernel(TestKernel {
-                elf,
+                path: path.to_owned(),
+                elf: read_elf(path)?,
                 command_line,
                 await_debugger,
             });
@@ -149,6 +149,7 @@ impl Appliance {
             name,
             software,
             station,
+            boot: hardware.boot,
             cores: hardware.cores,
             memory: BASE_MEMORY,
             drives: Vec::new(),
@@ -235,7 +236,11 @@ fn check_is_free(name: &str, station: Station, earlier: &[Appliance]) -> Result<
     Ok(())
 }
 
-fn check_suits_nvmet(config: &Config) -> Result<()> {
+fn check_suits_nvmet(config: &Config, boot: Boot) -> Result<()> {
+    ensure!(
+        boot == Boot::Pvh,
+        "--target linux boots only directly: leave out --boot"
+    );
     ensure!(
         config.network.address != Address::Dhcp,
         "--target linux has no DHCP client: set network.address, as in \"{}\"",
@@ -249,14 +254,11 @@ fn check_suits_nvmet(config: &Config) -> Result<()> {
     Ok(())
 }
 
-fn check_is_elf(path: &Path) -> Result<()> {
-    let mut magic = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(4).read_to_end(&mut magic))
-        .with_context(|| format!("cannot read the kernel {path:?}"))?;
+fn read_elf(path: &Path) -> Result<Vec<u8>> {
+    let elf = fs::read(path).with_context(|| format!("cannot read the kernel {path:?}"))?;
     ensure!(
-        magic == b"\x7fELF",
+        elf.starts_with(b"\x7fELF"),
         "{path:?} is not an ELF file: give a kernel with a PVH entry"
     );
-    Ok(())
+    Ok(elf)
 }

@@ -1,0 +1,71 @@
+//! `pollux image`.
+
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use tempfile::NamedTempFile;
+
+use crate::cache::Cache;
+use crate::image::{self, Medium, Payload};
+use crate::plan::ConfigFile;
+use crate::process::Group;
+use crate::{interrupt, note};
+
+pub(super) fn run(config: Option<&Path>, out: &Path) -> Result<ExitCode> {
+    let file = config.map_or_else(|| ConfigFile::open_to_all("dhcp", &[]), ConfigFile::read)?;
+    check_replaceable(out, config)?;
+    interrupt::catch()?;
+    let cannot_write = || format!("cannot write {out:?}");
+    let mut unfinished = file_beside(out).with_context(cannot_write)?;
+
+    let is_cd = out
+        .extension()
+        .is_some_and(|suffix| suffix.eq_ignore_ascii_case("iso"));
+    let (medium, kind) = if is_cd {
+        (Medium::Cd, "CD")
+    } else {
+        (Medium::Disk, "raw disk")
+    };
+    let payload = Payload::firmware(&file.bytes);
+    let (cache, group) = (Cache::open_tools()?, Group::new()?);
+    let image = image::build(&cache, &group, "image", medium, &payload)?;
+
+    // An earlier image gives way only to a whole one.
+    io::copy(&mut File::open(image)?, unfinished.as_file_mut())
+        .and_then(|_| unfinished.as_file().sync_all())
+        .and_then(|()| Ok(unfinished.persist(out)?))
+        .with_context(cannot_write)?;
+    note(format_args!(
+        "wrote {out:?}, a {kind} image for BIOS and UEFI"
+    ));
+    if config.is_none() {
+        note("without --config, it takes its address from DHCP and offers RAM to any host");
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn check_replaceable(out: &Path, config: Option<&Path>) -> Result<()> {
+    let Ok(existing) = fs::canonicalize(out) else {
+        return Ok(());
+    };
+    ensure!(
+        existing.is_file(),
+        "{out:?} is not a regular file: write the image to a file, and copy that to a disk with dd"
+    );
+    ensure!(
+        config.map(fs::canonicalize).transpose()? != Some(existing),
+        "{out:?} is the configuration itself: give --out another name"
+    );
+    Ok(())
+}
+
+fn file_beside(out: &Path) -> io::Result<NamedTempFile> {
+    let out = std::path::absolute(out)?;
+    tempfile::Builder::new()
+        .permissions(Permissions::from_mode(0o666))
+        .tempfile_in(out.parent().unwrap_or(&out))
+}

@@ -1,0 +1,113 @@
+//! A raw disk image with a GUID partition table.
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+
+use super::{BIOS_MODULES, MIB, Payload, SECTOR, Workshop};
+
+struct Partition {
+    name: &'static str,
+    type_guid: &'static str,
+    start: u64,
+    size: u64,
+}
+
+const BIOS: Partition = Partition {
+    name: "pollux-bios",
+    type_guid: "21686148-6449-6E6F-744E-656564454649",
+    start: MIB,
+    size: MIB,
+};
+const SYSTEM: Partition = Partition {
+    name: "pollux-system",
+    type_guid: "C12A7328-F81F-11D2-BA4B-00A0C93EC93B",
+    start: BIOS.start + BIOS.size,
+    size: 53 * MIB,
+};
+/// Apart from all that boots the machine, so that rewriting it can harm none of that.
+const CONFIG: Partition = Partition {
+    name: "pollux-config",
+    type_guid: "6F1D3B52-9C47-4E0A-B8D5-706F6C6C7578",
+    start: SYSTEM.start + SYSTEM.size,
+    size: 8 * MIB,
+};
+/// The last MiB is for the table's second copy.
+const DISK_SIZE: u64 = CONFIG.start + CONFIG.size + MIB;
+
+// GRUB reads only from the disk that it was started from. A search by label or
+// UUID could find a copy that a host has written to an exported drive.
+const PREFIX: &str = "(,gpt2)/";
+const FIND_OWN_DISK: &str = "regexp --set=disk '^([^,]+)' \"$root\"\n";
+const CONFIG_DEVICE: &str = "($disk,gpt3)";
+
+/// The boot sector's code ends where the disk's own data begins.
+const BOOT_CODE_LENGTH: usize = 440;
+/// Where GRUB's boot sector keeps the address of the core's first sector.
+const BOOT_LINK: u64 = 0x5c;
+/// Where that first sector keeps the address of the rest.
+const CORE_LINK: u64 = 0x1f4;
+
+pub(super) fn build(workshop: &Workshop, payload: &Payload, image: &Path) -> Result<()> {
+    let disk = File::create(image)?;
+    disk.set_len(DISK_SIZE)?;
+    write_table(workshop, image)?;
+    install_for_bios(workshop, &disk)?;
+
+    let (system, config) = (workshop.path("system"), workshop.path("config"));
+    payload.write_boot_files(&system, FIND_OWN_DISK, CONFIG_DEVICE)?;
+    workshop.grub_for_uefi(PREFIX, &system)?;
+    SYSTEM.fill(&disk, &workshop.fat(&system, "POLLUX", SYSTEM.size)?)?;
+    payload.write_config(&config)?;
+    CONFIG.fill(&disk, &workshop.fat(&config, "POLLUX-CONF", CONFIG.size)?)
+}
+
+fn write_table(workshop: &Workshop, image: &Path) -> Result<()> {
+    let entries = [BIOS, SYSTEM, CONFIG].map(
+        |Partition {
+             name,
+             type_guid,
+             start,
+             size,
+         }| {
+            let (start, size) = (start / SECTOR, size / SECTOR);
+            format!("start={start}, size={size}, type={type_guid}, name={name}\n")
+        },
+    );
+    let script = workshop.path("table");
+    fs::write(&script, format!("label: gpt\n{}", entries.concat()))?;
+    let script = File::open(script)?;
+    workshop.run("usr/sbin/sfdisk", |sfdisk| {
+        sfdisk
+            .args(["--quiet", "--no-reread", "--no-tell-kernel"])
+            .arg(image)
+            .stdin(script)
+    })
+}
+
+/// Does what `grub-install` would, which wants a real disk and root.
+fn install_for_bios(workshop: &Workshop, disk: &File) -> Result<()> {
+    let core = workshop.path("core.img");
+    workshop.grub_for_bios("i386-pc", PREFIX, &core)?;
+    BIOS.fill(disk, &core)?;
+    let boot_sector = fs::read(workshop.cache.tool_file(BIOS_MODULES).join("boot.img"))?;
+    disk.write_all_at(&boot_sector[..BOOT_CODE_LENGTH], 0)?;
+
+    let first_sector = BIOS.start / SECTOR;
+    disk.write_all_at(&first_sector.to_le_bytes(), BOOT_LINK)?;
+    Ok(disk.write_all_at(&(first_sector + 1).to_le_bytes(), BIOS.start + CORE_LINK)?)
+}
+
+impl Partition {
+    fn fill(&self, disk: &File, contents: &Path) -> Result<()> {
+        let bytes = fs::read(contents)?;
+        ensure!(
+            bytes.len() as u64 <= self.size,
+            "the partition {} is too small",
+            self.name
+        );
+        Ok(disk.write_all_at(&bytes, self.start)?)
+    }
+}
