@@ -23,15 +23,6 @@ fn main() {
     let target = folder("OUT_DIR", 4).join("firmware");
     let firmware = target.join("image").join(BINARY);
 
-    // TEMPORARY
-    if !fs::read_to_string(workspace.join("kernel/Cargo.toml"))
-        .unwrap()
-        .contains(BINARY)
-    {
-        watch(&workspace.join("kernel/Cargo.toml"));
-        println!("cargo::rustc-env=POLLUX_FIRMWARE=/dev/null");
-        return;
-    }
     build(&workspace, &target);
     println!("cargo::rustc-env=POLLUX_FIRMWARE={}", firmware.display());
     watch_sources(&firmware);
