@@ -7,6 +7,7 @@ use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 use kernel::config::Size;
 
+use crate::import::Mapping;
 use crate::plan::Drive;
 
 /// An NVMe-oF appliance for Alibaba's erdma adapter, and a lab that runs it on a model of one.
@@ -53,6 +54,14 @@ pub(crate) enum Command {
         /// The image: a CD if the name ends in .iso, else a raw disk
         #[arg(long, value_name = "FILE")]
         out: PathBuf,
+    },
+    /// Convert a saved nvmetcli configuration, and print the result
+    Import {
+        /// What `nvmetcli save` wrote
+        file: PathBuf,
+        /// The serial number of the drive that was at a device path
+        #[arg(long, value_name = "PATH=SERIAL[,namespace=N]")]
+        map: Vec<Mapping>,
     },
     /// Boot a test kernel with an erdma function; its verdict is the exit status
     RunKernel(RunKernel),

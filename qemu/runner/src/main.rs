@@ -4,6 +4,7 @@ mod cache;
 mod cli;
 mod commands;
 mod image;
+mod import;
 mod interrupt;
 mod lab;
 mod plan;

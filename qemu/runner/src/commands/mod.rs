@@ -28,6 +28,7 @@ pub(crate) fn run(command: Command) -> Result<ExitCode> {
             Ok(ExitCode::SUCCESS)
         }
         Command::Image { config, out } => image::run(config.as_deref(), &out),
+        Command::Import { file, map } => crate::import::run(&file, &map),
         Command::RunKernel(flags) => run_kernel::run(&flags),
         Command::BareQemu { arguments } => {
             let mut qemu = lab::qemu_program(&Cache::open_tools()?);

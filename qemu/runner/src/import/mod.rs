@@ -8,8 +8,11 @@ mod subsystems;
 mod tests;
 
 use std::fmt::{self, Display};
+use std::io::{self, Write};
+use std::path::Path;
+use std::process::ExitCode;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use kernel::config::{self, Config};
 use toml::Table;
 
@@ -19,11 +22,21 @@ use json::{Notes, Object};
 
 const DISCOVERY_NQN: &str = "nqn.2014-08.org.nvmexpress.discovery";
 
+/// Prints the converted file, and tells the user what it lacks.
+pub(crate) fn run(path: &Path, mappings: &[Mapping]) -> Result<ExitCode> {
+    let import = crate::plan::read_file(path, |bytes| convert(&bytes, mappings))?;
+    for note in &import.notes {
+        crate::note(format_args!("not carried over: {note}"));
+    }
+    write!(io::stdout(), "{import}").context("cannot print the configuration")?;
+    Ok(ExitCode::SUCCESS)
+}
+
 /// A converted configuration. It prints as a file, with the notes as comments on top.
-pub(crate) struct Import {
+struct Import {
     config: Config,
     /// One line for each setting that was not carried over.
-    pub notes: Vec<String>,
+    notes: Vec<String>,
 }
 
 impl Display for Import {
@@ -40,7 +53,7 @@ impl Display for Import {
 }
 
 /// Converts the contents of a file that `nvmetcli save` wrote.
-pub(crate) fn convert(file: &[u8], mappings: &[Mapping]) -> Result<Import> {
+fn convert(file: &[u8], mappings: &[Mapping]) -> Result<Import> {
     let notes = Notes::default();
     let mut root = Object::parse(&config::decode(file)?, &notes)?;
     if !["hosts", "ports", "subsystems"]

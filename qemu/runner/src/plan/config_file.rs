@@ -13,6 +13,16 @@ use super::Drive;
 const DEFAULT_NQN: &str = "nqn.2026-12.example.pollux:demo";
 const DEFAULT_RAM: &str = "256MiB";
 
+/// Reads a configuration of any format through `parse`, whose errors then name the file.
+pub(crate) fn read_file<T>(path: &Path, parse: impl FnOnce(Vec<u8>) -> Result<T>) -> Result<T> {
+    let mut bytes = Vec::new();
+    // One byte past the limit is enough for the parser to refuse the file.
+    File::open(path)
+        .and_then(|file| file.take(MAX_FILE_SIZE as u64 + 1).read_to_end(&mut bytes))
+        .with_context(|| format!("cannot read the configuration {path:?}"))?;
+    parse(bytes).with_context(|| path.to_string_lossy().escape_debug().to_string())
+}
+
 /// A valid configuration. The firmware gets the bytes just as the user saved them.
 pub(crate) struct ConfigFile {
     pub(crate) bytes: Vec<u8>,
@@ -21,12 +31,7 @@ pub(crate) struct ConfigFile {
 
 impl ConfigFile {
     pub(crate) fn read(path: &Path) -> Result<Self> {
-        let mut bytes = Vec::new();
-        // One byte past the limit is enough for the parser to refuse the file.
-        File::open(path)
-            .and_then(|file| file.take(MAX_FILE_SIZE as u64 + 1).read_to_end(&mut bytes))
-            .with_context(|| format!("cannot read the configuration {path:?}"))?;
-        Self::parse(bytes).with_context(|| path.to_string_lossy().escape_debug().to_string())
+        read_file(path, Self::parse)
     }
 
     /// One subsystem for any host, with `drives` as its namespaces, or else RAM.

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use kernel::config::{Address, Backing, Config};
 
-pub(crate) use self::config_file::ConfigFile;
+pub(crate) use self::config_file::{ConfigFile, read_file};
 pub(crate) use self::drive::{Bus, Drive};
 use self::station::MOST_APPLIANCES;
 pub(crate) use self::station::Station;
