@@ -2,6 +2,7 @@
 
 use super::ingress::{Ends, Segment};
 use super::mpa::{Frame, Kind, MAX_FRAME_SIZE};
+use super::outbox::Outbox;
 use super::{ConnectionId, Event};
 use crate::{Error, Path, Pending, QpHandle, Result};
 use alloc::{vec, vec::Vec};
@@ -11,8 +12,8 @@ use smoltcp::socket::tcp::{Socket, SocketBuffer, State};
 
 /// More than any frame, so that a byte too many shows.
 const BUFFER_SIZE: usize = 2 * MAX_FRAME_SIZE;
-/// Longer than any poll, so that a probe is sent once.
-const PROBE_INTERVAL: smoltcp::time::Duration = smoltcp::time::Duration::from_secs(60);
+/// A probe is sent at once, and one more time after this long.
+const PROBE_INTERVAL: smoltcp::time::Duration = smoltcp::time::Duration::from_millis(500);
 
 pub(super) fn new_socket() -> Socket<'static> {
     let buffer = |size| SocketBuffer::new(vec![0; size]);
@@ -39,6 +40,8 @@ enum Stage {
         reply: Option<Frame>,
         private_data: Vec<u8>,
     },
+    /// Passive: the QP is ready, and the acceptance is going out.
+    Replying,
     Established,
     /// The caller is done with the connection, and the socket is winding down.
     Closing,
@@ -52,8 +55,7 @@ pub(super) struct Link {
     /// When the stage began. The next poll sets it.
     since: Option<Duration>,
     qp: Option<QpHandle>,
-    /// A frame that is not in the socket yet.
-    outgoing: Option<Frame>,
+    outbox: Outbox,
     /// The sequence numbers of each side's first byte.
     our_first: u32,
     peer_first: u32,
@@ -68,19 +70,19 @@ impl Link {
             stage: Stage::AwaitingRequest,
             since: None,
             qp: None,
-            outgoing: None,
+            outbox: Outbox::default(),
             our_first: 0,
             peer_first: 0,
         }
     }
 
     /// Turns a new link into the side that asks.
-    pub fn dialling(self, qp: QpHandle, request: Frame) -> Self {
+    pub fn dialling(self, qp: QpHandle, request: &Frame) -> Self {
         let request_size = request.size();
         Self {
             stage: Stage::AwaitingReply { request_size },
             qp: Some(qp),
-            outgoing: Some(request),
+            outbox: Outbox::new(request),
             ..self
         }
     }
@@ -144,7 +146,7 @@ impl Link {
             return Err(Error::WrongState);
         };
         let reply = Frame::new(Kind::Reject, 0, request.congestion_control, private_data)?;
-        self.outgoing = Some(reply);
+        self.outbox = Outbox::new(&reply);
         self.enter(Stage::Closing);
         Ok(())
     }
@@ -152,11 +154,14 @@ impl Link {
     pub fn close(&mut self) {
         // A QP that never got the connection stays idle, and can try again.
         if let Some(qp) = self.qp.take()
-            && matches!(self.stage, Stage::HandingOver { .. } | Stage::Established)
+            && matches!(
+                self.stage,
+                Stage::HandingOver { .. } | Stage::Replying | Stage::Established
+            )
         {
             qp.fail();
         }
-        self.outgoing = None;
+        self.outbox = Outbox::default();
         self.enter(Stage::Closing);
     }
 
@@ -186,14 +191,8 @@ impl Link {
             known.then_some(Event::Disconnected { id, cause })
         });
         self.since.get_or_insert(now);
-        if socket.may_send()
-            && let Some(frame) = self.outgoing.take()
-        {
-            // It fits, since it is the only thing ever sent.
-            _ = socket.send_slice(&frame.encode());
-        }
         if self.is_closing() {
-            wind_down(socket, expired);
+            self.wind_down(socket, expired);
         }
         event
     }
@@ -201,12 +200,18 @@ impl Link {
     fn progress(&mut self, socket: &mut Socket<'_>, expired: bool) -> Result<Option<Event>> {
         let event = match self.stage {
             Stage::Closing => return Ok(None),
-            Stage::AwaitingRequest | Stage::AwaitingReply { .. } => match read_frame(socket)? {
-                Some(frame) => return self.take_frame(frame),
-                None => None,
-            },
+            Stage::AwaitingRequest | Stage::AwaitingReply { .. } => {
+                self.outbox.feed(socket);
+                match read_frame(socket)? {
+                    Some(frame) => return self.take_frame(frame),
+                    None => None,
+                }
+            }
             _ if socket.can_recv() => return Err(Error::Protocol("bytes after its MPA frame")),
-            Stage::HandingOver { .. } => self.finish_hand_over()?,
+            // This ends by the command's own deadline. A peer that has already sent its messages
+            // and left is noticed afterwards, so that the QP still gets them.
+            Stage::HandingOver { .. } => return self.finish_hand_over(socket),
+            Stage::Replying => self.send_acceptance(socket),
             Stage::Offered { .. } | Stage::Established => None,
         };
         let open = matches!(
@@ -214,11 +219,9 @@ impl Link {
             State::SynSent | State::SynReceived | State::Established
         );
         match self.stage {
-            // The peer may have sent its messages and left already. The QP must still get them.
-            Stage::HandingOver { reply: None, .. } => Ok(None),
             _ if event.is_some() => Ok(event),
             _ if !open => Err(Error::ConnectionClosed),
-            Stage::Established | Stage::HandingOver { .. } => Ok(None),
+            Stage::Established => Ok(None),
             _ if expired => Err(Error::Timeout("the connection to be set up")),
             _ => Ok(None),
         }
@@ -253,7 +256,7 @@ impl Link {
         }
     }
 
-    fn finish_hand_over(&mut self) -> Result<Option<Event>> {
+    fn finish_hand_over(&mut self, socket: &mut Socket<'_>) -> Result<Option<Event>> {
         let Stage::HandingOver {
             pending,
             reply,
@@ -265,10 +268,34 @@ impl Link {
         if pending.poll().transpose()?.is_none() {
             return Ok(None);
         }
-        self.outgoing = reply.take();
-        let (id, private_data) = (self.id, core::mem::take(private_data));
+        let Some(reply) = reply else {
+            let private_data = core::mem::take(private_data);
+            return Ok(Some(self.establish(private_data)));
+        };
+        self.outbox = Outbox::new(reply);
+        self.enter(Stage::Replying);
+        self.progress(socket, false)
+    }
+
+    fn send_acceptance(&mut self, socket: &mut Socket<'_>) -> Option<Event> {
+        self.outbox.feed(socket);
+        self.outbox.is_empty().then(|| self.establish(Vec::new()))
+    }
+
+    fn establish(&mut self, private_data: Vec<u8>) -> Event {
         self.enter(Stage::Established);
-        Ok(Some(Event::Established { id, private_data }))
+        let id = self.id;
+        Event::Established { id, private_data }
+    }
+
+    fn wind_down(&mut self, socket: &mut Socket<'_>, expired: bool) {
+        self.outbox.feed(socket);
+        if expired || socket.state() == State::SynReceived {
+            socket.abort();
+        } else if self.outbox.is_empty() && socket.send_queue() == 0 {
+            // Linux would see a FIN in a rejection's last segment before the rejection itself.
+            socket.close();
+        }
     }
 }
 
@@ -281,13 +308,4 @@ fn read_frame(socket: &mut Socket<'_>) -> Result<Option<Frame>> {
         (if whole { bytes.len() } else { 0 }, frame)
     });
     received.unwrap_or(Ok(None))
-}
-
-fn wind_down(socket: &mut Socket<'_>, expired: bool) {
-    if expired || socket.state() == State::SynReceived {
-        socket.abort();
-    } else if socket.send_queue() == 0 {
-        // Linux overlooks a rejection's private data if the FIN comes in the same segment.
-        socket.close();
-    }
 }

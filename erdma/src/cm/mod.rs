@@ -8,6 +8,7 @@ mod endpoint;
 mod ingress;
 mod link;
 mod mpa;
+mod outbox;
 mod poll;
 
 pub use endpoint::Endpoint;

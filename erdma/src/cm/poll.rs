@@ -177,7 +177,7 @@ impl Manager {
         let opened = socket.connect(interface.context(), ends.peer, ends.local);
         opened.map_err(|_| Error::Invalid("the peer's address and port must not be zero"))?;
         let link = Link::passive(dial.id, sockets.add(socket), ends);
-        self.insert(dial.id, link.dialling(dial.qp, dial.request));
+        self.insert(dial.id, link.dialling(dial.qp, &dial.request));
         Ok(())
     }
 
