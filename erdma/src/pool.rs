@@ -156,21 +156,27 @@ impl<M: Machine> Pool<M> {
         }
         self.free -= count;
         self.least_free = self.least_free.min(self.free);
-        let first = self.take_lowest();
-        let mut last = first;
-        for _ in 1..count {
+        let (first, count) = (self.take_lowest(), count as u32);
+        if count > 1 {
+            self.take_after(first, count - 1);
+        }
+        Some(Lease { first, count })
+    }
+
+    /// Out of line, to keep the path of one page short.
+    #[inline(never)]
+    fn take_after(&mut self, mut last: u32, count: u32) {
+        for _ in 0..count {
             let next = self.take_lowest();
             self.entries[last as usize].next = next;
             last = next;
         }
-        let count = count as u32;
-        Some(Lease { first, count })
     }
 
     #[inline]
     fn take_lowest(&mut self) -> u32 {
-        while self.free_bits[self.first_free_word] == 0 {
-            self.first_free_word += 1;
+        if self.free_bits[self.first_free_word] == 0 {
+            self.skip_empty_words();
         }
         let word = &mut self.free_bits[self.first_free_word];
         let index = self.first_free_word * WORD_BITS + word.trailing_zeros() as usize;
@@ -178,15 +184,30 @@ impl<M: Machine> Pool<M> {
         index as u32
     }
 
+    #[cold]
+    #[inline(never)]
+    fn skip_empty_words(&mut self) {
+        let later = self.free_bits[self.first_free_word..].iter();
+        self.first_free_word += later.take_while(|&&word| word == 0).count();
+    }
+
     /// Gives a lease's pages back.
     #[inline]
     pub fn detach(&mut self, lease: Lease) {
+        self.free += lease.page_count();
+        match lease.count {
+            1 => self.mark_free(lease.first as usize),
+            _ => self.mark_all_free(lease),
+        }
+    }
+
+    #[inline(never)]
+    fn mark_all_free(&mut self, lease: Lease) {
         let mut index = lease.first as usize;
         for _ in 0..lease.count {
             self.mark_free(index);
             index = self.entries[index].next as usize;
         }
-        self.free += lease.page_count();
     }
 
     #[inline]

@@ -37,15 +37,19 @@ macro_rules! codes {
     )*};
 }
 
-/// Declares words of bit fields.
+/// Declares words of bit fields, whose accessors inline across crates.
 macro_rules! words {
-    ($($(#[$meta:meta])* pub struct $name:ident: $word:ident { $($fields:tt)* })*) => {$(
+    ($($(#[$meta:meta])* pub struct $name:ident: $word:ident {
+        $($(#[$($attribute:tt)*])* $visibility:vis $field:ident: $type:ident,)*
+    })*) => {$(
         $(#[$meta])*
         #[bitfield_struct::bitfield($word)]
         #[derive(PartialEq, Eq)]
         #[derive(zerocopy::FromBytes, zerocopy::IntoBytes)]
         #[derive(zerocopy::Immutable, zerocopy::KnownLayout)]
-        pub struct $name { $($fields)* }
+        pub struct $name {
+            $($(#[$($attribute)*])* #[inline] $visibility $field: $type,)*
+        }
     )*};
 }
 

@@ -134,7 +134,7 @@ impl<M: Machine> Cq<M> {
     }
 
     /// Takes the next completion, if any. Pass it to its QP's [`complete`](crate::Qp::complete).
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self) -> Option<Completion> {
         let room = &self.handle.room;
         let Some(words) = self.inbox.pop() else {

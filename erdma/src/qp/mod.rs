@@ -155,7 +155,7 @@ impl<M: Machine> Qp<M> {
     }
 
     /// Writes a receive buffer into the receive ring. Buffers are used in order.
-    #[inline]
+    #[inline(always)]
     pub fn post_receive(&mut self, buffer: Sge<'_>, token: u32) -> Result<()> {
         self.receives.push(self.handle.number, buffer, token)
     }
@@ -216,7 +216,7 @@ impl<M: Machine> Qp<M> {
     ///
     /// A failed completion is retired too, and stops the QP. One that matches no outstanding work
     /// of this QP gives [`Error::Garbage`] and changes nothing.
-    #[inline]
+    #[inline(always)]
     pub fn complete(&mut self, completion: &Completion) -> Result<u32> {
         let token = match completion.queue_type() {
             _ if completion.qp_number() != self.number() => None,

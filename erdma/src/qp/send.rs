@@ -60,15 +60,15 @@ impl SendQueue {
             .with_extra_wqebbs((wqebbs - 1) as u8 & 0b11)
             .with_producer(end);
         let first = u32::from(start);
+        let token = request.token;
+        self.slots[self.ring.slot(first)] = Slot { token, start, end };
+        self.newest = header;
+        self.cursor.posted = end;
         self.ring.store(first, request.first_block(header));
         for index in 1..wqebbs {
             let block = request.later_block(index);
             self.ring.store(first + index as u32, block);
         }
-        let token = request.token;
-        self.slots[self.ring.slot(first)] = Slot { token, start, end };
-        self.newest = header;
-        self.cursor.posted = end;
         Ok(())
     }
 
