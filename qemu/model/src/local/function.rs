@@ -10,6 +10,7 @@ use vm_memory::MmapRegion;
 
 use super::FramePool;
 use crate::Adapter;
+use crate::device::BAR0_SIZE;
 
 /// Each function's arena starts at its own multiple of this, so that a bus address is of no use to
 /// the CPU or to another function, and does not fit in 32 bits.
@@ -120,5 +121,13 @@ unsafe impl Machine for Function {
 
     fn now(&self) -> Duration {
         self.fabric().clock().read()
+    }
+
+    fn bar_size(&self) -> usize {
+        BAR0_SIZE
+    }
+
+    fn bus_domain(&self) -> usize {
+        self.adapter.index
     }
 }
