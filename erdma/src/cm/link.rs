@@ -62,7 +62,8 @@ pub(super) struct Link {
 }
 
 impl Link {
-    pub fn passive(id: ConnectionId, socket: SocketHandle, ends: Ends) -> Self {
+    /// A link that waits for the peer's request.
+    pub fn new(id: ConnectionId, socket: SocketHandle, ends: Ends) -> Self {
         Self {
             id,
             socket,

@@ -122,7 +122,7 @@ impl Manager {
         let mut socket = new_socket();
         socket.listen(segment.ends.local).ok()?;
         let id = self.new_id();
-        self.insert(id, Link::passive(id, sockets.add(socket), segment.ends));
+        self.insert(id, Link::new(id, sockets.add(socket), segment.ends));
         Some((id, State::Listen))
     }
 
@@ -176,7 +176,7 @@ impl Manager {
         let mut socket = new_socket();
         let opened = socket.connect(interface.context(), ends.peer, ends.local);
         opened.map_err(|_| Error::Invalid("the peer's address and port must not be zero"))?;
-        let link = Link::passive(dial.id, sockets.add(socket), ends);
+        let link = Link::new(dial.id, sockets.add(socket), ends);
         self.insert(dial.id, link.dialling(dial.qp, &dial.request));
         Ok(())
     }
