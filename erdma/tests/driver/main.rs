@@ -1,0 +1,16 @@
+//! The driver against the model of the adapter, in one process.
+#![allow(unsafe_code, reason = "tests lend memory, and play a faulty adapter")]
+
+mod connections;
+mod device;
+mod failures;
+mod handshakes;
+mod lifetimes;
+mod network;
+mod pool;
+mod regions;
+mod requests;
+mod rig;
+mod rings;
+mod shared_rings;
+mod states;
