@@ -1,6 +1,8 @@
 //! Picks the erdma function and its network card.
 #![allow(unsafe_code)]
 
+use alloc::format;
+use alloc::string::String;
 use alloc::vec::Vec;
 use core::time::Duration;
 
@@ -9,7 +11,6 @@ use boot::pci::Function;
 use boot::virtio::Net;
 use boot::{fatal, memory};
 use erdma::{Frames, Machine, PAGE_SIZE};
-use smoltcp::wire::EthernetAddress;
 
 /// The frames that queues and buffers leave to the heap. A connection that finds no frames is
 /// refused, whereas an exhausted heap would restart the machine.
@@ -23,12 +24,12 @@ pub fn find(functions: &mut Vec<Function>, wanted: Option<[u8; 6]>) -> (Adapter,
             None => fatal("no erdma adapter: attach one, or enable the machine's RDMA interface"),
             Some(adapter) => fatal(format_args!(
                 "no network card has the erdma adapter's MAC address {}: attach a virtio one that has",
-                EthernetAddress(adapter.mac())
+                mac_text(adapter.mac())
             )),
         }
     }
     for Pair { adapter, card } in &found.pairs {
-        let mac = EthernetAddress(adapter.mac());
+        let mac = mac_text(adapter.mac());
         log::info!(
             "erdma adapter {} and network card {} are {mac}",
             adapter.address(),
@@ -42,6 +43,11 @@ pub fn find(functions: &mut Vec<Function>, wanted: Option<[u8; 6]>) -> (Adapter,
             fatal("no erdma adapter has the address in network.mac: use one from the list above")
         }
     }
+}
+
+/// As `network.mac` takes it.
+fn mac_text(mac: [u8; 6]) -> String {
+    mac.map(|byte| format!("{byte:02x}")).join(":")
 }
 
 /// The bytes that an [`Adapter`] can still allocate.

@@ -1,0 +1,37 @@
+# shellcheck shell=bash
+# An appliance with several cards that gets its address late, and is then shut down.
+
+logged() {
+    [[ $(appliance log) == *"$1"* ]]
+}
+
+renewed() {
+    (($(grep -c DHCPACK /tmp/dhcp.log) >= 3))
+}
+
+disconnected() {
+    [[ $(cat /sys/class/nvme/nvme0/state) != live ]]
+}
+
+eventually logged "waiting for an address from a DHCP server"
+logged "52:54:00:00:09:01" || fail "the other pair was not found"
+if logged "serving on"; then fail "it serves without an address"; fi
+
+TARGET_ADDR=192.0.2.77
+dnsmasq --port 0 --no-ping --user root --leasefile-ro --log-facility /tmp/dhcp.log --pid-file= \
+    --dhcp-range "$TARGET_ADDR,$TARGET_ADDR,2m" --dhcp-option option:T1,2 --dhcp-option option:T2,60
+eventually logged "serving on $TARGET_ADDR:$TARGET_PORT"
+ping -c 1 -W 10 $TARGET_ADDR >/dev/null
+connect
+head -c 1M /dev/urandom >/tmp/data
+dd if=/tmp/data of=/dev/nvme0n1 bs=1M oflag=direct status=none
+eventually renewed
+dd if=/dev/nvme0n1 bs=1M count=1 iflag=direct status=none | cmp - /tmp/data
+expect_clean_kernel_log
+
+echo request >/dev/udp/$TARGET_ADDR/4791
+eventually logged "compat_mode"
+
+echo "press the button"
+eventually logged "powering off"
+eventually disconnected

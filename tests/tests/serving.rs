@@ -1,0 +1,73 @@
+//! A stock Linux host against the firmware: the main job, and the network around it.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+
+use end_to_end::{Pollux, pollux_binary, tempdir};
+
+fn config(network: &str, pool: &str) -> String {
+    format!(
+        "[network]\n{network}\n[pool]\n{pool}\n\
+         [[subsystem]]\nnqn = 'nqn.2026-12.example.pollux:test'\nallow_any_host = true\n\
+         [[subsystem.namespace]]\nid = 1\nram = '64MiB'\n"
+    )
+}
+
+fn serves_a_stock_host(cores: &str, pool: &str) {
+    Pollux::new("host")
+        .args(["--cores", cores])
+        .config(&config("address = '192.0.2.10/24'", pool))
+        .script("serving/stock-host.sh")
+        .run()
+        .assert_success();
+}
+
+#[test]
+fn one_core_serves_a_stock_host_from_the_smallest_pool() {
+    serves_a_stock_host("1", "unit = '1MiB'\nmin = '1MiB'\nmax = '1MiB'");
+}
+
+#[test]
+fn two_cores_serve_a_stock_host() {
+    serves_a_stock_host("2", "");
+}
+
+#[test]
+fn four_cores_serve_a_stock_host_without_in_capsule_data() {
+    serves_a_stock_host("4", "in_capsule = 0");
+}
+
+#[test]
+fn it_waits_for_dhcp_on_the_chosen_pair_and_powers_off_at_the_button() {
+    const OTHER_MAC: &str = "52:54:00:00:09:01";
+    let folder = tempdir().unwrap();
+    let socket = folder.path().join("other.sock");
+    let socket = socket.to_str().unwrap();
+    // The runner starts this in place of the model, and it adds a function.
+    let model = folder.path().join("model");
+    let wrapper = format!(
+        "#!/bin/sh\nexec \"$POLLUX\" serve-model --function '{socket},{OTHER_MAC}' \"$@\"\n"
+    );
+    fs::write(&model, wrapper).unwrap();
+    fs::set_permissions(&model, fs::Permissions::from_mode(0o755)).unwrap();
+    let function =
+        format!(r#"{{"driver":"vfio-user-pci","socket":{{"type":"unix","path":"{socket}"}}}}"#);
+
+    let mut running = Pollux::new("host")
+        .env("POLLUX", pollux_binary())
+        .arg("--model")
+        .arg(&model)
+        .qemu_args(["-device", "virtio-net-pci,mac=52:54:00:00:09:02,romfile="])
+        .qemu_args([
+            "-device",
+            &format!("virtio-net-pci,mac={OTHER_MAC},romfile="),
+        ])
+        .qemu_args(["-device", &function])
+        .config(&config("address = 'dhcp'\nmac = '52:54:00:00:02:0a'", ""))
+        .script("serving/network.sh")
+        .with_monitor()
+        .start();
+    running.await_output("press the button");
+    running.monitor().execute("system_powerdown", "{}");
+    running.finish().assert_success();
+}
