@@ -44,3 +44,21 @@ expect_clean_kernel_log() {
         fail "the kernel's log has the lines above"
     fi
 }
+
+# find_disks COUNT: waits for that many namespaces, and sets ${disk[NSID]} to each one's device.
+find_disks() {
+    local name
+    for name in $(seq -f /dev/nvme0n%g "$1"); do eventually test -b "$name"; done
+    udevadm settle
+    for name in /sys/block/nvme0n*; do
+        disk[$(<"$name/nsid")]=/dev/${name##*/}
+    done
+    expect "the number of namespaces" "${#disk[@]}" "$1"
+}
+
+# logged TEXT: the appliance's console must hold TEXT.
+logged() {
+    local log
+    log=$(appliance log)
+    [[ $log == *"$1"* ]] || fail "the console lacks '$1':"$'\n'"$log"
+}

@@ -1,0 +1,88 @@
+//! An appliance's drives and its configuration, put together side by side.
+
+use std::fs::File;
+use std::path::PathBuf;
+
+use end_to_end::{Pollux, TempDir, tempdir};
+
+const CONFIG: &str = r#"
+[network]
+address = "192.0.2.10/24"
+
+[[subsystem]]
+nqn = "nqn.2026-12.example.pollux:drives"
+allow_any_host = true
+"#;
+
+/// QEMU's names for the two kinds of drive.
+pub const NVME: &str = "nvme";
+pub const VIRTIO: &str = "virtio-blk-pci";
+
+/// The medium `NAME` is the file `NAME.img`, which a script finds in `/share`.
+pub struct Shelf {
+    folder: TempDir,
+    config: String,
+    namespaces: u32,
+    qemu_args: Vec<String>,
+}
+
+impl Shelf {
+    pub fn new() -> Self {
+        Self {
+            folder: tempdir().unwrap(),
+            config: CONFIG.into(),
+            namespaces: 0,
+            qemu_args: Vec::new(),
+        }
+    }
+
+    pub fn path(&self, file: &str) -> PathBuf {
+        self.folder.path().join(file)
+    }
+
+    /// Creates a sparse file, and gives its path as the value of a QEMU option.
+    pub fn create(&self, file: &str, size: u64) -> String {
+        let path = self.path(file);
+        File::create(&path).unwrap().set_len(size).unwrap();
+        path.to_str().unwrap().replace(',', ",,")
+    }
+
+    pub fn qemu(&mut self, option: &str, value: &str) -> &mut Self {
+        self.qemu_args.extend([option.into(), value.into()]);
+        self
+    }
+
+    pub fn medium(&mut self, name: &str, size: u64) -> &mut Self {
+        self.medium_under(name, size, "driver=raw,file")
+    }
+
+    /// A medium below QEMU block drivers. `drivers` ends with the key of their file.
+    pub fn medium_under(&mut self, name: &str, size: u64, drivers: &str) -> &mut Self {
+        let file = self.create(&format!("{name}.img"), size);
+        let options = format!("if=none,id={name},discard=unmap,{drivers}.filename={file}");
+        self.qemu("-drive", &options)
+    }
+
+    /// Adds a drive whose medium and serial number are both `name`.
+    pub fn drive(&mut self, device: &str, name: &str) -> &mut Self {
+        self.qemu("-device", &format!("{device},drive={name},serial={name}"))
+    }
+
+    /// Exports a drive as the next namespace, counted from 1, with more lines of `settings`.
+    pub fn export(&mut self, serial: &str, settings: &str) -> &mut Self {
+        self.namespaces += 1;
+        let id = self.namespaces;
+        self.config +=
+            &format!("[[subsystem.namespace]]\nid = {id}\ndrive = {serial:?}\n{settings}\n");
+        self
+    }
+
+    /// The command that runs a script of `tests/scripts/drives` against these drives.
+    pub fn host(&self, script: &str) -> Pollux {
+        Pollux::new("host")
+            .config(&self.config)
+            .qemu_args(&self.qemu_args)
+            .share(self.folder.path())
+            .script(&format!("drives/{script}"))
+    }
+}
