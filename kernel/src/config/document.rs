@@ -75,6 +75,8 @@ fn syntax_error(place: Place<'_>, message: &str) -> Error {
         "replace the curly quotes with straight ones"
     } else if line.contains(|c: char| c.is_whitespace() && !c.is_ascii()) {
         "replace the non-breaking spaces with plain ones"
+    } else if line.starts_with("```") {
+        "remove the lines of backticks"
     } else if line.trim_start().starts_with('{') {
         "write TOML; `pollux import` converts nvmetcli's JSON"
     } else {

@@ -212,6 +212,7 @@ fn mistakes_get_their_line_cause_and_cure() {
         ("[pool]", "[network]", 37, "each [table] once"),
         ("\"rdma\"", "“rdma”", 7, "curly quotes"),
         ("\"64MiB\"", "64MiB", 28, "in quotes"),
+        ("[network]", "```toml", 1, "backticks"),
         ("10/24", "10", 2, "prefix length"),
         ("10/24", "255/24", 2, "a host's IPv4 address"),
         (

@@ -90,6 +90,14 @@ impl<'a> Object<'a> {
         Ok(id)
     }
 
+    /// As [`identify`](Self::identify), for a key that nothing but the notes has a use for.
+    pub fn label(&mut self, kind: &str, key: &str) -> Result<()> {
+        if let Some(id) = self.text(key)? {
+            self.name = format!("{kind} {id:?}: ");
+        }
+        Ok(())
+    }
+
     /// Takes a switch, which is off when absent.
     pub fn flag(&mut self, key: &str) -> Result<bool> {
         match self.text(key)?.map(|text| text.to_lowercase()).as_deref() {
@@ -161,7 +169,8 @@ impl<'a> Object<'a> {
 fn scalar(value: &Value) -> Option<String> {
     match value {
         Value::String(text) => Some(text.trim().into()),
-        Value::Number(_) | Value::Bool(_) => Some(value.to_string()),
+        // Some tools rewrite 1 as 1.0.
+        Value::Number(_) | Value::Bool(_) => Some(value.to_string().trim_end_matches(".0").into()),
         _ => None,
     }
 }

@@ -83,7 +83,7 @@ fn convert(file: &[u8], mappings: &[Mapping]) -> Result<Import> {
 /// Hosts matter only for their keys, since each subsystem lists the hosts that it admits.
 fn note_keys(root: &mut Object<'_>) -> Result<()> {
     for mut host in root.objects("hosts")? {
-        host.identify("host", "nqn")?;
+        host.label("host", "nqn")?;
         let mut chap = host.object("dhchap")?;
         for key in ["key", "ctrl_key"] {
             if chap.text(key)?.is_some() {

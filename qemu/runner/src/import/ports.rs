@@ -18,7 +18,7 @@ pub(super) fn convert(root: &mut Object<'_>, ours: &mut Table) -> Result<Links> 
     let mut referrals = BTreeSet::new();
     let mut links = Links::new();
     for mut port in root.objects("ports")? {
-        port.identify("port", "portid")?;
+        port.label("port", "portid")?;
         services.extend(service(&mut port)?);
         links.push(port.texts("subsystems")?);
         for entry in port.objects("referrals")? {
@@ -97,7 +97,7 @@ fn service(port: &mut Object<'_>) -> Result<Option<u16>> {
 }
 
 fn referral(mut referral: Object<'_>) -> Result<Option<(Ipv4Addr, u16)>> {
-    referral.identify("referral", "name")?;
+    referral.label("referral", "name")?;
     if !referral.flag("enable")? {
         referral.note("left out, because it is disabled");
         return Ok(None);
@@ -120,7 +120,7 @@ fn note_tuning(mut port: Object<'_>) -> Result<()> {
     param.drop_default("pi_enable", &["0"]);
     param.finish();
     for mut group in port.objects("ana_groups")? {
-        group.identify("ANA group", "grpid")?;
+        group.label("ANA group", "grpid")?;
         let mut ana = group.object("ana")?;
         ana.drop_default("state", &["optimized"]);
         ana.finish();

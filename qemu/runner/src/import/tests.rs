@@ -44,7 +44,9 @@ fn hosts_see_the_same_disks() {
         .encode_utf16()
         .flat_map(u16::to_le_bytes)
         .collect();
-    for file in [SAMPLE.as_bytes(), &from_windows] {
+    let rewritten = with(NAMESPACE, "nsid", json!(3.0));
+    let nameless = with("/ports/0/referrals/0", "name", Value::Null);
+    for file in [SAMPLE.as_bytes(), &from_windows, &rewritten, &nameless] {
         let result = import(file, &["/dev/nvme0n1=S4EW,namespace=2"]).unwrap();
         assert_eq!(result.config, Config::parse(expected.as_bytes()).unwrap());
         assert_eq!(result.notes, [""; 0]);
