@@ -34,8 +34,11 @@ pub(crate) enum Route<Q> {
 pub(crate) struct Owner<Q> {
     queue: Q,
     guests: Vec<Guest>,
-    /// Whether guests get the next room that frees up, ahead of the owner's waiting requests.
-    guests_first: bool,
+    /// Room on the queue goes round: to each guest, then to the owner. This many guests have had
+    /// their turn in this round.
+    guests_served: usize,
+    /// The owner found the queue full, and tries again after the next poll.
+    owner_waits: bool,
 }
 
 /// The owner's end of the rings to a core without a queue.
@@ -61,7 +64,8 @@ impl<Q: DriveQueue> Route<Q> {
         let own = |queue| Owner {
             queue,
             guests: Vec::new(),
-            guests_first: false,
+            guests_served: 0,
+            owner_waits: false,
         };
         let mut owners: Vec<_> = queues.into_iter().take(cores).map(own).collect();
         let count = owners.len();
@@ -81,7 +85,7 @@ impl<Q: DriveQueue> Route<Q> {
     pub unsafe fn submit(&mut self, request: &Request, data: Span<'_>) -> Result<(), QueueFull> {
         match self {
             // SAFETY: the caller's promise.
-            Self::Own(owner) => unsafe { owner.queue.submit(request, data) },
+            Self::Own(owner) => unsafe { owner.submit(request, data) },
             Self::Forward(forwarder) => forwarder.submit(request, data),
         }
     }
@@ -122,9 +126,22 @@ impl<Q: DriveQueue> Owner<Q> {
         }
     }
 
+    /// # Safety
+    ///
+    /// As for [`DriveQueue::submit`].
+    #[inline]
+    unsafe fn submit(&mut self, request: &Request, data: Span<'_>) -> Result<(), QueueFull> {
+        self.owner_waits = true;
+        self.finish_round()?;
+        // SAFETY: the caller's promise.
+        unsafe { self.queue.submit(request, data) }?;
+        (self.owner_waits, self.guests_served) = (false, 0);
+        Ok(())
+    }
+
     #[inline]
     fn poll(&mut self, now: Duration, finished: &mut Vec<Finished>) -> bool {
-        let mut served = self.admit_guests();
+        let mut served = !core::mem::take(&mut self.owner_waits) && self.admit_guests();
         self.queue.poll(now, |tag, result| {
             match (tag >> GUEST_SHIFT).checked_sub(1) {
                 None => finished.push((tag as u32, result)),
@@ -137,29 +154,36 @@ impl<Q: DriveQueue> Owner<Q> {
                 }
             }
         });
-        self.guests_first ^= !finished.is_empty();
-        served | (self.guests_first && self.admit_guests())
+        served
     }
 
-    /// Takes one request from each guest in turn, until they have none or the queue is full.
+    /// Goes round without the owner, until the guests have no request or the queue is full.
     #[inline]
     fn admit_guests(&mut self) -> bool {
         let mut admitted = false;
-        loop {
-            let mut progress = false;
-            for (guest, number) in self.guests.iter_mut().zip(1..) {
-                progress |= guest.submit_next(&mut self.queue, number);
-            }
-            if !progress {
-                return admitted;
-            }
+        while self.guests.iter().any(|guest| !guest.requests.is_empty())
+            && self.finish_round().is_ok()
+        {
+            self.guests_served = 0;
             admitted = true;
         }
+        admitted
+    }
+
+    /// Takes one request from each guest that has not had its turn.
+    #[inline]
+    fn finish_round(&mut self) -> Result<(), QueueFull> {
+        while let Some(guest) = self.guests.get_mut(self.guests_served) {
+            guest.submit_next(&mut self.queue, self.guests_served as u64 + 1)?;
+            self.guests_served += 1;
+        }
+        Ok(())
     }
 }
 
 impl Guest {
-    fn submit_next(&mut self, queue: &mut impl DriveQueue, number: u64) -> bool {
+    /// Submits the oldest request, if there is one.
+    fn submit_next(&mut self, queue: &mut impl DriveQueue, number: u64) -> Result<(), QueueFull> {
         let Ok(&Forwarded {
             request,
             pages,
@@ -167,7 +191,7 @@ impl Guest {
             len,
         }) = self.requests.peek()
         else {
-            return false;
+            return Ok(());
         };
         let missing = pages - self.next_pages.len();
         self.next_pages
@@ -178,13 +202,10 @@ impl Guest {
         };
         // SAFETY: the forwarding core promised these pages until it hears that the request has
         // finished, and it hears that only from the queue's `poll`.
-        let submitted =
-            unsafe { queue.submit(&request, Span::new(&self.next_pages).slice(offset, len)) };
-        if submitted.is_ok() {
-            self.next_pages.clear();
-            self.requests.pop().ok();
-        }
-        submitted.is_ok()
+        unsafe { queue.submit(&request, Span::new(&self.next_pages).slice(offset, len)) }?;
+        self.next_pages.clear();
+        self.requests.pop().ok();
+        Ok(())
     }
 }
 
