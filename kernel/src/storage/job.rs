@@ -73,6 +73,15 @@ impl Job {
         }
     }
 
+    /// Has a job that may already have written to the drive's cache end with a flush.
+    pub fn make_durable(&mut self) {
+        let writes = matches!(
+            self.operation,
+            Operation::Write(_) | Operation::WriteZeroes { .. } | Operation::Copy { .. }
+        );
+        self.needs_flush |= writes && !self.durable;
+    }
+
     /// How many bytes of scratch memory the job needs.
     #[inline]
     pub fn scratch_size(&self, geometry: &Geometry) -> usize {

@@ -67,7 +67,7 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
         }
     }
 
-    fn fail_first_half(&mut self, queue: &mut Queue<M>) {
+    pub(super) fn fail_first_half(&mut self, queue: &mut Queue<M>) {
         if let Some(FirstHalf { slot, half, .. }) = queue.first_half.take() {
             self.finish(
                 queue,

@@ -65,6 +65,9 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
             capsule.sgl.check(capsule.direction(), data_bytes),
         );
         let data = checked.unwrap_or(Data::None);
+        if capsule.opcode == codes::FABRICS {
+            self.fail_first_half(queue);
+        }
         let Some(namespaces) = queue
             .namespaces
             .as_deref()

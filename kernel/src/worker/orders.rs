@@ -7,7 +7,7 @@ use erdma::Machine;
 use nvmf::QueueId;
 
 use super::Worker;
-use super::queue::Queue;
+use super::queue::{Queue, Work};
 use crate::drive::DriveQueue;
 use crate::message::{Event, Order, QueueOrder};
 
@@ -70,6 +70,14 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
             QueueOrder::Bind(binding) => {
                 queue.responder.bind(&binding);
                 queue.write_cache = binding.write_cache;
+                if !binding.write_cache {
+                    // The host will send no flush for the writes that are still under way.
+                    for command in queue.commands.iter_mut().flatten() {
+                        if let Work::Io(io) = &mut command.work {
+                            io.job.make_durable();
+                        }
+                    }
+                }
                 let subsystems = &self.core.store.subsystems;
                 queue.namespaces = binding
                     .subsystem
