@@ -1,0 +1,377 @@
+//! An appliance and its hosts on one fabric.
+
+use std::cell::{RefCell, RefMut};
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::rc::Rc;
+use std::time::Duration;
+
+use erdma::smoltcp::{phy, time::Instant};
+use erdma_model::{Fabric, Function, Objects, Port};
+use fastrand::Rng;
+use initiator::{ControllerOptions, QueueOptions};
+use kernel::config::Config;
+use kernel::{Control, Hardware, StartError, Worker};
+
+use super::drive::{SimulatedDrive, SimulatedQueue};
+use super::{Ask, STANDARD, SUBSYSTEM, console, identify_controller, seconds};
+
+pub const TARGET: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(192, 0, 2, 10), 4420);
+
+/// How far the clock moves in a turn while a host waits, and while the test lets time pass.
+const TURN: Duration = Duration::from_micros(100);
+const IDLE_TURN: Duration = Duration::from_millis(5);
+const HOST_MEMORY: usize = 512 << 20;
+
+pub type Host = initiator::Host<Function, Port>;
+pub type Queue = initiator::Queue<Function, Port>;
+pub type Controller = initiator::Controller<Function, Port>;
+
+fn mac(last_byte: u8) -> [u8; 6] {
+    [0x52, 0x54, 0, 0, 0, last_byte]
+}
+
+/// What a lab is built from.
+#[derive(Clone)]
+pub struct Setup {
+    /// The configuration, after the address.
+    pub config: String,
+    pub address: &'static str,
+    pub cores: usize,
+    pub memory: usize,
+    pub drives: Vec<SimulatedDrive>,
+    pub link_is_up: bool,
+    /// Picks the order in which cores and the adapter take their turns.
+    pub seed: u64,
+}
+
+impl Setup {
+    pub fn new(config: &str) -> Self {
+        Self {
+            config: config.into(),
+            address: "192.0.2.10/24",
+            cores: 3,
+            memory: 256 << 20,
+            drives: vec![SimulatedDrive::full(), SimulatedDrive::basic()],
+            link_is_up: true,
+            seed: 1,
+        }
+    }
+
+    /// The standard subsystem on `cores`, and `more` configuration.
+    pub fn standard(cores: usize, more: &str) -> Self {
+        Self {
+            cores,
+            ..Self::new(&format!("{STANDARD}{more}"))
+        }
+    }
+
+    pub fn start(self) -> Lab {
+        self.try_start().unwrap()
+    }
+
+    pub fn try_start(self) -> Result<Lab, StartError> {
+        console::attach();
+        let fabric = Fabric::new();
+        fabric.configure(|settings| settings.defer_work_requests = true);
+        let adapter = fabric.add_function(mac(10), self.memory);
+        let card = Card {
+            port: fabric.port(mac(10)),
+            link_is_up: Rc::new(self.link_is_up.into()),
+        };
+        card.port.set_link(self.link_is_up);
+        let config = format!("network.address = {:?}\n{}", self.address, self.config);
+        let polling_cores = kernel::polling_cores(self.cores);
+        let hardware = Hardware {
+            adapter: adapter.clone(),
+            card: card.clone(),
+            drives: self
+                .drives
+                .iter()
+                .map(|drive| drive.attach(polling_cores))
+                .collect(),
+            cores: self.cores,
+            free_memory: self.memory as u64,
+            boot_id: self.seed.into(),
+        };
+        let (control, workers) =
+            Control::start(&Config::parse(config.as_bytes()).unwrap(), hardware)?;
+        let rng = Rng::with_seed(self.seed);
+        let appliance = Rc::new(RefCell::new(Appliance {
+            control,
+            workers,
+            fabric: fabric.clone(),
+            rng,
+        }));
+        let hosts = RefCell::default();
+        let lab = Lab {
+            setup: self,
+            fabric,
+            adapter,
+            card,
+            appliance,
+            hosts,
+        };
+        lab.add_host(1);
+        Ok(lab)
+    }
+}
+
+/// The appliance's network card.
+#[derive(Clone)]
+pub struct Card {
+    port: Port,
+    link_is_up: Rc<std::cell::Cell<bool>>,
+}
+
+impl phy::Device for Card {
+    type RxToken<'a> = <Port as phy::Device>::RxToken<'a>;
+    type TxToken<'a> = <Port as phy::Device>::TxToken<'a>;
+
+    fn receive(&mut self, now: Instant) -> Option<(Self::RxToken<'_>, Self::TxToken<'_>)> {
+        self.port.receive(now)
+    }
+
+    fn transmit(&mut self, now: Instant) -> Option<Self::TxToken<'_>> {
+        self.port.transmit(now)
+    }
+
+    fn capabilities(&self) -> phy::DeviceCapabilities {
+        self.port.capabilities()
+    }
+}
+
+impl kernel::Card for Card {
+    fn mac(&self) -> [u8; 6] {
+        self.port.mac()
+    }
+
+    fn link_is_up(&self) -> bool {
+        self.link_is_up.get()
+    }
+
+    fn frame_waiting(&self) -> bool {
+        self.port.has_frame()
+    }
+}
+
+struct Appliance {
+    control: Control<Function, Card, SimulatedQueue>,
+    workers: Vec<Worker<Function, SimulatedQueue>>,
+    fabric: Fabric,
+    rng: Rng,
+}
+
+impl Appliance {
+    /// Each core and the adapter get a random share of the turn, so that races show.
+    fn turn(&mut self, length: Duration) {
+        self.fabric.advance(length);
+        let now = self.fabric.time();
+        if self.rng.u8(..4) != 0 {
+            self.control.step(now);
+        }
+        for worker in &mut self.workers {
+            if self.rng.u8(..4) != 0 {
+                worker.step(now);
+            }
+        }
+        for _ in 0..self.rng.u8(..32) {
+            if !self.fabric.step() {
+                break;
+            }
+        }
+    }
+}
+
+/// One of the lab's hosts, with its hardware.
+struct Station {
+    host: Host,
+    adapter: Function,
+    port: Port,
+}
+
+/// Dropping it fails the test if any driver has broken one of the model's rules.
+pub struct Lab {
+    pub setup: Setup,
+    pub fabric: Fabric,
+    /// The appliance's adapter and memory.
+    pub adapter: Function,
+    card: Card,
+    appliance: Rc<RefCell<Appliance>>,
+    hosts: RefCell<Vec<Station>>,
+}
+
+impl Lab {
+    pub fn standard() -> Self {
+        Setup::new(STANDARD).start()
+    }
+
+    pub fn full_drive(&self) -> &SimulatedDrive {
+        &self.setup.drives[0]
+    }
+
+    pub fn basic_drive(&self) -> &SimulatedDrive {
+        &self.setup.drives[1]
+    }
+
+    pub fn control(&self) -> RefMut<'_, Control<Function, Card, SimulatedQueue>> {
+        RefMut::map(self.appliance.borrow_mut(), |appliance| {
+            &mut appliance.control
+        })
+    }
+
+    /// The first host.
+    pub fn host(&self) -> Host {
+        self.hosts.borrow()[0].host.clone()
+    }
+
+    /// Boots a host at 192.0.2.`number`.
+    pub fn add_host(&self, number: u8) -> Host {
+        let adapter = self.fabric.add_function(mac(number), HOST_MEMORY);
+        self.boot_host(adapter, number)
+    }
+
+    fn boot_host(&self, adapter: Function, number: u8) -> Host {
+        let port = self.fabric.port(mac(number));
+        let host = Host::open(
+            adapter.clone(),
+            port.clone(),
+            [192, 0, 2, number].into(),
+            24,
+        )
+        .unwrap();
+        let appliance = self.appliance.clone();
+        host.while_waiting(move || appliance.borrow_mut().turn(TURN));
+        self.hosts.borrow_mut().push(Station {
+            host: host.clone(),
+            adapter,
+            port,
+        });
+        host
+    }
+
+    /// Cuts the only host's power, and boots it again with the same addresses.
+    pub fn restart_host(&self, lost: Controller) {
+        let Station {
+            host,
+            adapter,
+            port,
+        } = self.hosts.borrow_mut().remove(0);
+        port.set_link(false);
+        adapter.power_off();
+        // Their destructors would reach the adapter, which the next boot uses.
+        std::mem::forget((lost, host));
+        adapter.power_on();
+        self.boot_host(adapter, 1);
+    }
+
+    /// Cuts the appliance's power, and boots another on the same drives.
+    pub fn power_cycle(self) -> Self {
+        self.setup
+            .drives
+            .iter()
+            .for_each(SimulatedDrive::lose_cache);
+        Setup {
+            seed: self.setup.seed + 1,
+            ..self.setup.clone()
+        }
+        .start()
+    }
+
+    pub fn plug_in(&self) {
+        self.card.link_is_up.set(true);
+        self.card.port.set_link(true);
+    }
+
+    pub fn options(&self) -> ControllerOptions {
+        ControllerOptions::new(TARGET, SUBSYSTEM)
+    }
+
+    /// Connects from the first host, with one I/O queue.
+    pub fn connect(&self) -> Controller {
+        self.connect_queues(1, 32)
+    }
+
+    pub fn connect_queues(&self, count: u16, entries: u16) -> Controller {
+        let mut options = self.options();
+        (options.io_queues, options.io_entries) = (count, entries);
+        self.connect_with(options)
+    }
+
+    pub fn connect_with(&self, options: ControllerOptions) -> Controller {
+        Self::connect_from(&self.host(), options)
+    }
+
+    /// Identifies the controller before it asks for queues, as Linux does.
+    pub fn connect_from(host: &Host, options: ControllerOptions) -> Controller {
+        let mut controller = Controller::connect_admin(host, options).unwrap();
+        controller.enable().unwrap();
+        controller.admin.ok(identify_controller());
+        controller.connect_io_queues().unwrap();
+        controller
+    }
+
+    /// Opens a connection that has not seen Connect.
+    pub fn open(&self, queue_id: u16, entries: u16, controller_id: u16) -> Queue {
+        Queue::open(
+            &self.host(),
+            TARGET,
+            &QueueOptions::new(queue_id, entries, controller_id),
+        )
+        .unwrap()
+    }
+
+    fn turn(&self, length: Duration) {
+        self.appliance.borrow_mut().turn(length);
+        self.hosts
+            .borrow()
+            .iter()
+            .for_each(|station| station.host.step());
+    }
+
+    pub fn turns(&self, count: usize) {
+        (0..count).for_each(|_| self.turn(TURN));
+    }
+
+    pub fn pass(&self, time: Duration) {
+        let end = self.fabric.time() + time;
+        while self.fabric.time() < end {
+            self.turn(IDLE_TURN);
+        }
+    }
+
+    #[track_caller]
+    pub fn until(&self, mut condition: impl FnMut() -> bool) {
+        let deadline = self.fabric.time() + seconds(30);
+        while !condition() {
+            assert!(
+                self.fabric.time() < deadline,
+                "the condition never came to hold"
+            );
+            self.turn(TURN);
+        }
+    }
+
+    /// The appliance's adapter objects and frames.
+    pub fn holdings(&self) -> (Objects, usize) {
+        (self.adapter.objects(), self.adapter.frames_in_use())
+    }
+
+    /// Waits until the appliance holds just what it held before.
+    #[track_caller]
+    pub fn assert_returns_to(&self, before: (Objects, usize)) {
+        let deadline = self.fabric.time() + seconds(120);
+        while self.holdings() != before && self.fabric.time() < deadline {
+            self.turn(IDLE_TURN);
+        }
+        assert_eq!(self.holdings(), before);
+        assert_eq!(self.control().io_queues().sum::<usize>(), 0);
+    }
+}
+
+impl Drop for Lab {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            self.fabric.assert_clean();
+        }
+    }
+}

@@ -1,0 +1,39 @@
+//! What every test starts from.
+
+mod console;
+mod dhcp;
+mod drive;
+mod lab;
+mod namespaces;
+mod wire;
+
+pub use std::time::Duration;
+
+pub use console::console;
+pub use dhcp::DhcpServer;
+pub use drive::SimulatedDrive;
+pub use initiator::{Carriage, ControllerOptions, Error, QueueOptions, Reply, Request, State};
+pub use lab::{Controller, Lab, Queue, Setup, TARGET};
+pub use namespaces::*;
+pub use wire::*;
+
+pub const fn seconds(count: u64) -> Duration {
+    Duration::from_secs(count)
+}
+
+/// `length` bytes that only this `seed` gives.
+pub fn pattern(seed: u64, length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}
+
+/// Compares without printing megabytes.
+#[track_caller]
+pub fn assert_same(actual: &[u8], expected: &[u8]) {
+    assert_eq!(actual.len(), expected.len());
+    if actual != expected {
+        let first = actual.iter().zip(expected).position(|(a, b)| a != b);
+        panic!("{} bytes differ, first at {first:?}", actual.len());
+    }
+}

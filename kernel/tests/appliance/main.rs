@@ -1,0 +1,22 @@
+//! The appliance as its hosts see it: the code that ships, the adapter model, simulated drives and
+//! the native initiator, all in one thread on a clock that the test controls.
+//!
+//! Statuses and offsets are written as the NVMe specification numbers them, and are not taken
+//! from the code under test.
+
+mod bad_commands;
+mod commands;
+mod connect;
+mod controller;
+mod discovery;
+mod drives;
+mod durability;
+mod fused;
+mod harness;
+mod identify;
+mod leaks;
+mod load;
+mod logs;
+mod network;
+mod notices;
+mod transfers;
