@@ -14,6 +14,8 @@ pub(crate) const MAX_COMMAND_PAGES: usize = (nvmf::MAX_TRANSFER as usize + MAX_S
 
 pub(crate) struct BufferPool<M> {
     pool: Pool<M>,
+    /// The most bytes that it grows to.
+    pub max_size: usize,
     /// The pages of the lease that was last looked at.
     pages: Vec<Page>,
 }
@@ -42,6 +44,7 @@ impl<M: Machine> BufferPool<M> {
 
     fn new(machine: M, options: PoolOptions) -> erdma::Result<Self> {
         Ok(Self {
+            max_size: options.max * PAGE_SIZE,
             pool: Pool::new(machine, options)?,
             pages: Vec::with_capacity(MAX_COMMAND_PAGES),
         })

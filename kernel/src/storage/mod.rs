@@ -59,6 +59,15 @@ impl Volume {
         ))
     }
 
+    /// The index of its drive, unless it is in memory.
+    #[inline]
+    pub fn drive(&self) -> Option<usize> {
+        match self.backing {
+            Backing::Ram(_) => None,
+            Backing::Disk { drive, .. } => Some(drive),
+        }
+    }
+
     #[inline]
     pub fn is_ram(&self) -> bool {
         matches!(self.backing, Backing::Ram(_))
@@ -123,6 +132,15 @@ impl<Q: DriveQueue> Store<Q> {
             ram_waiting: VecDeque::new(),
             ram_turns: 0,
         }
+    }
+
+    pub fn drive_count(&self) -> usize {
+        self.drives.len()
+    }
+
+    /// Whether every volume is on the same drive.
+    pub fn is_one_drive(&self) -> bool {
+        self.volumes.iter().all(|volume| volume.drive() == Some(0))
     }
 
     /// Starts `piece`, or has it wait.

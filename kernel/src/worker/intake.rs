@@ -6,6 +6,7 @@ use nvmf::wire::{self, Data, Direction, Fuse, Status, codes};
 
 use super::Core;
 use super::queue::{Command, Io, Pairing, Queue, Work};
+use super::quota::Claim;
 use crate::drive::DriveQueue;
 use crate::storage::Job;
 
@@ -41,6 +42,7 @@ impl Command {
             id,
             data,
             lease: None,
+            claim: None,
             work,
         }
     }
@@ -81,6 +83,7 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
                     id,
                     data,
                     lease: None,
+                    claim: None,
                     work,
                 },
             );
@@ -123,10 +126,36 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
     /// Moves a stored command on, unless it needs buffers that earlier ones are waiting for.
     #[inline]
     pub(super) fn seek_buffers(&mut self, queue: &mut Queue<M>, slot: u16) {
-        let its_turn = self.awaiting_buffers.is_empty() || self.buffer_size(queue, slot) == 0;
+        let size = self.buffer_size(queue, slot);
+        if size != 0 && !self.claim_quota(queue, slot, size) {
+            return;
+        }
+        let its_turn = self.awaiting_buffers.is_empty() || size == 0;
         if !(its_turn && self.attach_and_continue(queue, slot)) {
             self.awaiting_buffers.push_back(queue.tag(slot));
         }
+    }
+
+    /// Returns false if the command must first wait for its drive's quota.
+    #[inline]
+    fn claim_quota(&mut self, queue: &mut Queue<M>, slot: u16, bytes: usize) -> bool {
+        let tag = queue.tag(slot);
+        let Some(Command {
+            work: Work::Io(io),
+            claim,
+            ..
+        }) = queue.command(slot)
+        else {
+            return true;
+        };
+        // Fused halves are small, and must reach the pool's line together.
+        let drive = self.store.volumes[io.volume as usize].drive();
+        let Some(drive) = drive.filter(|_| io.pairing == Pairing::Alone) else {
+            return true;
+        };
+        let bytes = bytes.next_multiple_of(PAGE_SIZE);
+        *claim = Some(Claim { drive, bytes }).filter(|&wanted| self.quotas.claim(tag, wanted));
+        claim.is_some()
     }
 
     #[inline]

@@ -10,6 +10,7 @@ mod fused;
 mod intake;
 mod orders;
 mod queue;
+mod quota;
 mod transmit;
 
 use alloc::boxed::Box;
@@ -28,6 +29,7 @@ use crate::rdma::Completed;
 use crate::storage::{Finished, Store, Turn};
 use flush::Flushes;
 use queue::Queue;
+use quota::Quotas;
 
 /// The most completions taken from one completion queue before the doorbells are rung.
 const BATCH: usize = 64;
@@ -47,6 +49,7 @@ struct Core<M: Machine, Q> {
     control: Channel<Event<M>, Order<M>>,
     store: Store<Q>,
     pool: BufferPool<M>,
+    quotas: Quotas,
     /// The commands that wait for pool pages. They are served strictly in order, so a large one
     /// is never starved and the halves of a fused pair stay together.
     awaiting_buffers: VecDeque<Tag>,
@@ -82,6 +85,8 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
         store: Store<Q>,
         pool: BufferPool<M>,
     ) -> Self {
+        let shares = if store.is_one_drive() { 1 } else { 2 };
+        let quotas = Quotas::new(store.drive_count(), pool.max_size / shares);
         Self {
             cqs: Vec::new(),
             queues: Queues {
@@ -94,6 +99,7 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
                 control,
                 store,
                 pool,
+                quotas,
                 awaiting_buffers: VecDeque::new(),
                 touched: Vec::new(),
                 half_fused: Vec::new(),
@@ -149,6 +155,19 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
     }
 
     fn serve_waiting_buffers(&mut self) {
+        while let Some((tag, claim)) = self.core.quotas.next_granted() {
+            match self
+                .queues
+                .get(tag.queue)
+                .and_then(|queue| queue.command(tag.slot))
+            {
+                Some(command) => {
+                    command.claim = Some(claim);
+                    self.core.awaiting_buffers.push_back(tag);
+                }
+                None => self.core.quotas.release(claim),
+            }
+        }
         while let Some(&tag) = self.core.awaiting_buffers.front() {
             if let Some(queue) = self.queues.get(tag.queue)
                 && !self.core.attach_and_continue(queue, tag.slot)

@@ -109,6 +109,7 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
             return;
         };
         self.queues.by_qp[link.handle().number() as usize] = None;
+        self.core.quotas.forget(id);
         self.core.awaiting_buffers.retain(|tag| tag.queue != id);
         for volume in &mut self.core.store.volumes {
             volume.parked.retain(|tag| tag.queue != id);
@@ -123,6 +124,11 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
             let Some(queue) = entry.take_if(|queue| queue.running == 0) else {
                 return true;
             };
+            let claims = queue
+                .commands
+                .iter()
+                .filter_map(|command| command.as_ref()?.claim);
+            claims.for_each(|claim| self.core.quotas.release(claim));
             let held = queue
                 .commands
                 .into_iter()

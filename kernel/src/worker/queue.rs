@@ -10,6 +10,7 @@ use nvmf::io::{Extent, FusedHalf};
 use nvmf::wire::{Data, Status};
 use nvmf::{Namespace, QueueId, Responder};
 
+use super::quota::Claim;
 use crate::message::Tag;
 use crate::rdma::{Inbox, Link};
 use crate::storage::Job;
@@ -20,6 +21,8 @@ pub(super) struct Command {
     pub data: Data,
     /// Pool pages: first those for keyed data, then those for scratch.
     pub lease: Option<Lease>,
+    /// What it holds of its drive's quota.
+    pub claim: Option<Claim>,
     pub work: Work,
 }
 

@@ -142,7 +142,12 @@ fn linux_rides_out_an_outage_of_ten_seconds() {
 
 #[test]
 fn a_stalled_drive_holds_up_nothing_else() {
-    for (cores, pool) in [(1, ""), (3, "")] {
+    for (cores, pool) in [
+        (1, ""),
+        (3, ""),
+        (3, "[pool]\nmax = '8MiB'"),
+        (1, "[pool]\nmax = '1MiB'"),
+    ] {
         println!("{cores} cores, {pool:?}");
         let lab = Setup::standard(cores, pool).start();
         let mut options = lab.options();

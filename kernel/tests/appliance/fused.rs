@@ -160,6 +160,24 @@ fn no_plain_write_comes_between_the_halves() {
 }
 
 #[test]
+fn pairs_and_commands_that_need_the_whole_pool_do_not_wait_for_each_other() {
+    let lab = Setup::standard(1, "[pool]\nmax = '1MiB'").start();
+    let io = &mut lab.connect().io[0];
+    let whole_pool = RAM_4K.compare(0, &vec![0; 1 << 20]);
+    // These leave room in the drive's half of the pool for none, one or both of the halves.
+    for blocks in 130..138 {
+        let [compare, write] = FULL.swap(0, &[0; 4096], &[0; 4096]);
+        assert_eq!(
+            codes(
+                io,
+                [FULL.read(0, blocks), compare, write, whole_pool.clone()]
+            ),
+            [0; 4]
+        );
+    }
+}
+
+#[test]
 fn a_host_that_leaves_in_mid_pair_blocks_nobody() {
     let lab = Lab::standard();
     let mut other = lab.connect_queues(2, 32);

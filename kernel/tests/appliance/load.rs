@@ -182,7 +182,15 @@ fn the_smallest_pool_serves_every_job_and_the_admin_queue() {
 #[test]
 fn the_pool_grows_to_its_maximum_and_shrinks_when_idle() {
     const PAGES_PER_MIB: usize = 256;
-    let lab = Setup::standard(2, "[pool]\nunit = '1MiB'\nmin = '2MiB'\nmax = '8MiB'").start();
+    let pool = "[pool]\nunit = '1MiB'\nmin = '2MiB'\nmax = '8MiB'";
+    let one_drive = format!(
+        "nqn = '{SUBSYSTEM}'\nallow_any_host = true\nnamespace = [{{ id = 3, drive = 'FULL' }}]"
+    );
+    let lab = Setup {
+        cores: 2,
+        ..Setup::new(&format!("[[subsystem]]\n{one_drive}\n{pool}"))
+    }
+    .start();
     let io = &mut lab.connect().io[0];
     let idle = lab.adapter.frames_in_use();
     let mut most = idle;
