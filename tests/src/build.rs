@@ -6,7 +6,7 @@ use std::process::Command;
 use std::sync::LazyLock;
 
 /// The `pollux` binary, in the profile of the running test.
-pub(crate) static POLLUX: LazyLock<PathBuf> = LazyLock::new(|| {
+static POLLUX: LazyLock<PathBuf> = LazyLock::new(|| {
     let folder = profile_folder();
     let profile = match folder.file_name().and_then(|name| name.to_str()) {
         Some("debug") | None => "dev",
@@ -15,6 +15,11 @@ pub(crate) static POLLUX: LazyLock<PathBuf> = LazyLock::new(|| {
     build(&target_folder(), &["--bin", "pollux", "--profile", profile]);
     folder.join("pollux")
 });
+
+/// Builds `pollux`, and gives its path.
+pub fn pollux_binary() -> &'static Path {
+    &POLLUX
+}
 
 /// Builds a binary of `tests/kernels`, and gives its path.
 pub fn test_kernel(name: &str) -> PathBuf {

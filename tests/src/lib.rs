@@ -3,7 +3,7 @@
 //! ```no_run
 //! use end_to_end::Pollux;
 //!
-//! let outcome = Pollux::new("host").args(["--cores", "4"]).script("power.sh").run();
+//! let outcome = Pollux::new("host").args(["--cores", "4"]).script("lab.sh").run();
 //! outcome.assert_success();
 //! ```
 //!
@@ -14,7 +14,7 @@ mod build;
 mod monitor;
 mod run;
 
-pub use build::test_kernel;
+pub use build::{pollux_binary, test_kernel};
 pub use monitor::Monitor;
 pub use run::{Outcome, Pollux, Running, wait_until};
 pub use tempfile::{TempDir, tempdir};

@@ -37,7 +37,7 @@ pub struct Pollux {
 impl Pollux {
     /// Starts with a command's name, such as `host`.
     pub fn new(name: &str) -> Self {
-        let mut command = Command::new(&*build::POLLUX);
+        let mut command = Command::new(build::pollux_binary());
         command.arg(name).stdin(Stdio::null());
         let files = tempfile::tempdir().unwrap();
         Self {

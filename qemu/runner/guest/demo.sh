@@ -12,6 +12,12 @@ fail() {
 
 [[ $TARGET_NQN ]] || fail "the configuration has no subsystem to connect to"
 echo "Linux $(uname -r) is up, with its own erdma driver on the adapter model."
+if [[ $LAB_LEASES ]]; then
+    read -ra leases <<<"$LAB_LEASES"
+    dnsmasq --port=0 --no-ping --dhcp-range="$TARGET_ADDR,static" "${leases[@]/#/--dhcp-host=}"
+    for _ in {1..60}; do ping -c 1 -W 1 "$TARGET_ADDR" >/dev/null && break; done
+    echo "Ran a DHCP server, which offers the appliance $TARGET_ADDR."
+fi
 offered=$(nvme discover "${where[@]}")
 [[ $offered == *"$TARGET_NQN"* ]] || fail "discovery does not list $TARGET_NQN"
 echo "Discovered $TARGET_NQN at $TARGET_ADDR:$TARGET_PORT."

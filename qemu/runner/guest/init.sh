@@ -27,7 +27,7 @@ ln -s fd/2 /dev/stderr
 echo "$1" >/proc/sys/kernel/hostname
 ulimit -l unlimited
 
-modprobe -a virtio_net erdma ib_uverbs rdma_ucm nvme-rdma nvme-tcp
+modprobe -a virtio_net erdma ib_uverbs rdma_ucm nvme-rdma
 set -a
 # shellcheck source=/dev/null
 source "$own/environment"

@@ -7,7 +7,7 @@ use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use kernel::config::{Address, Config};
+use kernel::config::Config;
 
 use super::console::{Console, Report};
 use super::linux::Guest;
@@ -79,8 +79,8 @@ impl<'a> Appliance<'a> {
 
     /// Whether a script should wait for it. The script itself may have to start a DHCP server.
     pub(super) fn is_awaited(&self) -> bool {
-        let is_static = |config: &Config| config.network.address != Address::Dhcp;
-        matches!(self.state, State::Booting(_)) && self.plan.config().is_some_and(is_static)
+        let will_serve = self.plan.config().is_some() && !self.plan.uses_dhcp();
+        will_serve && matches!(self.state, State::Booting(_))
     }
 
     /// Does nothing if the power is on already.

@@ -121,6 +121,8 @@ fn environment(plan: &Plan) -> Vec<(&'static str, String)> {
         .appliances
         .iter()
         .map(|each| each.station.ip.to_string());
+    let clients = plan.appliances.iter().filter(|each| each.uses_dhcp());
+    let leases = clients.map(|each| format!("{},{}", each.station.mac_text(), each.station.ip));
     let is_linux = matches!(first.software, Software::Linux(_));
     vec![
         ("TARGET_ADDR", first.station.ip.to_string()),
@@ -139,6 +141,7 @@ fn environment(plan: &Plan) -> Vec<(&'static str, String)> {
             allowed_host.cloned().unwrap_or_default(),
         ),
         ("LAB_APPLIANCES", addresses.collect::<Vec<_>>().join(" ")),
+        ("LAB_LEASES", leases.collect::<Vec<_>>().join(" ")),
         ("LAB_TARGET_IS_LINUX", is_linux.to_string()),
         ("LAB_TERMINAL_SIZE", Terminal::size()),
     ]

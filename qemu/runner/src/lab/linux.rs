@@ -24,8 +24,9 @@ const FSTAB_SHARE: &str = "share /share virtiofs X-mount.mkdir\n";
 const KERNEL_OPTIONS: &str = "console=ttyS0 quiet panic=-1 net.ifnames=0 \
     root=root rootfstype=virtiofs ro init=/usr/bin/sh";
 /// Work that a guest can do without, and that is slow or misled under emulation.
+/// With `norandmaps`, QEMU can use its translation of a library again for the next program.
 const SHORTCUTS: &str = "mitigations=off cryptomgr.notests audit=0 no_timer_check \
-    tsc=reliable init_on_alloc=0 nowatchdog i8042.noaux";
+    tsc=reliable init_on_alloc=0 nowatchdog i8042.noaux norandmaps";
 
 const READ_ONLY: [&str; 2] = ["--cache=always", "--readonly"];
 /// Every access goes to the workstation, so that all sides see the same files at once.

@@ -160,6 +160,11 @@ impl Appliance {
         appliance
     }
 
+    pub(crate) fn uses_dhcp(&self) -> bool {
+        self.config()
+            .is_some_and(|config| config.network.address == Address::Dhcp)
+    }
+
     pub(crate) fn config(&self) -> Option<&Config> {
         match &self.software {
             Software::Firmware(file) | Software::Linux(file) => Some(&file.config),
