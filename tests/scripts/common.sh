@@ -3,6 +3,13 @@
 set -eEuo pipefail
 shopt -s inherit_errexit
 trap 'echo "line $LINENO failed: $BASH_COMMAND" >&2' ERR
+trap '(($? == 0)) || show_logs >&2' EXIT
+
+show_logs() {
+    echo "The end of the host's kernel log, and of the appliance's console:"
+    dmesg | tail -n 20
+    appliance log | tail -n 20
+}
 
 fail() {
     echo "$*" >&2

@@ -4,10 +4,6 @@ boots() {
     appliance log "$1" | grep -c '] serving on '
 }
 
-has_booted_twice() {
-    (($(boots 1) == 2))
-}
-
 expect user "$(id -un)" root
 expect TARGET_ADDR "$TARGET_ADDR" 192.0.2.10
 expect TARGET_NQN "$TARGET_NQN" "nqn.2026-12.example:it's-\$(first)"
@@ -28,7 +24,7 @@ refused "100% packet loss" ping -c 1 -W 1 10.1.2.3
 eventually ping -c 1 "$TARGET_ADDR" >/dev/null
 appliance start 1
 appliance start 0
-eventually has_booted_twice
+until (($(boots 1) == 2)); do sleep 0.2; done
 expect "the first appliance's boots" "$(boots 0)" 1
 nvme discover -t rdma -a 10.1.2.3 -s 4420 >/dev/null
 

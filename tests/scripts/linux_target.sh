@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Linux's nvmet, set up from the configuration in tests/lab.rs.
+# Linux's nvmet, set up from the configuration in tests/runner/lab.rs.
 identify() {
     nvme "$1" "$2" -o json | jq -r "$3"
 }

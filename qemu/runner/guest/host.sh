@@ -12,7 +12,10 @@ run_script() {
     setsid --wait bash /run/script </dev/null 1>&"$out" 2>&"$err" {out}>&- {err}>&- || status=$?
     exec {out}>&- {err}>&-
     # A process that the script left behind may never close the pipes.
-    (sleep 3 && kill "${relays[@]}") &
+    (
+        sleep 3
+        kill "${relays[@]}" || true
+    ) &
     wait "${relays[@]}" || true
 }
 

@@ -23,30 +23,36 @@ allow() {
     ln -s "$NVMET/hosts/$1" "$current/allowed_hosts/"
 }
 
-# load_ram_disks COUNT LARGEST_BYTES: brd gives all its disks one size.
+# load_ram_disks COUNT LARGEST_BYTES
 load_ram_disks() {
-    modprobe brd rd_nr="$1" rd_size=$((($2 + KIB - 1) / KIB)) max_part=2
+    modprobe brd rd_nr="$1" rd_size=$(($2 / KIB))
 }
 
-# ram BYTES BLOCK_SIZE: sets $device. brd is the faster disk, but has only small blocks.
+# ram BYTES BLOCK_SIZE: sets $device.
 ram() {
     local name=ram$((ram_disks++))
-    if (($2 != SECTOR)); then
+    # brd is the fastest, but all its disks have one size and small blocks.
+    if (($2 != SECTOR || $1 != $(<"/sys/block/$name/size") * SECTOR)); then
         name=null$name
-        modprobe null_blk nr_devices=0
-        local disk=/sys/kernel/config/nullb/$name
-        mkdir "$disk"
-        echo $((($1 + MIB - 1) / MIB)) >"$disk/size"
-        echo "$2" >"$disk/blocksize"
-        echo 0 >"$disk/irqmode"
-        echo 1 >"$disk/memory_backed"
-        echo 1 >"$disk/power"
+        null_disk "$name" $((($1 + MIB - 1) / MIB)) "$2"
     fi
     device=/dev/$name
-    if (($(<"/sys/block/$name/size") * SECTOR != $1)); then
-        addpart "$device" 1 0 $(($1 / SECTOR))
-        device+=p1
+    if (($1 != $(<"/sys/block/$name/size") * SECTOR)); then
+        modprobe loop
+        device=$(losetup --find --show --sizelimit "$1" --sector-size "$2" "$device")
     fi
+}
+
+# null_disk NAME MEBIBYTES BLOCK_SIZE
+null_disk() {
+    local disk=/sys/kernel/config/nullb/$1
+    modprobe null_blk nr_devices=0
+    mkdir "$disk"
+    echo "$2" >"$disk/size"
+    echo "$3" >"$disk/blocksize"
+    echo 0 >"$disk/irqmode"
+    echo 1 >"$disk/memory_backed"
+    echo 1 >"$disk/power"
 }
 
 # drive SERIAL NSID: sets $device, to nothing if the drive is missing.
@@ -103,12 +109,13 @@ referral() {
     echo 1 >"$current/referrals/$1:$2/enable"
 }
 
+socat "TCP4-LISTEN:$COMMAND_PORT,fork,reuseaddr,backlog=64" "EXEC:bash /lab/job,nofork" &
 shopt -s nullglob
 modprobe -a nvmet-rdma virtio_blk
 mount -t configfs configfs /sys/kernel/config
 # shellcheck source=/dev/null
 source "$own/nvmet"
 
-socat "TCP-LISTEN:$COMMAND_PORT,fork,reuseaddr,backlog=64" "EXEC:bash /lab/job,nofork" &
+until grep -q "$(printf :%04X "$COMMAND_PORT") " /proc/net/tcp; do sleep 0.1; done
 announce "serving on ${LAB_ADDRESSES%/*}"
 exec sleep infinity

@@ -124,6 +124,7 @@ impl Cache {
             fs::rename(work, &stage.folder)?;
         }
         fs::remove_dir_all(self.downloads())?;
+        fs::remove_dir_all(unfinished)?;
         note(format_args!(
             "the lab is set up, after {} s",
             start.elapsed().as_secs()

@@ -156,6 +156,10 @@ impl<'a> Appliance<'a> {
     fn read_reports(&mut self, lines: &[String]) -> Result<()> {
         for line in lines {
             match (Report::parse(line), self.state) {
+                // Linux gives the cause on the lines before.
+                (Some(Report::Fatal(_)), _) if matches!(self.plan.software, Software::Linux(_)) => {
+                    return Err(self.console.failure(&self.plan.name, "stopped"));
+                }
                 (Some(Report::Fatal(cause)), _) => bail!("{} stopped: {cause}", self.plan.name),
                 (Some(Report::Panic), _) => self.state = State::Panicking(Instant::now()),
                 (Some(Report::Serving), State::Booting(_)) => self.state = State::Serving,

@@ -8,8 +8,8 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::Rack;
 use super::machine::Assembly;
+use super::{Rack, tsc};
 use crate::plan::Station;
 use crate::shell::quote;
 
@@ -66,7 +66,8 @@ impl Guest<'_> {
             "mount -t virtiofs lab /mnt && exec bash /mnt/init {}",
             self.id
         );
-        let command_line = format!("{KERNEL_OPTIONS} {SHORTCUTS} -- -c \"{init}\"");
+        let clock = format!("tsc_early_khz={}", *tsc::KILOHERTZ);
+        let command_line = format!("{KERNEL_OPTIONS} {SHORTCUTS} {clock} -- -c \"{init}\"");
         machine.qemu.arg("-kernel").arg(rack.cache.linux_kernel());
         machine.qemu.args(["-append", &command_line]);
         Ok(())

@@ -12,6 +12,7 @@ mod qemu;
 mod rack;
 mod switch;
 mod terminal;
+mod tsc;
 
 use std::fs;
 

@@ -1,0 +1,7 @@
+//! The runner: its command line, its lab and its images.
+
+mod command_line;
+mod failures;
+mod image;
+mod lab;
+mod run_kernel;
