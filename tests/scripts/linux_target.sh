@@ -1,4 +1,4 @@
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2154 # find_disks sets $disk.
 # Linux's nvmet, set up from the configuration in tests/runner/lab.rs.
 identify() {
     nvme "$1" "$2" -o json | jq -r "$3"
@@ -9,13 +9,13 @@ expect "the subsystems on offer" "$(jq -r '.records[] | select(.subtype == "nvme
 expect "the referral" "$(jq -r '.records[] | select(.subtype | test("referral")).traddr' <<<"$listing")" 192.0.2.77
 
 connect
-eventually test -b /dev/nvme0n5
+find_disks 5
 expect controller "$(identify id-ctrl /dev/nvme0 '[.cntlid, .sn, .mn] | join("/") | gsub(" *(?=/|$)"; "")')" "100/S1/It's \$mine"
-sizes=$(lsblk --bytes --raw --noheadings --output SIZE,LOG-SEC /dev/nvme0n[1-5] | xargs)
+sizes=$(printf '%s\n' "${disk[@]}" | xargs -n 1 blockdev --getsize64 --getss | xargs)
 expect "sizes and block sizes" "$sizes" "8388608 512 1536 512 12288 4096 1048576 512 2097152 512"
-expect UUID "$(</sys/block/nvme0n1/uuid)" 00112233-4455-6677-8899-aabbccddeeff
-for disk in /dev/nvme0n[1-5]; do
-    echo "on $disk" | dd of="$disk" conv=fsync status=none
+expect UUID "$(<"/sys/block/${disk[1]#/dev/}/uuid")" 00112233-4455-6677-8899-aabbccddeeff
+for id in "${!disk[@]}"; do
+    echo "namespace $id" | dd of="${disk[id]}" conv=fsync status=none
 done
 
 expect "a command's output" "$(appliance run printf '%s|' 'a b' "it's")" "a b|it's|"

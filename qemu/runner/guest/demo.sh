@@ -23,18 +23,21 @@ offered=$(nvme discover "${where[@]}")
 echo "Discovered $TARGET_NQN at $TARGET_ADDR:$TARGET_PORT."
 
 nvme connect "${where[@]}" --nqn "$TARGET_NQN" >/dev/null
-disk=/dev/nvme0n1
-for _ in {1..100}; do [[ -b $disk ]] || sleep 0.1; done
-[[ -b $disk ]] || fail "the subsystem has no namespace"
-size=$(blockdev --getsize64 $disk)
+for _ in {1..100}; do
+    disk=$(lsblk --raw --noheadings --paths --output RO,NAME | awk '$1 == 0 && !found++ { print $2 }')
+    [[ -b $disk ]] && break
+    sleep 0.1
+done
+[[ -b $disk ]] || fail "the subsystem has no writable namespace"
+size=$(blockdev --getsize64 "$disk")
 read -r model </sys/class/nvme/nvme0/model
 queues=$(($(</sys/class/nvme/nvme0/queue_count) - 1))
 echo "Connected over RDMA: $disk is \"$model\", $(numfmt --to=iec-i --suffix=B "$size"), with $queues I/O queues."
 
 bytes=$((size < MOST_BYTES ? size : MOST_BYTES))
 amount=$(numfmt --to=iec-i --suffix=B $bytes)
-read_disk() { dd if=$disk of="$1" bs=1M count=$bytes iflag=direct,count_bytes status=none; }
-write_disk() { dd if="$1" of=$disk bs=1M oflag=direct conv=fsync status=none; }
+read_disk() { dd if="$disk" of="$1" bs=1M count=$bytes iflag=direct,count_bytes status=none; }
+write_disk() { dd if="$1" of="$disk" bs=1M oflag=direct conv=fsync status=none; }
 
 # The namespace may be a drive of the user's: put back what it held.
 read_disk /tmp/before

@@ -89,8 +89,8 @@ fn the_linux_target_follows_the_configuration() {
     .script("linux_target.sh")
     .run();
     outcome.assert_success();
-    assert!(fs::read(nvme).unwrap().starts_with(b"on /dev/nvme0n4"));
-    assert!(fs::read(virtio).unwrap().starts_with(b"on /dev/nvme0n5"));
+    assert!(fs::read(nvme).unwrap().starts_with(b"namespace 4"));
+    assert!(fs::read(virtio).unwrap().starts_with(b"namespace 5"));
 }
 
 #[test]

@@ -19,7 +19,7 @@ use crate::plan::{self, Software, TestKernel};
 use crate::shell::quote;
 
 /// Far more than any boot takes, even on a busy workstation.
-pub(super) const BOOT_TIMEOUT: Duration = Duration::from_secs(180);
+pub(super) const BOOT_TIMEOUT: Duration = Duration::from_secs(300);
 /// How long the firmware gets to finish its account of a panic.
 const PANIC_TIMEOUT: Duration = Duration::from_secs(5);
 
