@@ -71,19 +71,18 @@ impl Qp {
             queue, producer, ..
         }: Post,
     ) -> Checked<Option<&Ring>> {
-        let (checked, posted, ring) = match queue {
-            QueueType::Send => (
-                self.sq.check_advance(producer),
-                self.sq.posted,
-                &self.sq.ring,
-            ),
-            _ => (
-                self.rq.check_advance(producer),
-                self.rq.posted,
-                &self.rq.ring,
-            ),
+        let (checked, ring) = match queue {
+            QueueType::Send => (self.sq.check_advance(producer), &self.sq.ring),
+            _ => (self.rq.check_advance(producer), &self.rq.ring),
         };
-        checked.map(|()| (producer != posted).then_some(ring))
+        checked.map(|()| (producer != self.posted(queue)).then_some(ring))
+    }
+
+    fn posted(&self, queue: QueueType) -> u16 {
+        match queue {
+            QueueType::Send => self.sq.posted,
+            _ => self.rq.posted,
+        }
     }
 }
 
@@ -99,6 +98,11 @@ impl std::fmt::Display for Post {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{:?} queue of QP {}", self.queue, self.qpn)
     }
+}
+
+/// Whether one free-running index comes before another, by no more than the deepest ring.
+fn precedes(index: u16, other: u16) -> bool {
+    (1..=MAX_SQ_WQEBBS).contains(&other.wrapping_sub(index).into())
 }
 
 fn ring_of(memory: &Memory, command: &CreateQp, queue: usize) -> Checked<Ring> {
@@ -252,18 +256,18 @@ impl Device {
                 queue,
                 producer,
             };
-            if qp.check_advance(post).is_ok() {
+            if precedes(qp.posted(queue), producer) {
+                qp.check_advance(post)?;
                 qp.fetch(&self.memory, post, &mut self.counters)?;
             }
         }
-        let before = |index: u16, end: u16| end.wrapping_sub(index).wrapping_sub(1) < 1 << 15;
         let sends = qp
             .sq
             .waiting
             .iter()
-            .take_while(|wqe| before(wqe.index, sq_end))
+            .take_while(|wqe| precedes(wqe.index, sq_end))
             .count();
-        let receives = match before(qp.rq.oldest(), rq_end) {
+        let receives = match precedes(qp.rq.oldest(), rq_end) {
             true => rq_end.wrapping_sub(qp.rq.oldest()).into(),
             false => 0,
         };

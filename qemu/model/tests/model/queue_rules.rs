@@ -104,6 +104,19 @@ fn a_producer_index_may_not_go_back_overrun_or_split_an_entry() {
 }
 
 #[test]
+fn nor_may_one_in_a_reflush() {
+    let (_, mut a, _b) = pair();
+    a.move_to(IwarpState::Error);
+    let command = Reflush {
+        qpn: QPN,
+        sq_producer: 0,
+        rq_producer: u32::from(DEPTH) + 1,
+    };
+    assert_eq!(a.rdma(RdmaOpcode::Reflush, command), None);
+    a.broke(Rule::ProducerIndex);
+}
+
+#[test]
 fn unsignalled_wqes_keep_their_room_in_the_ring() {
     let (_, mut a, _b) = pair();
     (0..DEPTH).for_each(|_| a.post(wqe::unsignalled(wqe::nothing())));
