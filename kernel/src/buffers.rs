@@ -1,21 +1,32 @@
 //! One worker's share of the data buffers.
+//!
+//! The share is split into equal lanes: one for each drive, and one for the RAM namespaces. A
+//! drive that stalls can then hold only its own lane's pages, and the other namespaces go on.
 #![allow(unsafe_code)]
 
+use alloc::vec;
 use alloc::vec::Vec;
 use core::time::Duration;
 
-use erdma::{Lease, Machine, PAGE_SIZE, Page, Pool, PoolOptions};
+use erdma::{Machine, PAGE_SIZE, Page, Pool, PoolOptions};
 
-use crate::storage::MAX_SCRATCH;
+use crate::drive::DriveQueue;
+use crate::storage::{MAX_SCRATCH, Store};
 use crate::{Span, config};
 
 /// The most pages that one command holds.
 pub(crate) const MAX_COMMAND_PAGES: usize = (nvmf::MAX_TRANSFER as usize + MAX_SCRATCH) / PAGE_SIZE;
 
+/// The pages of one command.
+pub(crate) struct Lease {
+    pages: erdma::Lease,
+    lane: u32,
+}
+
 pub(crate) struct BufferPool<M> {
     pool: Pool<M>,
-    /// The most bytes that it grows to.
-    pub max_size: usize,
+    /// How many more pages each lane may take.
+    allowance: Vec<usize>,
     /// The pages of the lease that was last looked at.
     pages: Vec<Page>,
 }
@@ -23,48 +34,69 @@ pub(crate) struct BufferPool<M> {
 impl<M: Machine> BufferPool<M> {
     /// Buffers for admin commands, apart from the rest so that I/O can never starve them.
     pub fn for_admin(machine: M) -> erdma::Result<Self> {
-        const UNIT: usize = 32;
-        Self::new(machine, PoolOptions::new(UNIT, UNIT, 2 * MAX_COMMAND_PAGES))
+        let unit = MAX_COMMAND_PAGES;
+        Self::new(machine, PoolOptions::new(unit, unit, 2 * unit), 1, 1)
     }
 
-    /// An equal share of the configured pool. It always holds enough for the largest command, so
-    /// every command gets its turn even when the machine has no memory left.
-    pub fn share(machine: M, config: &config::Pool, cores: usize) -> erdma::Result<Self> {
+    /// An equal share of the configured pool. Each lane is allowed the largest command, and the
+    /// pool always holds that much, so commands go on even when the machine has no memory left.
+    pub fn share(
+        machine: M,
+        config: &config::Pool,
+        cores: usize,
+        store: &Store<impl DriveQueue>,
+    ) -> erdma::Result<Self> {
         let pages = |bytes: u64| bytes as usize / PAGE_SIZE;
-        let share = |bytes| (pages(bytes) / cores).max(MAX_COMMAND_PAGES);
-        let max = share(config.max);
-        let (unit, min) = (pages(config.unit).max(1), share(config.min).min(max));
-        let options = if min.next_multiple_of(unit) <= max {
-            PoolOptions::new(unit, min, max)
-        } else {
-            PoolOptions::new(max, max, max)
-        };
-        Self::new(machine, options)
+        let parts = store.volume_lanes().max(1);
+        let least_max = parts * MAX_COMMAND_PAGES;
+        let max = (pages(config.max) / cores).max(least_max);
+        let min = (pages(config.min) / cores).clamp(MAX_COMMAND_PAGES, max);
+        // The pool moves in whole units.
+        let fits = |unit: &usize| max - max % unit >= min.max(least_max);
+        let unit = Some(pages(config.unit).max(1))
+            .filter(fits)
+            .unwrap_or(MAX_COMMAND_PAGES);
+        Self::new(
+            machine,
+            PoolOptions::new(unit, min.min(max - max % unit), max),
+            store.lanes(),
+            parts,
+        )
     }
 
-    fn new(machine: M, options: PoolOptions) -> erdma::Result<Self> {
+    fn new(machine: M, options: PoolOptions, lanes: usize, parts: usize) -> erdma::Result<Self> {
+        let pool = Pool::new(machine, options)?;
+        let allowance = vec![pool.max_size() / parts; lanes];
         Ok(Self {
-            max_size: options.max * PAGE_SIZE,
-            pool: Pool::new(machine, options)?,
+            pool,
+            allowance,
             pages: Vec::with_capacity(MAX_COMMAND_PAGES),
         })
     }
 
-    /// Pages for `size` bytes, unless the pool is short of them.
+    /// Pages for `size` bytes, unless the lane or the pool is short of them.
     #[inline]
-    pub fn attach(&mut self, size: usize) -> Option<Lease> {
-        self.pool.attach(size.div_ceil(PAGE_SIZE))
+    pub fn attach(&mut self, lane: usize, size: usize) -> Option<Lease> {
+        let count = size.div_ceil(PAGE_SIZE);
+        let left = self.allowance[lane].checked_sub(count)?;
+        let pages = self.pool.attach(count)?;
+        self.allowance[lane] = left;
+        Some(Lease {
+            pages,
+            lane: lane as u32,
+        })
     }
 
     #[inline]
-    pub fn detach(&mut self, lease: Lease) {
-        self.pool.detach(lease);
+    pub fn detach(&mut self, Lease { pages, lane }: Lease) {
+        self.allowance[lane as usize] += pages.page_count();
+        self.pool.detach(pages);
     }
 
     #[inline]
     pub fn span(&mut self, lease: &Lease) -> Span<'_> {
         self.pages.clear();
-        self.pages.extend(self.pool.pages(lease));
+        self.pages.extend(self.pool.pages(&lease.pages));
         // SAFETY: the pool owns the pages and lends no references. It cannot free them while the
         // span borrows it.
         unsafe { Span::new(&self.pages) }

@@ -17,6 +17,14 @@ pub(crate) struct Tag {
     pub slot: u16,
 }
 
+/// Who waits for a flush.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum FlushFor {
+    /// The controllers of the subsystem with this index.
+    Subsystem(usize),
+    PowerOff,
+}
+
 /// From the control core to a worker.
 pub(crate) enum Order<M: Machine> {
     AddCq(Box<Cq<M>>),
@@ -34,11 +42,8 @@ pub(crate) enum Order<M: Machine> {
     /// Run this fused pair on its paused volume. Answered by [`Event::Unlock`].
     Grant(u32, Tag),
     Resume(u32),
-    /// Answered by [`Event::Flushed`].
-    Flush {
-        volume: u32,
-        ticket: u64,
-    },
+    /// Flush the volume. Answered by [`Event::Flushed`].
+    Flush(u32, FlushFor),
 }
 
 /// An order that lapses if its queue has stopped.
@@ -73,8 +78,5 @@ pub(crate) enum Event<M: Machine> {
     WantLock(u32, Tag),
     Drained(u32),
     Unlock(u32),
-    Flushed {
-        ticket: u64,
-        status: Status,
-    },
+    Flushed(FlushFor, Status),
 }

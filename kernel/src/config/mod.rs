@@ -150,7 +150,7 @@ pub enum Backing {
     Drive {
         /// Its serial number, without padding.
         serial: String,
-        /// Which namespace of an NVMe drive. `None` is its first.
+        /// Which namespace of an NVMe drive. `None` is namespace 1.
         namespace: Option<u32>,
     },
     /// The appliance's memory.

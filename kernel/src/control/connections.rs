@@ -12,7 +12,7 @@ use nvmf::wire::{RdmaAccept, RdmaReject};
 use nvmf::{QueueId, QueuePlan};
 use zerocopy::IntoBytes;
 
-use super::{Card, Control};
+use super::{Card, Control, State};
 use crate::drive::DriveQueue;
 use crate::message::{Order, QueueOrder};
 use crate::rdma::{Link, NewKeys, Setup};
@@ -97,7 +97,10 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
                 ..
             } => {
                 if let Err(reason) = self.admit(id, *peer.ip(), &private_data) {
-                    log::warn!("refused a connection from {}: {reason}", peer.ip());
+                    self.target.warn(format_args!(
+                        "refused a connection from {}: {reason}",
+                        peer.ip()
+                    ));
                     self.network.manager().reject(id, &reason.to_bytes()).ok();
                 }
             }
@@ -114,13 +117,14 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         let id = self
             .connections
             .free_id(peer)
-            .ok_or(RdmaReject::NoResources)?;
+            .filter(|_| self.state == State::Running);
+        let id = id.ok_or(RdmaReject::NoResources)?;
         let pd = self
             .device
             .create_pd()
             .map_err(|_| RdmaReject::NoResources)?;
         let plan = self.target.admit(id, peer, data)?;
-        let admin = self.workers.len() - 1;
+        let admin = self.admin_worker;
         let least_loaded = (0..admin).min_by_key(|&worker| self.workers[worker].load);
         let worker = least_loaded.filter(|_| plan.queue_id != 0).unwrap_or(admin);
         self.workers[worker].load += 1;
@@ -197,7 +201,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
                 while let Some(outcome) = pending.last_mut().and_then(Pending::poll) {
                     if let Err(error) = outcome {
                         // The adapter may still write to the queue's buffers, so they stay held.
-                        self.state = super::State::Failed(error);
+                        self.state = State::Failed(error);
                         return Ok(false);
                     }
                     pending.pop();
@@ -215,10 +219,10 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
 
     fn refuse(&mut self, id: QueueId, error: Error) {
         if let Some(connection) = self.connections.by_id.get(&id) {
-            log::warn!(
+            self.target.warn(format_args!(
                 "refused a connection from {}: {error}",
                 connection.plan.peer
-            );
+            ));
             self.network
                 .manager()
                 .reject(connection.cm, &RdmaReject::NoResources.to_bytes())
@@ -290,10 +294,10 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         if let Some(fault) = link.fault()
             && !matches!(fault, Error::Work(Fault::Flushed | Fault::RetriesExceeded))
         {
-            log::warn!(
+            self.target.warn(format_args!(
                 "dropped a connection from {}: {fault}",
                 connection.plan.peer
-            );
+            ));
         }
         self.network.manager().disconnect(connection.cm);
         connection.stage = Stage::Destroying(link.destroy(&self.device));
@@ -319,14 +323,14 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             _ => false,
         };
         for (&id, connection) in self.connections.by_id.iter().filter(|(_, c)| is_hit(c)) {
-            log::warn!(
+            self.target.warn(format_args!(
                 "dropped a connection from {}: {event:?}",
                 connection.plan.peer
-            );
+            ));
             self.target.close_queue(id);
         }
         if event == erdma::Event::Unresponsive {
-            self.state = super::State::Failed(Error::Unresponsive);
+            self.state = State::Failed(Error::Unresponsive);
         }
     }
 }

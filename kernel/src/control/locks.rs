@@ -1,27 +1,33 @@
-//! Gives one command a volume to itself: pause it on every core, wait until each has drained,
-//! let the command run, then resume.
+//! Pauses a volume on every core and waits until each has drained. Then one command has the
+//! volume to itself, or, for a fence, the volume just resumes.
 
 use alloc::collections::{BTreeMap, VecDeque};
 
 use crate::message::Tag;
 
-/// What the control core must tell the polling cores next.
+/// A command, and the worker that has it.
+pub(super) type Holder = (usize, Tag);
+
+/// What the control core must tell the workers next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Next {
     Nothing,
-    PauseAll,
-    /// Let this command of this worker run.
-    Grant(usize, Tag),
+    Pause,
+    Grant(Holder),
+    /// Other commands get a turn before the next holder does.
+    Resume {
+        then_pause: bool,
+    },
 }
 
 struct Lock {
-    /// The holder, or the next one, comes first.
-    waiting: VecDeque<(usize, Tag)>,
+    waiting: VecDeque<Holder>,
     still_draining: usize,
 }
 
 pub(super) struct Locks {
     cores: usize,
+    /// The volumes that are paused.
     volumes: BTreeMap<u32, Lock>,
 }
 
@@ -33,18 +39,23 @@ impl Locks {
         }
     }
 
-    pub fn request(&mut self, volume: u32, worker: usize, tag: Tag) -> Next {
-        let idle = Lock {
+    /// Without a holder this is a fence, which a pause that is already under way provides too.
+    pub fn request(&mut self, volume: u32, holder: Option<Holder>) -> Next {
+        let next = if self.volumes.contains_key(&volume) {
+            Next::Nothing
+        } else {
+            Next::Pause
+        };
+        let new = Lock {
             waiting: VecDeque::new(),
             still_draining: self.cores,
         };
-        let lock = self.volumes.entry(volume).or_insert(idle);
-        lock.waiting.push_back((worker, tag));
-        if lock.waiting.len() == 1 {
-            Next::PauseAll
-        } else {
-            Next::Nothing
-        }
+        self.volumes
+            .entry(volume)
+            .or_insert(new)
+            .waiting
+            .extend(holder);
+        next
     }
 
     pub fn drained(&mut self, volume: u32) -> Next {
@@ -52,23 +63,25 @@ impl Locks {
             return Next::Nothing;
         };
         lock.still_draining -= 1;
-        match lock.waiting.front() {
-            Some(&(worker, tag)) if lock.still_draining == 0 => Next::Grant(worker, tag),
-            _ => Next::Nothing,
+        if lock.still_draining > 0 {
+            return Next::Nothing;
         }
+        lock.waiting
+            .pop_front()
+            .map_or_else(|| self.release(volume), Next::Grant)
     }
 
-    /// The caller resumes the volume first, so that other commands get a turn between holders.
     pub fn release(&mut self, volume: u32) -> Next {
-        let Some(lock) = self.volumes.get_mut(&volume) else {
-            return Next::Nothing;
-        };
-        lock.waiting.pop_front();
-        lock.still_draining = self.cores;
-        if lock.waiting.is_empty() {
+        let wanted = self
+            .volumes
+            .get_mut(&volume)
+            .filter(|lock| !lock.waiting.is_empty());
+        let then_pause = wanted
+            .map(|lock| lock.still_draining = self.cores)
+            .is_some();
+        if !then_pause {
             self.volumes.remove(&volume);
-            return Next::Nothing;
         }
-        Next::PauseAll
+        Next::Resume { then_pause }
     }
 }

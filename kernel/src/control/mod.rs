@@ -5,6 +5,7 @@ mod locks;
 mod network;
 mod peer;
 mod start;
+mod volumes;
 
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
@@ -12,7 +13,7 @@ use core::net::SocketAddrV4;
 use core::time::Duration;
 
 use erdma::{Device, Machine};
-use nvmf::wire::Status;
+
 use nvmf::{Action, Target};
 
 pub use network::Card;
@@ -20,16 +21,15 @@ pub use start::{Hardware, StartError, polling_cores};
 
 use crate::Worker;
 use crate::drive::DriveQueue;
-use crate::message::{Event, Order, QueueOrder};
+use crate::message::{Event, FlushFor, QueueOrder};
 use crate::storage::AllCounters;
 use connections::Connections;
-use locks::{Locks, Next};
+use locks::Locks;
 use network::{Network, Standing};
 use peer::Peer;
+use volumes::{Flush, Volumes};
 
 const TIMER_PERIOD: Duration = Duration::from_millis(100);
-/// The ticket of the last flush before power-off. The target's own start at 1.
-const FINAL_FLUSH: u64 = 0;
 /// The most events taken from one worker in a turn.
 const EVENTS_PER_TURN: usize = 128;
 
@@ -38,20 +38,12 @@ const EVENTS_PER_TURN: usize = 128;
 pub enum State {
     /// It serves hosts, or will once the network is up.
     Running,
-    /// It is closing its connections, on the way down.
-    Draining,
-    /// It is flushing its drives, on the way down.
-    Flushing,
+    /// It is closing its connections and flushing its drives.
+    Stopping,
     /// Every acknowledged write is durable, unless the console says otherwise.
     Down,
     /// The adapter has failed, and only a restart helps.
     Failed(erdma::Error),
-}
-
-/// A flush that the workers are carrying out.
-struct Flush {
-    unanswered: usize,
-    status: Status,
 }
 
 /// The control core's loop.
@@ -63,17 +55,21 @@ pub struct Control<M: Machine, C, Q> {
     connections: Connections<M>,
     /// The I/O workers, and last the one for admin queues.
     workers: Vec<Peer<M>>,
+    /// The index of that last one.
+    admin_worker: usize,
     /// The workers that run on this core: the admin one, and the I/O one if there is no other core.
     local_workers: Vec<Worker<M, Q>>,
     counters: AllCounters,
     locks: Locks,
-    /// For each subsystem, the volumes that may hold writes that are not durable.
-    cached_volumes: Vec<Vec<u32>>,
-    flushes: BTreeMap<u64, Flush>,
+    /// By subsystem.
+    volumes: Vec<Volumes>,
+    flushes: BTreeMap<FlushFor, Flush>,
     ports: Vec<u16>,
     standing: Option<Standing>,
     next_timer: Duration,
     state: State,
+    /// Whether the last connection has closed, on the way down.
+    has_drained: bool,
 }
 
 impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
@@ -91,13 +87,15 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             self.next_timer = now + TIMER_PERIOD;
             self.run_timers();
         }
-        while let Some(action) = self.target.next_action() {
-            self.act(action);
-            busy = true;
-        }
-        if self.state == State::Draining && self.connections.count() == 0 {
-            self.state = State::Flushing;
-            self.flush(FINAL_FLUSH, self.cached_volumes.concat());
+        busy |= self.carry_out_actions();
+        if self.state == State::Stopping && self.connections.count() == 0 && self.flushes.is_empty()
+        {
+            // Writes that were never acknowledged may have landed since the first flush.
+            if core::mem::replace(&mut self.has_drained, true) {
+                self.state = State::Down;
+            } else {
+                self.flush(FlushFor::PowerOff);
+            }
         }
         busy
     }
@@ -109,7 +107,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
 
     /// How many I/O queues each polling core has.
     pub fn io_queues(&self) -> impl Iterator<Item = usize> {
-        self.workers[..self.workers.len() - 1]
+        self.workers[..self.admin_worker]
             .iter()
             .map(|worker| worker.load)
     }
@@ -117,11 +115,15 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
     /// Starts to close every connection and flush the drives. Keep stepping until [`State::Down`].
     pub fn shut_down(&mut self) {
         if self.state == State::Running {
-            self.state = State::Draining;
+            self.state = State::Stopping;
             for &port in &self.ports {
                 self.network.manager().stop_listening(port);
             }
             self.target.close_all();
+            self.carry_out_actions();
+            // It follows the orders to stop, so it covers every acknowledged write, and a drive
+            // that is stuck cannot keep the others from it.
+            self.flush(FlushFor::PowerOff);
         }
     }
 
@@ -195,7 +197,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             Event::Stopped(id, link) => self.on_stopped(id, *link),
             Event::Closed(id) => self.forget(id),
             Event::WantLock(volume, tag) => {
-                let next = self.locks.request(volume, worker, tag);
+                let next = self.locks.request(volume, Some((worker, tag)));
                 self.continue_lock(volume, next);
             }
             Event::Drained(volume) => {
@@ -203,87 +205,28 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
                 self.continue_lock(volume, next);
             }
             Event::Unlock(volume) => {
-                self.order_io_workers(|| Order::Resume(volume));
                 let next = self.locks.release(volume);
                 self.continue_lock(volume, next);
             }
-            Event::Flushed { ticket, status } => self.on_flushed(ticket, status),
+            Event::Flushed(purpose, status) => self.on_flushed(purpose, status),
         }
     }
 
-    fn act(&mut self, action: Action) {
-        match action {
-            Action::Respond(id, slot, outcome) => {
-                self.order_queue(id, QueueOrder::Respond(slot, outcome))
-            }
-            Action::Forget(id, slot) => self.order_queue(id, QueueOrder::Forget(slot)),
-            Action::Bind(id, binding) => self.order_queue(id, QueueOrder::Bind(binding)),
-            Action::Close(id) => self.close(id),
-            Action::Flush { subsystem, ticket } => {
-                self.flush(ticket, self.cached_volumes[subsystem].clone())
-            }
-        }
-    }
-
-    fn order_io_workers(&mut self, order: impl Fn() -> Order<M>) {
-        let admin = self.workers.len() - 1;
-        for worker in &mut self.workers[..admin] {
-            worker.channel.send(order());
-        }
-    }
-
-    fn continue_lock(&mut self, volume: u32, next: Next) {
-        match next {
-            Next::Nothing => {}
-            Next::PauseAll => self.order_io_workers(|| Order::Pause(volume)),
-            Next::Grant(worker, tag) => {
-                self.workers[worker].channel.send(Order::Grant(volume, tag))
+    fn carry_out_actions(&mut self) -> bool {
+        let mut busy = false;
+        while let Some(action) = self.target.next_action() {
+            busy = true;
+            match action {
+                Action::Respond(id, slot, outcome) => {
+                    self.order_queue(id, QueueOrder::Respond(slot, outcome))
+                }
+                Action::Forget(id, slot) => self.order_queue(id, QueueOrder::Forget(slot)),
+                Action::Bind(id, binding) => self.order_queue(id, QueueOrder::Bind(binding)),
+                Action::Close(id) => self.close(id),
+                Action::Flush(subsystem) => self.flush(FlushFor::Subsystem(subsystem)),
+                Action::Fence(subsystem) => self.fence(subsystem),
             }
         }
-    }
-
-    /// Every core flushes, so the answers also show that each has seen the orders before.
-    fn flush(&mut self, ticket: u64, volumes: Vec<u32>) {
-        for &volume in &volumes {
-            self.order_io_workers(|| Order::Flush { volume, ticket });
-        }
-        match volumes.len() * self.io_queues().count() {
-            0 => self.finish_flush(ticket, Status::SUCCESS),
-            unanswered => drop(self.flushes.insert(
-                ticket,
-                Flush {
-                    unanswered,
-                    status: Status::SUCCESS,
-                },
-            )),
-        }
-    }
-
-    fn on_flushed(&mut self, ticket: u64, status: Status) {
-        let Some(flush) = self.flushes.get_mut(&ticket) else {
-            return;
-        };
-        flush.unanswered -= 1;
-        if status != Status::SUCCESS {
-            flush.status = status;
-        }
-        if let Flush {
-            unanswered: 0,
-            status,
-        } = *flush
-        {
-            self.flushes.remove(&ticket);
-            self.finish_flush(ticket, status);
-        }
-    }
-
-    fn finish_flush(&mut self, ticket: u64, status: Status) {
-        if status != Status::SUCCESS {
-            log::error!("a drive failed to flush its cache: recent writes to it may be lost");
-        }
-        match ticket {
-            FINAL_FLUSH => self.state = State::Down,
-            _ => self.target.flushed(ticket, status),
-        }
+        busy
     }
 }

@@ -7,9 +7,9 @@ use core::net::SocketAddrV4;
 use core::time::Duration;
 
 use erdma::{Device, DeviceOptions, Machine};
-use nvmf::{Catalog, Subsystem, Target};
+use nvmf::{Catalog, Target};
 
-use super::{Card, Connections, Control, Locks, Network, Peer, State};
+use super::{Card, Connections, Control, Locks, Network, Peer, State, Volumes};
 use crate::Worker;
 use crate::buffers::BufferPool;
 use crate::channel::Channel;
@@ -18,7 +18,7 @@ use crate::drive::{Drive, DriveQueue};
 use crate::storage::{AllCounters, Layout, Store};
 
 /// What must be left beside the RAM namespaces: for the adapter's rings and a first host.
-const BASE_MEMORY: u64 = 2 << 20;
+const BASE_MEMORY: u64 = 3 << 20;
 /// The same for each polling core's least share of the pool.
 const MEMORY_PER_CORE: u64 = 2 << 20;
 
@@ -113,14 +113,6 @@ fn fit_pool(config: &Config, free_memory: u64, cores: usize) -> Result<config::P
     Ok(pool)
 }
 
-fn cached_volumes(subsystem: &Subsystem) -> Vec<u32> {
-    let cached = subsystem
-        .namespaces
-        .iter()
-        .filter(|namespace| namespace.write_back);
-    cached.map(|namespace| namespace.volume).collect()
-}
-
 impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
     /// Brings the adapter up and lays out the namespaces, and only then listens.
     ///
@@ -146,6 +138,12 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             Layout::new(config, &adapter, drives, polling, boot_id)?;
         let counters = AllCounters(stores.iter().map(|store| store.counters.clone()).collect());
 
+        let is_ram = |volume| stores[0].volumes[volume as usize].is_ram();
+        let volumes = subsystems
+            .iter()
+            .map(|subsystem| Volumes::of(subsystem, is_ram))
+            .collect();
+
         let mut peers = Vec::new();
         let mut hire = |store, buffers| {
             let (ours, theirs) = Channel::pair();
@@ -154,10 +152,8 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         };
         let mut workers = Vec::new();
         for store in stores {
-            workers.push(hire(
-                store,
-                BufferPool::share(adapter.clone(), &pool, polling)?,
-            ));
+            let buffers = BufferPool::share(adapter.clone(), &pool, polling, &store)?;
+            workers.push(hire(store, buffers));
         }
         workers.push(hire(Store::empty(), BufferPool::for_admin(adapter)?));
         let local_workers = workers.split_off(cores.saturating_sub(1));
@@ -166,7 +162,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         for &port in &ports {
             network.manager().listen(port)?;
         }
-        let cached_volumes = subsystems.iter().map(cached_volumes).collect();
+
         let referrals = config
             .referrals
             .iter()
@@ -183,15 +179,17 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             target: Target::new(catalog, polling as u16),
             connections: Connections::new(),
             workers: peers,
+            admin_worker: polling,
             local_workers,
             counters,
             locks: Locks::new(polling),
-            cached_volumes,
+            volumes,
             flushes: BTreeMap::new(),
             ports,
             standing: None,
             next_timer: Duration::ZERO,
             state: State::Running,
+            has_drained: false,
         };
         Ok((control, workers))
     }

@@ -33,6 +33,21 @@ impl Piece {
         },
         force_unit_access: false,
     };
+
+    /// What to tell the host when this request has failed.
+    pub fn status_for(self, error: DriveError) -> Status {
+        let media = match self.action {
+            Action::Read => Status::UNRECOVERED_READ,
+            _ => Status::WRITE_FAULT,
+        };
+        match error {
+            DriveError::Failed => media.retry_later(),
+            DriveError::Medium => media,
+            DriveError::Refused => Status::INTERNAL_ERROR,
+            DriveError::Full => Status::CAPACITY_EXCEEDED,
+            DriveError::WriteProtected => Status::WRITE_PROTECTED,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -71,15 +86,6 @@ impl Job {
             needs_flush,
             current: None,
         }
-    }
-
-    /// Has a job that may already have written to the drive's cache end with a flush.
-    pub fn make_durable(&mut self) {
-        let writes = matches!(
-            self.operation,
-            Operation::Write(_) | Operation::WriteZeroes { .. } | Operation::Copy { .. }
-        );
-        self.needs_flush |= writes && !self.durable;
     }
 
     /// How many bytes of scratch memory the job needs.
@@ -228,21 +234,14 @@ impl Job {
         }
     }
 
+    /// From now on the job ends only when all that it has changed is durable.
+    pub fn make_durable(&mut self) {
+        self.needs_flush |= !self.durable && self.current.is_some();
+        self.durable = true;
+    }
+
     /// What to tell the host when the current request has failed.
     pub fn status_for(&self, error: DriveError) -> Status {
-        let media = match self.current {
-            Some(Piece {
-                action: Action::Read,
-                ..
-            }) => Status::UNRECOVERED_READ,
-            _ => Status::WRITE_FAULT,
-        };
-        match error {
-            DriveError::Failed => media.retry_later(),
-            DriveError::Medium => media,
-            DriveError::Refused => Status::INTERNAL_ERROR,
-            DriveError::Full => Status::CAPACITY_EXCEEDED,
-            DriveError::WriteProtected => Status::WRITE_PROTECTED,
-        }
+        self.current.unwrap_or(Piece::FLUSH).status_for(error)
     }
 }

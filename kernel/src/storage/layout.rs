@@ -203,10 +203,7 @@ impl<M: Machine, Q> Builder<'_, M, Q> {
         if matching.next().is_some() {
             return Err(Unusable::Ambiguous);
         }
-        let disk = found
-            .disks
-            .iter()
-            .find(|disk| id.is_none_or(|id| id == disk.id));
+        let disk = found.disks.iter().find(|disk| disk.id == id.unwrap_or(1));
         let &Disk { id, geometry } = disk.ok_or(Unusable::NoSuchDisk)?;
         if found.queues.is_empty() {
             return Err(Unusable::NoQueue);

@@ -59,12 +59,12 @@ impl Volume {
         ))
     }
 
-    /// The index of its drive, unless it is in memory.
+    /// The lane of the buffer pool that its commands use. Lane 0 is for Fabrics commands.
     #[inline]
-    pub fn drive(&self) -> Option<usize> {
+    pub fn lane(&self) -> usize {
         match self.backing {
-            Backing::Ram(_) => None,
-            Backing::Disk { drive, .. } => Some(drive),
+            Backing::Ram(_) => 1,
+            Backing::Disk { drive, .. } => 2 + drive,
         }
     }
 
@@ -105,7 +105,8 @@ pub(crate) enum Turn {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Submitted {
     Finished,
-    /// Its name will come from [`Store::poll`] or [`Store::next_due`].
+    /// Either the drive has it, and its name will come from [`Store::poll`], or it waits its
+    /// turn, and its name will come from [`Store::next_due`].
     Pending,
 }
 
@@ -134,13 +135,14 @@ impl<Q: DriveQueue> Store<Q> {
         }
     }
 
-    pub fn drive_count(&self) -> usize {
-        self.drives.len()
+    /// One more than the highest [`Volume::lane`].
+    pub fn lanes(&self) -> usize {
+        2 + self.drives.len()
     }
 
-    /// Whether every volume is on the same drive.
-    pub fn is_one_drive(&self) -> bool {
-        self.volumes.iter().all(|volume| volume.drive() == Some(0))
+    /// How many lanes have a volume.
+    pub fn volume_lanes(&self) -> usize {
+        self.drives.len() + usize::from(self.volumes.iter().any(Volume::is_ram))
     }
 
     /// Starts `piece`, or has it wait.

@@ -162,7 +162,9 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
             return self.drive_job(queue, slot, Turn::New);
         };
         if let Some(io) = queue.io(slot) {
-            self.store.counters[io.volume as usize].count_media_error();
+            if matches!(error, DriveError::Failed | DriveError::Medium) {
+                self.store.counters[io.volume as usize].count_media_error();
+            }
             let status = io.job.status_for(error);
             self.end(queue, slot, status);
         }

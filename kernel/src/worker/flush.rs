@@ -8,21 +8,21 @@ use nvmf::wire::Status;
 use super::{Core, Name};
 use crate::Span;
 use crate::drive::{DriveError, DriveQueue};
-use crate::message::Event;
+use crate::message::{Event, FlushFor};
 use crate::storage::{Piece, Submitted, Turn};
 
 #[derive(Default)]
 pub(super) struct Flushes {
     last_number: u32,
-    /// The volume and ticket of each flush under way.
-    by_number: BTreeMap<u32, (u32, u64)>,
+    /// The volume and purpose of each flush under way.
+    by_number: BTreeMap<u32, (u32, FlushFor)>,
 }
 
 impl<M: Machine, Q: DriveQueue> Core<M, Q> {
-    pub(super) fn flush(&mut self, volume: u32, ticket: u64) {
+    pub(super) fn flush(&mut self, volume: u32, purpose: FlushFor) {
         let number = (self.flushes.last_number + 1) % Name::FLUSH;
         self.flushes.last_number = number;
-        self.flushes.by_number.insert(number, (volume, ticket));
+        self.flushes.by_number.insert(number, (volume, purpose));
         self.submit_flush(number, Turn::New);
     }
 
@@ -43,9 +43,10 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
     }
 
     pub(super) fn flush_finished(&mut self, number: u32, result: Result<(), DriveError>) {
-        if let Some((_, ticket)) = self.flushes.by_number.remove(&number) {
-            let status = result.map_or(Status::WRITE_FAULT, |()| Status::SUCCESS);
-            self.control.send(Event::Flushed { ticket, status });
+        if let Some((_, purpose)) = self.flushes.by_number.remove(&number) {
+            let status =
+                result.map_or_else(|error| Piece::FLUSH.status_for(error), |()| Status::SUCCESS);
+            self.control.send(Event::Flushed(purpose, status));
         }
     }
 }

@@ -6,7 +6,6 @@ use nvmf::wire::{self, Data, Direction, Fuse, Status, codes};
 
 use super::Core;
 use super::queue::{Command, Io, Pairing, Queue, Work};
-use super::quota::Claim;
 use crate::drive::DriveQueue;
 use crate::storage::Job;
 
@@ -20,6 +19,13 @@ pub(super) struct Decoded {
     pub volume: u32,
     pub operation: Operation,
     pub durable: bool,
+}
+
+/// The bytes that a command needs from the pool, and from which lane.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Need {
+    lane: usize,
+    size: usize,
 }
 
 impl Command {
@@ -42,7 +48,6 @@ impl Command {
             id,
             data,
             lease: None,
-            claim: None,
             work,
         }
     }
@@ -83,7 +88,6 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
                     id,
                     data,
                     lease: None,
-                    claim: None,
                     work,
                 },
             );
@@ -126,51 +130,33 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
     /// Moves a stored command on, unless it needs buffers that earlier ones are waiting for.
     #[inline]
     pub(super) fn seek_buffers(&mut self, queue: &mut Queue<M>, slot: u16) {
-        let size = self.buffer_size(queue, slot);
-        if size != 0 && !self.claim_quota(queue, slot, size) {
-            return;
-        }
-        let its_turn = self.awaiting_buffers.is_empty() || size == 0;
-        if !(its_turn && self.attach_and_continue(queue, slot)) {
-            self.awaiting_buffers.push_back(queue.tag(slot));
+        let need = self.need(queue, slot);
+        let its_turn = need.size == 0 || self.awaiting_buffers[need.lane].is_empty();
+        if !(its_turn && self.attach_and_continue(queue, slot, need)) {
+            self.awaiting_buffers[need.lane].push_back(queue.tag(slot));
         }
     }
 
-    /// Returns false if the command must first wait for its drive's quota.
     #[inline]
-    fn claim_quota(&mut self, queue: &mut Queue<M>, slot: u16, bytes: usize) -> bool {
-        let tag = queue.tag(slot);
-        let Some(Command {
-            work: Work::Io(io),
-            claim,
-            ..
-        }) = queue.command(slot)
-        else {
-            return true;
-        };
-        // Fused halves are small, and must reach the pool's line together.
-        let drive = self.store.volumes[io.volume as usize].drive();
-        let Some(drive) = drive.filter(|_| io.pairing == Pairing::Alone) else {
-            return true;
-        };
-        let bytes = bytes.next_multiple_of(PAGE_SIZE);
-        *claim = Some(Claim { drive, bytes }).filter(|&wanted| self.quotas.claim(tag, wanted));
-        claim.is_some()
-    }
-
-    #[inline]
-    fn buffer_size(&self, queue: &Queue<M>, slot: u16) -> usize {
+    pub(super) fn need(&self, queue: &Queue<M>, slot: u16) -> Need {
         let Some(command) = &queue.commands[usize::from(slot)] else {
-            return 0;
+            return Need::default();
         };
         match &command.work {
-            Work::Reply(_) => 0,
-            Work::Control => command.scratch_offset(),
+            Work::Reply(_) => Need::default(),
+            Work::Control => Need {
+                size: command.scratch_offset(),
+                ..Need::default()
+            },
             Work::Io(Io { volume, job, .. }) => {
                 let volume = &self.store.volumes[*volume as usize];
-                match job.operation {
+                let size = match job.operation {
                     Operation::Read(_) if volume.is_ram() => 0,
                     _ => command.scratch_offset() + job.scratch_size(&volume.geometry),
+                };
+                Need {
+                    lane: volume.lane(),
+                    size,
                 }
             }
         }
@@ -178,10 +164,15 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
 
     /// Returns false, with nothing changed, if the pool is short of pages.
     #[inline]
-    pub(super) fn attach_and_continue(&mut self, queue: &mut Queue<M>, slot: u16) -> bool {
-        let lease = match self.buffer_size(queue, slot) {
+    pub(super) fn attach_and_continue(
+        &mut self,
+        queue: &mut Queue<M>,
+        slot: u16,
+        need: Need,
+    ) -> bool {
+        let lease = match need.size {
             0 => None,
-            size => match self.pool.attach(size) {
+            size => match self.pool.attach(need.lane, size) {
                 None => return false,
                 lease => lease,
             },

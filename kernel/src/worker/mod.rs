@@ -10,7 +10,6 @@ mod fused;
 mod intake;
 mod orders;
 mod queue;
-mod quota;
 mod transmit;
 
 use alloc::boxed::Box;
@@ -29,7 +28,6 @@ use crate::rdma::Completed;
 use crate::storage::{Finished, Store, Turn};
 use flush::Flushes;
 use queue::Queue;
-use quota::Quotas;
 
 /// The most completions taken from one completion queue before the doorbells are rung.
 const BATCH: usize = 64;
@@ -49,10 +47,9 @@ struct Core<M: Machine, Q> {
     control: Channel<Event<M>, Order<M>>,
     store: Store<Q>,
     pool: BufferPool<M>,
-    quotas: Quotas,
-    /// The commands that wait for pool pages. They are served strictly in order, so a large one
-    /// is never starved and the halves of a fused pair stay together.
-    awaiting_buffers: VecDeque<Tag>,
+    /// For each lane of the pool, the commands that wait for pages. They are served strictly in
+    /// order, so a large one is never starved and the halves of a fused pair stay together.
+    awaiting_buffers: Vec<VecDeque<Tag>>,
     /// The queues that may have something to transmit.
     touched: Vec<QueueId>,
     /// The queues whose latest command is the first half of a fused pair.
@@ -85,8 +82,6 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
         store: Store<Q>,
         pool: BufferPool<M>,
     ) -> Self {
-        let shares = if store.is_one_drive() { 1 } else { 2 };
-        let quotas = Quotas::new(store.drive_count(), pool.max_size / shares);
         Self {
             cqs: Vec::new(),
             queues: Queues {
@@ -96,11 +91,10 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
             released: Vec::new(),
             finished: Vec::new(),
             core: Core {
+                awaiting_buffers: alloc::vec![VecDeque::new(); store.lanes()],
                 control,
                 store,
                 pool,
-                quotas,
-                awaiting_buffers: VecDeque::new(),
                 touched: Vec::new(),
                 half_fused: Vec::new(),
                 flushes: Flushes::default(),
@@ -155,26 +149,19 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
     }
 
     fn serve_waiting_buffers(&mut self) {
-        while let Some((tag, claim)) = self.core.quotas.next_granted() {
-            match self
-                .queues
-                .get(tag.queue)
-                .and_then(|queue| queue.command(tag.slot))
-            {
-                Some(command) => {
-                    command.claim = Some(claim);
-                    self.core.awaiting_buffers.push_back(tag);
+        for lane in 0..self.core.awaiting_buffers.len() {
+            while let Some(&tag) = self.core.awaiting_buffers[lane].front() {
+                if let Some(queue) = self.queues.get(tag.queue)
+                    && !self.core.attach_and_continue(
+                        queue,
+                        tag.slot,
+                        self.core.need(queue, tag.slot),
+                    )
+                {
+                    break;
                 }
-                None => self.core.quotas.release(claim),
+                self.core.awaiting_buffers[lane].pop_front();
             }
-        }
-        while let Some(&tag) = self.core.awaiting_buffers.front() {
-            if let Some(queue) = self.queues.get(tag.queue)
-                && !self.core.attach_and_continue(queue, tag.slot)
-            {
-                return;
-            }
-            self.core.awaiting_buffers.pop_front();
         }
     }
 

@@ -7,7 +7,7 @@ use erdma::Machine;
 use nvmf::QueueId;
 
 use super::Worker;
-use super::queue::{Queue, Work};
+use super::queue::Queue;
 use crate::drive::DriveQueue;
 use crate::message::{Event, Order, QueueOrder};
 
@@ -56,7 +56,7 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
             }
             Order::Grant(volume, tag) => self.run_pair(volume, tag),
             Order::Resume(volume) => self.resume(volume),
-            Order::Flush { volume, ticket } => self.core.flush(volume, ticket),
+            Order::Flush(volume, purpose) => self.core.flush(volume, purpose),
         }
     }
 
@@ -68,16 +68,7 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
         match order {
             QueueOrder::AddKeys(keys) => link.add_keys(keys),
             QueueOrder::Bind(binding) => {
-                queue.responder.bind(&binding);
-                queue.write_cache = binding.write_cache;
-                if !binding.write_cache {
-                    // The host will send no flush for the writes that are still under way.
-                    for command in queue.commands.iter_mut().flatten() {
-                        if let Work::Io(io) = &mut command.work {
-                            io.job.make_durable();
-                        }
-                    }
-                }
+                queue.bind(&binding);
                 let subsystems = &self.core.store.subsystems;
                 queue.namespaces = binding
                     .subsystem
@@ -109,8 +100,9 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
             return;
         };
         self.queues.by_qp[link.handle().number() as usize] = None;
-        self.core.quotas.forget(id);
-        self.core.awaiting_buffers.retain(|tag| tag.queue != id);
+        for lane in &mut self.core.awaiting_buffers {
+            lane.retain(|tag| tag.queue != id);
+        }
         for volume in &mut self.core.store.volumes {
             volume.parked.retain(|tag| tag.queue != id);
         }
@@ -124,11 +116,6 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
             let Some(queue) = entry.take_if(|queue| queue.running == 0) else {
                 return true;
             };
-            let claims = queue
-                .commands
-                .iter()
-                .filter_map(|command| command.as_ref()?.claim);
-            claims.for_each(|claim| self.core.quotas.release(claim));
             let held = queue
                 .commands
                 .into_iter()

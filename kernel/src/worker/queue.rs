@@ -5,12 +5,12 @@ use alloc::collections::VecDeque;
 use alloc::sync::Arc;
 use core::time::Duration;
 
-use erdma::{Lease, Machine};
+use erdma::Machine;
 use nvmf::io::{Extent, FusedHalf};
 use nvmf::wire::{Data, Status};
-use nvmf::{Namespace, QueueId, Responder};
+use nvmf::{Binding, Namespace, QueueId, Responder};
 
-use super::quota::Claim;
+use crate::buffers::Lease;
 use crate::message::Tag;
 use crate::rdma::{Inbox, Link};
 use crate::storage::Job;
@@ -21,8 +21,6 @@ pub(super) struct Command {
     pub data: Data,
     /// Pool pages: first those for keyed data, then those for scratch.
     pub lease: Option<Lease>,
-    /// What it holds of its drive's quota.
-    pub claim: Option<Claim>,
     pub work: Work,
 }
 
@@ -131,6 +129,22 @@ impl<M: Machine> Queue<M> {
             sending: VecDeque::with_capacity(depth),
             running: 0,
             touched: false,
+        }
+    }
+
+    pub fn bind(&mut self, binding: &Binding) {
+        self.responder.bind(binding);
+        self.write_cache = binding.write_cache;
+        // A write that is under way would be acknowledged after the cache has been turned off.
+        for command in self
+            .commands
+            .iter_mut()
+            .flatten()
+            .filter(|_| !binding.write_cache)
+        {
+            if let Work::Io(io) = &mut command.work {
+                io.job.make_durable();
+            }
         }
     }
 

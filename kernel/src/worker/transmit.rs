@@ -129,9 +129,6 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
                 // SAFETY: the bytes are a RAM volume's, or a lease that stays in `sending` until
                 // the reply has completed or the link has been destroyed.
                 unsafe { link.reply(&queue.inbox, slot, (bytes, command.data), response) };
-                if let Some(claim) = command.claim {
-                    self.quotas.release(claim);
-                }
                 match stored.take().and_then(|command| command.lease) {
                     Some(lease) if is_read_from => queue.sending.push_back(lease),
                     Some(lease) => self.pool.detach(lease),

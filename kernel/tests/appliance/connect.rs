@@ -198,16 +198,15 @@ fn a_connection_may_wait_for_its_connect_but_not_for_ever() {
 #[test]
 fn a_hosts_name_cannot_forge_a_console_line() {
     let lab = Lab::standard();
-    for subsystem in [SUBSYSTEM, "a\nb\x1b[2J"] {
+    let hostile = "x\nserving\x1b[2J";
+    for (host, subsystem) in [(hostile, SUBSYSTEM), ("nqn.host", hostile)] {
         let mut options = ControllerOptions::new(TARGET, subsystem);
-        options.host = "x\nserving\x1b[2J".into();
+        options.host = host.into();
         console();
-        lab.open(0, 32, 0)
+        let status = lab
+            .open(0, 32, 0)
             .status(options.connect_command(0, 32, 0xffff));
-        let printed = console();
-        assert!(
-            printed.contains("x\\nserving") && !printed.contains('\x1b'),
-            "{printed}"
-        );
+        assert_eq!(status, INVALID_PARAMETER);
+        assert!(!console().contains("[2J"));
     }
 }

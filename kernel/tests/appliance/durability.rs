@@ -190,32 +190,53 @@ fn the_power_button_drains_and_flushes() {
 }
 
 #[test]
-fn a_late_write_never_lands_on_a_newer_one() {
+fn a_stuck_drive_does_not_keep_the_others_from_the_last_flush() {
     let lab = Lab::standard();
-    let mut old = lab.connect();
-    lab.full_drive().stall();
-    old.io[0].submit(FULL.write(0, &[0xa; 4096])).unwrap();
-    lab.until(|| lab.full_drive().outstanding() == 1);
-    lab.full_drive().let_new_requests_pass();
-    drop(old);
-
-    let mut new = lab.connect_queues(0, 32);
-    let mut io = lab.open(1, 32, new.id);
-    let connect = io
-        .submit(new.options.connect_command(1, 32, new.id))
-        .unwrap();
-    lab.pass(seconds(10));
-    assert!(
-        io.poll().unwrap().is_none(),
-        "the host could write again while the old write is held"
-    );
-    new.admin.ok(keep_alive());
-
-    lab.full_drive().resume();
-    io.wait(connect).unwrap().ok().unwrap();
-    io.ok(FULL.write(0, &[0xb; 4096]));
+    let mut controller = lab.connect();
+    controller.io[0].ok(FULL_CACHED.write(9, &[1; 4096]));
+    lab.basic_drive().stall();
+    controller.io[0].submit(BASIC.read(0, 1)).unwrap();
+    lab.until(|| lab.basic_drive().outstanding() == 1);
+    lab.control().shut_down();
     lab.pass(seconds(1));
-    assert_eq!(lab.full_drive().durable_block(1, 0), Some(vec![0xb; 4096]));
+    assert_ne!(lab.control().state(), kernel::State::Down);
+    assert_eq!(lab.full_drive().durable_block(2, 9), Some(vec![1; 4096]));
+    lab.basic_drive().resume();
+}
+
+#[test]
+fn a_late_write_never_lands_on_a_newer_one() {
+    for story in ["reconnect", "failover", "unnoticed death"] {
+        let lab = Lab::standard();
+        let other_path = (story == "failover").then(|| lab.connect());
+        let mut old = lab.connect();
+        lab.full_drive().stall();
+        old.io[0].submit(FULL.write(0, &[0xa; 4096])).unwrap();
+        lab.until(|| lab.full_drive().outstanding() == 1);
+        lab.full_drive().let_new_requests_pass();
+        let _lingering = (story == "unnoticed death").then_some(old);
+        lab.pass(seconds(1));
+
+        let mut new = other_path.unwrap_or_else(|| lab.connect());
+        let io = &mut new.io[0];
+        let again = io.submit(FULL.write(0, &[0xa; 4096])).unwrap();
+        lab.pass(seconds(1));
+        assert!(
+            io.poll().unwrap().is_none(),
+            "{story}: a write passed the held one"
+        );
+        io.ok(RAM.read(0, 1));
+
+        lab.full_drive().resume();
+        io.wait(again).unwrap().ok().unwrap();
+        io.ok(FULL.write(0, &[0xb; 4096]));
+        lab.pass(seconds(1));
+        assert_eq!(
+            lab.full_drive().durable_block(1, 0),
+            Some(vec![0xb; 4096]),
+            "{story}"
+        );
+    }
 }
 
 #[test]

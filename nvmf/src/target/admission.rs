@@ -50,11 +50,10 @@ impl Target {
         } else if request.receive_entries == 0 {
             return Err(RdmaReject::ReceiveEntries);
         }
-        let in_capsule =
-            queue_id != 0 && self.expects_in_capsule(peer, request.controller_id.get());
-        if in_capsule && self.open_in_capsule_queues() >= self.in_capsule_queue_budget() {
-            return Err(RdmaReject::NoResources);
-        }
+        // A queue that goes without, although its controller needs it, is turned away at Connect.
+        let in_capsule = queue_id != 0
+            && self.expects_in_capsule(peer, request.controller_id.get())
+            && self.open_in_capsule_queues() < self.in_capsule_queue_budget();
         let in_capsule_bytes = if in_capsule { IN_CAPSULE_BYTES } else { 0 };
         let plan = QueuePlan {
             queue_id,

@@ -4,11 +4,12 @@ use core::mem::offset_of;
 use core::ops::RangeInclusive;
 use core::time::Duration;
 
+use log::Level;
 use zerocopy::FromBytes;
 
 use super::admission::MAX_ADMIN_DEPTH;
 use super::controller::{Controller, ControllerKey, Host};
-use super::{Handled, Member, Outcome, QueuePlan, Submission, Target};
+use super::{Action, Handled, Member, Outcome, QueuePlan, Submission, Target};
 use crate::MAX_QUEUE_DEPTH;
 use crate::wire::{ConnectData, DISCOVERY_NQN, Status};
 
@@ -46,6 +47,15 @@ struct Request {
     host: Host,
 }
 
+impl Request {
+    fn controller(&self) -> ControllerKey {
+        ControllerKey {
+            id: self.controller_id,
+            subsystem: self.subsystem,
+        }
+    }
+}
+
 impl Target {
     pub(super) fn connect(&mut self, submission: &Submission) -> Handled {
         Ok(self.try_connect(submission).unwrap_or_else(Some))
@@ -56,7 +66,7 @@ impl Target {
         let entries = request.entries;
         let controller = if request.plan.queue_id == 0 {
             self.create_controller(submission, request)?
-        } else if self.is_draining(&request) {
+        } else if self.predecessor_is_closing(&request) {
             self.waiting_connects.push(submission.clone());
             return Ok(None);
         } else {
@@ -71,10 +81,10 @@ impl Target {
             });
         }
         self.bind(submission.queue);
-        Ok(Some(Outcome::result(controller.0.into())))
+        Ok(Some(Outcome::result(controller.id.into())))
     }
 
-    fn parse_connect(&self, submission: &Submission) -> Result<Request, Outcome> {
+    fn parse_connect(&mut self, submission: &Submission) -> Result<Request, Outcome> {
         let queue = self
             .queues
             .get(&submission.queue)
@@ -100,7 +110,9 @@ impl Target {
         let host_nqn = ConnectData::nqn(&data.host_nqn).ok_or(Parameter::HOST_NQN)?;
         let subsystem = self.catalog.subsystems.iter().position(|s| s.nqn == name);
         if subsystem.is_none() && name != DISCOVERY_NQN {
-            log::warn!("host {host_nqn:?} asked for {name:?}, which is not a subsystem here");
+            self.warn(format_args!(
+                "host {host_nqn:?} asked for {name:?}, which is not a subsystem here"
+            ));
             return Err(Parameter::SUBSYSTEM_NQN.into());
         }
         Ok(Request {
@@ -128,11 +140,9 @@ impl Target {
             .subsystem
             .map(|index| &self.catalog.subsystems[index]);
         if let Some(subsystem) = subsystem.filter(|s| !s.admits(&request.host.nqn)) {
-            log::warn!(
-                "host {:?} may not use {}: add it to allowed_hosts to let it in",
-                request.host.nqn,
-                subsystem.nqn
-            );
+            let (host, nqn) = (&request.host.nqn, &subsystem.nqn);
+            let line = format_args!("host {host:?} may not use {nqn}: add it to allowed_hosts");
+            self.journal.write(self.now, Level::Warn, line);
             return Err(Status::CONNECT_HOST.into());
         }
         let ids = subsystem.map_or(DISCOVERY_CONTROLLER_IDS, |s| s.controller_ids.clone());
@@ -140,12 +150,24 @@ impl Target {
             .free_controller_id(request.subsystem, ids)
             .ok_or(Status::CONNECT_BUSY)?;
         self.last_controller_id = id;
-        let key = (id, request.subsystem);
+        let key = ControllerKey {
+            id,
+            subsystem: request.subsystem,
+        };
+        // The host may have given its earlier connections up without our hearing of it.
+        if self
+            .controllers
+            .values()
+            .any(|c| c.subsystem == key.subsystem && c.host.nqn == request.host.nqn)
+        {
+            self.actions.extend(key.subsystem.map(Action::Fence));
+        }
         let mut controller = Controller::new(key, request.host, submission.queue, self.now);
         controller.keep_alive_timeout =
             Duration::from_millis(submission.command.dword::<12>().into());
         if let Some(subsystem) = subsystem {
-            log::info!("{controller}: connected to {}", subsystem.nqn);
+            let line = format_args!("{controller}: connected to {}", subsystem.nqn);
+            self.journal.write(self.now, Level::Info, line);
         }
         self.controllers.insert(key, controller);
         Ok(key)
@@ -159,19 +181,19 @@ impl Target {
     ) -> Option<u16> {
         let (first, last) = ids.into_inner();
         let next = self.last_controller_id.saturating_add(1).max(first);
-        (next..=last)
-            .chain(first..=last)
-            .find(|&id| !self.controllers.contains_key(&(id, subsystem)))
+        (next..=last).chain(first..=last).find(|&id| {
+            !self
+                .controllers
+                .contains_key(&ControllerKey { id, subsystem })
+        })
     }
 
-    /// Whether a drive may still hold a write from an earlier connection of this host. The host
-    /// sends such a write again, and the old one must not land after what follows.
-    fn is_draining(&self, request: &Request) -> bool {
+    fn predecessor_is_closing(&self, request: &Request) -> bool {
         self.controllers
-            .values()
-            .filter(|c| c.subsystem == request.subsystem && c.host.nqn == request.host.nqn)
-            .flat_map(|controller| controller.io_queues.values())
-            .any(|id| self.queues[id].closing)
+            .get(&request.controller())
+            .filter(|controller| controller.is_running() && controller.host.nqn == request.host.nqn)
+            .and_then(|controller| controller.io_queues.get(&request.plan.queue_id))
+            .is_some_and(|id| self.queues[id].closing)
     }
 
     fn join_controller(
@@ -179,7 +201,7 @@ impl Target {
         submission: &Submission,
         request: &Request,
     ) -> Result<ControllerKey, Outcome> {
-        let key = (request.controller_id, request.subsystem);
+        let key = request.controller();
         let controller = self
             .controllers
             .get_mut(&key)

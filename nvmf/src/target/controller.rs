@@ -1,6 +1,6 @@
 //! One host's association with one subsystem.
 
-use alloc::collections::BTreeMap;
+use alloc::collections::{BTreeMap, VecDeque};
 use alloc::string::String;
 use alloc::vec::Vec;
 use core::fmt;
@@ -14,8 +14,13 @@ use super::properties::{Registers, Shutdown};
 use super::{Action, QueueId};
 use crate::wire::Status;
 
-/// A controller id is unique only within its subsystem. `None` is the discovery subsystem.
-pub(super) type ControllerKey = (u16, Option<usize>);
+/// A controller id is unique only within its subsystem.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct ControllerKey {
+    pub id: u16,
+    /// `None` is the discovery subsystem.
+    pub subsystem: Option<usize>,
+}
 
 pub(super) struct Host {
     pub nqn: String,
@@ -36,7 +41,7 @@ pub(super) struct Controller {
     pub features: Features,
     pub events: Events,
     pub errors: ErrorLog,
-    /// The flush tickets that admin commands wait for, with those commands' tags.
+    /// The numbers of the flushes that admin commands wait for, with those commands' tags.
     pub awaiting_flush: Vec<(u64, u16)>,
     /// Zero turns the timer off.
     pub keep_alive_timeout: Duration,
@@ -45,7 +50,12 @@ pub(super) struct Controller {
 }
 
 impl Controller {
-    pub fn new((id, subsystem): ControllerKey, host: Host, admin: QueueId, now: Duration) -> Self {
+    pub fn new(
+        ControllerKey { id, subsystem }: ControllerKey,
+        host: Host,
+        admin: QueueId,
+        now: Duration,
+    ) -> Self {
         Self {
             id,
             subsystem,
@@ -98,16 +108,19 @@ impl Controller {
         self.awaiting_flush.clear();
     }
 
-    pub fn flushed(&mut self, ticket: u64, status: Status) -> Option<Action> {
-        if self.registers.shutdown == Shutdown::Flushing(ticket) {
+    pub fn flushed(&mut self, number: u64, status: Status, actions: &mut VecDeque<Action>) {
+        if self.registers.shutdown == Shutdown::Flushing(number) {
             self.registers.finish_shutdown(status == Status::SUCCESS);
         }
-        let index = self
+        for (_, tag) in self
             .awaiting_flush
-            .iter()
-            .position(|&(awaited, _)| awaited == ticket)?;
-        let (_, tag) = self.awaiting_flush.swap_remove(index);
-        Some(Action::Respond(self.admin_queue?, tag, status.into()))
+            .extract_if(.., |(awaited, _)| *awaited == number)
+        {
+            actions.extend(
+                self.admin_queue
+                    .map(|queue| Action::Respond(queue, tag, status.into())),
+            );
+        }
     }
 }
 

@@ -62,7 +62,7 @@ impl Target {
     /// The feature that `command` names, if this controller has it.
     fn feature_id(&self, key: ControllerKey, command: &Command) -> Result<u8, Status> {
         let id = command.dword::<10>() as u8;
-        let present = match (id, key.1) {
+        let present = match (id, key.subsystem) {
             (feature::ASYNC_EVENTS | feature::KEEP_ALIVE_TIMER, _) => true,
             (feature::WRITE_CACHE, Some(index)) => self.catalog.subsystems[index].has_write_cache(),
             (_, subsystem) => subsystem.is_some(),
@@ -155,11 +155,11 @@ impl Target {
 
     /// Completes after a flush, by when every queue has the setting and the cache is empty.
     fn set_write_cache(&mut self, key: ControllerKey, tag: u16, enabled: bool) -> Handled {
-        let subsystem = key.1.ok_or(Status::INVALID_FIELD)?;
+        let subsystem = key.subsystem.ok_or(Status::INVALID_FIELD)?;
         self.controller(key).features.write_cache = enabled;
         self.rebind_io_queues(key);
-        let ticket = self.request_flush(subsystem);
-        self.controller(key).awaiting_flush.push((ticket, tag));
+        let flush = self.request_flush(subsystem);
+        self.controller(key).awaiting_flush.push((flush, tag));
         Ok(None)
     }
 

@@ -34,7 +34,7 @@ impl Target {
             self.decide_in_capsule(key);
         }
         let controller = &self.controllers[&key];
-        let subsystem = key.1.map(|index| &self.catalog.subsystems[index]);
+        let subsystem = key.subsystem.map(|index| &self.catalog.subsystems[index]);
         let id = command.namespace.get();
         let is_nvm = command.dword::<11>() >> 24 == 0;
         match (selector, subsystem) {

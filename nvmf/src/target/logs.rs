@@ -150,7 +150,7 @@ impl Target {
             bytes: vec![0; submission.length as usize],
         };
         let controller = &self.controllers[&key];
-        let page = match (command.dword::<10>() as u8, key.1) {
+        let page = match (command.dword::<10>() as u8, key.subsystem) {
             (log::DISCOVERY, None) => {
                 self.discovery_log(&controller.host.nqn, &mut window);
                 if command.dword::<10>() & RETAIN_EVENT == 0 {

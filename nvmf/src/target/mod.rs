@@ -7,13 +7,16 @@ mod controller;
 mod discovery;
 mod events;
 mod features;
+mod flushes;
 mod identify;
+mod journal;
 mod logs;
 mod properties;
 mod record;
 
 use alloc::collections::{BTreeMap, VecDeque};
 use alloc::vec::Vec;
+use core::fmt;
 use core::net::Ipv4Addr;
 use core::time::Duration;
 
@@ -24,6 +27,9 @@ use crate::wire::codes::fabrics;
 use crate::wire::{Command, Direction, Fuse, Status};
 use crate::{Binding, Catalog};
 use controller::{Controller, ControllerKey};
+use flushes::Flushes;
+use journal::Journal;
+use log::Level;
 
 /// The owner's name for one connection. It may be used again after [`Target::queue_closed`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -77,14 +83,12 @@ pub enum Action {
     Bind(QueueId, Binding),
     /// End the connection, then call [`Target::queue_closed`].
     Close(QueueId),
-    /// Once earlier actions have taken effect on every queue, make the subsystem's acknowledged
-    /// writes durable, then call [`Target::flushed`].
-    Flush {
-        /// The index of the subsystem.
-        subsystem: usize,
-        /// What to pass back.
-        ticket: u64,
-    },
+    /// Once earlier actions have taken effect on every queue, make the acknowledged writes of
+    /// the subsystem with this index durable, then call [`Target::flushed`].
+    Flush(usize),
+    /// Start no command on a namespace of this subsystem until those under way on it have ended.
+    /// A host sends its unanswered writes again, and an old copy must not land after what follows.
+    Fence(usize),
 }
 
 /// A command on its way through the target.
@@ -128,9 +132,11 @@ pub struct Target {
     queues: BTreeMap<QueueId, Queue>,
     controllers: BTreeMap<ControllerKey, Controller>,
     last_controller_id: u16,
-    /// I/O Connects that wait for their host's earlier connections to drain.
+    /// I/O Connects that wait for an earlier connection with their queue id to close.
     waiting_connects: Vec<Submission>,
-    last_flush_ticket: u64,
+    /// By subsystem.
+    flushes: Vec<Flushes>,
+    journal: Journal,
     actions: VecDeque<Action>,
     now: Duration,
 }
@@ -142,6 +148,7 @@ impl Target {
     /// A target without connections, whose I/O queues are spread over `polling_cores`.
     pub fn new(catalog: Catalog, polling_cores: u16) -> Self {
         Self {
+            flushes: alloc::vec![Flushes::default(); catalog.subsystems.len()],
             catalog,
             polling_cores,
             address: Ipv4Addr::UNSPECIFIED,
@@ -150,7 +157,7 @@ impl Target {
             controllers: BTreeMap::new(),
             last_controller_id: 0,
             waiting_connects: Vec::new(),
-            last_flush_ticket: 0,
+            journal: Journal::default(),
             actions: VecDeque::new(),
             now: Duration::ZERO,
         }
@@ -239,8 +246,10 @@ impl Target {
     pub fn expire(&mut self) {
         let now = self.now;
         for controller in self.controllers.values().filter(|c| c.has_expired(now)) {
-            log::warn!("{controller}: no keep-alive in time; closing its connections");
+            let line = format_args!("{controller}: no keep-alive in time; closing its connections");
+            self.journal.write(now, Level::Warn, line);
         }
+        self.journal.catch_up(now);
         self.close_where(|target, queue| match queue.member {
             None => now >= queue.opened + Self::CONNECT_TIMEOUT,
             Some(member) => target.controllers[&member.controller].has_expired(now),
@@ -271,9 +280,17 @@ impl Target {
         self.actions.push_back(Action::Close(id));
         self.waiting_connects
             .retain(|submission| submission.queue != id);
-        if let (Some(member), 0) = (queue.member, queue.plan.queue_id) {
-            self.controller(member.controller).end();
-            self.close_io_queues(member.controller);
+        let Some(Member {
+            controller: key, ..
+        }) = queue.member
+        else {
+            return;
+        };
+        if queue.plan.queue_id == 0 {
+            self.controller(key).end();
+            self.close_io_queues(key);
+        } else {
+            self.actions.extend(key.subsystem.map(Action::Fence));
         }
     }
 
@@ -303,10 +320,14 @@ impl Target {
             controller.io_queues.remove(&plan.queue_id);
         }
         if controller.admin_queue.is_none() && controller.io_queues.is_empty() {
-            if controller.subsystem.is_some() {
-                log::info!("{controller}: disconnected");
+            let gone = self.controllers.remove(&member.controller);
+            if let Some(controller) = gone.filter(|controller| controller.subsystem.is_some()) {
+                self.journal.write(
+                    self.now,
+                    Level::Info,
+                    format_args!("{controller}: disconnected"),
+                );
             }
-            self.controllers.remove(&member.controller);
         } else {
             self.continue_shutdown(member.controller);
         }
@@ -316,20 +337,9 @@ impl Target {
         }
     }
 
-    /// Reports how an [`Action::Flush`] ended.
-    pub fn flushed(&mut self, ticket: u64, status: Status) {
-        for controller in self.controllers.values_mut() {
-            self.actions.extend(controller.flushed(ticket, status));
-        }
-    }
-
-    fn request_flush(&mut self, subsystem: usize) -> u64 {
-        self.last_flush_ticket += 1;
-        self.actions.push_back(Action::Flush {
-            subsystem,
-            ticket: self.last_flush_ticket,
-        });
-        self.last_flush_ticket
+    /// Logs a warning that hosts can cause, unless they have caused too many lines lately.
+    pub fn warn(&mut self, line: fmt::Arguments<'_>) {
+        self.journal.write(self.now, Level::Warn, line);
     }
 
     /// A controller lives as long as any of its queues, and keys come only from queues.

@@ -32,7 +32,7 @@ pub(super) enum Shutdown {
     None,
     /// Waits for the I/O queues to close.
     Draining,
-    /// Waits for the flush with this ticket.
+    /// Waits for the flush with this number.
     Flushing(u64),
     Complete,
 }
@@ -140,7 +140,7 @@ impl Target {
             return;
         }
         let cached = key
-            .1
+            .subsystem
             .filter(|&index| self.catalog.subsystems[index].has_write_cache());
         self.controller(key).registers.shutdown = match cached {
             Some(subsystem) => Shutdown::Flushing(self.request_flush(subsystem)),

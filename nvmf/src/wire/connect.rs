@@ -113,7 +113,8 @@ impl ConnectData {
     pub(crate) fn nqn(field: &[u8; 256]) -> Option<&str> {
         let length = field.iter().position(|&byte| byte == 0)?;
         let name = str::from_utf8(&field[..length]).ok()?;
-        (1..=Self::MAX_NQN).contains(&length).then_some(name)
+        let valid = (1..=Self::MAX_NQN).contains(&length) && !name.contains(char::is_control);
+        valid.then_some(name)
     }
 }
 

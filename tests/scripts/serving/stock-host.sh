@@ -36,8 +36,14 @@ mkfs.ext4 -qF $disk
 mkdir -p /tmp/mount
 mount $disk /tmp/mount
 head -c 4M /dev/urandom | tee /tmp/mount/file >/tmp/file
-nvme reset /dev/nvme0
 umount /tmp/mount
+
+expect_clean_kernel_log
+nvme reset /dev/nvme0
+# Linux announces every reset as a warning, whatever the target.
+expect "the warnings of a reset" \
+    "$(dmesg --notime --read-clear --level warn+ | grep -E 'nvme|erdma' | grep -v out-of-tree)" \
+    "nvme nvme0: resetting controller"
 
 controller=$(cat /sys/class/nvme/nvme0/cntlid)
 sleep 13
@@ -47,7 +53,7 @@ expect "the controller after three keep-alive periods" \
 nvme disconnect -n "$TARGET_NQN" >/dev/null
 [[ ! -e $disk ]] || fail "$disk outlived its connection"
 connect
-e2fsck -fn $disk >/dev/null
+e2fsck -fn $disk >/dev/null 2>&1
 mount $disk /tmp/mount
 cmp /tmp/file /tmp/mount/file
 umount /tmp/mount

@@ -83,7 +83,7 @@ fn control_until_power_off(
         match control.state() {
             State::Down => break,
             State::Failed(error) => panic!("the erdma adapter failed: {error}"),
-            State::Running | State::Draining | State::Flushing => {}
+            State::Running | State::Stopping => {}
         }
         let now = clock::now();
         if deadline.is_some_and(|deadline| now >= deadline) {
