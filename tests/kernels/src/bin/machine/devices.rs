@@ -3,7 +3,6 @@
 
 use alloc::vec::Vec;
 use core::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use core::time::Duration;
 
 use boot::log::info;
 use boot::memory::{Frames, free_frames};
@@ -11,8 +10,8 @@ use boot::pci::{Function, Msix};
 use boot::smoltcp::phy::{Device, RxToken, TxToken};
 use boot::virtio::{self, Buffer, DeviceType, Net, Transport};
 use boot::{System, clock, cpu};
+use test_kernels::wait_until;
 
-const NAP: Duration = Duration::from_micros(200);
 const NVME: (u8, u8, u8) = (1, 8, 2);
 
 /// Asks each virtio disk for its serial number, which takes registers, rings and DMA.
@@ -44,7 +43,7 @@ pub fn drives_answer(system: &mut System) {
         // SAFETY: the page outlives the queue, and is left alone until the request is back.
         let id = unsafe { queue.push(request) }.unwrap();
         queue.notify();
-        wait(|| queue.has_used());
+        wait_until(|| queue.has_used());
         assert_eq!(queue.pop().unwrap().unwrap().id, id);
 
         let serial = core::str::from_utf8(&page[SERIAL]).unwrap();
@@ -83,7 +82,7 @@ fn send_one(from: &mut Net, to: &mut Net, size: usize) {
     frame[..6].copy_from_slice(&to.mac());
     let room = from.transmit(clock::instant()).unwrap();
     room.consume(size, |buffer| buffer.copy_from_slice(&frame));
-    wait(|| to.frame_waiting());
+    wait_until(|| to.frame_waiting());
     let (received, _) = to.receive(clock::instant()).unwrap();
     assert!(received.consume(|bytes| bytes == frame), "{size} bytes");
 }
@@ -114,7 +113,7 @@ pub fn a_drive_interrupts(system: &mut System) {
     let switch = |configuration: u32| {
         // SAFETY: the controller is on only while it has the two queues.
         unsafe { registers.write(CONFIGURATION, configuration) };
-        wait(|| registers.read::<u32>(STATUS) & 1 == configuration & 1);
+        wait_until(|| registers.read::<u32>(STATUS) & 1 == configuration & 1);
     };
     switch(0);
     // SAFETY: both queues live until the controller is off again.
@@ -125,13 +124,7 @@ pub fn a_drive_interrupts(system: &mut System) {
         switch(ENABLE);
         registers.write(DOORBELL, 1_u32);
     }
-    wait(|| INTERRUPTED_CORE.load(SeqCst) != usize::MAX);
+    wait_until(|| INTERRUPTED_CORE.load(SeqCst) != usize::MAX);
     switch(0);
     info!("core {} took the interrupt", INTERRUPTED_CORE.load(SeqCst));
-}
-
-fn wait(mut done: impl FnMut() -> bool) {
-    while !done() {
-        cpu::sleep(NAP);
-    }
 }

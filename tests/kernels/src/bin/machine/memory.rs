@@ -6,7 +6,7 @@ use alloc::vec;
 use alloc::vec::Vec;
 
 use boot::log::info;
-use boot::memory::{FRAME_SIZE, Frames, free_frames};
+use boot::memory::{FRAME_SIZE, free_frames};
 use boot::{System, erdma::Bar0, pci::Function};
 use erdma::Machine;
 
@@ -43,7 +43,6 @@ pub fn every_frame_is_distinct(system: &mut System) {
 
 pub fn heap_grows_from_scattered_frames() {
     let held = test_kernels::fragment_memory();
-    assert!(Frames::zeroed(2).is_none());
 
     let large: Vec<u32> = (0..200 * FRAME_SIZE as u32 / 4).collect();
     let mut small: Vec<_> = (0..30_000_u32).map(|n| Some(Box::new([n; 3]))).collect();

@@ -1,0 +1,106 @@
+//! This kernel's place on the link, and its connections to the one peer.
+
+use alloc::vec::Vec;
+use core::net::{Ipv4Addr, SocketAddrV4};
+use core::time::Duration;
+
+use boot::erdma::{Bar0, Pair};
+use boot::virtio::Net;
+use boot::{System, clock};
+use erdma::cm::{ConnectionId, Endpoint};
+use erdma::{Device, DeviceOptions, Error, Qp, Result};
+
+use crate::PATIENCE;
+
+const REDIAL_PAUSE: Duration = Duration::from_millis(200);
+
+/// The adapter with its network card.
+pub type Node = Endpoint<Bar0, Net>;
+
+/// A node, and the address of its peer.
+pub struct Station {
+    /// The node.
+    pub node: Node,
+    /// This kernel's address.
+    pub address: Ipv4Addr,
+    /// The peer's address.
+    pub peer: Ipv4Addr,
+}
+
+impl Station {
+    /// Takes the machine's first adapter that has a network card.
+    pub fn find_pair(system: &mut System) -> Result<Pair> {
+        let pair = boot::erdma::find(&mut system.pci).pairs.into_iter().next();
+        pair.ok_or(Error::Invalid(
+            "found no erdma adapter with a virtio-net card of the same MAC",
+        ))
+    }
+
+    /// Starts the adapter, with the `address=A/N` and `peer=B` of the command line.
+    pub fn open(system: &System, pair: Pair, options: DeviceOptions) -> Result<Self> {
+        let parse = || {
+            let (address, prefix) = system.argument("address")?.split_once('/')?;
+            let peer = system.argument("peer")?;
+            Some((
+                address.parse().ok()?,
+                prefix.parse().ok()?,
+                peer.parse().ok()?,
+            ))
+        };
+        let (address, prefix, peer) = parse().ok_or(Error::Invalid(
+            "the command line needs address=A.B.C.D/N and peer=A.B.C.D",
+        ))?;
+        let device = Device::open(pair.adapter.into_machine(), options)?;
+        Ok(Self {
+            node: Endpoint::new(device, pair.card, address, prefix)?,
+            address,
+            peer,
+        })
+    }
+
+    /// Of two kernels, the one with the lower address leads.
+    pub fn leads(&self) -> bool {
+        self.address < self.peer
+    }
+
+    /// Connects to the peer as soon as it listens. Gives the peer's private data.
+    pub fn dial(
+        &mut self,
+        qp: &Qp<Bar0>,
+        port: u16,
+        data: &[u8],
+    ) -> Result<(ConnectionId, Vec<u8>)> {
+        let deadline = clock::now() + PATIENCE;
+        loop {
+            match (self.node).connect(qp, SocketAddrV4::new(self.peer, port), data) {
+                Err(Error::ConnectionClosed | Error::Timeout(_)) if clock::now() < deadline => {
+                    clock::delay(REDIAL_PAUSE);
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Accepts the peer's connection. Gives the peer's private data.
+    pub fn answer(
+        &mut self,
+        qp: &Qp<Bar0>,
+        port: u16,
+        data: &[u8],
+    ) -> Result<(ConnectionId, Vec<u8>)> {
+        self.node.accept(qp, port, data, PATIENCE)
+    }
+
+    /// Connects to another kernel that calls this too.
+    pub fn meet(
+        &mut self,
+        qp: &Qp<Bar0>,
+        port: u16,
+        data: &[u8],
+    ) -> Result<(ConnectionId, Vec<u8>)> {
+        match self.leads() {
+            true => self.answer(qp, port, data),
+            false => self.dial(qp, port, data),
+        }
+    }
+}
