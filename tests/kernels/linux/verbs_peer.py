@@ -108,8 +108,7 @@ class Channel:
 
     def tell(self, message=b""):
         self.outbox.write(message, len(message))
-        sges = [SGE(self.outbox.buf, len(message), self.outbox.lkey)] if message else []
-        self.run(SendWR(num_sge=len(sges), sg=sges))
+        self.run(SendWR(num_sge=1, sg=[SGE(self.outbox.buf, len(message), self.outbox.lkey)]))
 
     def receive(self):
         while not self.messages:
@@ -141,8 +140,9 @@ class Side:
 
     def act(self, case):
         data, fetches, sges = case.data(), case.verb >= READ, []
-        for index in range(case.pieces):
-            size = case.length // case.pieces
+        pieces = max(case.pieces, 1)  # pyverbs refuses a request with no SGE.
+        size = case.length // pieces
+        for index in range(pieces):
             start = index * (size + GAP)
             if not fetches:
                 self.buffer.write(data[index * size :], size, start)

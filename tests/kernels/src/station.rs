@@ -12,6 +12,7 @@ use erdma::{Device, DeviceOptions, Error, Qp, Result};
 
 use crate::PATIENCE;
 
+const LISTEN_PAUSE: Duration = Duration::from_millis(2);
 const REDIAL_PAUSE: Duration = Duration::from_millis(200);
 
 /// The adapter with its network card.
@@ -88,7 +89,14 @@ impl Station {
         port: u16,
         data: &[u8],
     ) -> Result<(ConnectionId, Vec<u8>)> {
-        self.node.accept(qp, port, data, PATIENCE)
+        // `accept` spins, which would take a core from the peer's emulator while that starts.
+        let deadline = clock::now() + PATIENCE;
+        loop {
+            match self.node.accept(qp, port, data, Duration::ZERO) {
+                Err(Error::Timeout(_)) if clock::now() < deadline => clock::delay(LISTEN_PAUSE),
+                outcome => return outcome,
+            }
+        }
     }
 
     /// Connects to another kernel that calls this too.

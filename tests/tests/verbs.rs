@@ -1,0 +1,52 @@
+//! The driver in test kernels, against Linux and against itself.
+
+use end_to_end::{Pollux, test_kernel};
+
+const LINUX_FILES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/linux");
+
+fn kernel(name: &str) -> Pollux {
+    let patience = ["--timeout", "600"];
+    Pollux::new("run-kernel").arg(test_kernel(name)).args(patience)
+}
+
+fn two_kernels(name: &str) -> Pollux {
+    kernel(name).arg("--peer").arg(test_kernel(name))
+}
+
+#[test]
+fn rping_and_every_user_space_request_cross_to_linux_and_back() {
+    let outcome = kernel("verbs")
+        .args(["--append", "with=linux", "--script"])
+        .arg(format!("{LINUX_FILES}/linux-peer.sh"))
+        .share(LINUX_FILES)
+        .run();
+    outcome
+        .assert_success()
+        .assert_printed("rping served the kernel")
+        .assert_printed("rping verified the kernel's answers")
+        .assert_printed("pyverbs checked 58 work requests");
+}
+
+#[test]
+fn two_kernels_use_every_request_interrupts_and_the_deepest_qp_in_scattered_frames() {
+    // A card with no adapter comes first on the bus, and the partner has only the legacy interface.
+    let cards = "-device virtio-net-pci,romfile= -global virtio-net-pci.disable-modern=on";
+    let outcome = two_kernels("verbs")
+        .args(["--append", "with=kernel", "--memory", "32MiB"])
+        .qemu_args(cards.split(' '))
+        .run();
+    outcome
+        .assert_success()
+        .assert_printed("58 work requests crossed")
+        .assert_printed("fast registrations were invalidated in all three ways")
+        .assert_printed("armed CQs interrupted, and only those")
+        .assert_printed("36864 WQEs in scattered frames: 576 straddled pages, and 2 the ring's end");
+}
+
+#[test]
+fn the_driver_runs_without_boot_at_addresses_that_are_not_the_bus_s() {
+    let outcome = kernel("standalone").run();
+    outcome
+        .assert_success()
+        .assert_printed("wrote from 0xffff8000");
+}
