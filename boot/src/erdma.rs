@@ -22,7 +22,7 @@ use crate::memory::frames;
 use crate::pci::{self, Address, Function, Msix, Registers};
 use crate::virtio::Net;
 
-const IDS: (u16, u16) = (0x1ded, 0x107f);
+const IDS: (u16, u16) = (::erdma::VENDOR_ID, ::erdma::DEVICE_ID);
 /// The MAC address's last four bytes, and its first two, each as a big-endian number.
 const MAC_LOW: usize = 0x18;
 const MAC_HIGH: usize = 0x1c;
@@ -43,11 +43,6 @@ impl Bar0 {
         let registers = function.memory_bar(0)?;
         function.enable_bus_mastering();
         Ok(Self(registers))
-    }
-
-    /// The BAR's size, in bytes.
-    pub fn size(&self) -> usize {
-        self.0.size()
     }
 }
 
@@ -86,6 +81,10 @@ unsafe impl Machine for Bar0 {
     #[inline]
     fn now(&self) -> Duration {
         crate::clock::now()
+    }
+
+    fn bar_size(&self) -> usize {
+        self.0.size()
     }
 }
 
