@@ -4,7 +4,7 @@ use std::env;
 
 fn main() {
     let link = env::var("DEP_BOOT_LINK").expect("`boot` is a dependency");
-    for kernel in ["hello", "machine", "verbs"] {
+    for kernel in ["hello", "machine", "self-test", "verbs"] {
         println!("cargo::rustc-link-arg-bin={kernel}={link}");
     }
 

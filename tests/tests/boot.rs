@@ -33,7 +33,10 @@ fn machine(steps: &str, options: &str) -> Pollux {
 }
 
 fn small_machine(steps: &str, cores: u8) -> Pollux {
-    machine(steps, &format!("-machine q35 -cpu max -m 32M -smp {cores} -no-reboot"))
+    machine(
+        steps,
+        &format!("-machine q35 -cpu max -m 32M -smp {cores} -no-reboot"),
+    )
 }
 
 /// What follows `label` on each line that has it.
@@ -86,7 +89,11 @@ fn an_old_small_machine_with_xapic_and_legacy_pci_access() {
 fn the_clock_keeps_time_with_and_without_acpi() {
     for acpi in ["on", "off"] {
         let started = std::time::Instant::now();
-        let mut run = machine("clock", &format!("-machine pc,acpi={acpi} -m 32M -no-reboot")).start();
+        let mut run = machine(
+            "clock",
+            &format!("-machine pc,acpi={acpi} -m 32M -no-reboot"),
+        )
+        .start();
         run.await_output("] slept");
         // Only a lower bound holds on a busy workstation. The kernel checks its timer's rate.
         assert!(started.elapsed() > Duration::from_secs(1));
@@ -175,7 +182,10 @@ fn read_the_screen(firmware: &str, capture: (&str, &str), shows: impl Fn(&[u8]) 
     let mut monitor = run.monitor();
     end_to_end::wait_until("the screen shows the last line", || {
         std::thread::sleep(Duration::from_millis(200));
-        monitor.execute(capture.0, &format!(r#"{{{}"filename":{file:?}}}"#, capture.1));
+        monitor.execute(
+            capture.0,
+            &format!(r#"{{{}"filename":{file:?}}}"#, capture.1),
+        );
         shows(&fs::read(&file).unwrap())
     });
     monitor.execute("system_powerdown", "{}");
@@ -204,7 +214,8 @@ fn the_uefi_framebuffer_is_the_console_without_a_serial_port() {
 /// The text in a PPM picture of cells that are 8 pixels wide and 16 high.
 fn read_text(picture: &[u8]) -> String {
     let parts: Vec<_> = picture.splitn(5, u8::is_ascii_whitespace).collect();
-    let [width, height] = [1, 2].map(|at| str::from_utf8(parts[at]).unwrap().parse::<usize>().unwrap());
+    let [width, height] =
+        [1, 2].map(|at| str::from_utf8(parts[at]).unwrap().parse::<usize>().unwrap());
     let bits = |left: usize, y: usize| {
         let lit = |x: &usize| parts[4][3 * (y * width + left + x)] != 0;
         (0..8).filter(lit).map(|x| 1 << x).sum()

@@ -33,11 +33,15 @@ fn cargo(folder: &Path, arguments: &str) -> Command {
 /// Unpacks the packages in `folder`, and gives the manifest section that stands in for a registry.
 fn unpack_crates(folder: &Path) -> String {
     let arguments = "package --allow-dirty --no-verify --exclude-lockfile -p boot -p erdma";
-    run(cargo(Path::new(WORKSPACE), arguments).arg("--target-dir").arg(folder));
+    run(cargo(Path::new(WORKSPACE), arguments)
+        .arg("--target-dir")
+        .arg(folder));
     let patches = CRATES.map(|name| {
         let package = format!("{name}-{}", env!("CARGO_PKG_VERSION"));
         let archive = format!("package/{package}.crate");
-        run(Command::new("tar").current_dir(folder).args(["-xf", &archive]));
+        run(Command::new("tar")
+            .current_dir(folder)
+            .args(["-xf", &archive]));
         for licence in ["LICENSE-APACHE", "LICENSE-MIT"] {
             assert!(folder.join(&package).join(licence).is_file());
         }
@@ -62,14 +66,26 @@ fn the_guide_s_kernel_builds_from_the_packages_and_runs() {
     for name in ["build.rs", "src/main.rs"] {
         fs::write(project.join(name), listing(name)).unwrap();
     }
-    fs::write(project.join("Cargo.toml"), listing("Cargo.toml").to_owned() + &patches).unwrap();
+    fs::write(
+        project.join("Cargo.toml"),
+        listing("Cargo.toml").to_owned() + &patches,
+    )
+    .unwrap();
     // Someone else's new release must not fail this test.
-    fs::copy(Path::new(WORKSPACE).join("Cargo.lock"), project.join("Cargo.lock")).unwrap();
+    fs::copy(
+        Path::new(WORKSPACE).join("Cargo.lock"),
+        project.join("Cargo.lock"),
+    )
+    .unwrap();
 
     let target = Path::new(env!("CARGO_TARGET_TMPDIR")).join("newcomer");
     run(cargo(&project, "build --release --target-dir").arg(&target));
     let elf = target.join("release/hello");
-    let outcome = Pollux::new("run-kernel").arg(&elf).arg("--peer").arg(&elf).run();
+    let outcome = Pollux::new("run-kernel")
+        .arg(&elf)
+        .arg("--peer")
+        .arg(&elf)
+        .run();
     outcome
         .assert_success()
         .assert_printed("192.0.2.1 says hello")

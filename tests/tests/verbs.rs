@@ -6,7 +6,9 @@ const LINUX_FILES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/linux");
 
 fn kernel(name: &str) -> Pollux {
     let patience = ["--timeout", "600"];
-    Pollux::new("run-kernel").arg(test_kernel(name)).args(patience)
+    Pollux::new("run-kernel")
+        .arg(test_kernel(name))
+        .args(patience)
 }
 
 fn two_kernels(name: &str) -> Pollux {
@@ -40,7 +42,9 @@ fn two_kernels_use_every_request_interrupts_and_the_deepest_qp_in_scattered_fram
         .assert_printed("58 work requests crossed")
         .assert_printed("fast registrations were invalidated in all three ways")
         .assert_printed("armed CQs interrupted, and only those")
-        .assert_printed("36864 WQEs in scattered frames: 576 straddled pages, and 2 the ring's end");
+        .assert_printed(
+            "36864 WQEs in scattered frames: 576 straddled pages, and 2 the ring's end",
+        );
 }
 
 #[test]

@@ -8,7 +8,7 @@ use boot::erdma::{Bar0, Pair};
 use boot::virtio::Net;
 use boot::{System, clock};
 use erdma::cm::{ConnectionId, Endpoint};
-use erdma::{Device, DeviceOptions, Error, Qp, Result};
+use erdma::{Device, Error, Qp, Result};
 
 use crate::PATIENCE;
 
@@ -37,8 +37,8 @@ impl Station {
         ))
     }
 
-    /// Starts the adapter, with the `address=A/N` and `peer=B` of the command line.
-    pub fn open(system: &System, pair: Pair, options: DeviceOptions) -> Result<Self> {
+    /// Joins the link, with the `address=A/N` and `peer=B` of the command line.
+    pub fn open(system: &System, device: Device<Bar0>, card: Net) -> Result<Self> {
         let parse = || {
             let (address, prefix) = system.argument("address")?.split_once('/')?;
             let peer = system.argument("peer")?;
@@ -51,9 +51,8 @@ impl Station {
         let (address, prefix, peer) = parse().ok_or(Error::Invalid(
             "the command line needs address=A.B.C.D/N and peer=A.B.C.D",
         ))?;
-        let device = Device::open(pair.adapter.into_machine(), options)?;
         Ok(Self {
-            node: Endpoint::new(device, pair.card, address, prefix)?,
+            node: Endpoint::new(device, card, address, prefix)?,
             address,
             peer,
         })

@@ -12,7 +12,7 @@ mod keys;
 mod rping;
 
 use boot::System;
-use erdma::{DeviceOptions, Error, Result};
+use erdma::{Device, DeviceOptions, Error, Result};
 use test_kernels::{Channel, Station};
 
 /// Linux's `rping` server listens on the first. A kernel listens on the others.
@@ -33,7 +33,8 @@ fn run(mut system: System) -> Result<()> {
 
 fn with_linux(system: &mut System) -> Result<()> {
     let pair = Station::find_pair(system)?;
-    let station = &mut Station::open(system, pair, DeviceOptions::default())?;
+    let device = Device::open(pair.adapter.into_machine(), DeviceOptions::default())?;
+    let station = &mut Station::open(system, device, pair.card)?;
     station.node.manager.listen(RPING_PORT)?;
     station.node.manager.listen(VERBS_PORT)?;
 
@@ -49,7 +50,8 @@ fn with_kernel(system: &mut System) -> Result<()> {
     let _routes = interrupts::route(&mut pair.adapter);
     let mut options = DeviceOptions::default();
     options.interrupts = true;
-    let station = &mut Station::open(system, pair, options)?;
+    let device = Device::open(pair.adapter.into_machine(), options)?;
+    let station = &mut Station::open(system, device, pair.card)?;
     let leads = station.leads();
     interrupts::a_command_interrupts(&mut station.node.device)?;
 

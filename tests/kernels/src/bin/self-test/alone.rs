@@ -1,0 +1,109 @@
+//! What one machine can find out by itself.
+
+use alloc::vec::Vec;
+
+use boot::erdma::{Bar0, Pair};
+use boot::log::info;
+use boot::{clock, memory};
+use erdma::{
+    Access, CqOptions, Device, Error, Fault, MAX_SEND_WQEBBS, Memory, Payload, QpOptions, QpState,
+    Request, Result, Sge,
+};
+use test_kernels::within;
+
+use crate::link::{Queues, REPLY_TIME};
+use crate::report::Report;
+
+/// More pages than one table holds.
+const LARGE_REGION: usize = 600 * memory::FRAME_SIZE;
+
+pub fn describe(Pair { adapter, card }: &mut Pair) {
+    let vectors = adapter.msix().map(|msix| msix.entries());
+    info!(
+        "seen: adapter {}, with MSI-X vectors {vectors:?}",
+        adapter.address()
+    );
+    let (address, mtu, up) = (card.address(), card.mtu(), card.link_is_up());
+    info!("seen: network card {address}, with MTU {mtu}, link up: {up}");
+}
+
+pub fn check(device: &mut Device<Bar0>, report: &mut Report) {
+    info!(
+        "seen: BAR 0 of {} bytes",
+        erdma::Machine::bar_size(device.machine())
+    );
+    info!("seen: {:?}", device.info());
+    let start = clock::now();
+    let counters = device.wait(device.counters());
+    info!("seen: after {:?}, {counters:?}", clock::now() - start);
+    report.expect(
+        "commands work at once after start, with MSI-X off",
+        counters.map(drop),
+        Ok(()),
+    );
+
+    let deepest = QpOptions::new(MAX_SEND_WQEBBS, device.info().max_receives);
+    let shapes = [
+        ("the smallest rings are accepted", QpOptions::new(1, 1)),
+        ("the deepest rings are accepted", deepest),
+    ];
+    for (assumption, options) in shapes {
+        report.expect(assumption, create_and_destroy(device, options), Ok(()));
+    }
+    let large = register_large_region(device);
+    report.expect(
+        "a region of over 512 scattered pages is accepted",
+        large,
+        Ok(()),
+    );
+    let flushed = Ok([Err(Fault::Flushed); 4].to_vec());
+    let assumption = "a stopped QP flushes its work, and unsignalled work posted later";
+    report.expect(assumption, flush(device), flushed);
+    report.expect(
+        "none of this raised an asynchronous event",
+        device.poll_event(),
+        None,
+    );
+}
+
+fn create_and_destroy(device: &mut Device<Bar0>, options: QpOptions) -> Result<()> {
+    let pd = device.create_pd()?;
+    let cq = device.wait(device.create_cq(CqOptions::new(options.cq_entries())))?;
+    let qp = device.wait(device.create_qp(&pd, cq.handle(), options))?;
+    device.wait(device.destroy(qp))?;
+    device.wait(device.destroy(cq))
+}
+
+fn register_large_region(device: &mut Device<Bar0>) -> Result<()> {
+    let (pd, memory) = (
+        device.create_pd()?,
+        Memory::allocate(device.machine(), LARGE_REGION)?,
+    );
+    // An odd start rules out a larger page size.
+    let region = device.wait(device.register(&pd, &memory, 1.., Access::all()))?;
+    info!(
+        "seen: that region has pages of {} bytes",
+        region.page_size()
+    );
+    device.wait(device.destroy(region))
+}
+
+fn flush(device: &mut Device<Bar0>) -> Result<Vec<Result<(), Fault>>> {
+    let pd = device.create_pd()?;
+    let Queues { mut qp, mut cq } = Queues::new(device, &pd, QpOptions::new(16, 4))?;
+    (0..2).try_for_each(|_| qp.post_receive(Sge::EMPTY, 0))?;
+    qp.ring();
+    device.wait(qp.handle().stop(QpState::Error))?;
+    qp.post_receive(Sge::EMPTY, 0)?;
+    qp.post(Request::send(Payload::Inline(&[])))?;
+    qp.ring();
+    let next = |_| {
+        let completion = within(REPLY_TIME, || {
+            device.step();
+            cq.poll()
+        });
+        let completion = completion.ok_or(Error::Timeout("a flush"))?;
+        qp.complete(&completion).map(|_| completion.status())
+    };
+    (0..4).map(next).collect()
+}

@@ -1,0 +1,62 @@
+//! Tries what the driver assumes about the adapter, and prints a report. See `docs/hardware.md`.
+#![no_std]
+#![no_main]
+
+extern crate alloc;
+
+mod alone;
+mod link;
+mod provoke;
+mod report;
+mod sharing;
+mod together;
+
+use boot::System;
+use boot::log::info;
+use erdma::{Device, DeviceOptions, Error, Result};
+use report::Report;
+use test_kernels::Station;
+
+const SHARING_PORT: u16 = 7479;
+const FIRST_PORT: u16 = 7480;
+
+boot::entry!(run);
+
+fn run(mut system: System) -> Result<()> {
+    info!("erdma self-test {}", env!("CARGO_PKG_VERSION"));
+    (system.pci.iter()).for_each(|function| info!("seen: PCI function {function}"));
+    let mut pair = Station::find_pair(&mut system)?;
+    let mut report = Report::default();
+    alone::describe(&mut pair);
+
+    let mut options = DeviceOptions::default();
+    options.extended_doorbells = system.argument("doorbells") == Some("extended");
+    let machine = pair.adapter.into_machine();
+    let mut device = Device::open(machine, options.clone())?;
+    alone::check(&mut device, &mut report);
+    let closed = device.close();
+    let device = closed.and_then(|()| Device::open(machine, options));
+    report.expect(
+        "a used adapter resets and starts again",
+        device.as_ref().map(drop),
+        Ok(()),
+    );
+
+    if system.argument("peer").is_some() {
+        let mut station = Station::open(&system, device?, pair.card)?;
+        let shared = sharing::take_turns(&mut station, SHARING_PORT);
+        report.expect("QPs can take turns on one send ring", shared, Ok(()));
+        let provokes = system.argument("provoke") == Some("yes");
+        let provocations = provoke::TRIALS.iter().filter(|_| provokes);
+        for (trial, port) in together::TRIALS
+            .iter()
+            .chain(provocations)
+            .zip(FIRST_PORT..)
+        {
+            trial.run(&mut station, port, &mut report);
+        }
+    }
+    report
+        .conclude()
+        .ok_or(Error::Invalid("some assumptions do not hold"))
+}

@@ -1,0 +1,164 @@
+//! What two machines find out by doing only what the driver's rules allow.
+
+use core::time::Duration;
+
+use boot::clock;
+use boot::log::info;
+use erdma::{Access, Error, FastRegion, Fault, Memory, PAGE_SIZE, Payload, Request, Result, Sge};
+use test_kernels::pattern;
+
+use crate::link::{BUFFER_SIZE, Link, SEND_WQEBBS, Trial, verify};
+
+const LAPS: usize = 3;
+const LATE_BY: Duration = Duration::from_millis(300);
+
+pub const TRIALS: &[Trial] = &[
+    Trial::led(
+        "a connection that was handed over carries writes and reads",
+        write_and_read_back,
+        Ok(()),
+    ),
+    Trial::led(
+        "WQEs may straddle pages, and a CQ that is never armed may lap",
+        lap_the_rings,
+        Ok(()),
+    ),
+    Trial {
+        assumption: "a send waits for a receive that is posted late",
+        leader: Some((|link| link.send(b"early"), Ok(()))),
+        follower: Some((receive_late, Ok(()))),
+    },
+    Trial::led(
+        "the local DMA key serves as the source of a write",
+        write_from_bus_address,
+        Ok(()),
+    ),
+    Trial::led(
+        "atomics, if offered, work on little-endian numbers",
+        add_and_swap,
+        Ok(()),
+    ),
+    Trial::led(
+        "a fast region can be registered again as soon as it is invalidated",
+        reuse_a_fast_region,
+        Ok(()),
+    ),
+    Trial {
+        assumption: "a disconnect flushes the peer's receives",
+        leader: None,
+        follower: Some((
+            |link| link.receive(8).map(drop),
+            Err(Error::Work(Fault::Flushed)),
+        )),
+    },
+];
+
+/// Reads the start of the peer's buffer, and compares it.
+fn peer_holds(link: &mut Link, expected: &[u8]) -> Result<()> {
+    link.memory.zero();
+    let sink = link.region.sge(..expected.len())?;
+    (link.queues.qp).post_batch([Request::read(sink, link.peer).signalled()])?;
+    link.complete()?;
+    holds(&link.memory, expected)
+}
+
+fn holds(memory: &Memory, expected: &[u8]) -> Result<()> {
+    let mut bytes = alloc::vec![0; expected.len()];
+    memory.read(0, &mut bytes)?;
+    verify(bytes == expected)
+}
+
+fn fill_peer(link: &mut Link, data: &[u8]) -> Result<()> {
+    link.memory.write(0, data)?;
+    let source = link.region.sge(..data.len())?;
+    (link.queues.qp).post_batch([Request::write(&source, link.peer).signalled()])?;
+    link.complete().map(drop)
+}
+
+fn write_and_read_back(link: &mut Link) -> Result<()> {
+    let (data, start) = (pattern(1, BUFFER_SIZE), clock::now());
+    fill_peer(link, &data)?;
+    peer_holds(link, &data)?;
+    info!(
+        "seen: {BUFFER_SIZE} bytes there and back in {:?}",
+        clock::now() - start
+    );
+    Ok(())
+}
+
+/// Each WQE here has three WQEBBs, so some cross each page's end and the ring's.
+fn lap_the_rings(link: &mut Link) -> Result<()> {
+    const RECORD: usize = 64;
+    const BATCH: usize = SEND_WQEBBS / 4;
+    for batch in 0..LAPS * link.queues.cq.handle().entries() / BATCH {
+        let data = pattern(batch as u32, BATCH * RECORD);
+        let peer = link.peer;
+        let write = |(index, record)| {
+            let target = peer.offset((index * RECORD) as u64);
+            Request::write(Payload::Inline(record), target).signalled()
+        };
+        (link.queues.qp).post_batch(data.chunks(RECORD).enumerate().map(write))?;
+        (0..BATCH).try_for_each(|_| link.complete().map(drop))?;
+        peer_holds(link, &data)?;
+    }
+    Ok(())
+}
+
+fn receive_late(link: &mut Link) -> Result<()> {
+    link.idle(LATE_BY);
+    link.receive(8)?;
+    holds(&link.memory, b"early")
+}
+
+fn write_from_bus_address(link: &mut Link) -> Result<()> {
+    let data = pattern(2, PAGE_SIZE);
+    link.memory.write(0, &data)?;
+    let (address, key) = (link.memory.pages()[0].bus, link.queues.qp.dma_key());
+    #[allow(unsafe_code, reason = "a bus address has no safe form")]
+    // SAFETY: the key is this QP's, and the link's memory lasts as long as its QP.
+    let source = unsafe { Sge::from_bus(address, PAGE_SIZE as u32, key) };
+    link.run(Request::write(&source, link.peer))?;
+    peer_holds(link, &data)
+}
+
+fn add_and_swap(link: &mut Link) -> Result<()> {
+    if !link.node.device.info().atomics {
+        info!("seen: this adapter offers no atomics");
+        return Ok(());
+    }
+    fill_peer(link, &0xff_u64.to_le_bytes())?;
+    let [added, swapped] = [link.region.sge(..8)?, link.region.sge(8..16)?];
+    link.queues.qp.post_batch([
+        Request::fetch_and_add(added, link.peer, 1),
+        Request::compare_and_swap(swapped, link.peer, 0x100, 7).signalled(),
+    ])?;
+    link.complete()?;
+    verify(link.memory.read_value::<[u64; 2]>(0)? == [0xff, 0x100])?;
+    peer_holds(link, &7_u64.to_le_bytes())
+}
+
+pub fn fast_region(link: &mut Link) -> Result<FastRegion> {
+    let node = &mut link.node;
+    let pending = (node.device).create_fast_region(&node.pd, BUFFER_SIZE / PAGE_SIZE);
+    node.device.wait(pending)
+}
+
+fn reuse_a_fast_region(link: &mut Link) -> Result<()> {
+    let mut region = fast_region(link)?;
+    let sizes = [PAGE_SIZE, BUFFER_SIZE, BUFFER_SIZE, PAGE_SIZE];
+    for (round, size) in (0..).zip(sizes) {
+        let data = pattern(round, size);
+        fill_peer(link, &data)?;
+        link.memory.zero();
+        region.map(&link.memory, ..size, Access::READ_SINK)?;
+        link.queues.qp.post(Request::register(&region))?;
+        if round % 2 == 0 {
+            link.run(Request::read_with_invalidate(region.sge(..)?, link.peer))?;
+        } else {
+            (link.queues.qp).post(Request::read(region.sge(..)?, link.peer))?;
+            link.run(Request::invalidate(&region).fenced())?;
+        }
+        holds(&link.memory, &data)?;
+    }
+    Ok(())
+}
