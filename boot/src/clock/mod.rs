@@ -23,6 +23,7 @@ use crate::cpu::{self, apic};
 /// Rates are fixed-point numbers with this many bits after the point.
 const FRACTION_BITS: u32 = 32;
 const CALIBRATION_TIME: Duration = Duration::from_millis(5);
+const CALIBRATION_TRIES: usize = 10;
 /// A reference that has not moved after this many cycles, some seconds, never will.
 const CALIBRATION_LIMIT: u64 = 1 << 34;
 /// A hypervisor may pause the core at any moment, so each sample is the best of several.
@@ -105,26 +106,46 @@ pub(crate) fn calibrate(pm_timer: Option<u16>) {
 
 /// Sets both rates by a reference that counts up at `hz` and wraps at `mask`.
 fn measure(reference: impl Fn() -> u32, mask: u32, hz: u64) -> Option<()> {
+    let time = |from: u32, to: u32| {
+        Duration::from_secs(u64::from(to.wrapping_sub(from) & mask)) / hz as u32
+    };
+    // A pause of the machine could hide a wrap. A cycle takes a nanosecond at most, so a window
+    // with fewer cycles than this has none.
+    let cycles_in_a_wrap = time(0, mask).as_nanos() as u64;
+    for _ in 0..CALIBRATION_TRIES {
+        let (first, last) = window(&reference, time)?;
+        let nanos = time(first.reference, last.reference).as_nanos();
+        let rate = |amount: u128, per: u128| (amount << FRACTION_BITS) / per.max(1);
+        let cycles = last.cycles - first.cycles;
+        NANOS_PER_CYCLE.store(rate(nanos, cycles.into()) as u64, Relaxed);
+        TIMER_TICKS_PER_NANO.store(
+            rate((first.timer - last.timer).into(), nanos) as u64,
+            Relaxed,
+        );
+        if cycles < cycles_in_a_wrap {
+            break;
+        }
+    }
+    Some(())
+}
+
+/// Two samples that are [`CALIBRATION_TIME`] apart by the reference, or `None` if it stands still.
+fn window(
+    reference: impl Fn() -> u32,
+    time: impl Fn(u32, u32) -> Duration,
+) -> Option<(Sample, Sample)> {
     apic::set_timer(u32::MAX);
     let first = Sample::best(&reference);
-    let since_first = |ticks: u32| {
-        Duration::from_secs(u64::from(ticks.wrapping_sub(first.reference) & mask)) / hz as u32
-    };
-    while since_first(reference()) < CALIBRATION_TIME {
-        if cycles() - first.cycles > CALIBRATION_LIMIT {
+    let mut patient = true;
+    while time(first.reference, reference()) < CALIBRATION_TIME {
+        if !patient {
             return None;
         }
+        patient = cycles() - first.cycles < CALIBRATION_LIMIT;
     }
     let last = Sample::best(&reference);
     apic::set_timer(0);
-
-    let nanos = since_first(last.reference).as_nanos();
-    let rate = |amount: u128, per: u128| (amount << FRACTION_BITS).checked_div(per);
-    let nanos_per_cycle = rate(nanos, (last.cycles - first.cycles).into())?;
-    let ticks_per_nano = rate((first.timer - last.timer).into(), nanos)?;
-    NANOS_PER_CYCLE.store(nanos_per_cycle as u64, Relaxed);
-    TIMER_TICKS_PER_NANO.store(ticks_per_nano as u64, Relaxed);
-    Some(())
+    Some((first, last))
 }
 
 /// The three counters at one moment.

@@ -8,12 +8,13 @@ mod cores;
 mod devices;
 mod faults;
 mod memory;
+mod time;
 
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use core::time::Duration;
 
 use boot::log::info;
-use boot::{System, clock, cpu, power, random};
+use boot::{System, cpu, power, random};
 
 boot::entry!(run, on_panic = after_panic);
 
@@ -30,7 +31,7 @@ fn run(mut system: System) -> Result<(), &'static str> {
     for step in system.argument("do").ok_or("no steps")?.split(',') {
         match step {
             "describe" => describe(&system),
-            "clock" => sleep_for_a_second(),
+            "clock" => time::clock_and_timer_agree_with_the_calendar(),
             "cores" => cores::all_run(&mut system),
             "frames" => memory::every_frame_is_distinct(&mut system),
             "heap" => memory::heap_grows_from_scattered_frames(),
@@ -59,18 +60,6 @@ fn describe(system: &System) {
     let source = if random::is_secure() { "cpu" } else { "timing" };
     info!("random from {source}: {:x}", random::u64());
     (system.pci.iter()).for_each(|function| info!("pci: {function}"));
-}
-
-fn sleep_for_a_second() {
-    info!("sleeping");
-    let (end, mut naps) = (clock::now() + Duration::from_secs(1), 0);
-    while clock::now() < end {
-        cpu::sleep(Duration::from_millis(100));
-        naps += 1;
-    }
-    // A busy host makes each nap longer, but nothing makes it shorter.
-    assert!(naps <= 12, "{naps} naps of 100 ms in a second");
-    info!("slept");
 }
 
 fn power_off_at_the_button() {

@@ -37,27 +37,31 @@ pub fn check(device: &mut Device<Bar0>, report: &mut Report) {
     let counters = device.wait(device.counters());
     info!("seen: after {:?}, {counters:?}", clock::now() - start);
     report.expect(
-        "commands work at once after start, with MSI-X off",
+        "5, 7: commands work at once after start, with MSI-X off",
         counters.map(drop),
         Ok(()),
     );
 
     let deepest = QpOptions::new(MAX_SEND_WQEBBS, device.info().max_receives);
     let shapes = [
-        ("the smallest rings are accepted", QpOptions::new(1, 1)),
-        ("the deepest rings are accepted", deepest),
+        (
+            "4, 9: the smallest rings are accepted",
+            QpOptions::new(1, 1),
+        ),
+        ("6, 10: the deepest rings are accepted", deepest),
     ];
     for (assumption, options) in shapes {
         report.expect(assumption, create_and_destroy(device, options), Ok(()));
     }
     let large = register_large_region(device);
     report.expect(
-        "a region of over 512 scattered pages is accepted",
+        "19: a region of over 512 scattered pages is accepted",
         large,
         Ok(()),
     );
     let flushed = Ok([Err(Fault::Flushed); 4].to_vec());
-    let assumption = "a stopped QP flushes its work, and unsignalled work posted later";
+    let assumption =
+        "25, 26: a QP that is stopped twice flushes its work, and unsignalled work posted later";
     report.expect(assumption, flush(device), flushed);
     report.expect(
         "none of this raised an asynchronous event",
@@ -77,14 +81,9 @@ fn create_and_destroy(device: &mut Device<Bar0>, options: QpOptions) -> Result<(
 fn register_large_region(device: &mut Device<Bar0>) -> Result<()> {
     let (pd, memory) = (
         device.create_pd()?,
-        Memory::allocate(device.machine(), LARGE_REGION)?,
+        scattered(device.machine(), LARGE_REGION)?,
     );
-    // An odd start rules out a larger page size.
-    let region = device.wait(device.register(&pd, &memory, 1.., Access::all()))?;
-    info!(
-        "seen: that region has pages of {} bytes",
-        region.page_size()
-    );
+    let region = device.wait(device.register(&pd, &memory, .., Access::all()))?;
     device.wait(device.destroy(region))
 }
 
@@ -93,7 +92,7 @@ fn flush(device: &mut Device<Bar0>) -> Result<Vec<Result<(), Fault>>> {
     let Queues { mut qp, mut cq } = Queues::new(device, &pd, QpOptions::new(16, 4))?;
     (0..2).try_for_each(|_| qp.post_receive(Sge::EMPTY, 0))?;
     qp.ring();
-    device.wait(qp.handle().stop(QpState::Error))?;
+    (0..2).try_for_each(|_| device.wait(qp.handle().stop(QpState::Error)))?;
     qp.post_receive(Sge::EMPTY, 0)?;
     qp.post(Request::send(Payload::Inline(&[])))?;
     qp.ring();
@@ -106,4 +105,17 @@ fn flush(device: &mut Device<Bar0>) -> Result<Vec<Result<(), Fault>>> {
         qp.complete(&completion).map(|_| completion.status())
     };
     (0..4).map(next).collect()
+}
+
+/// Memory whose pages are not adjacent, so that the adapter must be told of each.
+pub fn scattered(machine: &Bar0, size: usize) -> Result<Memory> {
+    // The allocator gives out the lowest frames first, so it will use the gaps between these.
+    let frames = (0..2 * size.div_ceil(memory::FRAME_SIZE)).map(|_| memory::Frames::zeroed(1));
+    let mut spacers: Vec<_> = frames.flatten().collect();
+    spacers.retain(|frame| {
+        frame
+            .address()
+            .is_multiple_of(2 * memory::FRAME_SIZE as u64)
+    });
+    Memory::allocate(machine, size)
 }

@@ -13,7 +13,8 @@ mod together;
 
 use boot::System;
 use boot::log::info;
-use erdma::{Device, DeviceOptions, Error, Result};
+use erdma::{Device, DeviceOptions, Error, QpOptions, Result};
+use link::Queues;
 use report::Report;
 use test_kernels::Station;
 
@@ -34,10 +35,13 @@ fn run(mut system: System) -> Result<()> {
     let machine = pair.adapter.into_machine();
     let mut device = Device::open(machine, options.clone())?;
     alone::check(&mut device, &mut report);
-    let closed = device.close();
+    let live = device
+        .create_pd()
+        .and_then(|pd| Queues::new(&mut device, &pd, QpOptions::new(4, 1)));
+    let closed = live.and_then(|_queues| device.close());
     let device = closed.and_then(|()| Device::open(machine, options));
     report.expect(
-        "a used adapter resets and starts again",
+        "1, 3: an adapter with a live QP resets and starts again",
         device.as_ref().map(drop),
         Ok(()),
     );
@@ -45,7 +49,11 @@ fn run(mut system: System) -> Result<()> {
     if system.argument("peer").is_some() {
         let mut station = Station::open(&system, device?, pair.card)?;
         let shared = sharing::take_turns(&mut station, SHARING_PORT);
-        report.expect("QPs can take turns on one send ring", shared, Ok(()));
+        report.expect(
+            "11, 33, 34: QPs can take turns on one send ring",
+            shared,
+            Ok(()),
+        );
         let provokes = system.argument("provoke") == Some("yes");
         let provocations = provoke::TRIALS.iter().filter(|_| provokes);
         for (trial, port) in together::TRIALS

@@ -11,32 +11,32 @@ const fn fails(fault: Fault) -> Result<()> {
 
 pub const TRIALS: &[Trial] = &[
     Trial::led(
-        "the sink of a read needs the right of remote write",
+        "17: the sink of a read needs the right of remote write",
         read_into_a_local_region,
         fails(Fault::NoRight),
     ),
     Trial::led(
-        "a write past the end of the peer's region is refused",
+        "28: a write past the end of the peer's region is refused",
         |link| write(link, link.peer.offset(BUFFER_SIZE as u64)),
         fails(Fault::General),
     ),
     Trial::led(
-        "a write with the wrong key byte is refused",
+        "21, 28: a write with the wrong key byte is refused",
         write_with_a_stale_key,
         fails(Fault::General),
     ),
     Trial {
-        assumption: "a send that is longer than its receive fails on both sides",
+        assumption: "28: a send that is longer than its receive fails on both sides",
         leader: Some((|link| link.send(&[0; 9]), fails(Fault::General))),
         follower: Some((|link| link.receive(8).map(drop), fails(Fault::OutOfBounds))),
     },
     Trial::led(
-        "a fast region that is valid cannot be registered",
+        "21: a fast region that is valid cannot be registered",
         register_twice,
         fails(Fault::BadKey),
     ),
     Trial::led(
-        "a key that was invalidated is refused",
+        "21: a key that was invalidated is refused",
         use_an_invalidated_key,
         fails(Fault::BadKey),
     ),

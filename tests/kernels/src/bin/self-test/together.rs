@@ -4,47 +4,72 @@ use core::time::Duration;
 
 use boot::clock;
 use boot::log::info;
-use erdma::{Access, Error, FastRegion, Fault, Memory, PAGE_SIZE, Payload, Request, Result, Sge};
-use test_kernels::pattern;
+use erdma::{
+    Access, Error, FastRegion, Fault, Memory, Notify, PAGE_SIZE, Payload, QpOptions, Request,
+    Result, Sge,
+};
+use test_kernels::{pattern, within};
 
-use crate::link::{BUFFER_SIZE, Link, SEND_WQEBBS, Trial, verify};
+use crate::alone::scattered;
+use crate::link::{BUFFER_SIZE, Link, Queues, REPLY_TIME, SEND_WQEBBS, Trial, verify};
 
 const LAPS: usize = 3;
+const HUGE_PAGE: usize = 2 << 20;
 const LATE_BY: Duration = Duration::from_millis(300);
 
 pub const TRIALS: &[Trial] = &[
     Trial::led(
-        "a connection that was handed over carries writes and reads",
+        "29, 30, 31: a connection that was handed over carries writes and reads",
         write_and_read_back,
         Ok(()),
     ),
     Trial::led(
-        "WQEs may straddle pages, and a CQ that is never armed may lap",
+        "10, 12: WQEs may straddle pages, and a CQ that is never armed may lap",
         lap_the_rings,
         Ok(()),
     ),
     Trial {
-        assumption: "a send waits for a receive that is posted late",
+        assumption: "27: a send waits for a receive that is posted late",
         leader: Some((|link| link.send(b"early"), Ok(()))),
         follower: Some((receive_late, Ok(()))),
     },
     Trial::led(
-        "the local DMA key serves as the source of a write",
+        "16: the local DMA key serves as the source of a write",
         write_from_bus_address,
         Ok(()),
     ),
     Trial::led(
-        "atomics, if offered, work on little-endian numbers",
+        "22: atomics, if offered, work on little-endian numbers",
         add_and_swap,
         Ok(()),
     ),
     Trial::led(
-        "a fast region can be registered again as soon as it is invalidated",
+        "20, 21: a fast region can be registered again as soon as it is invalidated",
         reuse_a_fast_region,
         Ok(()),
     ),
+    Trial::led(
+        "13: a request waits for its doorbell",
+        hold_back_a_request,
+        Ok(()),
+    ),
+    Trial::led(
+        "14, 15: arming a CQ that has an unpolled entry fires at once",
+        arm_late,
+        Ok(()),
+    ),
+    Trial::led(
+        "18, 19: large regions hold data at any offset and page size",
+        use_large_regions,
+        Ok(()),
+    ),
+    Trial::led(
+        "23, 24: a connected QP can be destroyed, and then completes nothing",
+        destroy_a_busy_qp,
+        Ok(()),
+    ),
     Trial {
-        assumption: "a disconnect flushes the peer's receives",
+        assumption: "26: a disconnect flushes the peer's receives",
         leader: None,
         follower: Some((
             |link| link.receive(8).map(drop),
@@ -161,4 +186,60 @@ fn reuse_a_fast_region(link: &mut Link) -> Result<()> {
         holds(&link.memory, &data)?;
     }
     Ok(())
+}
+
+fn hold_back_a_request(link: &mut Link) -> Result<()> {
+    link.queues
+        .qp
+        .post(Request::write(Payload::Inline(b"late"), link.peer))?;
+    link.idle(LATE_BY);
+    // Only an adapter that has yet to read the request can see this change.
+    link.queues.qp.signal_last();
+    link.queues.qp.ring();
+    link.complete().map(drop)
+}
+
+fn arm_late(link: &mut Link) -> Result<()> {
+    let events = link.node.device.take_event_queue(1);
+    let mut events = events.ok_or(Error::Unsupported("event queues"))?;
+    let write = Request::write(Payload::Inline(b"early"), link.peer);
+    link.queues.qp.post_batch([write.signalled()])?;
+    link.idle(LATE_BY);
+    link.queues.cq.arm(Notify::Next);
+    let fired = within(REPLY_TIME, || events.poll()).ok_or(Error::Timeout("an event"))?;
+    verify(fired == link.queues.cq.number())
+}
+
+/// Reads into the far end of scattered pages, which need several tables, and of a huge page.
+fn use_large_regions(link: &mut Link) -> Result<()> {
+    const START: usize = 123;
+    let data = pattern(4, BUFFER_SIZE);
+    fill_peer(link, &data)?;
+    let (machine, size) = (*link.node.device.machine(), 2 * HUGE_PAGE);
+    for memory in [
+        scattered(&machine, size)?,
+        Memory::allocate_runs(&machine, size)?,
+    ] {
+        let node = &mut link.node;
+        let pending = (node.device).register(&node.pd, &memory, START.., Access::READ_SINK);
+        let region = node.device.wait(pending)?;
+        info!("seen: a region with pages of {} bytes", region.page_size());
+        link.run(Request::read(
+            region.sge(region.size() - BUFFER_SIZE..)?,
+            link.peer,
+        ))?;
+        verify(memory.read_value::<[u8; BUFFER_SIZE]>(size - BUFFER_SIZE)? == *data)?;
+    }
+    Ok(())
+}
+
+fn destroy_a_busy_qp(link: &mut Link) -> Result<()> {
+    link.queues.qp.post_receive(link.region.sge(..)?, 0)?;
+    link.queues.qp.ring();
+    let idle = Queues::new(&mut link.node.device, &link.node.pd, QpOptions::new(4, 1))?;
+    let Queues { qp, mut cq } = core::mem::replace(&mut link.queues, idle);
+    link.node.device.wait(link.node.device.destroy(qp))?;
+    while cq.poll().is_some() {}
+    link.idle(LATE_BY);
+    verify(cq.poll().is_none())
 }

@@ -7,7 +7,7 @@ use std::process::Command;
 use end_to_end::Pollux;
 
 const WORKSPACE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
-const GUIDE: &str = include_str!("../../docs/boot.md");
+const GUIDE: &str = include_str!("../../../docs/boot.md");
 const CRATES: [&str; 2] = ["boot", "erdma"];
 const LINES_ON_A_SCREEN: usize = 40;
 
@@ -52,7 +52,7 @@ fn unpack_crates(folder: &Path) -> String {
 
 #[test]
 fn the_guide_shows_the_hello_kernel_and_it_fits_on_a_screen() {
-    let source = include_str!("../kernels/src/bin/hello.rs");
+    let source = include_str!("../../kernels/src/bin/hello.rs");
     assert_eq!(listing("src/main.rs"), source);
     assert!(source.lines().count() <= LINES_ON_A_SCREEN);
 }

@@ -88,16 +88,11 @@ fn an_old_small_machine_with_xapic_and_legacy_pci_access() {
 #[test]
 fn the_clock_keeps_time_with_and_without_acpi() {
     for acpi in ["on", "off"] {
-        let started = std::time::Instant::now();
-        let mut run = machine(
-            "clock",
-            &format!("-machine pc,acpi={acpi} -m 32M -no-reboot"),
-        )
-        .start();
-        run.await_output("] slept");
-        // Only a lower bound holds on a busy workstation. The kernel checks its timer's rate.
-        assert!(started.elapsed() > Duration::from_secs(1));
-        run.finish().assert_status(PASSED);
+        let options = format!("-machine pc,acpi={acpi} -rtc clock=vm -m 32M -no-reboot");
+        let outcome = machine("clock", &options).run();
+        outcome
+            .assert_status(PASSED)
+            .assert_printed("the clock keeps time");
     }
 }
 

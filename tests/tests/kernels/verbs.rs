@@ -1,5 +1,8 @@
 //! The driver in test kernels, against Linux and against itself.
 
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+
 use end_to_end::{Pollux, test_kernel};
 
 const LINUX_FILES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/linux");
@@ -53,4 +56,41 @@ fn the_driver_runs_without_boot_at_addresses_that_are_not_the_bus_s() {
     outcome
         .assert_success()
         .assert_printed("wrote from 0xffff8000");
+}
+
+#[test]
+fn the_self_test_finds_that_the_model_is_as_assumed() {
+    let outcome = two_kernels("self-test")
+        .args(["--append", "doorbells=extended"])
+        .run();
+    outcome
+        .assert_success()
+        .assert_printed("end of report: 18 hold, 0 differ");
+}
+
+#[test]
+fn the_self_test_breaks_just_the_rules_that_it_means_to() {
+    // The same model, with its complaints going to a file and not to the runner.
+    let folder = end_to_end::tempdir().unwrap();
+    let (model, log) = (folder.path().join("model"), folder.path().join("log"));
+    fs::write(
+        &model,
+        "#!/bin/sh\nexec \"/proc/$PPID/exe\" serve-model \"$@\" >\"$LOG\" 2>&1\n",
+    )
+    .unwrap();
+    fs::set_permissions(&model, fs::Permissions::from_mode(0o755)).unwrap();
+    let provoking = two_kernels("self-test").args(["--append", "provoke=yes", "--model"]);
+    let outcome = provoking.arg(model).env("LOG", &log).run();
+    outcome
+        .assert_success()
+        .assert_printed("end of report: 24 hold, 0 differ");
+
+    let log = fs::read_to_string(log).unwrap();
+    let rules: Vec<_> = log
+        .lines()
+        .filter_map(|line| line.split(' ').nth(2))
+        .collect();
+    let expected =
+        "ReadSink: RemoteAccess: RemoteAccess: ReceiveTooShort: FastRegistration: LocalAccess:";
+    assert_eq!(rules.join(" "), expected, "{log}");
 }

@@ -1,0 +1,5 @@
+//! Runs the kernels of `tests/kernels`.
+
+mod boot;
+mod newcomer;
+mod verbs;
