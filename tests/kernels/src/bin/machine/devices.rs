@@ -12,7 +12,7 @@ use boot::virtio::{self, Buffer, DeviceType, Net, Transport};
 use boot::{System, clock, cpu};
 use test_kernels::wait_until;
 
-const NVME: (u8, u8, u8) = (1, 8, 2);
+pub const NVME: (u8, u8, u8) = (1, 8, 2);
 
 /// Asks each virtio disk for its serial number, which takes registers, rings and DMA.
 pub fn drives_answer(system: &mut System) {

@@ -10,13 +10,13 @@ use boot::memory::{FRAME_SIZE, free_frames};
 use boot::{System, erdma::Bar0, pci::Function};
 use erdma::Machine;
 
-const MASS_STORAGE: u8 = 1;
+use crate::devices::NVME;
 
 /// Takes all memory, marks both ends of each run with its address, and finds every mark again.
 ///
 /// It goes through the machine trait, which does not zero frames: the host need not back 8 GiB.
 pub fn every_frame_is_distinct(system: &mut System) {
-    let is_disk = |it: &mut Function| it.class().0 == MASS_STORAGE;
+    let is_disk = |it: &mut Function| it.class() == NVME;
     let disk = system.pci.extract_if(.., is_disk).next().unwrap();
     let machine = Bar0::new(disk).unwrap();
     let mut runs = Vec::with_capacity(4096);
