@@ -217,8 +217,8 @@ mod tests {
         let base = NonNull::new(arena.as_mut_ptr()).unwrap();
         let mut pages: Vec<_> = (0..SIZE)
             .step_by(PAGE_SIZE)
-            // SAFETY: within the arena.
             .map(|at| Page {
+                // SAFETY: within the arena.
                 cpu: unsafe { base.add(at) },
                 bus: at as u64,
             })

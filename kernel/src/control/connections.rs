@@ -257,7 +257,10 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             ..
         }) = self.connections.by_id.get_mut(&id)
         {
-            let count = (*keys).min(NewKeys::MOST - *keys);
+            // Extra keys are never given back, so half of all are kept for later connections.
+            let half = self.device.info().max_regions as usize / 2;
+            let spare = half.saturating_sub(self.device.objects().regions);
+            let count = (*keys).min(NewKeys::MOST - *keys).min(spare);
             *new_keys = Some(NewKeys::start(&self.device, pd, count));
             self.connections.watch(id);
         }

@@ -110,11 +110,7 @@ fn verify(
 #[test]
 fn full_queues_on_every_kind_of_namespace() {
     for cores in [1, 2, 4] {
-        let lab = Setup {
-            seed: cores as u64,
-            ..Setup::standard(cores, "")
-        }
-        .start();
+        let lab = Setup::standard(cores, "").start();
         verify(
             &lab,
             &mut lab.connect_queues(3, 128).io,
@@ -273,4 +269,25 @@ fn a_full_appliance_refuses_one_more_host_and_disturbs_nobody() {
     }
     drop(controllers);
     lab.assert_returns_to(before);
+}
+
+#[test]
+fn busy_queues_leave_keys_for_later_hosts() {
+    let lab = Setup {
+        memory: 1 << 30,
+        ..Setup::standard(2, "[pool]\nin_capsule = 0")
+    }
+    .start();
+    let mut options = lab.options();
+    (options.io_queues, options.io_entries) = (56, 128);
+    let mut controllers = Vec::new();
+    // If each of these queues got all the keys that it can use, the adapter would have none left.
+    for number in 2..7 {
+        let mut controller = Lab::connect_from(&lab.add_host(number), options.clone());
+        for queue in &mut controller.io {
+            queue.together((0..128).map(|block| RAM.write(block, &[1; 512])));
+        }
+        controllers.push(controller);
+    }
+    lab.connect_queues(128, 8).io[127].ok(RAM.write(0, &[1; 512]));
 }

@@ -2,7 +2,7 @@
 //! the native initiator, all in one thread on a clock that the test controls.
 //!
 //! Statuses and offsets are written as the NVMe specification numbers them, and are not taken
-//! from the code under test.
+//! from the code under test. `POLLUX_SEED=N` makes the cores take their turns in another order.
 
 mod bad_commands;
 mod commands;

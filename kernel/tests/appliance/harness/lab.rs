@@ -53,7 +53,7 @@ impl Setup {
             memory: 256 << 20,
             drives: vec![SimulatedDrive::full(), SimulatedDrive::basic()],
             link_is_up: true,
-            seed: 1,
+            seed: std::env::var("POLLUX_SEED").map_or(1, |seed| seed.parse().unwrap()),
         }
     }
 
