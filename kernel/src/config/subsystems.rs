@@ -1,6 +1,6 @@
 //! Subsystems and their namespaces.
 
-use alloc::{collections::BTreeMap, format, string::String, vec::Vec};
+use alloc::{format, string::String, vec::Vec};
 use core::ops::RangeInclusive;
 
 use super::{
@@ -39,9 +39,7 @@ struct Reader<'a> {
     nqns: Unique<'a, &'a str>,
     uuids: Unique<'a, [u8; 16]>,
     nguids: Unique<'a, [u8; 16]>,
-    drives: Unique<'a, (String, Option<u32>)>,
-    /// For each drive so far, whether `drive_namespace` came with it.
-    names_its_namespace: BTreeMap<String, bool>,
+    drives: Unique<'a, (String, u32)>,
     namespace_count: usize,
 }
 
@@ -119,16 +117,8 @@ impl<'a> Reader<'a> {
         }
         let serial = value.label(MAX_SERIAL)?;
         let namespace = table.optional("drive_namespace", |id| id.number(NAMESPACE_IDS))?;
-        self.drives
-            .insert((serial.clone(), namespace), value.place, "drive")?;
-        // The drive's first namespace may well be the one that the other table names.
-        let named = namespace.is_some();
-        if self.names_its_namespace.insert(serial.clone(), named) == Some(!named) {
-            return Err(value.place.error(
-                "this drive is named both with and without `drive_namespace`",
-                "set `drive_namespace` wherever the drive is named",
-            ));
-        }
+        let disk = (serial.clone(), namespace.unwrap_or(1));
+        self.drives.insert(disk, value.place, "drive")?;
         Ok(Backing::Drive { serial, namespace })
     }
 }

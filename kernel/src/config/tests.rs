@@ -269,9 +269,9 @@ fn mistakes_get_their_line_cause_and_cure() {
         (second_ram, "", 26, "neither"),
         (
             second_ram,
-            "drive = 'S4EWNX0R123456'",
-            28,
-            "with and without",
+            "drive = 'A'\n[[subsystem.namespace]]\nid = 3\ndrive = 'A'\ndrive_namespace = 1",
+            31,
+            "already on line 28",
         ),
         (
             second_ram,
