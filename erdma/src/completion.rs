@@ -2,6 +2,7 @@
 
 use crate::abi::completion::{Cqe, CqeHeader, QueueType, Syndrome};
 use crate::abi::work::Opcode;
+use crate::device::DeviceId;
 use core::fmt;
 
 /// One of a QP's two queues.
@@ -110,18 +111,19 @@ impl core::error::Error for Fault {}
 pub struct Completion {
     header: CqeHeader,
     pub(crate) index: u16,
-    qp_number: u32,
+    /// The QP's number, qualified by its device.
+    pub(crate) qp: u64,
     immediate: [u8; 4],
     length: u32,
 }
 
 impl Completion {
     #[inline]
-    pub(crate) fn decode(cqe: Cqe) -> Self {
+    pub(crate) fn decode(cqe: Cqe, device: DeviceId) -> Self {
         Self {
             header: CqeHeader::from_bits(cqe.header.get()),
             index: cqe.index.get() as u16,
-            qp_number: cqe.qpn.get(),
+            qp: device.qualify(cqe.qpn.get()),
             immediate: cqe.immediate,
             length: cqe.length.get(),
         }
@@ -130,7 +132,7 @@ impl Completion {
     /// The number of the QP that the work was posted on.
     #[inline]
     pub fn qp_number(&self) -> u32 {
-        self.qp_number
+        self.qp as u32
     }
 
     /// The queue that the work was posted on.
@@ -207,7 +209,7 @@ impl Completion {
 impl fmt::Debug for Completion {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Completion")
-            .field("qp_number", &self.qp_number)
+            .field("qp_number", &self.qp_number())
             .field("queue", &self.queue())
             .field("status", &self.status())
             .field("operation", &self.operation())

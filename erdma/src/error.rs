@@ -10,7 +10,8 @@ pub type Result<T, E = Error> = core::result::Result<T, E>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Error {
-    /// The machine has no frames, or the heap no room.
+    /// The machine has no frames, or the heap no room for a table whose size the caller chose.
+    /// Small heap allocations fail as any in `alloc` do.
     OutOfMemory,
     /// All of the named thing are in use.
     Exhausted(&'static str),
@@ -104,6 +105,7 @@ impl core::error::Error for Error {}
 
 /// How far a batch got before a request failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct BatchError {
     /// The requests that were posted and rung. It is also the index of the one that failed.
     pub posted: usize,

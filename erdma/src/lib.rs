@@ -26,16 +26,23 @@
 //! }
 //! ```
 //!
+//! The default feature `cm` brings [`cm`] and smoltcp.
+//!
 //! # Ownership
 //!
 //! Drop any object on any core, outside interrupt handlers. A later [`Device::step`] destroys it
 //! on the adapter, after whatever depends on it. Only then do its pages and its number return.
 #![no_std]
+#![cfg_attr(
+    not(feature = "cm"),
+    allow(dead_code, reason = "QPs keep some state for `cm`")
+)]
 
 extern crate alloc;
 
 #[doc(hidden)]
 pub mod abi;
+#[cfg(feature = "cm")]
 pub mod cm;
 mod completion;
 mod cq;
@@ -63,6 +70,7 @@ pub use pool::{Lease, LeasePages, Pool, PoolOptions};
 pub use qp::{Path, Qp, QpHandle, QpOptions, QpState, SharedSendRing};
 pub use region::{Access, DmaKey, DmaRegion, FastRegion, Region, Remote, Sge};
 pub use request::{Payload, Request};
+#[cfg(feature = "cm")]
 pub use smoltcp;
 
 /// The adapter's PCI vendor id.

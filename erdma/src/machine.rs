@@ -29,7 +29,8 @@ unsafe impl Sync for Frames {}
 ///
 /// # Safety
 ///
-/// - Every clone reaches the same function, which nothing else drives.
+/// - Every clone reaches the same function, which nothing else drives, and has the same
+///   [`bus_domain`](Self::bus_domain) for good.
 /// - A register write reaches the device after all earlier stores to DMA memory.
 /// - [`allocate`](Self::allocate) returns exactly the frames asked for, page-aligned on both
 ///   sides, readable and writable, coherent with the device, and used by nothing else until
@@ -75,7 +76,8 @@ pub unsafe trait Machine: Clone + Send + Sync + 'static {
 
     /// Tells apart functions whose bus addresses differ, as they may behind an IOMMU.
     ///
-    /// A device refuses [`Memory`](crate::Memory) from another domain.
+    /// A device refuses [`Memory`](crate::Memory) from another domain. The domain and the MAC
+    /// address also tell [`Device::open`](crate::Device::open) which function it has.
     fn bus_domain(&self) -> usize {
         0
     }

@@ -36,6 +36,8 @@ pub const AEQ_RECORD: usize = 0x78;
 pub const SEND_COUNTERS: usize = 0x80;
 pub const RECEIVE_COUNTERS: usize = 0xc0;
 
+/// Version 2, big-endian: the only one that is known to report the end of a reset.
+pub const VERSION_2: u32 = 2u32.swap_bytes();
 pub const PROTOCOL_IWARP: u32 = 0;
 pub const PROTOCOL_ROCE_V2: u32 = 1;
 pub const CONTROL_RESET: u32 = 1 << 0;

@@ -1,5 +1,6 @@
 //! One connection, from its first SYN until its socket is closed.
 
+use super::booking::Booking;
 use super::ingress::{Ends, Segment};
 use super::mpa::{Frame, Kind, MAX_FRAME_SIZE};
 use super::outbox::Outbox;
@@ -54,7 +55,7 @@ pub(super) struct Link {
     stage: Stage,
     /// When the stage began. The next poll sets it.
     since: Option<Duration>,
-    qp: Option<QpHandle>,
+    qp: Option<Booking>,
     outbox: Outbox,
     /// The sequence numbers of each side's first byte.
     our_first: u32,
@@ -78,7 +79,7 @@ impl Link {
     }
 
     /// Turns a new link into the side that asks.
-    pub fn dialling(self, qp: QpHandle, request: &Frame) -> Self {
+    pub fn dialling(self, qp: Booking, request: &Frame) -> Self {
         let request_size = request.size();
         Self {
             stage: Stage::AwaitingReply { request_size },
@@ -97,10 +98,14 @@ impl Link {
         matches!(self.stage, Stage::Closing)
     }
 
+    fn has_lost_qp(&self) -> bool {
+        self.qp.as_ref().is_some_and(|qp| qp.is_over())
+    }
+
     /// When the link next needs a poll, if no frame comes.
     pub fn due(&self, timeout: Duration) -> Option<Duration> {
         match (&self.stage, self.since) {
-            (Stage::Established, _) => None,
+            (Stage::Established, _) => self.has_lost_qp().then_some(Duration::ZERO),
             (Stage::HandingOver { .. }, _) | (_, None) => Some(Duration::ZERO),
             (_, Some(since)) => Some(since.saturating_add(timeout)),
         }
@@ -126,14 +131,14 @@ impl Link {
         socket.set_keep_alive(Some(PROBE_INTERVAL));
     }
 
-    pub fn accept(&mut self, qp: &QpHandle, private_data: &[u8]) -> Result<()> {
+    pub fn accept(&mut self, qp: Booking, private_data: &[u8]) -> Result<()> {
         let Stage::Offered { request } = &self.stage else {
             return Err(Error::WrongState);
         };
         let agreed = request.agree(qp.congestion_control);
         let reply = Frame::new(Kind::Accept, qp.cookie(), agreed, private_data)?;
-        let pending = qp.connect(&self.path(qp, request, reply.size()));
-        self.qp = Some(qp.clone());
+        let pending = qp.connect(&self.path(&qp, request, reply.size()));
+        self.qp = Some(qp);
         self.enter(Stage::HandingOver {
             pending,
             reply: Some(reply),
@@ -222,6 +227,8 @@ impl Link {
         match self.stage {
             _ if event.is_some() => Ok(event),
             _ if !open => Err(Error::ConnectionClosed),
+            // The peer's adapter tells it nothing, so it must see the socket close.
+            Stage::Established if self.has_lost_qp() => Err(Error::Gone),
             Stage::Established => Ok(None),
             _ if expired => Err(Error::Timeout("the connection to be set up")),
             _ => Ok(None),

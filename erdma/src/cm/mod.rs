@@ -4,6 +4,7 @@
 //! [`Manager`] never blocks and shares the caller's interface. [`Endpoint`] owns everything and
 //! blocks, for kernels with one thing to do.
 
+mod booking;
 mod endpoint;
 mod ingress;
 mod link;
@@ -13,9 +14,10 @@ mod poll;
 
 pub use endpoint::Endpoint;
 
-use crate::{Error, QpHandle, QpState, Result};
+use crate::{Error, QpHandle, Result};
 use alloc::collections::{BTreeMap, BTreeSet, VecDeque};
 use alloc::vec::Vec;
+use booking::Booking;
 use core::net::SocketAddrV4;
 use core::time::Duration;
 use ingress::Ends;
@@ -32,11 +34,12 @@ pub struct ConnectionId(u64);
 /// News of a connection.
 ///
 /// Each one that the caller knows of ends with `Rejected` or `Disconnected`, unless the caller
-/// ends it first.
+/// ends it first. A request that ends before its event is taken is never reported.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Event {
     /// A peer wants to connect. Answer with [`Manager::accept`] or [`Manager::reject`].
+    #[non_exhaustive]
     Request {
         /// The new connection.
         id: ConnectionId,
@@ -48,6 +51,7 @@ pub enum Event {
         private_data: Vec<u8>,
     },
     /// The QP is ready to send.
+    #[non_exhaustive]
     Established {
         /// The connection.
         id: ConnectionId,
@@ -55,6 +59,7 @@ pub enum Event {
         private_data: Vec<u8>,
     },
     /// The peer refused. The QP is still idle.
+    #[non_exhaustive]
     Rejected {
         /// The connection.
         id: ConnectionId,
@@ -62,10 +67,12 @@ pub enum Event {
         private_data: Vec<u8>,
     },
     /// The connection has ended or could not be made. If it had reached its QP, the QP is stopped.
+    #[non_exhaustive]
     Disconnected {
         /// The connection.
         id: ConnectionId,
-        /// Why. An orderly end is [`Error::ConnectionClosed`].
+        /// Why. An orderly end is [`Error::ConnectionClosed`], and a QP that was stopped or dropped
+        /// on this side is [`Error::Gone`].
         cause: Error,
     },
 }
@@ -89,7 +96,7 @@ pub struct Options {
     pub max_connections: usize,
     /// The most incoming connections that are neither accepted nor rejected yet. Default: 1024.
     pub max_handshakes: usize,
-    /// The most of those from one address. Default: 512.
+    /// The most of those, and of closing connections, from one address. Default: 512.
     pub max_handshakes_per_peer: usize,
     /// How long each step of setting up or closing may take. Default: 10 seconds.
     pub timeout: Duration,
@@ -110,7 +117,7 @@ impl Default for Options {
 struct Dial {
     id: ConnectionId,
     peer: SocketAddrV4,
-    qp: QpHandle,
+    qp: Booking,
     request: Frame,
 }
 
@@ -181,14 +188,15 @@ impl Manager {
         self.ports.remove(&port);
     }
 
-    /// Starts to connect an idle QP to `peer`. An [`Event`] tells the outcome.
+    /// Starts to connect an idle QP, which no other connection has, to `peer`.
+    /// An [`Event`] tells the outcome.
     pub fn connect(
         &mut self,
         qp: &QpHandle,
         peer: SocketAddrV4,
         private_data: &[u8],
     ) -> Result<ConnectionId> {
-        check_idle(qp)?;
+        let qp = Booking::new(qp)?;
         if self.connections() >= self.options.max_connections {
             return Err(Error::Exhausted("connections"));
         }
@@ -198,7 +206,7 @@ impl Manager {
             qp.congestion_control,
             private_data,
         )?;
-        let (id, qp) = (self.new_id(), qp.clone());
+        let id = self.new_id();
         self.dials.push_back(Dial {
             id,
             peer,
@@ -211,7 +219,7 @@ impl Manager {
     /// Accepts a request on an idle QP. Post and ring its receives first: the peer may send before
     /// [`Event::Established`] is seen here.
     pub fn accept(&mut self, id: ConnectionId, qp: &QpHandle, private_data: &[u8]) -> Result<()> {
-        check_idle(qp)?;
+        let qp = Booking::new(qp)?;
         self.link(id)?.accept(qp, private_data)
     }
 
@@ -248,9 +256,4 @@ impl Manager {
         self.last_id += 1;
         ConnectionId(self.last_id)
     }
-}
-
-fn check_idle(qp: &QpHandle) -> Result<()> {
-    let idle = (qp.state() == QpState::Idle).then_some(());
-    idle.ok_or(Error::WrongState)
 }

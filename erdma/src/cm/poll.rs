@@ -4,6 +4,7 @@ use super::ingress::{Ends, OneFrame, Received, Segment};
 use super::link::{Link, new_socket};
 use super::{ConnectionId, Dial, Event, Manager};
 use crate::{Error, Result};
+use alloc::collections::VecDeque;
 use core::net::SocketAddrV4;
 use core::ops::RangeInclusive;
 use core::time::Duration;
@@ -18,6 +19,20 @@ const EPHEMERAL_PORTS: RangeInclusive<u16> = 49_152..=65_535;
 
 pub(super) fn instant(now: Duration) -> Instant {
     Instant::from_micros(now.as_micros() as i64)
+}
+
+/// Queues an event, but a request that ends unseen just vanishes. So no peer can make events pile
+/// up, and the caller is not offered a connection that is known to be over.
+fn report(events: &mut VecDeque<Event>, event: Event) {
+    let is_its_request =
+        |queued: &Event| matches!(queued, Event::Request { id, .. } if *id == event.id());
+    if matches!(event, Event::Disconnected { .. })
+        && let Some(index) = events.iter().position(is_its_request)
+    {
+        events.remove(index);
+    } else {
+        events.push_back(event);
+    }
 }
 
 impl Manager {
@@ -44,7 +59,9 @@ impl Manager {
             let event = link.advance(sockets.get_mut(link.socket), now, self.options.timeout);
             // The socket may hold more news than one event tells.
             self.behind |= event.is_some();
-            self.events.extend(event);
+            if let Some(event) = event {
+                report(&mut self.events, event);
+            }
         }
         while interface.poll_egress(time, card, sockets) != PollResult::None {}
         self.tidy(sockets);
@@ -151,7 +168,10 @@ impl Manager {
             return false;
         }
         let unanswered = self.links.values().filter(|link| link.is_unanswered());
-        let from_peer = (unanswered.clone()).filter(|link| link.ends.peer.ip() == ends.peer.ip());
+        // A peer that never finishes closing must not take the other peers' room.
+        let from_peer = self.links.values().filter(|link| {
+            link.ends.peer.ip() == ends.peer.ip() && (link.is_unanswered() || link.is_closing())
+        });
         unanswered.count() < self.options.max_handshakes
             && from_peer.count() < self.options.max_handshakes_per_peer
     }

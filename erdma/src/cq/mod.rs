@@ -7,6 +7,7 @@ pub(crate) use room::Reservation;
 use crate::abi::command::{CqMtt, CqShape, CreateCq, RdmaOpcode};
 use crate::abi::doorbell::CqDoorbell;
 use crate::abi::limits::MAX_INLINE_CQ_PAGES;
+use crate::device::DeviceId;
 use crate::doorbell::Doorbell;
 use crate::lifecycle::{Command, Number, Object, Sealed};
 use crate::memory::mtt::{Mtt, halves};
@@ -116,6 +117,7 @@ impl CqHandle {
 /// ```
 pub struct Cq<M> {
     inbox: CqeInbox,
+    device: DeviceId,
     handle: CqHandle,
     doorbell: Doorbell<M>,
     doorbell_count: u8,
@@ -146,7 +148,7 @@ impl<M: Machine> Cq<M> {
         if self.inbox.at_lap_start() && room.has_leftovers() {
             room.start_lap();
         }
-        Some(Completion::decode(zerocopy::transmute!(words)))
+        Some(Completion::decode(zerocopy::transmute!(words), self.device))
     }
 
     /// Asks for one event on the CQ's [`EventQueue`](crate::EventQueue).
@@ -216,8 +218,10 @@ impl<M: Machine> Device<M> {
         let held = (number, ring.backing(), mtt, doorbell.record.clone());
         let object = Object::new(context, Command::rdma(RdmaOpcode::DestroyCq, cqn), held);
         let create = Command::rdma(RdmaOpcode::CreateCq, body);
+        let device = self.id();
         Ok(object.create(create, move |object, _| Cq {
             inbox: CqeInbox::new(ring),
+            device,
             handle: CqHandle {
                 object,
                 room: Room::new(entries),

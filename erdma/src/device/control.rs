@@ -1,6 +1,7 @@
 //! Reset and start, through the registers, and the rings that exist between the two.
 #![allow(unsafe_code)]
 
+use super::claim::Claim;
 use super::commands::CommandQueue;
 use super::events::{EVENT_DEPTH, Event, EventRing};
 use super::open::DeviceOptions;
@@ -14,6 +15,8 @@ use core::{hint, mem};
 
 const RESET_TIMEOUT: Duration = Duration::from_secs(1);
 const INIT_TIMEOUT: Duration = Duration::from_secs(10);
+/// What every register reads as if the function is absent, or its memory decoding is off.
+const UNREACHABLE: u32 = u32::MAX;
 
 /// A started adapter. Dropping it resets the adapter.
 pub(super) struct Adapter<M: Machine> {
@@ -24,13 +27,21 @@ pub(super) struct Adapter<M: Machine> {
     /// What the adapter may touch until it is reset.
     until_reset: Vec<Held>,
     reported_unresponsive: bool,
+    /// Given up only after the reset that dropping does.
+    pub claim: Claim,
 }
 
 impl<M: Machine> Adapter<M> {
     pub fn start(machine: M, options: &DeviceOptions) -> Result<Self> {
         check_function(&machine)?;
-        // An earlier kernel may have left the adapter running.
-        reset(&machine)?;
+        let claim = Claim::new(&machine)?;
+        // An earlier kernel may have left the adapter running. Linux starts every version without
+        // a reset, so one that may never report it gets its chance to start too.
+        if let Err(error) = reset(&machine)
+            && machine.read32(register::VERSION) == register::VERSION_2
+        {
+            return Err(error);
+        }
         let context = Arc::new(Context::default());
         let commands = CommandQueue::new(&machine, &context, options)?;
         let async_events = EventRing::new(&machine, &context, doorbell::AEQ, EVENT_DEPTH)?
@@ -42,6 +53,7 @@ impl<M: Machine> Adapter<M> {
             commands,
             async_events,
             reported_unresponsive: false,
+            claim,
         };
         adapter.program_rings();
         // SAFETY: the adapter has been given only rings that are held until it is reset.
@@ -151,8 +163,7 @@ impl<M: Machine> Drop for Adapter<M> {
 }
 
 fn check_function(machine: &impl Machine) -> Result<()> {
-    // A function that is absent, or whose memory decoding is off, reads as all ones.
-    if matches!(machine.read32(register::VERSION), 0 | u32::MAX) {
+    if matches!(machine.read32(register::VERSION), 0 | UNREACHABLE) {
         return Err(Error::Garbage("no version: is the PCI function enabled?"));
     }
     if machine.read32(register::PROTOCOL) != register::PROTOCOL_IWARP {
@@ -178,7 +189,8 @@ fn await_status(
     loop {
         // The clock comes first, so that a stall between the two reads is no time-out.
         let expired = machine.now() >= deadline;
-        if machine.read32(register::STATUS) & bit != 0 {
+        let status = machine.read32(register::STATUS);
+        if status != UNREACHABLE && status & bit != 0 {
             return Ok(());
         }
         if expired {

@@ -18,6 +18,7 @@ pub(super) const EVENT_DEPTH: usize = 4096;
 #[non_exhaustive]
 pub enum Event {
     /// A QP has failed. Move it to [`QpState::Error`](crate::QpState::Error) to flush it.
+    #[non_exhaustive]
     QpError {
         /// The QP's number. The QP may be gone by now.
         qp_number: u32,
@@ -25,6 +26,7 @@ pub enum Event {
         kind: QpErrorKind,
     },
     /// A CQ has failed, and may have lost completions.
+    #[non_exhaustive]
     CqError {
         /// The CQ's number.
         cq_number: u32,

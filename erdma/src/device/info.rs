@@ -56,6 +56,12 @@ pub struct Info {
     pub dma_key: DmaKey,
 }
 
+pub(super) fn read_mac(machine: &impl Machine) -> [u8; 6] {
+    let [.., mac0, mac1] = machine.read32(register::MAC_HIGH).to_be_bytes();
+    let [mac2, mac3, mac4, mac5] = machine.read32(register::MAC_LOW).to_be_bytes();
+    [mac0, mac1, mac2, mac3, mac4, mac5]
+}
+
 impl Info {
     pub(super) fn decode(
         machine: &impl Machine,
@@ -72,13 +78,11 @@ impl Info {
         }
         // Number 0 is never used.
         let usable = |count: u32| count.min(NUMBER_LIMIT) - 1;
-        let [.., mac0, mac1] = machine.read32(register::MAC_HIGH).to_be_bytes();
-        let [mac2, mac3, mac4, mac5] = machine.read32(register::MAC_LOW).to_be_bytes();
         let max_region_size = 1usize.checked_shl(first.log_max_mr_size().into());
         Ok(Self {
             hardware_version: machine.read32(register::VERSION),
             firmware_version,
-            mac: [mac0, mac1, mac2, mac3, mac4, mac5],
+            mac: read_mac(machine),
             max_qps: usable(qps),
             max_cqs: usable(qps * CQS_PER_QP),
             max_regions: usable(qps * MRS_PER_QP),

@@ -1,5 +1,6 @@
 //! The adapter as a whole.
 
+mod claim;
 mod commands;
 mod control;
 mod events;
@@ -7,6 +8,7 @@ mod info;
 mod open;
 mod pd;
 
+pub(crate) use claim::DeviceId;
 pub use events::{Event, EventQueue, QpErrorKind};
 pub use info::{Counters, Info, Objects, Traffic};
 pub use open::DeviceOptions;
@@ -112,8 +114,9 @@ impl<M: Machine> Device<M> {
     /// Drops a QP, CQ or region, and tells when the adapter has let go of it.
     ///
     /// From then on the adapter touches none of its memory and writes no completion for it. A CQ
-    /// goes only after its QPs and handles. If this fails, the adapter may still use the memory,
-    /// which the driver then holds until [`close`](Self::close).
+    /// goes only after its QPs and handles, and a fast region only after each registration of a
+    /// safe mapping is retired or its QP is destroyed. If this fails, the adapter may still use
+    /// the memory, which the driver then holds until [`close`](Self::close).
     pub fn destroy(&self, resource: impl Resource) -> Pending<()> {
         let (pending, reply) = Pending::new(|_| Ok(()));
         resource.object().watch(reply.clone());
@@ -165,6 +168,10 @@ impl<M: Machine> Device<M> {
     /// no memory that the adapter knew of is ever freed.
     pub fn close(mut self) -> Result<()> {
         self.adapter.close()
+    }
+
+    pub(crate) fn id(&self) -> DeviceId {
+        self.adapter.claim.device
     }
 
     pub(crate) fn context(&self) -> &Arc<Context> {

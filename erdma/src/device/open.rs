@@ -49,6 +49,8 @@ impl<M: Machine> Device<M> {
     /// Resets and starts the adapter. Memory decoding and bus mastering must be on.
     ///
     /// This is the only time that the driver needs adjacent frames: 16 at most.
+    ///
+    /// A function has one device at a time. To open it again, [`close`](Self::close) that first.
     pub fn open(machine: M, options: DeviceOptions) -> Result<Self> {
         if !(1..=MAX_CEQS).contains(&options.event_queues) {
             return Err(Error::Invalid("there must be 1 to 31 event queues"));

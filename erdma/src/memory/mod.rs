@@ -11,6 +11,7 @@ use alloc::{boxed::Box, sync::Arc, vec::Vec};
 use allocation::Allocation;
 use core::ops::{Bound, Range, RangeBounds};
 use core::ptr::{self, NonNull};
+use core::sync::atomic::{Ordering, fence};
 use core::{fmt, iter};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -126,8 +127,12 @@ impl Memory {
     }
 
     /// Copies the bytes at `offset` into `buffer`.
+    ///
+    /// Every call looks afresh, and after the calls before it, so a loop can wait for a peer's
+    /// write. Bytes that the adapter is writing just then may be a mix of old and new.
     #[inline]
     pub fn read(&self, offset: usize, buffer: &mut [u8]) -> Result<()> {
+        forget_earlier_loads();
         self.for_each_piece(offset, buffer.len(), |source, part| {
             let target = &mut buffer[part];
             // SAFETY: the piece lies in a page that `self` keeps alive and never lends out.
@@ -135,10 +140,11 @@ impl Memory {
         })
     }
 
-    /// Copies a value out from `offset`, which need not be aligned.
+    /// Copies a value out from `offset`, which need not be aligned, as [`read`](Self::read) does.
     #[inline]
     pub fn read_value<T: FromBytes + IntoBytes>(&self, offset: usize) -> Result<T> {
         if let Some(source) = self.within_one_page(offset, size_of::<T>()) {
+            forget_earlier_loads();
             // SAFETY: the bytes lie in a page that `self` keeps alive, and any bytes make a `T`.
             return Ok(unsafe { source.cast::<T>().read_unaligned() });
         }
@@ -218,6 +224,13 @@ impl fmt::Debug for Memory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Memory({} pages)", self.pages().len())
     }
+}
+
+/// Keeps later loads from being merged with earlier ones, or moved before them. It is no
+/// instruction on x86, whereas volatile copies would go a byte at a time.
+#[inline(always)]
+fn forget_earlier_loads() {
+    fence(Ordering::Acquire);
 }
 
 fn list_pages(runs: &[Frames]) -> Result<Box<[Page]>> {

@@ -19,13 +19,14 @@ const SQ: usize = 0;
 const RQ: usize = 1;
 
 enum SendRing {
-    Private(usize, Option<Memory>),
+    Private(usize),
     Shared(SharedSendRing),
 }
 
 /// How to create a [`Qp`]. Sizes are rounded up to powers of two.
 pub struct QpOptions {
     send_ring: SendRing,
+    send_memory: Option<Memory>,
     receives: usize,
     receive_memory: Option<Memory>,
     receive_cq: Option<CqHandle>,
@@ -35,7 +36,7 @@ impl QpOptions {
     /// A QP with a send ring of `send_wqebbs`, of which a request takes one to four, and room for
     /// `receives`.
     pub fn new(send_wqebbs: usize, receives: usize) -> Self {
-        Self::with_send_ring(SendRing::Private(send_wqebbs, None), receives)
+        Self::with_send_ring(SendRing::Private(send_wqebbs), receives)
     }
 
     /// A QP that takes turns on a shared send ring, with room for `receives`.
@@ -46,6 +47,7 @@ impl QpOptions {
     fn with_send_ring(send_ring: SendRing, receives: usize) -> Self {
         Self {
             send_ring,
+            send_memory: None,
             receives,
             receive_memory: None,
             receive_cq: None,
@@ -53,9 +55,10 @@ impl QpOptions {
     }
 
     /// Puts a private send ring, of 32 bytes a WQEBB, in `memory`, which no region may cover.
+    /// Creating a QP that is [`sharing`](Self::sharing) then fails.
     #[must_use]
     pub fn send_memory(mut self, memory: Memory) -> Self {
-        self.send_ring = SendRing::Private(self.send_wqebbs(), Some(memory));
+        self.send_memory = Some(memory);
         self
     }
 
@@ -81,7 +84,7 @@ impl QpOptions {
 
     fn send_wqebbs(&self) -> usize {
         match &self.send_ring {
-            SendRing::Private(wqebbs, _) => *wqebbs,
+            SendRing::Private(wqebbs) => *wqebbs,
             SendRing::Shared(shared) => shared.ring.depth(),
         }
     }
@@ -127,13 +130,13 @@ impl<M: Machine> Device<M> {
         }
         let number = Arc::new(self.qp_numbers.take()?);
         let qpn = number.value;
-        let (sends, send_mtt) = self.build_send_queue(options.send_ring, qpn)?;
+        let (sends, send_mtt) =
+            self.build_send_queue(options.send_ring, options.send_memory, qpn)?;
         let (receives, receive_mtt) =
             self.build_receive_queue(options.receives, options.receive_memory)?;
         let legacy = Arc::new(Legacy {
             send_room: send_cq.reserve(sends.ring.depth(), &number)?,
             receive_room: receive_cq.reserve(receives.ring.depth(), &number)?,
-            registrations: Default::default(),
         });
         let send_doorbell = Doorbell::new(machine, context, self.doorbells.sq(qpn))?;
         let receive_doorbell = Doorbell::new(machine, context, self.doorbells.rq(qpn))?;
@@ -160,6 +163,7 @@ impl<M: Machine> Device<M> {
             sends.ring.backing(),
             receives.ring.backing(),
             sends.seat.clone(),
+            sends.registrations.clone(),
         );
         let parents = (pd.clone(), send_cq.clone(), receive_cq.clone());
         let held = (
@@ -172,11 +176,12 @@ impl<M: Machine> Device<M> {
         );
         let object = Object::new(context, Command::rdma(RdmaOpcode::DestroyQp, qpn), held);
         let create = Command::rdma(RdmaOpcode::CreateQp, body);
-        let info = self.info().clone();
+        let (info, device) = (self.info().clone(), self.id());
         Ok(object.create(create, move |object, [cookie, _]| Qp {
             sends,
             receives,
             identity: WqeHeader::new().with_qpn(qpn),
+            qualified_number: device.qualify(qpn),
             has_atomics: info.atomics,
             dma_key: info.dma_key,
             send_doorbell,
@@ -193,12 +198,20 @@ impl<M: Machine> Device<M> {
         }))
     }
 
-    fn build_send_queue(&self, ring: SendRing, qp_number: u32) -> Result<(SendQueue, Arc<Mtt>)> {
+    fn build_send_queue(
+        &self,
+        ring: SendRing,
+        memory: Option<Memory>,
+        qp_number: u32,
+    ) -> Result<(SendQueue, Arc<Mtt>)> {
         match ring {
-            SendRing::Private(wqebbs, memory) => {
+            SendRing::Private(wqebbs) => {
                 let (ring, mtt, slots) = self.build_send_ring(wqebbs, memory)?;
                 Ok((SendQueue::new(ring, slots, None), mtt))
             }
+            SendRing::Shared(_) if memory.is_some() => Err(Error::Invalid(
+                "a QP that shares a send ring cannot have send memory: give it to the shared ring",
+            )),
             SendRing::Shared(shared) => {
                 self.check_own(&shared.context)?;
                 let seat = Some(shared.seat(qp_number));

@@ -16,22 +16,18 @@ use crate::abi::doorbell::{RqDoorbell, SqDoorbell};
 use crate::abi::work::WqeHeader;
 use crate::cq::Reservation;
 use crate::doorbell::Doorbell;
-use crate::lifecycle::{Number, Object, Reply, Sealed};
+use crate::lifecycle::{Object, Reply, Sealed};
 use crate::request::Needs;
 use crate::{BatchError, Completion, DmaKey, Error, Machine, Request, Resource, Result, Sge};
-use alloc::{sync::Arc, vec::Vec};
+use alloc::sync::Arc;
 use core::sync::atomic::Ordering;
 use receive::ReceiveQueue;
 use send::SendQueue;
-use spin::Mutex;
 
 /// What a QP's work can affect after the `Qp` is dropped, until the adapter has destroyed it.
 struct Legacy {
     send_room: Reservation,
     receive_room: Reservation,
-    /// The region that each unretired registration names, by its place in the ring. Were the
-    /// number reused, the registration would hand freed pages to another region.
-    registrations: Mutex<Vec<(u16, Arc<Number>)>>,
 }
 
 /// A queue pair: one end of a reliable connection.
@@ -39,7 +35,8 @@ struct Legacy {
 /// Posting only writes to the rings. [`ring`](Self::ring) then tells the adapter of everything
 /// at once. While the QP runs, on a ring of its own, these calls and
 /// [`complete`](Self::complete) take no lock, allocate nothing and read no register. The one
-/// exception is registering a mapping made by the safe [`FastRegion::map`](crate::FastRegion::map).
+/// exception is posting and retiring the registration of a mapping made by the safe
+/// [`FastRegion::map`](crate::FastRegion::map).
 ///
 /// ```
 /// # use erdma::{Cq, Machine, Qp, Queue, Region, Request};
@@ -66,6 +63,8 @@ pub struct Qp<M> {
     receives: ReceiveQueue,
     /// A header with only the QP's number.
     identity: WqeHeader,
+    /// The QP's number, qualified by its device.
+    qualified_number: u64,
     has_atomics: bool,
     dma_key: DmaKey,
     send_doorbell: Doorbell<M>,
@@ -121,24 +120,23 @@ impl<M: Machine> Qp<M> {
     #[inline(always)]
     pub fn post(&mut self, request: Request<'_>) -> Result<()> {
         request.check(self.has_atomics)?;
-        if let Needs::Mapping(region) = request.needs
-            && let Some((region, number)) = region.guard()
-        {
-            self.guard_registration(region, number)?;
+        let hold = match request.needs {
+            Needs::Mapping(region) => region.hold(),
+            Needs::OwnRegion(region) => self.check_own(region.object()).map(|()| None)?,
+            _ => None,
+        };
+        hold.map_or(Ok(()), |region| self.check_own(region))?;
+        let start = self.sends.cursor.posted;
+        self.sends.push(&request, self.identity)?;
+        if let Some(hold) = hold {
+            self.sends.hold_until_retired(start, hold);
         }
-        self.sends.push(&request, self.identity)
+        Ok(())
     }
 
-    #[cold]
-    fn guard_registration(&mut self, region: &Object, number: &Arc<Number>) -> Result<()> {
-        if !Arc::ptr_eq(&region.context, &self.object.context) {
-            return Err(Error::Invalid("the region belongs to another device"));
-        }
-        let cursor = self.sends.cursor;
-        let mut registrations = self.legacy.registrations.lock();
-        registrations.retain(|&(index, _)| cursor.is_used(index));
-        registrations.push((cursor.posted, number.clone()));
-        Ok(())
+    fn check_own(&self, region: &Object) -> Result<()> {
+        let own = Arc::ptr_eq(&region.context, &self.object.context).then_some(());
+        own.ok_or(Error::Invalid("the region belongs to another device"))
     }
 
     /// Posts requests until one fails, then rings once for those that were posted.
@@ -216,10 +214,13 @@ impl<M: Machine> Qp<M> {
     ///
     /// A failed completion is retired too, and stops the QP. One that matches no outstanding work
     /// of this QP gives [`Error::Garbage`] and changes nothing.
+    ///
+    /// Pass each completion once, soon after it is polled. Ring indexes and QP numbers come round
+    /// again, so one that is kept for long could be taken for that of later work.
     #[inline(always)]
     pub fn complete(&mut self, completion: &Completion) -> Result<u32> {
         let token = match completion.queue_type() {
-            _ if completion.qp_number() != self.number() => None,
+            _ if completion.qp != self.qualified_number => None,
             Some(QueueType::Send) => self.sends.retire(completion.index),
             Some(QueueType::Receive) => self.receives.retire(completion.index),
             _ => None,

@@ -4,9 +4,11 @@ use super::cursor::Cursor;
 use super::shared::Seat;
 use crate::abi::work::WqeHeader;
 use crate::memory::ring::Ring;
+use crate::region::Hold;
 use crate::{Error, Request, Result};
-use alloc::{boxed::Box, sync::Arc};
+use alloc::{boxed::Box, collections::VecDeque, sync::Arc};
 use core::mem;
+use spin::Mutex;
 
 /// What is known of the WQE that starts at a WQEBB. The ring is never read back.
 #[derive(Clone, Copy, Default)]
@@ -18,6 +20,9 @@ pub(super) struct Slot {
 
 pub(super) type Slots = Box<[Slot]>;
 
+/// The region of each unretired registration, with its place in the ring, oldest first.
+type Registrations = Mutex<VecDeque<(u16, Hold)>>;
+
 pub(super) struct SendQueue {
     pub ring: Ring,
     pub cursor: Cursor,
@@ -26,6 +31,10 @@ pub(super) struct SendQueue {
     /// The header of the newest WQE.
     newest: WqeHeader,
     pub seat: Option<Arc<Seat>>,
+    /// The QP's object holds these too, until the adapter has destroyed it.
+    pub registrations: Arc<Registrations>,
+    /// Whether there is a seat or a registration, so that retiring tests only one thing.
+    holds_anything: bool,
 }
 
 impl SendQueue {
@@ -35,6 +44,8 @@ impl SendQueue {
             cursor: Cursor::default(),
             slots,
             newest: WqeHeader::new(),
+            registrations: Arc::default(),
+            holds_anything: seat.is_some(),
             seat,
         }
     }
@@ -94,8 +105,8 @@ impl SendQueue {
             return None;
         }
         self.cursor.retired = slot.end;
-        if self.seat.is_some() {
-            self.end_turn_if_drained();
+        if self.holds_anything {
+            self.release_retired();
         }
         Some(slot.token)
     }
@@ -109,8 +120,20 @@ impl SendQueue {
         }
     }
 
+    /// Keeps `hold` until the WQE that starts at `index` is retired.
     #[cold]
-    fn end_turn_if_drained(&mut self) {
+    pub fn hold_until_retired(&mut self, index: u16, hold: &Hold) {
+        self.registrations.lock().push_back((index, hold.clone()));
+        self.holds_anything = true;
+    }
+
+    /// Lets go of the regions of retired registrations, and of a shared ring that is drained.
+    #[cold]
+    fn release_retired(&mut self) {
+        let mut registrations = self.registrations.lock();
+        let is_retired = |(index, _): &mut (u16, Hold)| !self.cursor.is_used(*index);
+        while registrations.pop_front_if(is_retired).is_some() {}
+        self.holds_anything = self.seat.is_some() || !registrations.is_empty();
         if let Some(seat) = &self.seat
             && self.cursor.used() == 0
         {

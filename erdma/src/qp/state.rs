@@ -53,6 +53,7 @@ impl QpState {
 
 /// A TCP connection for a QP to take over. Only kernels that do without [`cm`](crate::cm) need it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Path {
     /// This end.
     pub local: SocketAddrV4,
@@ -68,12 +69,28 @@ pub struct Path {
     pub congestion_control: u8,
 }
 
+impl Path {
+    /// A path whose sequence numbers and congestion control are zero until they are set.
+    pub const fn new(local: SocketAddrV4, peer: SocketAddrV4, peer_cookie: u32) -> Self {
+        Self {
+            local,
+            peer,
+            peer_cookie,
+            send_next: 0,
+            receive_next: 0,
+            congestion_control: 0,
+        }
+    }
+}
+
 /// What the core that posts shares with the cores that change the state.
 #[derive(Default)]
-pub(super) struct Status {
+pub(crate) struct Status {
     state: Mutex<QpState>,
     /// Whether `state` is stopped, for the core that must not lock.
     stopped: AtomicBool,
+    /// Whether a connection manager has the QP.
+    pub booked: AtomicBool,
     pub sends_rung: AtomicU16,
     pub receives_rung: AtomicU16,
 }
@@ -84,7 +101,7 @@ pub(super) struct Status {
 #[derive(Clone)]
 pub struct QpHandle {
     pub(super) object: Weak<Object>,
-    pub(super) status: Arc<Status>,
+    pub(crate) status: Arc<Status>,
     pub(super) number: u32,
     pub(super) cookie: u32,
     pub(crate) congestion_control: u8,
@@ -136,6 +153,11 @@ impl QpHandle {
     #[inline]
     pub(super) fn is_stopped(&self) -> bool {
         self.status.stopped.load(Ordering::Relaxed)
+    }
+
+    /// Whether the QP has stopped, or it or its device is gone.
+    pub(crate) fn is_over(&self) -> bool {
+        self.is_stopped() || self.object().is_err()
     }
 
     /// Stops the QP unless it has stopped, with nobody waiting for the outcome.

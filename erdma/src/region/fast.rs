@@ -6,7 +6,8 @@ use super::{Access, Draft, Remote, Sge};
 use crate::abi::command::{MrMtt, MrType};
 use crate::abi::limits::{MAX_FAST_REGISTER_PAGES, MAX_INLINE_PAGES, MIN_PAGE_SHIFT};
 use crate::abi::work::{RegisterAttributes, RegisterWqe, Stag};
-use crate::lifecycle::{Number, Object, Sealed};
+use crate::device::DeviceId;
+use crate::lifecycle::{Object, Sealed};
 use crate::memory::ring::Block;
 use crate::memory::{Backing, resolve};
 use crate::{Device, Error, Machine, Memory, PAGE_SIZE, Pd, Pending, Resource, Result};
@@ -14,11 +15,20 @@ use alloc::{sync::Arc, vec::Vec};
 use core::ops::RangeBounds;
 use spin::Mutex;
 
+/// What Linux creates a fast region with, in case the adapter allows a mapping no more. The region
+/// starts invalid, so this exposes nothing.
+const ACCESS_AT_CREATION: Access = Access::READ_SINK.union(Access::REMOTE_READ);
+
+/// Keeps a fast region on the adapter, with its number, table and pages, and keeps it from being
+/// mapped again. A QP has one for each registration that the adapter may not have run yet.
+pub(crate) type Hold = Arc<Arc<Object>>;
+
 /// A region that is pointed at pages, used, invalidated and used again, all by work requests.
 ///
 /// [`map`](Self::map) picks the pages and a fresh key, and [`Request::register`] makes them
 /// valid. Before it is mapped again the region must have been invalidated: by
-/// [`Request::invalidate`], by [`Request::read_with_invalidate`] or by the peer.
+/// [`Request::invalidate`], by [`Request::read_with_invalidate`] or by the peer. Wait for the
+/// completion that says so: the adapter may read the list of pages until then.
 ///
 /// ```
 /// # use erdma::{Access, FastRegion, Machine, Memory, Qp, Remote, Request};
@@ -58,8 +68,8 @@ pub struct FastRegion {
     guarded: bool,
     mapped_memory: Arc<Mutex<Vec<Arc<Backing>>>>,
     bus_domain: usize,
-    number: Arc<Number>,
-    object: Arc<Object>,
+    device: DeviceId,
+    object: Hold,
 }
 
 impl FastRegion {
@@ -67,12 +77,19 @@ impl FastRegion {
     ///
     /// The driver cannot see every invalidation. So the region keeps each [`Memory`] that it has
     /// ever mapped alive until it is destroyed: map ranges of a few long-lived ones.
+    ///
+    /// This fails while a registration of the last mapping is posted and not retired.
     pub fn map(
         &mut self,
         memory: &Memory,
         range: impl RangeBounds<usize>,
         access: Access,
     ) -> Result<()> {
+        if Arc::get_mut(&mut self.object).is_none() {
+            return Err(Error::Invalid(
+                "the region's last registration is outstanding: retire it before mapping again",
+            ));
+        }
         let range = resolve(range, memory.size())?;
         let (pages, offset) = memory.span(&range)?;
         let backing = memory.share(self.bus_domain)?;
@@ -96,6 +113,8 @@ impl FastRegion {
     /// From when the registration is posted, the pages stay allocated and no reference covers
     /// them. That lasts until the region's invalidation has completed, or until both the region
     /// and the QP have been destroyed on the adapter. The region is not mapped again before then.
+    /// No registration of an earlier mapping is outstanding, and this one is posted only on a QP
+    /// of the region's own device.
     #[inline]
     pub unsafe fn map_pages(
         &mut self,
@@ -126,7 +145,7 @@ impl FastRegion {
         }
         let stag = Stag::from_bits(self.key());
         let stag = stag.with_key(stag.key().wrapping_add(1));
-        self.window = Window::new(stag.into_bits(), offset as u64, length);
+        self.window = Window::new(self.device, stag.into_bits(), offset as u64, length);
         self.attributes = RegisterAttributes::new()
             .with_rights(access.rights())
             .with_mtt_level(in_table.into())
@@ -180,10 +199,10 @@ impl FastRegion {
         mapped.ok_or(Error::Invalid("map a fast region before registering it"))
     }
 
-    /// The region's object and number, if the driver answers for the mapped pages.
+    /// What a registration must hold, if the driver answers for the mapped pages.
     #[inline]
-    pub(crate) fn guard(&self) -> Option<(&Object, &Arc<Number>)> {
-        self.guarded.then(|| (&*self.object, &self.number))
+    pub(crate) fn hold(&self) -> Option<&Hold> {
+        self.guarded.then_some(&self.object)
     }
 }
 
@@ -205,7 +224,7 @@ impl<M: Machine> Device<M> {
             }
             let bus_domain = self.machine().bus_domain();
             let table = Memory::allocate(self.machine(), max_pages * size_of::<u64>())?;
-            let mut draft = Draft::new(self, pd, MrType::FastRegister, Access::empty())?;
+            let mut draft = Draft::new(self, pd, MrType::FastRegister, ACCESS_AT_CREATION)?;
             draft.command.pages[0] = table.bus();
             draft.command.mtt = MrMtt::new()
                 .with_page_shift(MIN_PAGE_SHIFT)
@@ -213,7 +232,8 @@ impl<M: Machine> Device<M> {
                 .with_page_count(max_pages as u32);
             let mapped_memory = Arc::<Mutex<_>>::default();
             let held = (table.share(bus_domain)?, mapped_memory.clone());
-            let (window, number) = (Window::new(draft.key(), 0, 0), draft.number.clone());
+            let device = self.id();
+            let window = Window::new(device, draft.key(), 0, 0);
             Ok(draft.create(held, move |object| FastRegion {
                 window,
                 attributes: RegisterAttributes::new(),
@@ -223,8 +243,8 @@ impl<M: Machine> Device<M> {
                 guarded: false,
                 mapped_memory,
                 bus_domain,
-                number,
-                object,
+                device,
+                object: Hold::new(object),
             }))
         })
     }

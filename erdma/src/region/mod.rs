@@ -7,6 +7,7 @@ mod sge;
 
 pub use dma::DmaRegion;
 pub use fast::FastRegion;
+pub(crate) use fast::Hold;
 pub use normal::Region;
 pub use sge::{DmaKey, Remote, Sge};
 
@@ -43,14 +44,14 @@ impl Access {
 /// A region of any kind that has its number, and is about to be created.
 struct Draft {
     pd: Pd,
-    number: Arc<Number>,
+    number: Number,
     command: RegisterMr,
 }
 
 impl Draft {
     fn new<M: Machine>(device: &Device<M>, pd: &Pd, kind: MrType, access: Access) -> Result<Self> {
         device.check_own(&pd.context)?;
-        let number = Arc::new(device.region_numbers.take()?);
+        let number = device.region_numbers.take()?;
         let command = RegisterMr {
             identity: MrIdentity::new()
                 .with_index(number.value)

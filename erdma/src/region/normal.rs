@@ -83,7 +83,7 @@ impl<M: Machine> Device<M> {
             let (pages, offset) = memory.span(&range)?;
             let layout = Layout::best(pages, offset, size)?;
             let mut draft = Draft::new(self, pd, MrType::Normal, access)?;
-            let window = Window::new(draft.key(), layout.offset, size);
+            let window = Window::new(self.id(), draft.key(), layout.offset, size);
             let page_shift = layout.page_shift;
             let mtt = self.describe(&mut draft.command, window, layout)?;
             Ok(draft.create((backing, mtt), move |object| Region {

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use crate::abi::work;
+use crate::device::DeviceId;
 use crate::memory::resolve;
 use crate::{Error, Result};
 use core::marker::PhantomData;
@@ -22,7 +23,8 @@ pub struct DmaKey(pub(crate) u32);
 /// ```
 ///
 /// A region may be dropped once the request is posted. The request may then fail, but it never
-/// reaches freed memory.
+/// reaches freed memory. On a QP of another device, even a later one of the same adapter, the
+/// request fails.
 #[derive(Clone, Copy, Debug)]
 pub struct Sge<'a> {
     pub(crate) raw: work::Sge,
@@ -95,13 +97,9 @@ pub(super) struct Window {
 }
 
 impl Window {
-    /// Where every region's first page appears, so that peers learn no bus address. It is aligned
-    /// to the largest page, and keeps addresses away from zero.
-    const BASE: u64 = 1 << 40;
-
     #[inline]
-    pub fn new(key: u32, first_page_offset: u64, size: usize) -> Self {
-        let address = Self::BASE + first_page_offset;
+    pub fn new(device: DeviceId, key: u32, first_page_offset: u64, size: usize) -> Self {
+        let address = device.region_base() + first_page_offset;
         let start = Remote { address, key };
         Self { start, size }
     }

@@ -34,6 +34,7 @@ pub(crate) enum Needs<'a> {
     Nothing,
     Atomics { result_length: u32 },
     Mapping(&'a FastRegion),
+    OwnRegion(&'a FastRegion),
 }
 
 /// A work request for a QP's send queue.
@@ -244,11 +245,14 @@ impl<'a> Request<'a> {
             stag: region.key(),
             ..RegisterWqe::default()
         };
-        Self::new(
-            header(Opcode::LocalInvalidate),
-            transmute!(wqe),
-            Tail::Block(None),
-        )
+        Self {
+            needs: Needs::OwnRegion(region),
+            ..Self::new(
+                header(Opcode::LocalInvalidate),
+                transmute!(wqe),
+                Tail::Block(None),
+            )
+        }
     }
 
     /// Sets the value that [`Qp::complete`](crate::Qp::complete) gives back. Default: 0.
@@ -299,7 +303,7 @@ impl<'a> Request<'a> {
                 Err(Error::Invalid("the result of an atomic must be 8 bytes"))
             }
             Needs::Mapping(region) => region.check_mapped(),
-            Needs::Atomics { .. } | Needs::Nothing => Ok(()),
+            Needs::Atomics { .. } | Needs::OwnRegion(_) | Needs::Nothing => Ok(()),
         }
     }
 

@@ -12,6 +12,7 @@ const HALF_SIZE: usize = size_of::<Half>();
 
 /// The bytes of a send or a write. An `&Sge`, or a slice or array of them, converts to this.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub enum Payload<'a> {
     /// Up to [`MAX_INLINE_BYTES`](crate::MAX_INLINE_BYTES), copied when the request is posted.
     Inline(&'a [u8]),

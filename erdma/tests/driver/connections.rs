@@ -44,6 +44,7 @@ fn private_data_crosses_and_a_disconnect_flushes_both_sides() {
             local,
             peer,
             private_data,
+            ..
         } = event(&mut server)
         else {
             panic!("no request");
@@ -57,20 +58,8 @@ fn private_data_crosses_and_a_disconnect_flushes_both_sides() {
             .accept(id, served.qp.handle(), &answer)
             .unwrap();
         run(&mut [&mut server, &mut client]);
-        assert_eq!(
-            event(&mut server),
-            Event::Established {
-                id,
-                private_data: vec![]
-            }
-        );
-        assert_eq!(
-            event(&mut client),
-            Event::Established {
-                id: ours,
-                private_data: answer
-            }
-        );
+        assert_eq!(acceptance(&mut server), (id, vec![]));
+        assert_eq!(acceptance(&mut client), (ours, answer));
         run_for(100 * SECOND, &mut [&mut server, &mut client]);
         assert_eq!(due(&mut server), None);
         ping(&mut served, &mut asking);
@@ -82,10 +71,7 @@ fn private_data_crosses_and_a_disconnect_flushes_both_sides() {
         }
         client.manager.disconnect(ours);
         run(&mut [&mut server, &mut client]);
-        assert_eq!(
-            event(&mut server),
-            Event::Disconnected { id, cause: CLOSED }
-        );
+        assert_eq!(ending(&mut server), (id, CLOSED));
         for (host, end) in [(&mut server, &mut served), (&mut client, &mut asking)] {
             assert_eq!(end.statuses(), [(5, Err(Fault::Flushed))]);
             assert_forgotten(host);
@@ -110,15 +96,16 @@ fn a_refused_qp_stays_idle_and_can_try_again() {
     server.manager.reject(request, b"busy").unwrap();
     assert_eq!(server.manager.reject(request, &[]), Err(Error::Gone));
     run(&mut [&mut server, &mut client]);
-    let private_data = b"busy".to_vec();
-    assert_eq!(event(&mut client), Event::Rejected { id, private_data });
+    let rejection = event(&mut client);
+    assert_eq!(rejection.id(), id);
+    assert!(matches!(rejection, Event::Rejected { private_data, .. } if private_data == b"busy"));
 
     server.manager.stop_listening(PORT);
     let timeout = Error::Timeout("the connection to be set up");
     for (peer, cause) in [(address(1, PORT), CLOSED), (address(9, PORT), timeout)] {
         let id = client.manager.connect(qp, peer, &[]).unwrap();
         run_for(11 * SECOND, &mut [&mut server, &mut client]);
-        assert_eq!(event(&mut client), Event::Disconnected { id, cause });
+        assert_eq!(ending(&mut client), (id, cause));
     }
     assert_eq!(qp.state(), QpState::Idle);
     [server, client].iter_mut().for_each(assert_forgotten);

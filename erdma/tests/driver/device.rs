@@ -108,14 +108,13 @@ fn asynchronous_events_keep_coming_for_many_laps() {
         node.function.inject_event(AsyncType::Cq, number);
         node.function.inject_event(AsyncType::QpAccess, number);
         let events: Vec<_> = std::iter::from_fn(|| node.device.poll_event()).collect();
-        let (qp_number, kind) = (number, QpErrorKind::Access);
-        assert_eq!(
-            events,
+        assert!(matches!(
+            events[..],
             [
-                Event::CqError { cq_number: number },
-                Event::QpError { qp_number, kind }
-            ]
-        );
+                Event::CqError { cq_number, .. },
+                Event::QpError { qp_number, kind: QpErrorKind::Access, .. },
+            ] if [cq_number, qp_number] == [number; 2]
+        ));
     }
 }
 

@@ -35,14 +35,8 @@ fn exercise(node: &mut Node) -> Result<()> {
     let fast = node.run(|device, pd| device.create_fast_region(pd, 8))?;
     // SAFETY: no QP here has a peer.
     let dma = node.run(|device, pd| unsafe { device.create_dma_region(pd, ALL) })?;
-    let path = Path {
-        local: "192.0.2.1:1".parse().unwrap(),
-        peer: "192.0.2.2:2".parse().unwrap(),
-        peer_cookie: sharer.handle().cookie(),
-        send_next: 0,
-        receive_next: 0,
-        congestion_control: 1,
-    };
+    let [local, peer] = ["192.0.2.1:1", "192.0.2.2:2"].map(|it| it.parse().unwrap());
+    let path = Path::new(local, peer, sharer.handle().cookie());
     node.run(|_, _| qp.handle().connect(&path))?;
     node.run(|_, _| qp.handle().stop(QpState::Error))?;
     node.run(|device, _| device.destroy(qp))?;

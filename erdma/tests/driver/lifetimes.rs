@@ -178,20 +178,59 @@ fn work_whose_region_has_gone_fails_and_touches_nothing() {
 }
 
 #[test]
-fn a_posted_registration_keeps_its_number_from_another_region() {
+fn a_posted_registration_keeps_its_region_until_it_is_retired_or_its_qp_is_destroyed() {
     let fabric = Strict::new();
-    let mut node = fabric.node(1);
-    let mut end = node.end(QpOptions::new(4, 1));
-    let mut fast = node
-        .run(|device, pd| device.create_fast_region(pd, 1))
-        .unwrap();
-    fast.map(&node.memory(1), .., ALL).unwrap();
-    end.qp.post(Request::register(&fast)).unwrap();
-    node.device.wait(node.device.destroy(fast)).unwrap();
-    assert_eq!(node.device.objects().regions, 1);
-    drop(end);
-    node.settle();
-    assert_eq!(node.device.objects().regions, 0);
+    let (mut a, mut b) = fabric.pair();
+    let idle = a.census();
+    for runs in [true, false] {
+        let (mut near, _far) = link(&mut a, &mut b);
+        let linked = a.census();
+        let mut fast = a.fast_region(8);
+        fast.map(&a.memory(8 * 4096), .., ALL).unwrap();
+        near.qp.post(Request::register(&fast).signalled()).unwrap();
+        let posted = a.census();
+        drop(fast);
+        a.settle();
+        assert_eq!(a.census(), posted);
+        if runs {
+            near.qp.ring();
+            near.one();
+            a.settle();
+            assert_eq!(a.census(), linked);
+        }
+        drop(near);
+        assert_eq!(a.device.objects().regions, usize::from(!runs));
+        a.settle();
+        assert_eq!(a.census(), idle);
+    }
+}
+
+#[test]
+fn a_fast_region_is_not_mapped_again_under_a_posted_registration() {
+    let fabric = Strict::new();
+    let (mut a, mut b) = fabric.pair();
+    let (mut near, _far) = link_with(&mut a, &mut b, QpOptions::new(4, 1));
+    let (mut fast, memory) = (a.fast_region(8), a.memory(8 * 4096));
+    let write = Request::write(Payload::Gather(&[]), Remote::default()).signalled();
+    fast.map(&memory, .., ALL).unwrap();
+    let key = fast.key();
+    let batch = [
+        write,
+        Request::register(&fast),
+        Request::invalidate(&fast),
+        write,
+    ];
+    near.qp.post_batch(batch).unwrap();
+    assert_eq!(
+        near.qp.post(Request::register(&fast)),
+        Err(Error::QueueFull)
+    );
+    for _ in 0..2 {
+        assert!(matches!(fast.map(&memory, .., ALL), Err(Error::Invalid(_))));
+        assert_eq!(fast.key(), key);
+        near.qp.complete(&near.cq.poll().unwrap()).unwrap();
+    }
+    fast.map(&memory, .., ALL).unwrap();
 }
 
 #[test]

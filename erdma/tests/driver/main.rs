@@ -3,8 +3,11 @@
 
 mod connections;
 mod device;
+mod endings;
 mod failures;
 mod handshakes;
+mod hardware;
+mod identity;
 mod lifetimes;
 mod network;
 mod pool;

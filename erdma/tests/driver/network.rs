@@ -1,6 +1,7 @@
 //! Endpoints on the fabric's switch.
 
 use crate::rig::*;
+use erdma::Error;
 use erdma::cm::{ConnectionId, Endpoint, Event};
 use erdma_model::{Function, Port};
 use std::net::SocketAddrV4;
@@ -69,6 +70,26 @@ pub fn events(host: &mut Host) -> Vec<Event> {
 pub fn event(host: &mut Host) -> Event {
     let [event] = events(host).try_into().unwrap();
     event
+}
+
+/// The only event, which must be `Established`.
+#[track_caller]
+pub fn acceptance(host: &mut Host) -> (ConnectionId, Vec<u8>) {
+    match event(host) {
+        Event::Established {
+            id, private_data, ..
+        } => (id, private_data),
+        other => panic!("{other:?}"),
+    }
+}
+
+/// The only event, which must be `Disconnected`.
+#[track_caller]
+pub fn ending(host: &mut Host) -> (ConnectionId, Error) {
+    match event(host) {
+        Event::Disconnected { id, cause, .. } => (id, cause),
+        other => panic!("{other:?}"),
+    }
 }
 
 /// Connects the two, and returns the server's side, then the client's.

@@ -3,6 +3,7 @@
 use crate::rig::*;
 use erdma::{Access, Error, Fault, Frames, Memory, PAGE_SIZE, Payload, Region, Request};
 use std::ops::Range;
+use std::time::Duration;
 
 const HUGE_PAGE: usize = 512;
 
@@ -190,4 +191,25 @@ fn the_adapter_is_told_each_right_and_domain() {
         assert_eq!(fabric.0.take_violations().len(), 1);
         assert_eq!(bytes(&memory, 0, 2), [0, 0]);
     }
+}
+
+#[test]
+fn a_loop_that_only_reads_sees_a_write_by_the_peer() {
+    let fabric = Strict::new();
+    let (mut a, mut b) = fabric.pair();
+    let (_near, mut far) = link(&mut a, &mut b);
+    let (memory, region) = a.buffer(8, ALL);
+    let (progress, reports) = std::sync::mpsc::channel();
+    std::thread::spawn(move || {
+        progress.send(()).unwrap();
+        while memory.read_value::<u8>(0) == Ok(0) {}
+        progress.send(()).unwrap();
+    });
+    reports.recv().unwrap();
+    // The loop is then well under way.
+    std::thread::sleep(Duration::from_millis(50));
+    far.qp
+        .post_batch([Request::write(Payload::Inline(&[1]), region.remote())])
+        .unwrap();
+    reports.recv_timeout(Duration::from_secs(60)).unwrap();
 }

@@ -2,8 +2,8 @@
 
 use crate::rig::*;
 use erdma::{
-    Access, BatchError, Error, Fault, MAX_INLINE_BYTES, MAX_SGES, Operation, Payload, QpOptions,
-    Queue, Remote, Request, Sge,
+    Access, Error, Fault, MAX_INLINE_BYTES, MAX_SGES, Operation, Payload, QpOptions, Queue, Remote,
+    Request, Sge,
 };
 
 const NOTHING: Payload = Payload::Gather(&[]);
@@ -148,9 +148,7 @@ fn a_fast_region_is_invalidated_in_each_of_three_ways() {
     let fabric = Strict::new();
     let (mut a, mut b) = fabric.pair();
     let (mut near, mut far) = link(&mut a, &mut b);
-    let mut fast = a
-        .run(|device, pd| device.create_fast_region(pd, 512))
-        .unwrap();
+    let mut fast = a.fast_region(512);
     let memory = a.memory(2 << 20);
     let (mut source_memory, source) = b.buffer(2 << 20, ALL);
     let mut keys = Vec::new();
@@ -219,9 +217,7 @@ fn bus_addresses_work_through_the_unsafe_calls() {
     // SAFETY: there is no remote right.
     let local = a.run(|device, pd| unsafe { device.create_dma_region(pd, Access::empty()) });
     let local = local.unwrap();
-    let mut fast = a
-        .run(|device, pd| device.create_fast_region(pd, 8))
-        .unwrap();
+    let mut fast = a.fast_region(8);
     for (seed, key) in (0..).zip([near.qp.dma_key(), local.key()]) {
         let data = noise(seed, 4096);
         memory.write(0, &data).unwrap();
@@ -252,8 +248,8 @@ fn a_batch_rings_once_and_says_how_far_it_got() {
     let failure = near
         .qp
         .post_batch((0..20).map(|token| empty.token(token).signalled()));
-    let (posted, error) = (8, Error::QueueFull);
-    assert_eq!(failure, Err(BatchError { posted, error }));
+    let failure = failure.unwrap_err();
+    assert_eq!((failure.posted, failure.error), (8, Error::QueueFull));
     near.qp.ring();
     assert_eq!(
         near.statuses(),
@@ -296,9 +292,7 @@ fn requests_past_a_limit_change_nothing() {
             assert!(matches!(end.qp.post(request), Err(Error::TooLarge { .. })));
         }
     }
-    let mut fast = node
-        .run(|device, pd| device.create_fast_region(pd, 2))
-        .unwrap();
+    let mut fast = node.fast_region(2);
     let too_many = fast.map(&node.memory(3 * 4096), 1..8193, ALL);
     assert!(matches!(too_many, Err(Error::TooLarge { limit: 2, .. })));
     assert!(matches!(

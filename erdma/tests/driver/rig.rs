@@ -1,8 +1,8 @@
 //! Devices on one fabric, and QPs that are connected without a network.
 
 use erdma::{
-    Access, Completion, Cq, CqOptions, Device, DeviceOptions, Error, Fault, Frames, Machine,
-    Memory, PAGE_SIZE, Path, Pd, Pending, Qp, QpOptions, Region,
+    Access, Completion, Cq, CqOptions, Device, DeviceOptions, Error, FastRegion, Fault, Frames,
+    Machine, Memory, PAGE_SIZE, Path, Pd, Pending, Qp, QpOptions, Region,
 };
 use erdma_model::{Fabric, Function, Settings};
 use std::net::SocketAddrV4;
@@ -100,6 +100,11 @@ impl Node {
         (memory, region.unwrap())
     }
 
+    pub fn fast_region(&mut self, max_pages: usize) -> FastRegion {
+        self.run(|device, pd| device.create_fast_region(pd, max_pages))
+            .unwrap()
+    }
+
     /// Steps until every command, those of dropped objects included, has ended.
     pub fn settle(&mut self) {
         while self.device.is_busy() {
@@ -147,13 +152,11 @@ pub fn connect(a: (&mut Node, &Qp<Function>), b: (&mut Node, &Qp<Function>)) {
         let host = node.device.info().mac[5];
         SocketAddrV4::new([192, 0, 2, host].into(), qp.number() as u16)
     };
-    let path = |from, to: &(&mut Node, &Qp<Function>)| Path {
-        local: address(from),
-        peer: address(to),
-        peer_cookie: to.1.handle().cookie(),
-        send_next: from.1.number(),
-        receive_next: to.1.number(),
-        congestion_control: 1,
+    let path = |from, to: &(&mut Node, &Qp<Function>)| {
+        let mut path = Path::new(address(from), address(to), to.1.handle().cookie());
+        (path.send_next, path.receive_next) = (from.1.number(), to.1.number());
+        path.congestion_control = 1;
+        path
     };
     let paths = [path(&a, &b), path(&b, &a)];
     for ((node, qp), path) in [a, b].into_iter().zip(paths) {

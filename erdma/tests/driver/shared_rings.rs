@@ -143,3 +143,15 @@ fn sharing_takes_a_sixteenth_of_the_frames() {
     };
     assert_eq!((send_frames(None), send_frames(Some(64))), (4096, 256));
 }
+
+#[test]
+fn a_sharing_qp_cannot_have_send_memory_of_its_own() {
+    let fabric = Strict::new();
+    let mut node = fabric.node(1);
+    let (cq, ring) = (
+        node.cq(8),
+        node.device.create_shared_send_ring(4, None).unwrap(),
+    );
+    let options = QpOptions::sharing(&ring, 1).send_memory(node.memory(1));
+    assert!(matches!(node.qp(&cq, options), Err(Error::Invalid(_))));
+}

@@ -106,9 +106,9 @@ fn a_full_flush_fills_the_cq_exactly() {
         .unwrap();
     a.function.break_qp(near.qp.number());
     assert_eq!(flushed_tokens(&mut near), Vec::from_iter(0..256));
-    let (qp_number, kind) = (near.qp.number(), QpErrorKind::Fatal);
-    assert_eq!(
+    assert!(matches!(
         a.device.poll_event(),
-        Some(Event::QpError { qp_number, kind })
-    );
+        Some(Event::QpError { qp_number, kind: QpErrorKind::Fatal, .. })
+            if qp_number == near.qp.number()
+    ));
 }

@@ -322,7 +322,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             (erdma::Event::QpError { qp_number, .. }, Stage::Working(qp, _)) => {
                 qp.number() == qp_number
             }
-            (erdma::Event::CqError { cq_number }, _) => connection.cq == Some(cq_number),
+            (erdma::Event::CqError { cq_number, .. }, _) => connection.cq == Some(cq_number),
             _ => false,
         };
         for (&id, connection) in self.connections.by_id.iter().filter(|(_, c)| is_hit(c)) {

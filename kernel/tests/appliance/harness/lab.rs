@@ -227,10 +227,6 @@ impl Lab {
     /// Boots a host at 192.0.2.`number`.
     pub fn add_host(&self, number: u8) -> Host {
         let adapter = self.fabric.add_function(mac(number), HOST_MEMORY);
-        self.boot_host(adapter, number)
-    }
-
-    fn boot_host(&self, adapter: Function, number: u8) -> Host {
         let port = self.fabric.port(mac(number));
         let host = Host::open(
             adapter.clone(),
@@ -258,10 +254,9 @@ impl Lab {
         } = self.hosts.borrow_mut().remove(0);
         port.set_link(false);
         adapter.power_off();
-        // Their destructors would reach the adapter, which the next boot uses.
+        // A power cut runs no destructors.
         std::mem::forget((lost, host));
-        adapter.power_on();
-        self.boot_host(adapter, 1);
+        self.add_host(1);
     }
 
     /// Cuts the appliance's power, and boots another on the same drives.

@@ -127,7 +127,8 @@ unsafe impl Machine for Function {
         BAR0_SIZE
     }
 
+    /// No two live arenas share an address, even on different fabrics.
     fn bus_domain(&self) -> usize {
-        self.adapter.index
+        self.cpu_base
     }
 }

@@ -59,12 +59,5 @@ fn main() -> Result<()> {
 /// makes the path from a TCP connection.
 fn path(from: &Qp<Board>, to: &Qp<Board>) -> Path {
     let end = |qp: &Qp<Board>| SocketAddrV4::new(Ipv4Addr::LOCALHOST, qp.number() as u16);
-    Path {
-        local: end(from),
-        peer: end(to),
-        peer_cookie: to.handle().cookie(),
-        send_next: 0,
-        receive_next: 0,
-        congestion_control: 0,
-    }
+    Path::new(end(from), end(to), to.handle().cookie())
 }
