@@ -36,10 +36,6 @@ pub struct Bar0(Registers);
 impl Bar0 {
     /// Maps the function's BAR 0, and lets the function reach memory.
     pub fn new(mut function: Function) -> Result<Self, pci::Error> {
-        Self::open(&mut function)
-    }
-
-    fn open(function: &mut Function) -> Result<Self, pci::Error> {
         let registers = function.memory_bar(0)?;
         function.enable_bus_mastering();
         Ok(Self(registers))
@@ -68,7 +64,7 @@ unsafe impl Machine for Bar0 {
     }
 
     fn allocate(&self, count: usize) -> Option<Frames> {
-        let cpu = frames::allocate(count)?;
+        let cpu = frames::allocate_above_reserve(count)?;
         let bus = cpu.as_ptr() as u64;
         Some(Frames { cpu, bus, count })
     }
@@ -98,7 +94,9 @@ pub struct Adapter {
 
 impl Adapter {
     fn new(mut function: Function) -> Result<Self, pci::Error> {
-        let machine = Bar0::open(&mut function)?;
+        // An earlier kernel may have left it running, with rings in memory that is now ours.
+        function.disable_bus_mastering();
+        let machine = Bar0(function.memory_bar(0)?);
         let [_, _, a, b] = machine.read32(MAC_HIGH).to_be_bytes();
         let [c, d, e, f] = machine.read32(MAC_LOW).to_be_bytes();
         Ok(Self {
@@ -124,8 +122,9 @@ impl Adapter {
         Msix::new(&mut self.function)
     }
 
-    /// The machine to start the driver on.
-    pub fn into_machine(self) -> Bar0 {
+    /// Lets the adapter reach memory, and gives the machine to start the driver on.
+    pub fn into_machine(mut self) -> Bar0 {
+        self.function.enable_bus_mastering();
         self.machine
     }
 }

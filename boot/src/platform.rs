@@ -166,9 +166,9 @@ fn power_off_types(aml: &[u8]) -> Option<[u8; 2]> {
 }
 
 fn map<T>(address: usize, size: usize) -> NonNull<T> {
-    // The search for the root pointer reads one word of the BIOS's data in page 0, which stays
-    // unmapped. A zero sends it to the usual places.
-    static NOTHING: [u64; 1] = [0];
+    // Page 0 stays unmapped, and reads as zeros here. The search for the root pointer looks at a
+    // word of it, and some firmware lists a table at address 0.
+    static NOTHING: [u64; 8] = [0; 8];
     if address < crate::memory::FRAME_SIZE && size <= size_of_val(&NOTHING) {
         return NonNull::from(&NOTHING).cast();
     }

@@ -27,8 +27,8 @@ const EXIT_FAILED: u8 = 0x11;
 
 /// The chipset's reset register, and the keyboard controller's reset line.
 const LEGACY_RESETS: [(u16, u8); 2] = [(0xcf9, 0x06), (0x64, 0xfe)];
-/// A tenth of a second or so. The clock may not be set yet when a panic restarts the machine.
-const RESET_CYCLES: u64 = 1 << 28;
+/// How many pauses QEMU gets to exit in, which it does from another thread.
+const EXIT_PAUSES: usize = 8;
 
 const EVENT_POWER_BUTTON: u16 = 1 << 8;
 const CONTROL_ACPI_MODE: u16 = 1;
@@ -44,8 +44,7 @@ pub fn exit(passed: bool) -> ! {
     console::flush();
     let code = if passed { EXIT_PASSED } else { EXIT_FAILED };
     write(DEBUG_EXIT_PORT, code);
-    // QEMU exits from another thread, a moment later.
-    spin_for(RESET_CYCLES << 4);
+    (0..EXIT_PAUSES).for_each(|_| pause());
     let verdict = if passed { "passed" } else { "failed" };
     console::line(format_args!("the kernel {verdict}; halted"));
     crate::watchdog::release();
@@ -58,7 +57,7 @@ pub fn restart() -> ! {
     let resets = platform::get().power.reset.into_iter().chain(LEGACY_RESETS);
     for (port, value) in resets {
         write(port, value);
-        spin_for(RESET_CYCLES);
+        pause();
     }
     let no_handlers = DescriptorTablePointer {
         limit: 0,
@@ -131,9 +130,8 @@ fn enter_acpi_mode() {
     }
 }
 
-fn spin_for(cycles: u64) {
-    let start = clock::cycles();
-    while clock::cycles().wrapping_sub(start) < cycles {}
+fn pause() {
+    clock::spin_until(|| false);
 }
 
 fn read(port: u16) -> u16 {

@@ -20,6 +20,7 @@ use crate::clock;
 
 /// Intel's advice for how often to ask a generator that is busy.
 const TRIES: usize = 10;
+const TRIES_ONCE_TRUSTED: usize = 1 << 24;
 const CMOS_INDEX_PORT: u16 = 0x70;
 const CMOS_DATA_PORT: u16 = 0x71;
 /// The real-time clock's second, minute, hour, day, month and year.
@@ -28,16 +29,17 @@ const CMOS_DATE: [u8; 6] = [0, 2, 4, 7, 8, 9];
 const GOLDEN_GAMMA: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// A random number.
+///
+/// # Panics
+///
+/// If the CPU's generator worked at first, and has stopped for good.
 pub fn u64() -> u64 {
     let Some(generator) = generator() else {
         return fallback();
     };
     // A generator that worked is only ever busy, and a secret must not come from the fallback.
-    loop {
-        if let Some(number) = generator.get_u64() {
-            return number;
-        }
-    }
+    let number = (0..TRIES_ONCE_TRUSTED).find_map(|_| generator.get_u64());
+    number.expect("the CPU's random number generator has stopped")
 }
 
 /// Fills `bytes` with random ones.

@@ -15,7 +15,7 @@
 //! ```
 #![allow(unsafe_code)]
 
-use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use core::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use core::time::Duration;
 
 use crate::cpu::{self, apic};
@@ -24,16 +24,18 @@ use crate::pci::Registers;
 use crate::{clock, failure, platform};
 
 const TICK: Duration = clock::pit::PERIOD;
+const FIRST_TICK_LIMIT: Duration = Duration::from_secs(1);
 const IO_APIC_SELECT: usize = 0x00;
 const IO_APIC_WINDOW: usize = 0x10;
 const IO_APIC_FIRST_ENTRY: u32 = 0x10;
 
 /// The limit in ticks, or 0 while the watchdog is off.
 static LIMIT: AtomicU32 = AtomicU32::new(0);
+static TICKED: AtomicBool = AtomicBool::new(false);
 
 /// Starts the watchdog, or changes its limit. It watches each core from its first [`feed`].
 ///
-/// On a machine without an I/O APIC it logs a warning, and watches nothing.
+/// On a machine whose timer does not interrupt it logs a warning, and watches nothing.
 pub fn start(limit: Duration) {
     let ticks = limit.as_nanos().div_ceil(TICK.as_nanos());
     let ticks = ticks.clamp(1, (u32::MAX / 2).into()) as u32;
@@ -57,7 +59,6 @@ fn route_timer() -> Option<()> {
     let (address, pin) = platform::get().timer_pin?;
     let core = cpu::apic_id(0).filter(|&id| id <= apic::LAST_SHORT_ID)?;
     let entry = IO_APIC_FIRST_ENTRY + 2 * pin;
-    clock::pit::start();
     // SAFETY: ACPI says that an I/O APIC is there, and it touches no memory.
     unsafe {
         let io_apic = Registers::map(address, FRAME_SIZE)?;
@@ -66,7 +67,11 @@ fn route_timer() -> Option<()> {
             io_apic.write(IO_APIC_WINDOW, value);
         }
     }
-    Some(())
+    // Some boards have the timer, but do not run it.
+    clock::pit::fire_once();
+    let ticks = clock::wait_until(FIRST_TICK_LIMIT, || TICKED.load(Relaxed));
+    clock::pit::start();
+    ticks.then_some(())
 }
 
 /// What a non-maskable interrupt means for the core that took it.
@@ -89,12 +94,14 @@ pub(crate) fn on_interrupt() -> Finding {
     }
     match cpu::slot(this_core).hunger.load(Relaxed) {
         hunger if hunger > limit + 1 => Finding::Stuck(TICK * limit),
-        _ => Finding::Healthy,
+        _ if this_core == 0 => Finding::Healthy,
+        _ => Finding::NotOurs,
     }
 }
 
 /// Ages every watched core, and makes one that is past the limit report itself.
 fn tick(limit: u32) {
+    TICKED.store(true, Relaxed);
     for core in 0..cpu::count() {
         let hunger = &cpu::slot(core).hunger;
         let aged = hunger.try_update(Relaxed, Relaxed, |n| (n != 0).then(|| n.saturating_add(1)));

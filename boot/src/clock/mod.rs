@@ -28,6 +28,7 @@ const CALIBRATION_TRIES: usize = 10;
 const CALIBRATION_LIMIT: u64 = 1 << 34;
 /// A hypervisor may pause the core at any moment, so each sample is the best of several.
 const SAMPLE_TRIES: usize = 8;
+const SPIN_CYCLES: u64 = 1 << 30;
 const PM_TIMER_HZ: u64 = 3_579_545;
 const PM_TIMER_MASK: u32 = 0xff_ffff;
 
@@ -59,6 +60,17 @@ pub fn delay(time: Duration) {
 pub(crate) fn wait_until(limit: Duration, mut done: impl FnMut() -> bool) -> bool {
     let deadline = now() + limit;
     while now() < deadline {
+        if done() {
+            return true;
+        }
+    }
+    done()
+}
+
+/// As [`wait_until`], for some tenths of a second, and even before the clock is set.
+pub(crate) fn spin_until(mut done: impl FnMut() -> bool) -> bool {
+    let start = cycles();
+    while cycles().wrapping_sub(start) < SPIN_CYCLES {
         if done() {
             return true;
         }

@@ -11,15 +11,25 @@ pub(crate) const PERIOD: Duration = Duration::from_nanos((1_000_000_000 << u16::
 const COUNTER_PORT: u16 = 0x40;
 const COMMAND_PORT: u16 = 0x43;
 const LATCH: u8 = 0x00;
+const ONE_SHOT: u8 = 0x30;
+const SOON: u16 = 100;
 const RATE_GENERATOR: u8 = 0x34;
 
 /// Makes it count through all 16 bits, again and again.
 pub(crate) fn start() {
+    program(RATE_GENERATOR, 0);
+}
+
+/// Makes it interrupt once, within a tenth of a millisecond.
+pub(crate) fn fire_once() {
+    program(ONE_SHOT, SOON);
+}
+
+fn program(mode: u8, count: u16) {
     // SAFETY: the timer touches no memory.
     unsafe {
-        Port::new(COMMAND_PORT).write(RATE_GENERATOR);
-        Port::new(COUNTER_PORT).write(0_u8);
-        Port::new(COUNTER_PORT).write(0_u8);
+        Port::new(COMMAND_PORT).write(mode);
+        (count.to_le_bytes().into_iter()).for_each(|byte| Port::new(COUNTER_PORT).write(byte));
     }
 }
 

@@ -3,22 +3,17 @@
 
 mod format;
 mod screen;
+mod serial;
 
 use core::fmt::{self, Display, Write};
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
 use spin::mutex::SpinMutex;
-use uart_16550::backend::PioBackend;
-use uart_16550::spec::registers::{IER, LSR};
-use uart_16550::{BaudRate, Config, Uart16550};
 
 use crate::clock;
 pub(crate) use screen::Framebuffer;
 use screen::Screen;
-
-const COM1: u16 = 0x3f8;
-/// How long a failing core lets another finish its line: some tenths of a second.
-const PATIENCE_CYCLES: u64 = 1 << 30;
+use serial::Serial;
 
 static CONSOLE: SpinMutex<Console> = SpinMutex::new(Console {
     device: Device::Absent,
@@ -33,7 +28,7 @@ struct Console {
 
 enum Device {
     Absent,
-    Serial(Uart16550<PioBackend>),
+    Serial(Serial),
     Screen(Screen),
 }
 
@@ -41,7 +36,7 @@ impl Write for Device {
     fn write_str(&mut self, text: &str) -> fmt::Result {
         match self {
             Self::Absent => {}
-            Self::Serial(port) => port.send_bytes_exact(text.as_bytes()),
+            Self::Serial(port) => port.send(text.as_bytes()),
             Self::Screen(screen) => text.chars().for_each(|character| screen.put(character)),
         }
         Ok(())
@@ -49,24 +44,12 @@ impl Write for Device {
 }
 
 pub(crate) fn init() {
-    if let Some(port) = open_serial_port() {
+    if let Some(port) = Serial::open() {
         CONSOLE.lock().device = Device::Serial(port);
     }
     if log::set_logger(&Logger).is_ok() {
         log::set_max_level(LevelFilter::Info);
     }
-}
-
-fn open_serial_port() -> Option<Uart16550<PioBackend>> {
-    // SAFETY: on a PC this is a serial port or nothing, and only the console uses it.
-    let mut port = unsafe { Uart16550::new_port(COM1) }.ok()?;
-    let config = Config {
-        baud_rate: BaudRate::Baud115200,
-        interrupts: IER::empty(),
-        check_cts_before_sending: false,
-        ..Config::default()
-    };
-    port.init(config).ok().map(|()| port)
 }
 
 /// Without a serial port, uses the loader's framebuffer, or else VGA text. It needs the heap.
@@ -88,30 +71,29 @@ pub(crate) fn line(text: impl Display) {
 
 /// Waits until the serial port has sent all that it holds.
 pub(crate) fn flush() {
-    let start = clock::cycles();
-    let sending = |console: &mut Console| match &mut console.device {
-        Device::Serial(port) => !port.lsr().contains(LSR::TRANSMITTER_EMPTY),
-        _ => false,
+    let is_idle = |console: &mut Console| match &mut console.device {
+        Device::Serial(serial) => serial.is_idle(),
+        _ => true,
     };
-    while CONSOLE.try_lock().is_none_or(|mut held| sending(&mut held)) && is_patient(start) {}
+    clock::spin_until(|| {
+        CONSOLE
+            .try_lock()
+            .is_some_and(|mut held| is_idle(&mut held))
+    });
 }
 
 /// Frees the console for a failing core. `stop_others` must stop every other core for good.
 pub(crate) fn seize(stop_others: impl FnOnce()) {
-    let start = clock::cycles();
     let mut held = None;
-    while held.is_none() && is_patient(start) {
+    clock::spin_until(|| {
         held = CONSOLE.try_lock();
-    }
+        held.is_some()
+    });
     stop_others();
     if held.is_none() {
         // SAFETY: the holder is this core's interrupted code or a stopped core. Neither resumes.
         unsafe { CONSOLE.force_unlock() };
     }
-}
-
-fn is_patient(since: u64) -> bool {
-    clock::cycles().wrapping_sub(since) < PATIENCE_CYCLES
 }
 
 struct Logger;

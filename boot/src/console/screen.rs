@@ -82,13 +82,15 @@ impl Screen {
         }
     }
 
+    /// A scroll redraws most of the screen, so it makes room for many lines at once.
     fn make_room(&mut self) {
         if self.cursor == self.cells.len() {
+            let room = (self.cells.len() / self.columns).div_ceil(2) * self.columns;
             for cell in 0..self.cells.len() {
-                let below = self.cells.get(cell + self.columns);
+                let below = self.cells.get(cell + room);
                 self.set(cell, below.copied().unwrap_or(b' '));
             }
-            self.cursor -= self.columns;
+            self.cursor -= room;
         }
     }
 

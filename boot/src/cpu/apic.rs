@@ -111,7 +111,7 @@ pub(crate) fn send(id: u32, message: Message) {
             Message::Startup { page } => DELIVER_STARTUP | u32::from(page),
         };
     if PAGE.get().is_some() {
-        while read(COMMAND) & COMMAND_PENDING != 0 {}
+        crate::clock::spin_until(|| read(COMMAND) & COMMAND_PENDING == 0);
         write(COMMAND_DESTINATION, id << 24);
         write(COMMAND, command);
     } else {

@@ -9,6 +9,7 @@ use crate::{failure, watchdog};
 pub(super) const NON_MASKABLE: u8 = 2;
 /// The exceptions for which the CPU pushes an error code, as a bit for each vector.
 const WITH_ERROR_CODE: u32 = 0x6022_7d00;
+const HLT: u8 = 0xf4;
 const STUB_SIZE: u64 = 32;
 
 /// The interrupted code's state, as the CPU and the stubs leave it on the stack.
@@ -53,11 +54,19 @@ unsafe extern "C" fn stubs() {
             jmp 2f
         .else
             movl $.Lvector, %gs:{noted}
-            btrq $9, 16(%rsp)
-            iretq
+            jmp 3f
         .endif
         .set .Lvector, .Lvector + 1
         .endr
+
+    3:  btrq $9, 16(%rsp)
+        push %rax
+        mov 8(%rsp), %rax
+        cmpb ${hlt}, (%rax)             # still ahead, if a non-maskable interrupt came first
+        jne 4f
+        incq 8(%rsp)
+    4:  pop %rax
+        iretq
 
     2:  .irp register, r15, r14, r13, r12, r11, r10, r9, r8, rbp, rdi, rsi, rdx, rcx, rbx, rax
         push %\register
@@ -77,6 +86,7 @@ unsafe extern "C" fn stubs() {
         ",
         stub_size = const STUB_SIZE,
         with_error_code = const WITH_ERROR_CODE,
+        hlt = const HLT,
         noted = const offset_of!(Slot, vector),
         handle = sym handle,
         options(att_syntax),

@@ -15,9 +15,11 @@ use super::{FRAME_SIZE, exhausted};
 const LOW_MEMORY: Range<u64> = 0..1 << 20;
 /// What the entry code maps.
 const EARLY_MEMORY: Range<u64> = 0..4 << 30;
+const DEFAULT_HEAP_RESERVE: usize = (1 << 20) / FRAME_SIZE;
 
 static BITMAP: SpinMutex<Option<Bitmap<'static>>> = SpinMutex::new(None);
 static TOTAL: AtomicUsize = AtomicUsize::new(0);
+static HEAP_RESERVE: AtomicUsize = AtomicUsize::new(DEFAULT_HEAP_RESERVE);
 
 /// The number of frames that are free now.
 pub fn free_frames() -> usize {
@@ -27,6 +29,13 @@ pub fn free_frames() -> usize {
 /// The number of frames that the allocator manages, free or not.
 pub fn total_frames() -> usize {
     TOTAL.load(Ordering::Relaxed)
+}
+
+/// Sets how many free frames [`Frames`] and drivers must leave to the heap: 256 unless set.
+///
+/// They can report that memory has run out, whereas an exhausted heap is a panic.
+pub fn set_heap_reserve(frames: usize) {
+    HEAP_RESERVE.store(frames, Ordering::Relaxed);
 }
 
 /// Adjacent frames of RAM, which read as a byte slice and are freed when dropped.
@@ -45,7 +54,7 @@ impl Frames {
     /// Allocates `count` adjacent frames of zeros, or `None` if there is no such run or `count`
     /// is 0.
     pub fn zeroed(count: usize) -> Option<Self> {
-        let start = allocate(count)?;
+        let start = allocate_above_reserve(count)?;
         // SAFETY: the frames are ours, and mapped.
         unsafe { start.write_bytes(0, count * FRAME_SIZE) };
         Some(Self { start, count })
@@ -59,6 +68,11 @@ impl Frames {
     /// The first byte. Use this, and not the slice, while a device may write to the frames.
     pub fn start(&self) -> NonNull<u8> {
         self.start
+    }
+
+    /// Gives the frames up without freeing them, because a device may still use them.
+    pub(crate) fn abandon(&mut self) {
+        self.count = 0;
     }
 }
 
@@ -87,8 +101,21 @@ impl Drop for Frames {
 
 /// Takes the lowest run of `count` frames, with whatever they hold.
 pub(crate) fn allocate(count: usize) -> Option<NonNull<u8>> {
-    let first = BITMAP.lock().as_mut()?.allocate(count)?;
-    NonNull::new((first * FRAME_SIZE) as *mut u8)
+    allocate_leaving(count, 0)
+}
+
+/// As [`allocate`], for callers that must leave the heap its reserve.
+pub(crate) fn allocate_above_reserve(count: usize) -> Option<NonNull<u8>> {
+    allocate_leaving(count, HEAP_RESERVE.load(Ordering::Relaxed))
+}
+
+fn allocate_leaving(count: usize, reserve: usize) -> Option<NonNull<u8>> {
+    let mut bitmap = BITMAP.lock();
+    let bitmap = bitmap.as_mut()?;
+    if count.saturating_add(reserve) > bitmap.free() {
+        return None;
+    }
+    NonNull::new((bitmap.allocate(count)? * FRAME_SIZE) as *mut u8)
 }
 
 /// # Safety

@@ -21,7 +21,7 @@ pub(crate) mod paging;
 pub(crate) mod ranges;
 pub(crate) mod stack;
 
-pub use frames::{Frames, free_frames, total_frames};
+pub use frames::{Frames, free_frames, set_heap_reserve, total_frames};
 
 use crate::start::loader::Handover;
 

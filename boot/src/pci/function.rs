@@ -6,8 +6,7 @@ use pci_types::{Bar, CommandRegister, ConfigRegionAccess, EndpointHeader, MAX_BA
 
 use super::{Address, ConfigSpace, Error, Ports, Registers};
 
-pub(super) const DECODING: CommandRegister =
-    CommandRegister::IO_ENABLE.union(CommandRegister::MEMORY_ENABLE);
+const DECODING: CommandRegister = CommandRegister::IO_ENABLE.union(CommandRegister::MEMORY_ENABLE);
 
 const FIRST_BAR: u16 = 0x10;
 const BAR_IS_PORTS: u32 = 0b001;
@@ -109,6 +108,11 @@ impl Function {
     /// Lets the function reach memory. Its legacy interrupt line is turned off.
     pub fn enable_bus_mastering(&mut self) {
         self.enable(CommandRegister::BUS_MASTER_ENABLE | CommandRegister::INTERRUPT_DISABLE);
+    }
+
+    /// Keeps the function from reaching memory.
+    pub fn disable_bus_mastering(&mut self) {
+        (self.header()).update_command(self.space, |old| old - CommandRegister::BUS_MASTER_ENABLE);
     }
 
     fn header(&self) -> PciHeader {

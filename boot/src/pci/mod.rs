@@ -24,7 +24,7 @@ mod registers;
 use alloc::vec::Vec;
 
 use acpi::mcfg::McfgEntry;
-use pci_types::{CommandRegister, HeaderType, PciHeader};
+use pci_types::{CommandRegister, ConfigRegionAccess, HeaderType, PciHeader};
 
 use config::ConfigSpace;
 pub use function::Function;
@@ -36,6 +36,9 @@ const DEVICES_ON_A_BUS: u8 = 32;
 const FUNCTIONS_IN_A_DEVICE: u8 = 8;
 /// What the vendor id reads as where nothing answers.
 const NO_VENDORS: [u16; 2] = [0, u16::MAX];
+// The register and the bits of each window's base: plain, and the two halves of prefetchable.
+const BRIDGE_IO_BASE: (u16, u32) = (0x1c, 0xf0);
+const BRIDGE_MEMORY_BASES: [(u16, u32); 3] = [(0x20, 0xfff0), (0x24, 0xfff0), (0x28, u32::MAX)];
 
 /// Why a function's resource cannot be used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -100,7 +103,17 @@ fn headers_on(space: ConfigSpace, bus: u8) -> impl Iterator<Item = PciHeader> {
 
 /// UEFI leaves a bridge closed unless it has a driver for something behind it.
 fn open_bridge(space: ConfigSpace, mut bridge: PciHeader) {
-    let open = function::DECODING | CommandRegister::BUS_MASTER_ENABLE;
+    // A window that the firmware never set starts at 0, where it would hide other devices.
+    let is_set = |&(offset, mask): &(u16, u32)| {
+        // SAFETY: reading configuration space has no effect.
+        unsafe { space.read(bridge.address(), offset) & mask != 0 }
+    };
+    let mut open = CommandRegister::BUS_MASTER_ENABLE;
+    open.set(CommandRegister::IO_ENABLE, is_set(&BRIDGE_IO_BASE));
+    open.set(
+        CommandRegister::MEMORY_ENABLE,
+        BRIDGE_MEMORY_BASES.iter().any(is_set),
+    );
     if !bridge.command(space).contains(open) {
         bridge.update_command(space, |command| command | open);
     }

@@ -2,7 +2,6 @@
 
 use alloc::vec;
 use alloc::vec::Vec;
-use core::mem::ManuallyDrop;
 use core::ptr::NonNull;
 
 use smoltcp::phy::{self, DeviceCapabilities, Medium};
@@ -150,12 +149,9 @@ fn has(transport: &Transport, feature: Features) -> bool {
 
 impl Drop for Net {
     fn drop(&mut self) {
-        if self.transport.reset().is_ok() {
-            // SAFETY: the device has let go of the buffers, and the fields are not used again.
-            unsafe {
-                ManuallyDrop::drop(&mut self.receive.memory);
-                ManuallyDrop::drop(&mut self.transmit.memory);
-            }
+        if self.transport.reset().is_err() {
+            self.receive.memory.abandon();
+            self.transmit.memory.abandon();
         }
     }
 }
@@ -228,7 +224,7 @@ impl phy::TxToken for TransmitToken<'_> {
 #[derive(Debug)]
 struct Packets {
     queue: Queue,
-    memory: ManuallyDrop<Frames>,
+    memory: Frames,
     header_size: usize,
     slot_size: usize,
     spare: Vec<u16>,
@@ -247,7 +243,7 @@ impl Packets {
         let slot_size = (FRAME_OFFSET + largest_frame).next_multiple_of(CACHE_LINE);
         let memory = Frames::zeroed((usize::from(slots) * slot_size).div_ceil(FRAME_SIZE));
         Ok(Self {
-            memory: ManuallyDrop::new(memory.ok_or(Error::OutOfMemory)?),
+            memory: memory.ok_or(Error::OutOfMemory)?,
             header_size: match transport.is_legacy() {
                 true => LEGACY_HEADER_SIZE,
                 false => MODERN_HEADER_SIZE,

@@ -1,7 +1,5 @@
 //! A ring that a device has been given.
 
-use core::mem::ManuallyDrop;
-
 use super::interface::{Doorbell, Interface};
 use super::ring::{Layout, Ring};
 use super::{Buffer, Error, Used};
@@ -31,7 +29,7 @@ pub struct Queue {
     index: u16,
     doorbell: Doorbell,
     interface: Interface,
-    memory: ManuallyDrop<Frames>,
+    memory: Frames,
 }
 
 impl Queue {
@@ -51,7 +49,7 @@ impl Queue {
             index,
             doorbell,
             interface,
-            memory: ManuallyDrop::new(memory),
+            memory,
         })
     }
 
@@ -99,9 +97,8 @@ impl Queue {
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        if self.interface.reset().is_ok() {
-            // SAFETY: the device has let go of the ring, and the field is not used again.
-            unsafe { ManuallyDrop::drop(&mut self.memory) };
+        if self.interface.reset().is_err() {
+            self.memory.abandon();
         }
     }
 }

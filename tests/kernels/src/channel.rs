@@ -13,7 +13,7 @@ use erdma::{
 use zerocopy::big_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::{PATIENCE, Station, within};
+use crate::{Connection, PATIENCE, Station, within};
 
 const DEPTH: usize = 8;
 const SLOT_SIZE: usize = 8192;
@@ -73,7 +73,7 @@ pub struct Channel<'a> {
 }
 
 /// [`Station::dial`], [`Station::answer`] or [`Station::meet`].
-type Connect = fn(&mut Station, &Qp<Bar0>, u16, &[u8]) -> Result<(ConnectionId, Vec<u8>)>;
+type Connect = fn(&mut Station, &Qp<Bar0>, u16, &[u8]) -> Result<Connection>;
 
 impl<'a> Channel<'a> {
     /// Makes the queues, and connects them in the given way.

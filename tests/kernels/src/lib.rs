@@ -9,11 +9,11 @@ mod station;
 use alloc::vec::Vec;
 use core::time::Duration;
 
-use boot::memory::{FRAME_SIZE, Frames, free_frames};
+use boot::memory::{FRAME_SIZE, Frames, free_frames, set_heap_reserve};
 use boot::{clock, cpu};
 
 pub use channel::{Channel, Message, Place};
-pub use station::{Node, Station};
+pub use station::{Connection, Node, Station};
 
 /// How long to wait for a peer, which may be an emulated Linux on a busy workstation.
 pub const PATIENCE: Duration = Duration::from_secs(120);
@@ -21,6 +21,7 @@ const NAP: Duration = Duration::from_micros(200);
 
 /// Takes every other frame of the machine, so that no two free frames are adjacent.
 pub fn fragment_memory() -> Vec<Frames> {
+    set_heap_reserve(0);
     let mut frames = Vec::with_capacity(free_frames());
     frames.extend(core::iter::from_fn(|| Frames::zeroed(1)));
     frames.retain(|frame| frame.address().is_multiple_of(2 * FRAME_SIZE as u64));

@@ -18,6 +18,9 @@ const REDIAL_PAUSE: Duration = Duration::from_millis(200);
 /// The adapter with its network card.
 pub type Node = Endpoint<Bar0, Net>;
 
+/// A connection, and the peer's private data.
+pub type Connection = (ConnectionId, Vec<u8>);
+
 /// A node, and the address of its peer.
 pub struct Station {
     /// The node.
@@ -63,51 +66,38 @@ impl Station {
         self.address < self.peer
     }
 
-    /// Connects to the peer as soon as it listens. Gives the peer's private data.
-    pub fn dial(
-        &mut self,
-        qp: &Qp<Bar0>,
-        port: u16,
-        data: &[u8],
-    ) -> Result<(ConnectionId, Vec<u8>)> {
-        let deadline = clock::now() + PATIENCE;
-        loop {
-            match (self.node).connect(qp, SocketAddrV4::new(self.peer, port), data) {
-                Err(Error::ConnectionClosed | Error::Timeout(_)) if clock::now() < deadline => {
-                    clock::delay(REDIAL_PAUSE);
-                }
-                outcome => return outcome,
-            }
-        }
+    /// Connects to the peer as soon as it listens.
+    pub fn dial(&mut self, qp: &Qp<Bar0>, port: u16, data: &[u8]) -> Result<Connection> {
+        let peer = SocketAddrV4::new(self.peer, port);
+        persist(REDIAL_PAUSE, || self.node.connect(qp, peer, data))
     }
 
-    /// Accepts the peer's connection. Gives the peer's private data.
-    pub fn answer(
-        &mut self,
-        qp: &Qp<Bar0>,
-        port: u16,
-        data: &[u8],
-    ) -> Result<(ConnectionId, Vec<u8>)> {
+    /// Accepts the peer's connection.
+    pub fn answer(&mut self, qp: &Qp<Bar0>, port: u16, data: &[u8]) -> Result<Connection> {
         // `accept` spins, which would take a core from the peer's emulator while that starts.
-        let deadline = clock::now() + PATIENCE;
-        loop {
-            match self.node.accept(qp, port, data, Duration::ZERO) {
-                Err(Error::Timeout(_)) if clock::now() < deadline => clock::delay(LISTEN_PAUSE),
-                outcome => return outcome,
-            }
-        }
+        persist(LISTEN_PAUSE, || {
+            self.node.accept(qp, port, data, Duration::ZERO)
+        })
     }
 
     /// Connects to another kernel that calls this too.
-    pub fn meet(
-        &mut self,
-        qp: &Qp<Bar0>,
-        port: u16,
-        data: &[u8],
-    ) -> Result<(ConnectionId, Vec<u8>)> {
+    pub fn meet(&mut self, qp: &Qp<Bar0>, port: u16, data: &[u8]) -> Result<Connection> {
         match self.leads() {
             true => self.answer(qp, port, data),
             false => self.dial(qp, port, data),
+        }
+    }
+}
+
+/// Tries again while the peer is not there yet.
+fn persist(pause: Duration, mut attempt: impl FnMut() -> Result<Connection>) -> Result<Connection> {
+    let deadline = clock::now() + PATIENCE;
+    loop {
+        match attempt() {
+            Err(Error::ConnectionClosed | Error::Timeout(_)) if clock::now() < deadline => {
+                clock::delay(pause);
+            }
+            outcome => return outcome,
         }
     }
 }

@@ -8,6 +8,9 @@ use end_to_end::{Outcome, Pollux, test_kernel};
 const PASSED: i32 = 33;
 const FAILED: i32 = 35;
 
+const COMMON: &str = "-nodefaults -display none -accel tcg,thread=multi
+    -device isa-debug-exit,iobase=0xf4,iosize=4";
+
 /// A disk of each virtio kind, the modern one behind two bridges, and an NVMe drive.
 const DRIVES: &str = "
     -blockdev null-co,node-name=a,size=3298534883328 -blockdev null-co,node-name=b
@@ -24,10 +27,9 @@ const CARDS: &str = "
 
 /// Boots the kernel directly, with those steps, on a machine that `options` complete.
 fn machine(steps: &str, options: &str) -> Pollux {
-    let common = "-nodefaults -display none -serial stdio -accel tcg,thread=multi
-        -device isa-debug-exit,iobase=0xf4,iosize=4";
     Pollux::new("bare-qemu")
-        .args(common.split_whitespace().chain(options.split_whitespace()))
+        .args(COMMON.split_whitespace().chain(options.split_whitespace()))
+        .args(["-serial", "stdio"])
         .args(["-append", &format!("do={steps}"), "-kernel"])
         .arg(test_kernel("machine"))
 }
@@ -194,8 +196,9 @@ fn vga_text_is_the_console_without_a_serial_port() {
     let text_memory = ("pmemsave", r#""val":753664,"size":4000,"#);
     read_the_screen("pvh", text_memory, |cells| {
         let text: String = cells.iter().step_by(2).map(|&byte| byte as char).collect();
-        let row = |number: usize| text.get(80 * number..80 * (number + 1)).unwrap_or_default();
-        row(23).contains("] line 99 ") && row(24).contains(LAST_LINE)
+        let last_rows = ["] line 98 ", "] line 99 ", LAST_LINE];
+        let rows = last_rows.map(|line| text.find(line).map(|at| at / 80));
+        matches!(rows, [Some(a), Some(b), Some(c)] if a + 1 == b && b + 1 == c)
     });
 }
 
@@ -221,4 +224,19 @@ fn read_text(picture: &[u8]) -> String {
     };
     let cells = (0..height / 16).flat_map(|row| (0..width / 8).map(move |column| (column, row)));
     (cells.map(|(column, row)| character(8 * column, 16 * row).unwrap_or('?'))).collect()
+}
+
+#[test]
+fn a_serial_port_that_nobody_drains_stops_nothing() {
+    // The listener never reads, so QEMU's buffer fills and the port then stays busy.
+    let folder = end_to_end::tempdir().unwrap();
+    let path = folder.path().join("serial");
+    let _listener = std::os::unix::net::UnixListener::bind(&path).unwrap();
+    let outcome = Pollux::new("bare-qemu")
+        .args(COMMON.split_whitespace())
+        .args(["-serial", &format!("unix:{}", path.display())])
+        .args(["-append", "do=scroll,scroll,scroll,panic", "-kernel"])
+        .arg(test_kernel("machine"))
+        .run();
+    outcome.assert_status(FAILED);
 }

@@ -1,6 +1,7 @@
 //! Ways to crash, to see each reported.
 #![allow(unsafe_code)]
 
+use alloc::boxed::Box;
 use alloc::vec;
 use core::arch::asm;
 use core::hint::black_box;
@@ -43,9 +44,9 @@ fn write_to_code() {
 
 fn run_data() {
     const RETURN: u8 = 0xc3;
-    let code = vec![RETURN];
+    let code = Box::new(RETURN);
     // SAFETY: the page is not executable, so this faults. If it ran, it would only return.
-    unsafe { asm!("call {}", in(reg) code.as_ptr()) };
+    unsafe { asm!("call {}", in(reg) &raw const *code) };
 }
 
 /// Feeds the watchdog for longer than its limit, and then stops.

@@ -6,13 +6,15 @@ use alloc::vec;
 use alloc::vec::Vec;
 
 use boot::log::info;
-use boot::memory::{FRAME_SIZE, free_frames};
+use boot::memory::{FRAME_SIZE, free_frames, set_heap_reserve};
 use boot::{System, erdma::Bar0, pci::Function};
 use erdma::Machine;
 
 use crate::devices::NVME;
 
-/// Takes all memory, marks both ends of each run with its address, and finds every mark again.
+const RESERVE: usize = 16;
+
+/// Takes all but the heap's reserve, marks both ends of each run with its address, and finds every mark again.
 ///
 /// It goes through the machine trait, which does not zero frames: the host need not back 8 GiB.
 pub fn every_frame_is_distinct(system: &mut System) {
@@ -20,11 +22,13 @@ pub fn every_frame_is_distinct(system: &mut System) {
     let disk = system.pci.extract_if(.., is_disk).next().unwrap();
     let machine = Bar0::new(disk).unwrap();
     let mut runs = Vec::with_capacity(4096);
+    set_heap_reserve(RESERVE);
     let before = free_frames();
     for count in [16384, 512, 16, 1] {
         runs.extend(core::iter::from_fn(|| machine.allocate(count)));
     }
-    assert_eq!(free_frames(), 0);
+    assert_eq!(free_frames(), RESERVE);
+    drop(core::hint::black_box(vec![1_u8; RESERVE / 2 * FRAME_SIZE]));
 
     let ends = runs.iter().flat_map(|run| {
         let offsets = [0, run.count * FRAME_SIZE - size_of::<usize>()];
