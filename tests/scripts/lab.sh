@@ -24,7 +24,8 @@ refused "100% packet loss" ping -c 1 -W 1 10.1.2.3
 eventually ping -c 1 "$TARGET_ADDR" >/dev/null
 appliance start 1
 appliance start 0
-until (($(boots 1) == 2)); do sleep 0.2; done
+eventually awk '/] serving on / { boots++ } END { exit boots != 2 }' /lab/appliance1.console
+expect "the second appliance's boots" "$(boots 1)" 2
 expect "the first appliance's boots" "$(boots 0)" 1
 nvme discover -t rdma -a 10.1.2.3 -s 4420 >/dev/null
 

@@ -36,20 +36,12 @@ echo "Connected over RDMA: $disk is \"$model\", $(numfmt --to=iec-i --suffix=B "
 
 bytes=$((size < MOST_BYTES ? size : MOST_BYTES))
 amount=$(numfmt --to=iec-i --suffix=B $bytes)
-read_disk() { dd if="$disk" of="$1" bs=1M count=$bytes iflag=direct,count_bytes status=none; }
-write_disk() { dd if="$1" of="$disk" bs=1M oflag=direct conv=fsync status=none; }
-
-# The namespace may be a drive of the user's: put back what it held.
-read_disk /tmp/before
-trap 'write_disk /tmp/before' EXIT
 head -c $bytes /dev/urandom >/tmp/written
-write_disk /tmp/written
+dd if=/tmp/written of="$disk" bs=1M oflag=direct conv=fsync status=none
 echo "Wrote $amount of random data."
-read_disk /tmp/read
+dd if="$disk" of=/tmp/read bs=1M count=$bytes iflag=direct,count_bytes status=none
 cmp /tmp/written /tmp/read || fail "the data read back differs from the data written"
 echo "Read it back and verified every byte."
-write_disk /tmp/before
-trap - EXIT
 
 nvme disconnect --nqn "$TARGET_NQN" >/dev/null
 echo "Disconnected."

@@ -25,6 +25,8 @@ ln -s fd/0 /dev/stdin
 ln -s fd/1 /dev/stdout
 ln -s fd/2 /dev/stderr
 echo "$1" >/proc/sys/kernel/hostname
+echo "127.0.0.1 localhost $1" >/etc/hosts
+echo "tcpdump:x:100:65534::/nonexistent:/usr/sbin/nologin" >>/etc/passwd
 ulimit -l unlimited
 
 modprobe -a virtio_net erdma ib_uverbs rdma_ucm nvme-rdma

@@ -62,7 +62,7 @@ drive() {
     for disk in /sys/block/{vd,nvme}*; do
         [[ -e $disk/serial ]] || [[ -e $disk/nsid ]] || continue
         if [[ -e $disk/nsid ]]; then
-            [[ -z $2 || $2 == "$(<"$disk/nsid")" ]] || continue
+            [[ $2 == "$(<"$disk/nsid")" ]] || continue
             read -r serial <"$disk/device/serial"
         else
             serial=$(<"$disk/serial")

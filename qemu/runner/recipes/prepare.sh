@@ -42,6 +42,8 @@ mirror=${POLLUX_MIRROR:-$(own_mirrors | sed -n 1p)}
 [[ $mirror != *[[:space:]]* ]] || refuse "POLLUX_MIRROR has a space in it: give one address"
 [[ $DEBIAN != *[\"$'\n']* ]] || refuse "apt cannot use a path with a quote in it: set POLLUX_CACHE"
 
+# With "file:", apt would leave the packages where they are.
+mirror=${mirror/#file:/copy:}
 mkdir -p "$DEBIAN"/{lists,archives,empty}/partial
 : >"$DEBIAN/status"
 for suite in "$SUITE" "$SUITE-backports"; do

@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 use std::{fmt, io, thread};
 
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
 
 /// How often the runner looks at its processes and files.
@@ -37,7 +37,7 @@ impl std::error::Error for Interrupted {}
 /// Makes the first signal an error of [`pause`]. A second one ends the runner at once.
 pub(crate) fn catch() -> io::Result<()> {
     let seen = Arc::new(AtomicBool::new(false));
-    for signal in [SIGHUP, SIGINT, SIGTERM] {
+    for signal in [SIGINT, SIGTERM] {
         flag::register_conditional_default(signal, Arc::clone(&seen))?;
         flag::register(signal, Arc::clone(&seen))?;
         flag::register_usize(signal, Arc::clone(&SIGNAL), signal as usize)?;

@@ -31,6 +31,7 @@ fn bad_flags_are_refused_before_the_lab_is_set_up() {
     let path = |name: &str| folder.path().join(name).to_str().unwrap().to_owned();
     fs::write(path("empty"), "").unwrap();
     fs::write(path("drive"), [0; 512]).unwrap();
+    fs::write(path("odd"), [0; 513]).unwrap();
     let up = || Pollux::new("up");
     let linux = || up().args(["--target", "linux"]);
     let image = || Pollux::new("image").arg("--out");
@@ -51,7 +52,8 @@ fn bad_flags_are_refused_before_the_lab_is_set_up() {
             "and the Linux host both",
         ),
         (up().args(["--drive", &path("absent")]), "truncate -s"),
-        (up().args(["--drive", &path("empty")]), "has 0 bytes"),
+        (up().args(["--drive", &path("empty")]), "is empty"),
+        (up().args(["--drive", &path("odd")]), "truncate -s %512"),
         (
             up().args(["--drive", &path("drive,appliance=1")]),
             "one --config for each",

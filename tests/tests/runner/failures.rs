@@ -178,7 +178,8 @@ fn qemu_refuses_a_bad_argument_in_its_own_words() {
 
 #[test]
 fn a_mirror_without_debian_is_named_with_the_cure() {
-    let folder = tempdir().unwrap();
+    // The temporary folder may be too small for a cache.
+    let folder = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let outcome = Pollux::new("demo")
         .env("POLLUX_CACHE", folder.path().join("cache"))
         .env("POLLUX_MIRROR", format!("file:{}", folder.path().display()))

@@ -100,6 +100,18 @@ fn boots_from_the_other_media() {
 }
 
 #[test]
+fn an_empty_configuration_boots_as_far_as_dhcp() {
+    for firmware in ["pvh", "bios"] {
+        let mut running = Pollux::new("up")
+            .args(["--boot", firmware])
+            .config("")
+            .start();
+        running.await_output("] waiting for an address");
+        assert!(running.stderr().contains("dnsmasq"));
+    }
+}
+
+#[test]
 fn the_boot_flag_alone_serves_the_lab_s_configuration() {
     for firmware in ["bios", "uefi"] {
         let mut running = Pollux::new("up").args(["--boot", firmware]).start();

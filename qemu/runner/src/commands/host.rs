@@ -12,13 +12,17 @@ use crate::plan::{Host, Plan};
 
 pub(super) fn demo(appliances: &cli::Appliances) -> Result<ExitCode> {
     let script = Some(include_bytes!("../../guest/demo.sh").into());
-    let plan = Plan::of_appliances(
+    let mut plan = Plan::of_appliances(
         appliances,
         Some(Host {
             script,
             share: None,
         }),
     )?;
+    // The drives may hold the user's data, so QEMU keeps the demo's writes aside.
+    for appliance in &mut plan.appliances {
+        appliance.qemu_args.push("-snapshot".into());
+    }
     let target = match appliances.target {
         Target::Pollux => "Pollux",
         Target::Linux => "Linux's nvmet",
@@ -42,6 +46,7 @@ pub(super) fn run(appliances: &cli::Appliances, flags: &cli::Host) -> Result<Exi
                     -n $TARGET_NQN`, and leave with `exit`";
     let greeting = host.script.is_none().then_some(greeting);
     plan.host = Some(host);
+    super::explain_dhcp(&plan);
     drive(&plan, greeting)
 }
 

@@ -20,7 +20,8 @@ pub(super) fn run(config: Option<&Path>, out: &Path) -> Result<ExitCode> {
     check_replaceable(out, config)?;
     interrupt::catch()?;
     let cannot_write = || format!("cannot write {out:?}");
-    let mut unfinished = file_beside(out).with_context(cannot_write)?;
+    // Fail before the slow part, if at all.
+    file_beside(out).with_context(cannot_write)?;
 
     let is_cd = out
         .extension()
@@ -34,11 +35,7 @@ pub(super) fn run(config: Option<&Path>, out: &Path) -> Result<ExitCode> {
     let (cache, group) = (Cache::open_tools()?, Group::new()?);
     let image = image::build(&cache, &group, "image", medium, &payload)?;
 
-    // An earlier image gives way only to a whole one.
-    io::copy(&mut File::open(image)?, unfinished.as_file_mut())
-        .and_then(|_| unfinished.as_file().sync_all())
-        .and_then(|()| Ok(unfinished.persist(out)?))
-        .with_context(cannot_write)?;
+    replace(out, &image).with_context(cannot_write)?;
     note(format_args!(
         "wrote {out:?}, a {kind} image for BIOS and UEFI"
     ));
@@ -57,9 +54,23 @@ fn check_replaceable(out: &Path, config: Option<&Path>) -> Result<()> {
         "{out:?} is not a regular file: write the image to a file, and copy that to a disk with dd"
     );
     ensure!(
-        config.map(fs::canonicalize).transpose()? != Some(existing),
+        config.and_then(|path| fs::canonicalize(path).ok()) != Some(existing),
         "{out:?} is the configuration itself: give --out another name"
     );
+    Ok(())
+}
+
+/// An earlier image gives way only to a whole one, which takes over its mode.
+fn replace(out: &Path, image: &Path) -> io::Result<()> {
+    let out = fs::canonicalize(out).unwrap_or_else(|_| out.to_owned());
+    let mut unfinished = file_beside(&out)?;
+    let file = unfinished.as_file_mut();
+    if let Ok(earlier) = fs::metadata(&out) {
+        file.set_permissions(earlier.permissions())?;
+    }
+    io::copy(&mut File::open(image)?, file)?;
+    file.sync_all()?;
+    unfinished.persist(out)?;
     Ok(())
 }
 

@@ -14,8 +14,8 @@ use anyhow::{Context, Result};
 
 use crate::cache::Cache;
 use crate::cli::Command;
-use crate::lab;
-use crate::plan::ConfigFile;
+use crate::plan::{ConfigFile, Plan};
+use crate::{lab, note};
 
 pub(crate) fn run(command: Command) -> Result<ExitCode> {
     match command {
@@ -35,6 +35,17 @@ pub(crate) fn run(command: Command) -> Result<ExitCode> {
             Err(qemu.args(arguments).exec()).context("cannot start QEMU")
         }
         Command::Model { arguments } => Ok(erdma_model::serve(arguments)),
+    }
+}
+
+/// DHCP is a configuration's default, and the lab has no server of its own.
+fn explain_dhcp(plan: &Plan) {
+    for appliance in plan.appliances.iter().filter(|each| each.uses_dhcp()) {
+        let (name, ip) = (&appliance.name, appliance.station.ip);
+        note(format_args!(
+            "{name} serves only once DHCP gives it an address: set network.address, \
+             or run `dnsmasq --port=0 --dhcp-range={ip},{ip}` on the host"
+        ));
     }
 }
 

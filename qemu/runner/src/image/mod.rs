@@ -61,6 +61,8 @@ pub(crate) fn build(
 
 impl<'a> Payload<'a> {
     pub(crate) fn firmware(config: &'a [u8]) -> Self {
+        // An empty file is valid, but a loader would take it for no module at all.
+        let config = if config.is_empty() { b"\n" } else { config };
         Self {
             kernel: FIRMWARE,
             command_line: "",

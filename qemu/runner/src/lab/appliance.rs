@@ -33,7 +33,7 @@ const EXIT_FAILED: i32 = 35;
 pub(crate) enum State {
     Off,
     Booting(Instant),
-    Serving,
+    Running,
     Panicking(Instant),
     /// A test kernel has ended with this status.
     Finished(u8),
@@ -77,10 +77,9 @@ impl<'a> Appliance<'a> {
         self.state
     }
 
-    /// Whether a script should wait for it. The script itself may have to start a DHCP server.
+    /// Whether a script should wait for it. A test kernel reports no progress.
     pub(super) fn is_awaited(&self) -> bool {
-        let will_serve = self.plan.config().is_some() && !self.plan.uses_dhcp();
-        will_serve && matches!(self.state, State::Booting(_))
+        self.plan.config().is_some() && matches!(self.state, State::Booting(_))
     }
 
     /// Does nothing if the power is on already.
@@ -110,7 +109,7 @@ impl<'a> Appliance<'a> {
         if let Some(machine) = self.machine.take() {
             machine.cut_power();
         }
-        if matches!(self.state, State::Booting(_) | State::Serving) {
+        if matches!(self.state, State::Booting(_) | State::Running) {
             self.state = State::Off;
         }
     }
@@ -162,7 +161,7 @@ impl<'a> Appliance<'a> {
                 }
                 (Some(Report::Fatal(cause)), _) => bail!("{} stopped: {cause}", self.plan.name),
                 (Some(Report::Panic), _) => self.state = State::Panicking(Instant::now()),
-                (Some(Report::Serving), State::Booting(_)) => self.state = State::Serving,
+                (Some(Report::Booted), State::Booting(_)) => self.state = State::Running,
                 _ => {}
             }
         }
@@ -173,7 +172,7 @@ impl<'a> Appliance<'a> {
         let what = match self.state {
             State::Panicking(since) if is_off || since.elapsed() > PANIC_TIMEOUT => "panicked",
             State::Booting(since) if self.is_awaited() && since.elapsed() > BOOT_TIMEOUT => {
-                "did not start serving"
+                "did not finish booting"
             }
             _ => return Ok(()),
         };

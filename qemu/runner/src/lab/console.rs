@@ -8,7 +8,8 @@ use crate::tail::{self, Tail};
 
 /// A line that means something to the runner.
 pub(super) enum Report<'a> {
-    Serving,
+    /// It is serving, or lacks only an address from DHCP.
+    Booted,
     /// The machine halts, for this cause.
     Fatal(&'a str),
     /// An account of a crash begins.
@@ -19,8 +20,8 @@ impl<'a> Report<'a> {
     /// Only what follows the time stamp counts: the rest may quote a host's text.
     pub(super) fn parse(line: &'a str) -> Option<Self> {
         let (_, text) = line.split_once("] ")?;
-        if text.starts_with("serving on ") {
-            Some(Self::Serving)
+        if text.starts_with("serving on ") || text.starts_with("waiting for an address") {
+            Some(Self::Booted)
         } else if text.starts_with("panic: ") {
             Some(Self::Panic)
         } else {

@@ -84,7 +84,17 @@ pub(super) struct Machine {
 impl Machine {
     /// How the machine stopped, if it has. Fails if a helper has crashed.
     pub(super) fn end(&mut self) -> Result<Option<End>> {
-        if let Some(status) = self.qemu.status()? {
+        let qemu_status = self.qemu.status()?;
+        for helper in &mut self.helpers {
+            // A helper may complain that QEMU has gone, but that does not kill it.
+            let is_cause = |status: &ExitStatus| {
+                !status.success() && (qemu_status.is_none() || status.code().is_none())
+            };
+            if let Some(status) = helper.status()?.filter(is_cause) {
+                return Err(helper.failure(status));
+            }
+        }
+        if let Some(status) = qemu_status {
             let events = fs::read_to_string(&self.events)?;
             let shutdown = events.lines().find(|line| line.contains(r#""SHUTDOWN""#));
             let because = |reason| status.success() && shutdown.is_some_and(|s| s.contains(reason));
@@ -95,11 +105,6 @@ impl Machine {
             } else {
                 End::Exited(status)
             }));
-        }
-        for helper in &mut self.helpers {
-            if let Some(status) = helper.status()?.filter(|status| !status.success()) {
-                return Err(helper.failure(status));
-            }
         }
         Ok(None)
     }

@@ -94,7 +94,7 @@ impl<'a> Lab<'a> {
             .try_for_each(|each| each.power_on(&self.rack))
     }
 
-    /// Waits until the host has booted, and the appliances that have power are serving.
+    /// Waits until the host and the appliances that have power have booted.
     pub(crate) fn await_boot(&mut self) -> Result<()> {
         while self.appliances.iter().any(Appliance::is_awaited)
             || self.host.as_ref().is_some_and(|host| !host.is_ready())

@@ -3,6 +3,7 @@
 use std::fmt::Display;
 
 use kernel::config::{Backing, Config, Namespace, Subsystem};
+use sha2::{Digest, Sha256};
 
 use crate::shell::quote;
 
@@ -67,14 +68,19 @@ impl Script {
     }
 
     fn namespace(&mut self, namespace: &Namespace) {
+        let mut uuid = namespace.uuid;
         match &namespace.backing {
             Backing::Ram { size, block_size } => self.call("ram", &[size, block_size]),
             Backing::Drive { serial, namespace } => {
-                let id = namespace.map(|id| id.to_string()).unwrap_or_default();
+                let id = namespace.unwrap_or(1);
                 self.call("drive", &[serial, &id]);
+                // nvmet would pick a new one at each boot, and hosts would drop the disk.
+                uuid = uuid.or(Sha256::digest(format!("{id} {serial}"))
+                    .first_chunk()
+                    .copied());
             }
         }
-        let [uuid, nguid] = [namespace.uuid, namespace.nguid].map(|id| id.map(uuid_text));
+        let [uuid, nguid] = [uuid, namespace.nguid].map(|id| id.map(uuid_text));
         self.call(
             "namespace",
             &[

@@ -76,15 +76,20 @@ impl Drive {
     /// Checks the file, and completes the drive that came at `position` on the command line.
     pub(super) fn resolve(&self, position: usize) -> Result<Self> {
         let file = &self.file;
+        ensure!(
+            file.exists(),
+            "the drive {file:?} does not exist: `truncate -s 1G FILE` makes one"
+        );
         let size = (File::options().read(true).write(true).open(file))
             .and_then(|mut opened| opened.seek(SeekFrom::End(0)))
-            .with_context(|| {
-                format!("cannot open the drive {file:?} (`truncate -s 1G FILE` makes one)")
-            })?;
+            .with_context(|| format!("cannot open the drive {file:?} for writing"))?;
         ensure!(
-            size > 0 && size.is_multiple_of(SECTOR),
-            "the drive {file:?} has {size} bytes: give it a whole number of {SECTOR}-byte blocks, \
-             as with `truncate -s 1G FILE`"
+            size > 0,
+            "the drive {file:?} is empty: `truncate -s 1G FILE` gives it a size"
+        );
+        ensure!(
+            size.is_multiple_of(SECTOR),
+            "the drive {file:?} ends within a block: `truncate -s %{SECTOR} FILE` pads it"
         );
         let mut drive = self.clone();
         // QEMU would read the start of a relative name such as `nbd:x` as a protocol.
