@@ -77,14 +77,19 @@ impl<'a> Reader<'a> {
             }
             let id = table.required("id", "1")?.number(NAMESPACE_IDS)?;
             ids.insert(id, table.place_of("id"), "namespace id")?;
-            namespaces.push(Namespace {
+            let namespace = Namespace {
                 id,
                 backing: self.backing(table)?,
                 read_only: table.flag("read_only")?,
                 write_back: table.flag("write_back")?,
                 uuid: identifier(table, "uuid", &mut self.uuids)?,
                 nguid: identifier(table, "nguid", &mut self.nguids)?,
-            });
+            };
+            // Without a pinned NGUID, the UUID serves as one.
+            if let (Some(uuid), None) = (namespace.uuid, namespace.nguid) {
+                self.nguids.insert(uuid, table.place_of("uuid"), "nguid")?;
+            }
+            namespaces.push(namespace);
         }
         namespaces.sort_unstable_by_key(|namespace| namespace.id);
         Ok(namespaces)

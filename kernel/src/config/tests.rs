@@ -254,6 +254,13 @@ fn mistakes_get_their_line_cause_and_cure() {
         ("allowed_hosts", "# ", 10, "which hosts may connect"),
         ("serial", "allow_any_host = true #", 14, "contradicts"),
         ("[7, 1000]", "[7, 6]", 13, "lowest id"),
+        ("52:54:00:ab", "01:00:5e:ab", 4, "a card's address"),
+        (
+            "block_size = 4096",
+            "uuid = 'ffffffff-0000-4000-8000-000000000001'",
+            29,
+            "nguid",
+        ),
         ("1000]", "65520]", 13, "from 1 to 65519"),
         ("12345", "123456789012345678901", 14, "1 to 20"),
         ("id = 2", "id = 1", 27, "already on line 18"),

@@ -171,7 +171,8 @@ impl<'a> Value<'a> {
                 let well_formed =
                     digits.len() == 12 && digits.chars().all(|c| c.is_ascii_hexdigit());
                 let [_, _, mac @ ..] = u64::from_str_radix(&digits, 16).ok()?.to_be_bytes();
-                well_formed.then_some(mac)
+                let is_unicast = mac != [0; 6] && mac[0] & 1 == 0;
+                (well_formed && is_unicast).then_some(mac)
             },
         )
     }

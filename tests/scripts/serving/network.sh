@@ -22,7 +22,7 @@ dnsmasq --port=0 --no-ping --user=root --leasefile-ro --log-facility=/tmp/dhcp.l
     --pid-file=/tmp/dhcp.pid --dhcp-range="$TARGET_ADDR,$TARGET_ADDR,2m" \
     --dhcp-option=option:T1,2 --dhcp-option=option:T2,60
 eventually logged "serving on $TARGET_ADDR:$TARGET_PORT"
-ping -c 1 -W 10 $TARGET_ADDR >/dev/null
+ping -c 1 -w 30 $TARGET_ADDR >/dev/null
 connect
 head -c 1M /dev/urandom >/tmp/data
 dd if=/tmp/data of=/dev/nvme0n1 bs=1M oflag=direct status=none

@@ -26,6 +26,26 @@ fn check_prints_a_canonical_form_or_the_line_at_fault() {
 }
 
 #[test]
+fn import_asks_for_serial_numbers_and_then_prints_a_valid_file() {
+    let saved = concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/../qemu/runner/src/import/sample.json"
+    );
+    let import = || Pollux::new("import").arg(saved);
+    import().run().assert_failure("--map /dev/nvme0n1=SERIAL");
+    let imported = import().args(["--map", "/dev/nvme0n1=S4EW"]).run();
+
+    let folder = tempdir().unwrap();
+    let file = folder.path().join("imported.toml");
+    fs::write(&file, &imported.assert_success().stdout).unwrap();
+    Pollux::new("check")
+        .arg(&file)
+        .run()
+        .assert_success()
+        .assert_printed("drive = \"S4EW\"");
+}
+
+#[test]
 fn bad_flags_are_refused_before_the_lab_is_set_up() {
     let folder = tempdir().unwrap();
     let path = |name: &str| folder.path().join(name).to_str().unwrap().to_owned();

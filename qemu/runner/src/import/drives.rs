@@ -61,6 +61,17 @@ impl<'a> Drives<'a> {
         })
     }
 
+    /// The NSID that `path` suggests, if that is not the default and the user has named none.
+    pub fn guessed_namespace(&self, path: &str) -> Option<u32> {
+        let (_, number) = match path.strip_prefix("/dev/disk/by-id/nvme-") {
+            // A name without an NSID ends with the serial number, which may be all digits.
+            Some(name) => name.rsplit_once('_').filter(|(_, end)| end.len() <= 3)?,
+            None => path.strip_prefix("/dev/nvme")?.split_once('n')?,
+        };
+        let is_open = self.mappings.get(path)?.namespace.is_none();
+        number.parse().ok().filter(|&id| id > 1 && is_open)
+    }
+
     /// The keys that back a namespace with `path`. An unmapped path fails in [`Self::finish`].
     pub fn backing(&mut self, path: &str) -> Table {
         self.wanted.insert(path.into());
@@ -70,6 +81,7 @@ impl<'a> Drives<'a> {
             keys.extend(
                 mapping
                     .namespace
+                    .or(self.guessed_namespace(path))
                     .map(|id| ("drive_namespace".into(), id.into())),
             );
         }
@@ -102,6 +114,16 @@ impl<'a> Drives<'a> {
         }
         Ok(())
     }
+}
+
+/// Whether `path` is plainly a partition.
+pub(super) fn is_partition(path: &str) -> bool {
+    let name = path.trim_end_matches(|c: char| c.is_ascii_digit());
+    let drive = name
+        .strip_suffix("-part")
+        .or(name.strip_suffix('p').filter(|_| name.contains("nvme")));
+    let is_lettered = name.starts_with("/dev/sd") || name.starts_with("/dev/vd");
+    name != path && (drive.is_some() || is_lettered)
 }
 
 /// Whether `path` is plainly a whole drive, and not a partition, a volume or a file.

@@ -4,7 +4,7 @@ use anyhow::Result;
 use toml::{Table, toml};
 
 use super::{
-    drives::{Drives, is_whole_drive},
+    drives::{Drives, is_partition, is_whole_drive},
     json::Object,
     ports::Links,
 };
@@ -92,7 +92,19 @@ fn device(mut device: Object<'_>, drives: &mut Drives<'_>) -> Result<Table> {
              drive; copy the data to a drive of its own first"
         ));
     }
+    if let Some(id) = drives.guessed_namespace(&path) {
+        device.note(format!(
+            "path: {path:?} is taken to be namespace {id} of its drive; check that with `nvme get-ns-id`"
+        ));
+    }
     let mut table = drives.backing(&path);
+    // A host would know the whole drive by the partition's identity, and write to the wrong blocks.
+    if is_partition(&path) {
+        table.insert("read_only".into(), true.into());
+        device.note(
+            "read_only is set for safety; remove it once the data has been copied".to_owned(),
+        );
+    }
     for key in ["uuid", "nguid"] {
         let is_set = |id: &String| id.contains(|c| c != '0' && c != '-');
         match device.text(key)?.filter(is_set) {

@@ -168,6 +168,37 @@ fn part_of_a_drive_gets_a_warning() {
 }
 
 #[test]
+fn a_host_cannot_write_to_other_blocks_under_the_old_identity() {
+    for (path, drive_namespace, read_only) in [
+        ("/dev/nvme0n1", None, false),
+        ("/dev/nvme3n2", Some(2), false),
+        ("/dev/disk/by-id/nvme-Shelf_20261225", None, false),
+        ("/dev/disk/by-id/nvme-Shelf_S4EW_7", Some(7), false),
+        ("/dev/disk/by-id/nvme-Shelf_S4EW-part1", None, true),
+        ("/dev/nvme0n1p2", None, true),
+        ("/dev/sdp", None, false),
+        ("/dev/sda1", None, true),
+        ("/dev/loop0", None, false),
+    ] {
+        let result = import(
+            &with(DEVICE, "path", json!(path)),
+            &[&format!("{path}=S4EW")],
+        )
+        .unwrap();
+        let namespace = &result.config.subsystems[0].namespaces[0];
+        let backing = kernel::config::Backing::Drive {
+            serial: "S4EW".into(),
+            namespace: drive_namespace,
+        };
+        assert_eq!(
+            (&namespace.backing, namespace.read_only),
+            (&backing, read_only),
+            "{path}"
+        );
+    }
+}
+
+#[test]
 fn refusals_name_the_cause() {
     let namespace = |id, path| json!({"nsid": id, "enable": 1, "device": {"path": path}});
     let two = |path| {
