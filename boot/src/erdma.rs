@@ -34,8 +34,14 @@ const MAC_HIGH: usize = 0x1c;
 pub struct Bar0(Registers);
 
 impl Bar0 {
-    /// Maps the function's BAR 0, and lets the function reach memory.
-    pub fn new(mut function: Function) -> Result<Self, pci::Error> {
+    /// Maps the function's BAR 0, and lets the function reach memory. For an erdma function, use
+    /// [`find`], which is safe.
+    ///
+    /// # Safety
+    ///
+    /// The result goes to one driver, written for this kind of function. Another's register writes
+    /// could point the function at any memory.
+    pub unsafe fn new(mut function: Function) -> Result<Self, pci::Error> {
         let registers = function.memory_bar(0)?;
         function.enable_bus_mastering();
         Ok(Self(registers))

@@ -56,7 +56,11 @@ pub fn find(
         let address = function.address();
         let warn = |error: &dyn Display| log::warn!("cannot use the drive at {address}: {error}");
         if is_nvme(&function) {
-            let machine = Bar0::new(function).inspect_err(|error| warn(error)).ok()?;
+            #[expect(unsafe_code, reason = "vouches for the kind of the function")]
+            // SAFETY: it is an NVMe function, and only the NVMe driver gets it.
+            let machine = unsafe { Bar0::new(function) }
+                .inspect_err(|error| warn(error))
+                .ok()?;
             let wanted = |serial: &str| if exported(serial) { queues } else { 0 };
             let drive = nvme::bring_up(machine, address, wanted).inspect_err(|error| warn(error));
             Some(widen(drive.ok()?, AnyQueue::Nvme))

@@ -10,7 +10,8 @@ mod pace;
 
 use core::time::Duration;
 
-use boot::{System, clock, fatal, power, random, watchdog};
+use boot::{System, clock, fatal, memory, power, random, watchdog};
+use erdma::PAGE_SIZE;
 use kernel::config::{Backing, Config};
 use kernel::drive::DriveQueue;
 use kernel::{Card, Control, Hardware, State};
@@ -18,6 +19,9 @@ use pace::Pace;
 
 boot::entry!(run, on_panic = power::restart);
 
+/// The frames that queues and buffers leave to the heap. A connection that finds no frames is
+/// refused, whereas an exhausted heap would restart the machine.
+const HEAP_RESERVE: usize = (4 << 20) / PAGE_SIZE;
 /// How long a core may stay in one turn of its loop before the machine restarts.
 const STUCK_AFTER: Duration = Duration::from_secs(20);
 const BUTTON_PERIOD: Duration = Duration::from_millis(200);
@@ -26,6 +30,7 @@ const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(60);
 
 fn run(mut system: System) {
     log::info!("Pollux {}", env!("CARGO_PKG_VERSION"));
+    memory::set_heap_reserve(HEAP_RESERVE);
     let config = load_config(&system);
     let cores = 1 + system.cores.len();
     let (adapter, card) = adapter::find(&mut system.pci, config.network.mac);
@@ -35,7 +40,7 @@ fn run(mut system: System) {
         card,
         drives: drives::find(&mut system.pci, kernel::polling_cores(cores), is_exported),
         cores,
-        free_memory: adapter::free_memory(),
+        free_memory: (memory::free_frames().saturating_sub(HEAP_RESERVE) * PAGE_SIZE) as u64,
         boot_id: u128::from(random::u64()) << 64 | u128::from(random::u64()),
     };
     let (control, workers) = Control::start(&config, hardware).unwrap_or_else(|error| fatal(error));

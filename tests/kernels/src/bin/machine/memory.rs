@@ -20,7 +20,8 @@ const RESERVE: usize = 16;
 pub fn every_frame_is_distinct(system: &mut System) {
     let is_disk = |it: &mut Function| it.class() == NVME;
     let disk = system.pci.extract_if(.., is_disk).next().unwrap();
-    let machine = Bar0::new(disk).unwrap();
+    // SAFETY: no driver gets it: only its frames are used.
+    let machine = unsafe { Bar0::new(disk) }.unwrap();
     let mut runs = Vec::with_capacity(4096);
     set_heap_reserve(RESERVE);
     let before = free_frames();
