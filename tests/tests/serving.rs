@@ -5,6 +5,21 @@ use std::os::unix::fs::PermissionsExt;
 
 use end_to_end::{Pollux, pollux_binary, tempdir};
 
+/// It comes before the lab's own card on the bus.
+const UNPAIRED_CARD: &str = "virtio-net-pci,mac=52:54:00:00:09:02,romfile=";
+
+/// More than one piece of the discovery log holds, a subsystem for another host, and a referral.
+fn more_to_discover() -> String {
+    let subsystem = |name: &str, host: &str| {
+        format!("[[subsystem]]\nnqn = 'nqn.2026-12.example:{name}'\nallowed_hosts = ['{host}']\n")
+    };
+    let ours =
+        (1..=9).map(|number| subsystem(&number.to_string(), "nqn.2026-12.example.pollux:host"));
+    let referral = "[[referral]]\naddress = '192.0.2.11'\n".to_owned();
+    ours.chain([subsystem("private", "nqn.2026-12.example:other"), referral])
+        .collect()
+}
+
 fn config(network: &str, pool: &str) -> String {
     format!(
         "[network]\n{network}\n[pool]\n{pool}\n\
@@ -16,6 +31,7 @@ fn config(network: &str, pool: &str) -> String {
 fn serves_a_stock_host(cores: &str, pool: &str) {
     Pollux::new("host")
         .args(["--cores", cores])
+        .qemu_args(["-device", UNPAIRED_CARD])
         .config(&config("address = '192.0.2.10/24'", pool))
         .script("serving/stock-host.sh")
         .run()
@@ -57,13 +73,13 @@ fn it_waits_for_dhcp_on_the_chosen_pair_and_powers_off_at_the_button() {
         .env("POLLUX", pollux_binary())
         .arg("--model")
         .arg(&model)
-        .qemu_args(["-device", "virtio-net-pci,mac=52:54:00:00:09:02,romfile="])
+        .qemu_args(["-device", UNPAIRED_CARD])
         .qemu_args([
             "-device",
             &format!("virtio-net-pci,mac={OTHER_MAC},romfile="),
         ])
         .qemu_args(["-device", &function])
-        .config(&config("address = 'dhcp'\nmac = '52:54:00:00:02:0a'", ""))
+        .config(&(config("address = 'dhcp'\nmac = '52:54:00:00:02:0a'", "") + &more_to_discover()))
         .script("serving/network.sh")
         .with_monitor()
         .start();

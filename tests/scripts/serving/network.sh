@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# An appliance with several cards that gets its address late, and is then shut down.
+# An appliance with several cards that gets its address late, is discovered, and is shut down.
 
 logged() {
     [[ $(appliance log) == *"$1"* ]]
@@ -28,7 +28,16 @@ head -c 1M /dev/urandom >/tmp/data
 dd if=/tmp/data of=/dev/nvme0n1 bs=1M oflag=direct status=none
 eventually renewed
 dd if=/dev/nvme0n1 bs=1M count=1 iflag=direct status=none | cmp - /tmp/data
+
+nvme discover -t rdma -a $TARGET_ADDR -s "$TARGET_PORT" --persistent >/dev/null
+nvme discover --device nvme1 -o json >/tmp/log
+expect "what the persistent connection discovers" \
+    "$(jq -r '.records[] | if .subtype == "nvme subsystem" then .subnqn | split(":")[1] else .traddr end' /tmp/log | xargs)" \
+    "$TARGET_ADDR test 1 2 3 4 5 6 7 8 9 192.0.2.11"
 expect_clean_kernel_log
+refused "" nvme connect -t rdma -a $TARGET_ADDR -s "$TARGET_PORT" -n nqn.2026-12.example:private
+[[ $(dmesg) == *"is not allowed"* ]] || fail "the host was not told why it is refused"
+eventually logged "add it to allowed_hosts"
 
 echo request >/dev/udp/$TARGET_ADDR/4791
 eventually logged "compat_mode"
