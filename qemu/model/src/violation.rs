@@ -36,6 +36,9 @@ pub enum Rule {
     ///
     /// [`Settings::missing_receive_is_fatal`]: crate::Settings::missing_receive_is_fatal
     NoReceive,
+    /// A CQ has room for a flush of all that is posted. Only with
+    /// [`Settings::cq_must_hold_a_flush`](crate::Settings::cq_must_hold_a_flush).
+    CqTooSmall,
     /// Both ends describe a connection alike.
     Connection,
     /// A ring's page table stays as it was while the ring exists.

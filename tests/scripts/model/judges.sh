@@ -90,16 +90,17 @@ judge_reset() {
     wait $!
 }
 
-target_is_up() {
-    appliance run true 2>/dev/null
+target_is_back() {
+    (($(appliance log | grep -c 'serving on') == 2))
 }
 
 # The target dies without a word, and the model must serve its successor.
 judge_power_cut() {
+    udevadm settle
     appliance cut
     nvme disconnect-all
     appliance start
-    eventually target_is_up
+    eventually target_is_back
     connect
     verify --bs=64K --iodepth=8 --size=2M
     nvme disconnect-all

@@ -7,7 +7,7 @@ use erdma::abi::limits::{
 use erdma::abi::work::{Rights, Sge};
 
 use super::Device;
-use super::ring::{MTT_ENTRY_SIZE, join, table_entry};
+use super::ring::{MTT_ENTRY_SIZE, is_page, join, table_entry};
 use crate::memory::{Extent, Memory};
 use crate::violation::{Breach, Checked, Rule, breach, require};
 
@@ -56,10 +56,16 @@ pub(super) struct Mr {
 
 impl Mr {
     fn page(&self, memory: &Memory, index: u64) -> Checked<u64> {
-        match self.mtt {
-            Some(mtt) if self.kind == MrType::Normal => mtt.page(memory, index),
-            _ => Ok(self.pages[index as usize]),
-        }
+        let page = match self.mtt {
+            Some(mtt) if self.kind == MrType::Normal => mtt.page(memory, index)?,
+            _ => self.pages[index as usize],
+        };
+        require!(
+            is_page(page),
+            Dma,
+            "page {index} of an MR cannot be at {page:#x}"
+        );
+        Ok(page)
     }
 
     /// Appends the bus addresses of a range that lies within the region.

@@ -226,6 +226,9 @@ impl Device {
             self.abort_qp(qpn, AsyncType::QpFatal);
             return Ok(Effect::Stopped);
         }
+        if self.settings.cq_must_hold_a_flush {
+            self.note(self.check_flush_room(qpn));
+        }
         if !stopped {
             return Ok(effect);
         }
@@ -238,6 +241,29 @@ impl Device {
             self.stop_qp(qpn);
         }
         Ok(Effect::None)
+    }
+
+    /// Checks that each CQ of a QP could take a flush of every queue that completes there.
+    fn check_flush_room(&self, qpn: u32) -> Checked {
+        let owed = |qp: &Qp| {
+            [
+                (qp.sq.cqn, qp.sq.waiting.len()),
+                (qp.rq.cqn, qp.rq.waiting.len()),
+            ]
+        };
+        for (cqn, _) in owed(self.qps.get(qpn)?) {
+            let queues = self.qps.values().flat_map(owed);
+            let total: usize = queues
+                .filter_map(|(to, count)| (to == cqn).then_some(count))
+                .sum();
+            let depth = self.cqs.get(cqn)?.entries.ring.depth as usize;
+            require!(
+                total <= depth,
+                CqTooSmall,
+                "CQ {cqn} holds {depth}, and is owed {total}"
+            );
+        }
+        Ok(())
     }
 
     /// Flushes up to the given indexes. They may be behind the doorbells, or ahead of them.

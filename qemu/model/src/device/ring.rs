@@ -13,6 +13,11 @@ pub(crate) fn join(low: u32, high: u32) -> u64 {
     u64::from(high) << 32 | u64::from(low)
 }
 
+/// Linux's large pages are not aligned to their size, but every page is aligned to 4 KiB.
+pub(super) fn is_page(address: u64) -> bool {
+    address != 0 && address.is_multiple_of(1 << MIN_PAGE_SHIFT)
+}
+
 pub(super) fn table_entry(memory: &Memory, table: u64, index: u64) -> Checked<u64> {
     memory.load(table.wrapping_add(index * MTT_ENTRY_SIZE))
 }
@@ -78,14 +83,13 @@ impl Ring {
         } = layout;
         let page_shift = layout.page_shift + MIN_PAGE_SHIFT;
         let page_size = 1 << page_shift;
-        let aligned = |address: u64| address.is_multiple_of(entry_size as u64);
         require!(
             depth.is_power_of_two(),
             Command,
             "depth {depth} is not a power of two"
         );
         require!(
-            first_page_offset < page_size && aligned(first_page_offset),
+            first_page_offset < page_size && first_page_offset.is_multiple_of(entry_size as u64),
             Command,
             "a ring cannot start {first_page_offset} bytes into a page of {page_size}"
         );
@@ -111,11 +115,7 @@ impl Ring {
             }
         };
         for &page in &pages {
-            require!(
-                page != 0 && aligned(page),
-                Command,
-                "a ring page cannot be at {page:#x}"
-            );
+            require!(is_page(page), Command, "a ring page cannot be at {page:#x}");
         }
         require!(record != 0, Command, "the doorbell record is at address 0");
         let ring = Self {

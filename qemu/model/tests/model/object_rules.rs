@@ -106,6 +106,7 @@ fn create_qp() {
         (Command, |it| it.shape[1].set_log_depth(8)),
         (Command, |it| it.mtt[0].set_page_count(5)),
         (Command, |it| it.address[1] = 0),
+        (Command, |it| it.address[0] += 32),
     ];
     check(&mut a, rdma(RdmaOpcode::CreateQp), good, mistakes);
     check(

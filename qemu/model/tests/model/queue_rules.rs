@@ -257,3 +257,13 @@ fn a_ring_must_stay_allocated_until_it_is_destroyed() {
     a.cq.page.release();
     a.broke(Rule::Dma);
 }
+
+#[test]
+fn a_cq_can_be_required_to_hold_a_flush() {
+    let (fabric, mut a, _b) = pair();
+    fabric.configure(|settings| settings.cq_must_hold_a_flush = true);
+    (0..DEPTH).for_each(|_| a.receive(Sge::default()));
+    a.create_qp(a.qp_command(2));
+    a.post(wqe::nothing());
+    a.broke(Rule::CqTooSmall);
+}

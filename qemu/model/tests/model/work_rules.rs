@@ -252,3 +252,12 @@ fn dma_to_a_freed_frame_is_the_fault_of_whoever_freed_it() {
     assert_eq!(a.run(wqe::write(&[a.local().1], target)), General);
     b.broke(Rule::Dma);
 }
+
+#[test]
+fn an_mrs_pages_must_be_aligned_to_4_kib() {
+    fails(Rule::Dma, SendBadStag, |a, b| {
+        let mut command = a.mr_command(&Buffer::new(&a.function, 2), Rights::all());
+        command.pages[0] += 512;
+        wqe::write(&[a.register(command)], whole(b))
+    });
+}
