@@ -75,7 +75,7 @@ busy() {
 }
 
 judge_nvme() {
-    connect --reconnect-delay 1
+    connect
     verify --bs=512 --iodepth=1 --size=128K
     verify --bsrange=512-64K --iodepth=128 --size=16M
     verify --bsrange=256K-4M --iodepth=8 --size=32M
@@ -98,8 +98,10 @@ target_is_back() {
 judge_power_cut() {
     udevadm settle
     appliance cut
-    nvme disconnect-all
     appliance start
+    # A keep-alive fails. Until then, a disconnect would wait a minute for its answer.
+    eventually grep -qv live /sys/class/nvme/nvme0/state
+    nvme disconnect-all
     eventually target_is_back
     connect
     verify --bs=64K --iodepth=8 --size=2M
