@@ -72,7 +72,10 @@ impl Setup {
     pub fn try_start(self) -> Result<Lab, StartError> {
         console::attach();
         let fabric = Fabric::new();
-        fabric.configure(|settings| settings.defer_work_requests = true);
+        fabric.configure(|settings| {
+            settings.defer_work_requests = true;
+            settings.cq_must_hold_a_flush = true;
+        });
         let adapter = fabric.add_function(mac(10), self.memory);
         let card = Card {
             port: fabric.port(mac(10)),
