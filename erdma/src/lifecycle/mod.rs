@@ -92,6 +92,8 @@ struct Backlog {
 #[derive(Default)]
 pub(crate) struct Context {
     backlog: Mutex<Backlog>,
+    /// Whether the backlog has a job, so that a polling loop need not take the lock to see.
+    has_jobs: AtomicBool,
     closed: AtomicBool,
     pub records: Records,
 }
@@ -105,6 +107,7 @@ impl Context {
     pub fn submit(&self, job: Job) {
         let mut backlog = self.backlog.lock();
         let Some(ending) = backlog.ending else {
+            self.has_jobs.store(true, Ordering::Release);
             return backlog.jobs.push_back(job);
         };
         // Ending a job can drop objects, which submit jobs of their own.
@@ -125,11 +128,14 @@ impl Context {
     }
 
     pub fn next_job(&self) -> Option<Job> {
-        self.backlog.lock().jobs.pop_front()
+        let mut backlog = self.has_jobs().then(|| self.backlog.lock())?;
+        let job = backlog.jobs.pop_front();
+        (self.has_jobs).store(!backlog.jobs.is_empty(), Ordering::Release);
+        job
     }
 
     pub fn has_jobs(&self) -> bool {
-        !self.backlog.lock().jobs.is_empty()
+        self.has_jobs.load(Ordering::Acquire)
     }
 
     /// Silences every doorbell, ahead of a reset.
