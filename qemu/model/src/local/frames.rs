@@ -84,15 +84,17 @@ impl FramePool {
         }
     }
 
-    /// Checks that the driver holds every frame of a range that lies within the arena.
+    /// Whether the driver holds every frame of a range.
+    pub fn holds(&self, bus: u64, len: usize) -> bool {
+        let last = self.index(bus.saturating_add(len.saturating_sub(1) as u64));
+        let is_held = |frame: &Frame| matches!(frame, Frame::Head(_) | Frame::Tail);
+        (self.frames.get(self.index(bus)..=last))
+            .is_some_and(|frames| !frames.is_empty() && frames.iter().all(is_held))
+    }
+
     pub fn check_held(&self, bus: u64, len: usize) -> Checked {
-        let last = self.index(bus + len.saturating_sub(1) as u64);
-        let frames = &self.frames[self.index(bus)..=last];
-        let held = frames
-            .iter()
-            .all(|frame| matches!(frame, Frame::Head(_) | Frame::Tail));
         require!(
-            held,
+            self.holds(bus, len),
             Dma,
             "{len} bytes at {bus:#x} touch a frame that is not allocated"
         );

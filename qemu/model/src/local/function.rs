@@ -52,6 +52,18 @@ impl Function {
         self.with(|device| action(device.memory.frames.as_mut().expect("`new` made the pool")))
     }
 
+    fn cpu_address(&self, bus: u64) -> Option<NonNull<u8>> {
+        let address = self.cpu_base + (bus - self.bus_base) as usize;
+        NonNull::new(ptr::with_exposed_provenance_mut(address))
+    }
+
+    /// Where the CPU finds the `len` bytes at `bus`, if they are allocated. It lets the model of
+    /// another device reach the same frames.
+    pub fn locate(&self, bus: u64, len: usize) -> Option<NonNull<u8>> {
+        self.pool(|pool| pool.holds(bus, len))
+            .then(|| self.cpu_address(bus))?
+    }
+
     /// How many frames are allocated now.
     pub fn frames_in_use(&self) -> usize {
         self.pool(|pool| pool.in_use)
@@ -107,8 +119,7 @@ unsafe impl Machine for Function {
 
     fn allocate(&self, count: usize) -> Option<Frames> {
         let bus = self.pool(|pool| pool.allocate(count))?;
-        let address = self.cpu_base + (bus - self.bus_base) as usize;
-        let cpu = NonNull::new(ptr::with_exposed_provenance_mut::<u8>(address))?;
+        let cpu = self.cpu_address(bus)?;
         // SAFETY: the frames lie within the arena, and nobody else has them yet.
         unsafe { cpu.write_bytes(DIRT, count * PAGE_SIZE) };
         Some(Frames { cpu, bus, count })
