@@ -65,6 +65,15 @@ pub(crate) enum Command {
     },
     /// Boot a test kernel with an erdma function; its verdict is the exit status
     RunKernel(RunKernel),
+    /// Measure Pollux against Linux's nvmet, and print a table
+    Bench {
+        /// Write the figures here, and their chart beside it, ending in .svg
+        #[arg(long, value_name = "FILE")]
+        json: Option<PathBuf>,
+        /// Make fewer and shorter runs
+        #[arg(long)]
+        quick: bool,
+    },
     /// Run the cache's QEMU, for tests that need a machine unlike the lab's
     #[command(hide = true, disable_help_flag = true)]
     BareQemu {

@@ -48,6 +48,11 @@ pub(crate) fn catch() -> io::Result<()> {
 /// Waits a moment. Every polling loop calls this.
 pub(crate) fn pause() -> Result<(), Interrupted> {
     thread::sleep(TICK);
+    check()
+}
+
+/// For a loop that keeps its own pace.
+pub(crate) fn check() -> Result<(), Interrupted> {
     match SIGNAL.load(Ordering::Relaxed) {
         0 => Ok(()),
         signal => Err(Interrupted(signal as u8)),

@@ -1,5 +1,6 @@
 //! `pollux`, the command line. `docs/lab.md` is its manual.
 
+mod bench;
 mod cache;
 mod cli;
 mod commands;

@@ -50,18 +50,9 @@ pub(super) fn run(appliances: &cli::Appliances, flags: &cli::Host) -> Result<Exi
     drive(&plan, greeting)
 }
 
-/// Boots all machines, and gives the status of the host's script or shell.
 fn drive(plan: &Plan, greeting: Option<&str>) -> Result<ExitCode> {
     Lab::run(plan, &|_, _| {}, |lab| {
         greeting.inspect(|text| note(text));
-        lab.power_on_appliances()?;
-        lab.await_boot()?;
-        lab.start_script()?;
-        loop {
-            lab.step()?;
-            if let Some(status) = lab.script_status() {
-                return Ok(status.into());
-            }
-        }
+        Ok(lab.run_script()?.into())
     })
 }

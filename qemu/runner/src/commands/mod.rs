@@ -30,6 +30,7 @@ pub(crate) fn run(command: Command) -> Result<ExitCode> {
         Command::Image { config, out } => image::run(config.as_deref(), &out),
         Command::Import { file, map } => crate::import::run(&file, &map),
         Command::RunKernel(flags) => run_kernel::run(&flags),
+        Command::Bench { json, quick } => crate::bench::run(json.as_deref(), quick),
         Command::BareQemu { arguments } => {
             let mut qemu = lab::qemu_program(&Cache::open_tools()?);
             Err(qemu.args(arguments).exec()).context("cannot start QEMU")

@@ -77,6 +77,10 @@ impl<'a> Appliance<'a> {
         self.state
     }
 
+    pub(super) fn process_id(&self) -> Option<u32> {
+        self.machine.as_ref().map(Machine::process_id)
+    }
+
     /// Whether a script should wait for it. A test kernel reports no progress.
     pub(super) fn is_awaited(&self) -> bool {
         self.plan.config().is_some() && matches!(self.state, State::Booting(_))

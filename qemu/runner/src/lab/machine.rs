@@ -82,6 +82,10 @@ pub(super) struct Machine {
 }
 
 impl Machine {
+    pub(super) fn process_id(&self) -> u32 {
+        self.qemu.id()
+    }
+
     /// How the machine stopped, if it has. Fails if a helper has crashed.
     pub(super) fn end(&mut self) -> Result<Option<End>> {
         let qemu_status = self.qemu.status()?;

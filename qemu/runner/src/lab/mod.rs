@@ -2,6 +2,7 @@
 
 mod accelerator;
 mod appliance;
+mod card;
 mod console;
 mod host;
 mod linux;
@@ -20,6 +21,7 @@ use anyhow::{Context, Result, bail};
 
 use self::appliance::Appliance;
 pub(crate) use self::appliance::State;
+pub(crate) use self::card::Card;
 use self::host::Host;
 pub(crate) use self::qemu::program as qemu_program;
 use self::rack::{Model, Rack};
@@ -64,11 +66,7 @@ impl<'a> Lab<'a> {
         linux::prepare(&rack)?;
         fs::create_dir(rack.exchange(REQUESTS))?;
 
-        let mut stations: Vec<_> = plan.appliances.iter().map(|each| each.station).collect();
-        if !stations.contains(&Station::HOST) {
-            stations.push(Station::HOST);
-        }
-        let model = Model::start(&rack, plan.model.as_deref(), &stations)?;
+        let model = Model::start(&rack, plan)?;
         let share = plan.host.as_ref().and_then(|host| host.share.as_deref());
         let appliances = (plan.appliances.iter().enumerate())
             .map(|(number, appliance)| Appliance::new(&rack, number, appliance, share))
@@ -109,6 +107,19 @@ impl<'a> Lab<'a> {
         self.host.as_mut().map_or(Ok(()), Host::go)
     }
 
+    /// Boots all machines, and gives the status of the host's script or shell.
+    pub(crate) fn run_script(&mut self) -> Result<u8> {
+        self.power_on_appliances()?;
+        self.await_boot()?;
+        self.start_script()?;
+        loop {
+            self.step()?;
+            if let Some(status) = self.script_status() {
+                return Ok(status);
+            }
+        }
+    }
+
     /// The status of a script that has ended. It is held back while a panic is being printed.
     pub(crate) fn script_status(&self) -> Option<u8> {
         let is_panicking = self
@@ -119,6 +130,16 @@ impl<'a> Lab<'a> {
 
     pub(crate) fn states(&self) -> impl Iterator<Item = State> {
         self.appliances.iter().map(Appliance::state)
+    }
+
+    /// The QEMU processes of the appliances that have power.
+    pub(crate) fn process_ids(&self) -> impl Iterator<Item = u32> {
+        self.appliances.iter().filter_map(Appliance::process_id)
+    }
+
+    /// A network card for a host in this process.
+    pub(crate) fn plug_in(&self) -> Result<Card> {
+        Card::plug_in(&self.rack.switch_socket()).context("cannot join the switch")
     }
 
     /// The QEMU arguments, for a shell, that put a VM in the place of the Linux host.
@@ -133,6 +154,12 @@ impl<'a> Lab<'a> {
     /// Waits a moment, then attends to every part. Fails if one of them has.
     pub(crate) fn step(&mut self) -> Result<()> {
         interrupt::pause()?;
+        self.attend()
+    }
+
+    /// The same without the wait.
+    pub(crate) fn attend(&mut self) -> Result<()> {
+        interrupt::check()?;
         // First, because the model's death may take the machines with it.
         self.model.check()?;
         if let Some(host) = &mut self.host {

@@ -5,12 +5,13 @@ use std::process::Command;
 use std::{env, fs};
 
 use anyhow::{Context, Result, bail};
+use erdma_model::Fabric;
 
 use super::accelerator::Accelerator;
 use super::{qemu, switch};
 use crate::cache::Cache;
 use crate::cli::MODEL_COMMAND;
-use crate::plan::Station;
+use crate::plan::{self, Plan, Station};
 use crate::process::{Group, Part};
 use crate::tail::Tail;
 
@@ -63,14 +64,32 @@ impl Rack {
 }
 
 /// The running model.
-pub(super) struct Model {
-    process: Part,
-    output: Tail,
+pub(super) enum Model {
+    Program { process: Part, output: Tail },
+    Fabric(Fabric),
 }
 
 impl Model {
+    pub(super) fn start(rack: &Rack, plan: &Plan) -> Result<Self> {
+        let mut stations: Vec<_> = plan.appliances.iter().map(|each| each.station).collect();
+        match &plan.model {
+            plan::Model::Program(program) => {
+                if !stations.contains(&Station::HOST) {
+                    stations.push(Station::HOST);
+                }
+                Self::spawn(rack, program.as_deref(), &stations)
+            }
+            plan::Model::Fabric(fabric) => {
+                for station in stations {
+                    fabric.listen(&rack.function_socket(&station), station.mac)?;
+                }
+                Ok(Self::Fabric(fabric.clone()))
+            }
+        }
+    }
+
     /// Serves one function for each station, from `program` or else from our own model.
-    pub(super) fn start(rack: &Rack, program: Option<&Path>, stations: &[Station]) -> Result<Self> {
+    fn spawn(rack: &Rack, program: Option<&Path>, stations: &[Station]) -> Result<Self> {
         let mut command = match program {
             // A bare name is looked up in PATH, unless it is a file here.
             Some(program) if program.is_file() => Command::new(std::path::absolute(program)?),
@@ -88,27 +107,38 @@ impl Model {
         for station in stations {
             process.await_socket(&rack.function_socket(station))?;
         }
-        Ok(Self { process, output })
+        Ok(Self::Program { process, output })
     }
 
     /// Fails if the model has ended or seen a violation.
     pub(super) fn check(&mut self) -> Result<()> {
-        if let Some(status) = self.process.status()? {
-            return Err(self.process.failure(status));
+        match self {
+            Self::Program { process, output } => match process.status()? {
+                Some(status) => Err(process.failure(status)),
+                None => relay(&output.lines()?),
+            },
+            // It prints them itself.
+            Self::Fabric(fabric) => verdict(!fabric.take_violations().is_empty()),
         }
-        relay(&self.output.lines()?)
     }
 
     /// Stops the model, and fails if its last lines hold a violation.
     pub(super) fn stop(&mut self) -> Result<()> {
-        self.process.stop();
-        relay(&self.output.last_lines()?)
+        let Self::Program { process, output } = self else {
+            return self.check();
+        };
+        process.stop();
+        relay(&output.last_lines()?)
     }
 }
 
 fn relay(lines: &[String]) -> Result<()> {
     lines.iter().for_each(crate::relay);
-    if lines.iter().any(|line| line.starts_with(VIOLATION)) {
+    verdict(lines.iter().any(|line| line.starts_with(VIOLATION)))
+}
+
+fn verdict(saw_violation: bool) -> Result<()> {
+    if saw_violation {
         bail!("{MODEL} saw a driver break the adapter's rules");
     }
     Ok(())

@@ -11,13 +11,13 @@ use std::sync::mpsc::{self, SyncSender};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 
-const LENGTH_BYTES: usize = 4;
+pub(super) const LENGTH_BYTES: usize = 4;
 const LONGEST_FRAME: usize = 68 << 10;
 /// Frames that may wait for a slow port. Later ones are dropped, so that it stalls no other.
 const QUEUE_FRAMES: usize = 1024;
 
 /// A frame with its length in front.
-type Packet = Arc<[u8]>;
+pub(super) type Packet = Arc<[u8]>;
 type PortId = usize;
 
 #[derive(Default)]
@@ -62,7 +62,7 @@ fn receive(switch: &Mutex<Switch>, id: PortId, stream: &UnixStream) {
     switch.stations.retain(|_, port| *port != id);
 }
 
-fn read_packet(reader: &mut impl Read) -> io::Result<Packet> {
+pub(super) fn read_packet(reader: &mut impl Read) -> io::Result<Packet> {
     let mut prefix = [0; LENGTH_BYTES];
     reader.read_exact(&mut prefix)?;
     let length = u32::from_be_bytes(prefix) as usize;

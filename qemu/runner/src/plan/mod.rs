@@ -9,6 +9,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use erdma_model::Fabric;
 use kernel::config::{Address, Backing, Config};
 
 pub(crate) use self::config_file::{ConfigFile, read_file};
@@ -25,8 +26,15 @@ const BASE_MEMORY: u64 = 256 * MIB;
 pub(crate) struct Plan {
     pub(crate) appliances: Vec<Appliance>,
     pub(crate) host: Option<Host>,
-    /// The user's own program for the model.
-    pub(crate) model: Option<PathBuf>,
+    pub(crate) model: Model,
+}
+
+/// Where the adapter model runs.
+pub(crate) enum Model {
+    /// In a process of its own: the user's program, if there is one.
+    Program(Option<PathBuf>),
+    /// In the runner, which then takes the host's place.
+    Fabric(Fabric),
 }
 
 /// A machine under test.
@@ -91,7 +99,7 @@ impl Plan {
                 ..Appliance::new(name, software, station, &flags.hardware)
             });
         }
-        let model = flags.hardware.model.clone();
+        let model = Model::Program(flags.hardware.model.clone());
         Ok(Self {
             appliances,
             host,
@@ -122,7 +130,7 @@ impl Plan {
             "--share is for the Linux peer: give it a --script"
         );
         let host = host.script.is_some().then_some(host);
-        let model = flags.hardware.model.clone();
+        let model = Model::Program(flags.hardware.model.clone());
         Ok(Self {
             appliances,
             host,

@@ -16,7 +16,7 @@ pub(super) const MOST_APPLIANCES: usize = 90;
 pub(crate) struct Station {
     pub(crate) mac: [u8; 6],
     pub(crate) ip: Ipv4Addr,
-    prefix_len: u8,
+    pub(crate) prefix_len: u8,
 }
 
 impl Station {

@@ -1,0 +1,120 @@
+//! The native initiator in the host's place, on a model in the runner's own process.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use erdma_model::{Fabric, Function};
+use initiator::{Controller, ControllerOptions, Host, Queue, Request};
+use nvmf::wire::{Command, codes::identify};
+
+use super::stage::{ADDRESS, NQN};
+use crate::lab::{Card, Lab, State};
+use crate::plan::{Model, Plan, Station};
+
+/// The deepest queue that nvmet grants by default.
+pub(super) const QUEUE_ENTRIES: u16 = 128;
+const HOST_MEMORY: usize = 128 << 20;
+/// How often the console is read during a boot, which bounds the error in its time.
+const BOOT_POLL: Duration = Duration::from_millis(2);
+
+/// Where Identify Controller has IOCCSZ, the size of a capsule in units of 16 bytes.
+const CAPSULE_SIZE_AT: usize = 1792;
+const CAPSULE_UNIT: usize = 16;
+
+/// An appliance that has booted, and a host that can reach it.
+pub(super) struct Session<'a, 'plan> {
+    pub(super) lab: &'a mut Lab<'plan>,
+    pub(super) powered_on: Instant,
+    host: Host<Function, Card>,
+}
+
+/// A controller with one I/O queue.
+pub(super) struct Link {
+    controller: Controller<Function, Card>,
+    /// When the target accepted the admin queue's Connect.
+    pub(super) accepted: Instant,
+    /// The largest write that may travel with its command.
+    pub(super) in_capsule: usize,
+}
+
+impl Link {
+    pub(super) fn queue(&mut self) -> &mut Queue<Function, Card> {
+        &mut self.controller.io[0]
+    }
+}
+
+impl Session<'_, '_> {
+    /// Boots the plan's appliance within `patience`, and lets `work` use it.
+    pub(super) fn run<T>(
+        mut plan: Plan,
+        patience: Duration,
+        work: impl FnOnce(&mut Session) -> Result<T>,
+    ) -> Result<T> {
+        let fabric = Fabric::new();
+        plan.model = Model::Fabric(fabric.clone());
+        Lab::run(&plan, &|_, _| {}, |lab| {
+            let host = open_host(fabric, lab.plug_in()?)?;
+            let powered_on = boot(lab, patience)?;
+            work(&mut Session {
+                lab,
+                powered_on,
+                host,
+            })
+        })
+    }
+
+    /// Connects as the host called `name`.
+    pub(super) fn connect(&self, name: &str) -> Result<Link> {
+        let mut options = ControllerOptions::new(ADDRESS, NQN);
+        options.host = format!("{NQN}-{name}");
+        options.io_entries = QUEUE_ENTRIES;
+        let mut controller = Controller::connect_admin(&self.host, options)?;
+        let accepted = Instant::now();
+        controller.enable()?;
+        let identity = (controller.admin).run(Request::identify(identify::CONTROLLER, 0))?;
+        controller.connect_io_queues()?;
+        let units = identity.data[CAPSULE_SIZE_AT..].first_chunk();
+        let units = u32::from_le_bytes(*units.context("Identify's data is short")?);
+        Ok(Link {
+            controller,
+            accepted,
+            in_capsule: (units as usize * CAPSULE_UNIT).saturating_sub(Command::SIZE),
+        })
+    }
+
+    /// The appliance's QEMU.
+    pub(super) fn process_id(&self) -> Result<u32> {
+        (self.lab.process_ids().next()).context("the appliance has no power")
+    }
+}
+
+fn open_host(fabric: Fabric, card: Card) -> Result<Host<Function, Card>> {
+    let station = Station::HOST;
+    let function = fabric.add_function(station.mac, HOST_MEMORY);
+    let host = Host::open(function, card, station.ip, station.prefix_len)?;
+    let start = Instant::now();
+    // The fabric's clock moves only when told to, and TCP's timers run on it.
+    host.while_waiting(move || {
+        fabric.advance(start.elapsed().saturating_sub(fabric.time()));
+        thread::yield_now();
+    });
+    Ok(host)
+}
+
+/// Gives the moment at which QEMU started.
+fn boot(lab: &mut Lab, patience: Duration) -> Result<Instant> {
+    lab.power_on_appliances()?;
+    let Some(State::Booting(powered_on)) = lab.states().next() else {
+        bail!("the appliance did not start");
+    };
+    while lab.states().any(|state| state != State::Running) {
+        ensure!(
+            powered_on.elapsed() < patience,
+            "the appliance did not finish booting"
+        );
+        thread::sleep(BOOT_POLL);
+        lab.attend()?;
+    }
+    Ok(powered_on)
+}

@@ -1,0 +1,81 @@
+//! A network card on the lab's switch, for a TCP/IP stack in the runner.
+
+use std::io::{self, BufReader, Write};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::sync::mpsc::{self, Receiver};
+use std::{iter, thread};
+
+use erdma::smoltcp::phy::{self, DeviceCapabilities, Medium};
+use erdma::smoltcp::time::Instant;
+
+use super::switch::{LENGTH_BYTES, Packet, read_packet};
+
+/// A 1,500-byte packet and its Ethernet header.
+const LONGEST_FRAME: usize = 1514;
+
+pub(crate) struct Card {
+    stream: UnixStream,
+    arrivals: Receiver<Packet>,
+}
+
+impl Card {
+    pub(super) fn plug_in(switch: &Path) -> io::Result<Self> {
+        let stream = UnixStream::connect(switch)?;
+        let mut reader = BufReader::new(stream.try_clone()?);
+        let (sender, arrivals) = mpsc::channel();
+        thread::spawn(move || {
+            iter::from_fn(|| read_packet(&mut reader).ok()).try_for_each(|each| sender.send(each))
+        });
+        Ok(Self { stream, arrivals })
+    }
+}
+
+/// Ends the thread that reads.
+impl Drop for Card {
+    fn drop(&mut self) {
+        let _ = self.stream.shutdown(Shutdown::Both);
+    }
+}
+
+pub(crate) struct Arrival(Packet);
+pub(crate) struct Departure<'a>(&'a UnixStream);
+
+impl phy::Device for Card {
+    type RxToken<'a> = Arrival;
+    type TxToken<'a> = Departure<'a>;
+
+    fn receive(&mut self, _: Instant) -> Option<(Arrival, Departure<'_>)> {
+        let packet = self.arrivals.try_recv().ok()?;
+        Some((Arrival(packet), Departure(&self.stream)))
+    }
+
+    fn transmit(&mut self, _: Instant) -> Option<Departure<'_>> {
+        Some(Departure(&self.stream))
+    }
+
+    fn capabilities(&self) -> DeviceCapabilities {
+        let mut capabilities = DeviceCapabilities::default();
+        capabilities.medium = Medium::Ethernet;
+        capabilities.max_transmission_unit = LONGEST_FRAME;
+        capabilities
+    }
+}
+
+impl phy::RxToken for Arrival {
+    fn consume<R, F: FnOnce(&[u8]) -> R>(self, read: F) -> R {
+        read(&self.0[LENGTH_BYTES..])
+    }
+}
+
+impl phy::TxToken for Departure<'_> {
+    fn consume<R, F: FnOnce(&mut [u8]) -> R>(mut self, length: usize, fill: F) -> R {
+        let mut packet = (length as u32).to_be_bytes().to_vec();
+        packet.resize(LENGTH_BYTES + length, 0);
+        let result = fill(&mut packet[LENGTH_BYTES..]);
+        // A link may lose a frame, and TCP sends it again.
+        let _ = self.0.write_all(&packet);
+        result
+    }
+}
