@@ -4,8 +4,10 @@
 //! drive that stalls can then hold only its own lane's pages, and the other namespaces go on.
 #![allow(unsafe_code)]
 
+use alloc::boxed::Box;
 use alloc::vec;
 use alloc::vec::Vec;
+use core::ptr::NonNull;
 use core::time::Duration;
 
 use erdma::{Machine, PAGE_SIZE, Page, Pool, PoolOptions};
@@ -28,7 +30,7 @@ pub(crate) struct BufferPool<M> {
     /// How many more pages each lane may take.
     allowance: Vec<usize>,
     /// The pages of the lease that was last looked at.
-    pages: Vec<Page>,
+    pages: Box<[Page; MAX_COMMAND_PAGES]>,
 }
 
 impl<M: Machine> BufferPool<M> {
@@ -70,12 +72,17 @@ impl<M: Machine> BufferPool<M> {
         Ok(Self {
             pool,
             allowance,
-            pages: Vec::with_capacity(MAX_COMMAND_PAGES),
+            pages: Box::new(
+                [Page {
+                    cpu: NonNull::dangling(),
+                    bus: 0,
+                }; MAX_COMMAND_PAGES],
+            ),
         })
     }
 
     /// Pages for `size` bytes, unless the lane or the pool is short of them.
-    #[inline]
+    #[inline(always)]
     pub fn attach(&mut self, lane: usize, size: usize) -> Option<Lease> {
         let count = size.div_ceil(PAGE_SIZE);
         let left = self.allowance[lane].checked_sub(count)?;
@@ -87,23 +94,45 @@ impl<M: Machine> BufferPool<M> {
         })
     }
 
+    /// The same for one page, which it names.
+    #[inline(always)]
+    pub fn attach_page(&mut self, lane: usize) -> Option<(Lease, Page)> {
+        let lease = self.attach(lane, PAGE_SIZE)?;
+        let page = self.pool.pages(&lease.pages).next();
+        Some((lease, page.expect("a page was asked for")))
+    }
+
     #[inline]
     pub fn detach(&mut self, Lease { pages, lane }: Lease) {
         self.allowance[lane as usize] += pages.page_count();
         self.pool.detach(pages);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn span(&mut self, lease: &Lease) -> Span<'_> {
-        self.pages.clear();
-        self.pages.extend(self.pool.pages(&lease.pages));
+        let mut leased = self.pool.pages(&lease.pages);
+        let pages = match lease.pages.page_count() {
+            1 => {
+                self.pages[0] = leased.next().expect("it was counted");
+                &self.pages[..1]
+            }
+            _ => list(leased, &mut self.pages[..]),
+        };
         // SAFETY: the pool owns the pages and lends no references. It cannot free them while the
         // span borrows it.
-        unsafe { Span::new(&self.pages) }
+        unsafe { Span::new(pages) }
     }
 
     #[inline]
     pub fn shrink(&mut self, now: Duration) {
         self.pool.shrink(now);
     }
+}
+
+/// Out of line, to keep the way of one page short.
+#[inline(never)]
+fn list(pages: impl Iterator<Item = Page>, room: &mut [Page]) -> &[Page] {
+    let places = room.iter_mut().zip(pages);
+    let count = places.map(|(place, page)| *place = page).count();
+    &room[..count]
 }

@@ -175,3 +175,40 @@ fn a_stalled_drive_holds_up_nothing_else() {
         }
     }
 }
+
+#[test]
+fn a_fused_pair_waits_for_a_small_read_that_the_drive_holds() {
+    let lab = Lab::standard();
+    let io = &mut lab.connect().io[0];
+    let [old, new] = [1, 2].map(|seed| FULL.pattern(seed, 1));
+    io.ok(FULL.write(0, &old));
+    lab.full_drive().stall();
+    let read = io.submit(FULL.read(0, 1)).unwrap();
+    lab.until(|| lab.full_drive().outstanding() == 1);
+    lab.full_drive().let_new_requests_pass();
+    let pair = FULL.swap(0, &old, &new).map(|half| io.post(half).unwrap());
+    io.ring();
+    lab.turns(200);
+    assert!(io.poll().unwrap().is_none(), "the pair overtook the read");
+
+    lab.full_drive().resume();
+    assert_same(&io.wait(read).unwrap().data, &old);
+    for half in pair {
+        assert_eq!(status_of(&io.wait(half).unwrap()), SUCCESS);
+    }
+    assert_same(&io.data(FULL.read(0, 1)), &new);
+}
+
+#[test]
+fn a_closed_queue_lasts_until_the_drive_ends_its_small_read() {
+    let lab = Lab::standard();
+    let mut controller = lab.connect();
+    lab.full_drive().stall();
+    controller.io[0].submit(FULL.read(0, 1)).unwrap();
+    lab.until(|| lab.full_drive().outstanding() == 1);
+    drop(controller);
+    lab.pass(seconds(1));
+    assert_eq!(lab.control().io_queues().sum::<usize>(), 1);
+    lab.full_drive().resume();
+    lab.until(|| lab.control().io_queues().sum::<usize>() == 0);
+}

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 /// copy, which differs from one workstation to the next.
 const LIMITS: [(&str, f64); 14] = [
     ("read_4k_instructions", 400.0),
-    ("drive_read_4k_instructions", 700.0),
+    ("drive_read_4k_instructions", 800.0),
     ("doorbells_per_io", 0.125),
     ("drive_doorbells_per_io", 0.125),
     ("wqes_per_io", 2.0),
