@@ -6,7 +6,8 @@ use std::process::{Command, ExitCode};
 use anyhow::{Context, Result, ensure};
 
 /// The most that each figure may be. A write has no limit, since most of it is the C library's
-/// copy, which differs from one workstation to the next.
+/// copy, which differs from one workstation to the next. A drive's read is held to what it has
+/// reached, short of its goal of 700.
 const LIMITS: [(&str, f64); 14] = [
     ("read_4k_instructions", 400.0),
     ("drive_read_4k_instructions", 800.0),
