@@ -4,10 +4,8 @@
 //! drive that stalls can then hold only its own lane's pages, and the other namespaces go on.
 #![allow(unsafe_code)]
 
-use alloc::boxed::Box;
 use alloc::vec;
 use alloc::vec::Vec;
-use core::ptr::NonNull;
 use core::time::Duration;
 
 use erdma::{Machine, PAGE_SIZE, Page, Pool, PoolOptions};
@@ -30,7 +28,7 @@ pub(crate) struct BufferPool<M> {
     /// How many more pages each lane may take.
     allowance: Vec<usize>,
     /// The pages of the lease that was last looked at.
-    pages: Box<[Page; MAX_COMMAND_PAGES]>,
+    pages: Vec<Page>,
 }
 
 impl<M: Machine> BufferPool<M> {
@@ -72,12 +70,7 @@ impl<M: Machine> BufferPool<M> {
         Ok(Self {
             pool,
             allowance,
-            pages: Box::new(
-                [Page {
-                    cpu: NonNull::dangling(),
-                    bus: 0,
-                }; MAX_COMMAND_PAGES],
-            ),
+            pages: Vec::with_capacity(MAX_COMMAND_PAGES),
         })
     }
 
@@ -108,31 +101,17 @@ impl<M: Machine> BufferPool<M> {
         self.pool.detach(pages);
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn span(&mut self, lease: &Lease) -> Span<'_> {
-        let mut leased = self.pool.pages(&lease.pages);
-        let pages = match lease.pages.page_count() {
-            1 => {
-                self.pages[0] = leased.next().expect("it was counted");
-                &self.pages[..1]
-            }
-            _ => list(leased, &mut self.pages[..]),
-        };
+        self.pages.clear();
+        self.pages.extend(self.pool.pages(&lease.pages));
         // SAFETY: the pool owns the pages and lends no references. It cannot free them while the
         // span borrows it.
-        unsafe { Span::new(pages) }
+        unsafe { Span::new(&self.pages) }
     }
 
     #[inline]
     pub fn shrink(&mut self, now: Duration) {
         self.pool.shrink(now);
     }
-}
-
-/// Out of line, to keep the way of one page short.
-#[inline(never)]
-fn list(pages: impl Iterator<Item = Page>, room: &mut [Page]) -> &[Page] {
-    let places = room.iter_mut().zip(pages);
-    let count = places.map(|(place, page)| *place = page).count();
-    &room[..count]
 }
