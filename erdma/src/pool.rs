@@ -146,10 +146,9 @@ impl<M: Machine> Pool<M> {
     }
 
     /// Takes `count` pages, growing if it must. Gives `None` if they cannot be had now.
-    #[inline(always)]
+    #[inline]
     pub fn attach(&mut self, count: usize) -> Option<Lease> {
         if count > self.free {
-            core::hint::cold_path();
             self.grow_to_free(count).ok()?;
         }
         if count == 0 {

@@ -76,14 +76,10 @@ impl Namespace {
     pub(crate) fn find(namespaces: &[Self], id: u32) -> Option<&Self> {
         match namespaces.get(id.wrapping_sub(1) as usize) {
             Some(namespace) if namespace.id == id => Some(namespace),
-            _ => Self::search(namespaces, id),
+            _ => namespaces
+                .binary_search_by_key(&id, |namespace| namespace.id)
+                .ok()
+                .map(|index| &namespaces[index]),
         }
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn search(namespaces: &[Self], id: u32) -> Option<&Self> {
-        let found = namespaces.binary_search_by_key(&id, |namespace| namespace.id);
-        namespaces.get(found.ok()?)
     }
 }

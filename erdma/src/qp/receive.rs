@@ -28,10 +28,9 @@ impl ReceiveQueue {
         self.ring.depth() - self.cursor.used()
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn push(&mut self, qp_number: u32, buffer: Sge<'_>, token: u32) -> Result<()> {
-        if self.cursor.used() >= self.ring.depth() {
-            core::hint::cold_path();
+        if self.room() == 0 {
             return Err(Error::QueueFull);
         }
         let index = u32::from(self.cursor.posted);

@@ -6,38 +6,36 @@ use nvmf::wire::Command;
 
 use crate::Span;
 
-const OWN_SLOTS: &str = "slots come from the driver's own tokens";
-
 /// The adapter allows one SGE for a receive. So the buffers lie in one region, in which each is
 /// contiguous however its pages are scattered. No peer can reach it but by sending.
 pub(crate) struct Inbox {
     pub(super) memory: Memory,
     pub(super) region: Region,
-    /// Narrow, so that no offset can overflow.
-    pub(super) capsule_size: u32,
+    pub(super) capsule_size: usize,
 }
 
 impl Inbox {
-    pub(super) fn capsule_size(plan: &QueuePlan) -> u32 {
-        Command::SIZE as u32 + plan.in_capsule_bytes
+    pub(super) fn capsule_size(plan: &QueuePlan) -> usize {
+        Command::SIZE + plan.in_capsule_bytes as usize
     }
 
     #[inline]
     fn start(&self, slot: u16) -> usize {
-        usize::from(slot) * self.capsule_size as usize
+        usize::from(slot) * self.capsule_size
     }
 
     #[inline]
-    pub(super) fn buffer(&self, slot: u16) -> Sge<'_> {
+    pub(super) fn buffer(&self, slot: u16) -> erdma::Result<Sge<'_>> {
         self.region
-            .sge(self.start(slot)..self.start(slot) + self.capsule_size as usize)
-            .expect(OWN_SLOTS)
+            .sge(self.start(slot)..self.start(slot) + self.capsule_size)
     }
 
     /// The command in `slot`. It stays there until the slot is answered.
-    #[inline(always)]
+    #[inline]
     pub fn command(&self, slot: u16) -> Command {
-        self.memory.read_value(self.start(slot)).expect(OWN_SLOTS)
+        self.memory
+            .read_value(self.start(slot))
+            .expect("slots come from the driver's own tokens")
     }
 
     /// Part of the data that followed the command in `slot`.

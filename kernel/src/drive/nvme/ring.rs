@@ -98,7 +98,6 @@ impl Ring {
         unsafe { ring.add(self.tail.into()).write(command) };
         self.tail += 1;
         if self.tail == self.entries {
-            core::hint::cold_path();
             self.tail = 0;
         }
     }
