@@ -28,7 +28,9 @@ impl Layout {
             if end == next { bits } else { bits | end | next }
         });
         let covering = u64::BITS - (first ^ last).leading_zeros();
-        let page_shift = jumps.trailing_zeros().min(covering) as u8;
+        // A larger page would start at bus address 0, which an adapter may take for no page at all.
+        let above_zero = first.checked_ilog2().unwrap_or(0);
+        let page_shift = jumps.trailing_zeros().min(covering).min(above_zero) as u8;
         let page_shift = page_shift.clamp(MIN_PAGE_SHIFT, MAX_MR_PAGE_SHIFT);
 
         let within = (1 << page_shift) - 1;
@@ -103,4 +105,28 @@ impl Mtt {
 #[inline]
 pub(crate) fn halves(address: u64) -> (u32, u32) {
     (address as u32, (address >> 32) as u32)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use core::ptr::NonNull;
+
+    #[test]
+    fn a_run_across_a_power_of_two_gets_no_page_at_address_zero() {
+        for shift in 20..=32 {
+            let boundary = 1u64 << shift;
+            let start = boundary - 16 * PAGE_SIZE as u64;
+            let page = |index: u64| Page {
+                cpu: NonNull::dangling(),
+                bus: start + index * PAGE_SIZE as u64,
+            };
+            let pages: Vec<Page> = (0..130).map(page).collect();
+            let layout = Layout::best(&pages, 0, pages.len() * PAGE_SIZE).unwrap();
+            let page_size = 1 << layout.page_shift;
+            assert_eq!(layout.page_shift, (shift - 1).min(MAX_MR_PAGE_SHIFT));
+            assert_eq!(layout.entries[..2], [boundary - page_size, boundary]);
+            assert_eq!(layout.entries[0] + layout.offset, start);
+        }
+    }
 }

@@ -271,11 +271,11 @@ impl<M: Machine> Link<M> {
                 return self.qp.post(Request::write(&first, target));
             }
             let mut sges = [first; MAX_SGES];
-            let count = 1 + sges[1..]
-                .iter_mut()
-                .zip(&mut runs)
-                .map(|(sge, run)| *sge = run)
-                .count();
+            let mut count = 1;
+            for (sge, run) in sges[1..].iter_mut().zip(&mut runs) {
+                *sge = run;
+                count += 1;
+            }
             self.qp.post(Request::write(&sges[..count], target))?;
             let written: u32 = sges[..count].iter().map(Sge::length).sum();
             (target, left) = (target.offset(written.into()), left - written);
