@@ -146,9 +146,10 @@ impl<M: Machine> Pool<M> {
     }
 
     /// Takes `count` pages, growing if it must. Gives `None` if they cannot be had now.
-    #[inline]
+    #[inline(always)]
     pub fn attach(&mut self, count: usize) -> Option<Lease> {
         if count > self.free {
+            core::hint::cold_path();
             self.grow_to_free(count).ok()?;
         }
         if count == 0 {

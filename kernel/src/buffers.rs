@@ -75,7 +75,7 @@ impl<M: Machine> BufferPool<M> {
     }
 
     /// Pages for `size` bytes, unless the lane or the pool is short of them.
-    #[inline]
+    #[inline(always)]
     pub fn attach(&mut self, lane: usize, size: usize) -> Option<Lease> {
         let count = size.div_ceil(PAGE_SIZE);
         let left = self.allowance[lane].checked_sub(count)?;
@@ -85,6 +85,14 @@ impl<M: Machine> BufferPool<M> {
             pages,
             lane: lane as u32,
         })
+    }
+
+    /// The same for one page, which it names.
+    #[inline(always)]
+    pub fn attach_page(&mut self, lane: usize) -> Option<(Lease, Page)> {
+        let lease = self.attach(lane, PAGE_SIZE)?;
+        let page = self.pool.pages(&lease.pages).next();
+        Some((lease, page.expect("a page was asked for")))
     }
 
     #[inline]

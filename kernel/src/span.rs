@@ -68,7 +68,9 @@ impl<'a> Span<'a> {
             "a slice lies within its span"
         );
         let start = self.offset + start;
-        let pages = &self.pages[start / PAGE_SIZE..(start + len).div_ceil(PAGE_SIZE)];
+        // Cheaper than `div_ceil`, which guards against an overflow that cannot happen here.
+        let end = start + len + (PAGE_SIZE - 1);
+        let pages = &self.pages[start / PAGE_SIZE..end / PAGE_SIZE];
         Self {
             pages,
             offset: start % PAGE_SIZE,

@@ -76,10 +76,14 @@ impl Namespace {
     pub(crate) fn find(namespaces: &[Self], id: u32) -> Option<&Self> {
         match namespaces.get(id.wrapping_sub(1) as usize) {
             Some(namespace) if namespace.id == id => Some(namespace),
-            _ => namespaces
-                .binary_search_by_key(&id, |namespace| namespace.id)
-                .ok()
-                .map(|index| &namespaces[index]),
+            _ => Self::search(namespaces, id),
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn search(namespaces: &[Self], id: u32) -> Option<&Self> {
+        let found = namespaces.binary_search_by_key(&id, |namespace| namespace.id);
+        namespaces.get(found.ok()?)
     }
 }

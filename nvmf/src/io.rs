@@ -81,7 +81,7 @@ pub struct Request<'a> {
 
 /// Checks `command`, whose SGL describes `data_length` bytes, against a subsystem's sorted
 /// `namespaces`. `write_cache` comes from the queue's [`Binding`](crate::Binding).
-#[inline]
+#[inline(always)]
 pub fn decode<'a>(
     command: &Command,
     data_length: u32,

@@ -56,6 +56,7 @@ impl Responder {
         if self.entries != 0 {
             self.head += 1;
             if self.head == self.entries {
+                core::hint::cold_path();
                 self.head = 0;
             }
         }

@@ -148,6 +148,7 @@ impl Memory {
             // SAFETY: the bytes lie in a page that `self` keeps alive, and any bytes make a `T`.
             return Ok(unsafe { source.cast::<T>().read_unaligned() });
         }
+        core::hint::cold_path();
         let mut value = T::new_zeroed();
         self.read(offset, value.as_mut_bytes())?;
         Ok(value)

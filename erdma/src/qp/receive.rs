@@ -28,9 +28,10 @@ impl ReceiveQueue {
         self.ring.depth() - self.cursor.used()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, qp_number: u32, buffer: Sge<'_>, token: u32) -> Result<()> {
-        if self.room() == 0 {
+        if self.cursor.used() >= self.ring.depth() {
+            core::hint::cold_path();
             return Err(Error::QueueFull);
         }
         let index = u32::from(self.cursor.posted);

@@ -26,6 +26,8 @@ type Registrations = Mutex<VecDeque<(u16, Hold)>>;
 pub(super) struct SendQueue {
     pub ring: Ring,
     pub cursor: Cursor,
+    /// How far the cursor may post: a ringful past what is retired.
+    limit: u16,
     /// Empty while a shared ring is not held.
     slots: Slots,
     /// The header of the newest WQE.
@@ -40,6 +42,7 @@ pub(super) struct SendQueue {
 impl SendQueue {
     pub fn new(ring: Ring, slots: Slots, seat: Option<Arc<Seat>>) -> Self {
         Self {
+            limit: ring.depth() as u16,
             ring,
             cursor: Cursor::default(),
             slots,
@@ -52,7 +55,7 @@ impl SendQueue {
 
     #[inline]
     pub fn room(&self) -> usize {
-        self.ring.depth() - self.cursor.used()
+        self.limit.wrapping_sub(self.cursor.posted).into()
     }
 
     /// Writes a checked request. `identity` is a header with only the QP's number.
@@ -60,16 +63,19 @@ impl SendQueue {
     pub fn push(&mut self, request: &Request<'_>, identity: WqeHeader) -> Result<()> {
         let wqebbs = request.wqebbs();
         if wqebbs > self.room() {
+            core::hint::cold_path();
             return Err(Error::QueueFull);
         }
         if self.seat.is_some() {
+            core::hint::cold_path();
             self.take_turn()?;
         }
         let start = self.cursor.posted;
         let end = start.wrapping_add(wqebbs as u16);
-        let header = WqeHeader::from_bits(request.header.into_bits() | identity.into_bits())
+        let header = (request.header)
             .with_extra_wqebbs((wqebbs - 1) as u8 & 0b11)
             .with_producer(end);
+        let header = WqeHeader::from_bits(header.into_bits() | identity.into_bits());
         let first = u32::from(start);
         let token = request.token;
         self.slots[self.ring.slot(first)] = Slot { token, start, end };
@@ -105,6 +111,7 @@ impl SendQueue {
             return None;
         }
         self.cursor.retired = slot.end;
+        self.limit = slot.end.wrapping_add(self.ring.depth() as u16);
         if self.holds_anything {
             self.release_retired();
         }

@@ -107,8 +107,9 @@ impl Window {
     #[inline]
     pub fn sge(&self, range: impl RangeBounds<usize>) -> Result<Sge<'_>> {
         let range = resolve(range, self.size)?;
-        Error::check_limit("bytes in an SGE", range.len(), u32::MAX as usize)?;
+        let length = range.end - range.start;
+        Error::check_limit("bytes in an SGE", length, u32::MAX as usize)?;
         let Remote { address, key } = self.start.offset(range.start as u64);
-        Ok(Sge::new(address, range.len() as u32, key))
+        Ok(Sge::new(address, length as u32, key))
     }
 }

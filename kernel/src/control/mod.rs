@@ -77,7 +77,9 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
     pub fn step(&mut self, now: Duration) -> bool {
         self.target.set_time(now);
         let mut busy = self.serve_network(now);
-        self.device.step();
+        if self.device.is_busy() {
+            self.device.step();
+        }
         busy |= self.device.is_busy() | self.advance_connections();
         for worker in &mut self.local_workers {
             busy |= worker.step(now);

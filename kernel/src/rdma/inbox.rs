@@ -6,36 +6,38 @@ use nvmf::wire::Command;
 
 use crate::Span;
 
+const OWN_SLOTS: &str = "slots come from the driver's own tokens";
+
 /// The adapter allows one SGE for a receive. So the buffers lie in one region, in which each is
 /// contiguous however its pages are scattered. No peer can reach it but by sending.
 pub(crate) struct Inbox {
     pub(super) memory: Memory,
     pub(super) region: Region,
-    pub(super) capsule_size: usize,
+    /// Narrow, so that no offset can overflow.
+    pub(super) capsule_size: u32,
 }
 
 impl Inbox {
-    pub(super) fn capsule_size(plan: &QueuePlan) -> usize {
-        Command::SIZE + plan.in_capsule_bytes as usize
+    pub(super) fn capsule_size(plan: &QueuePlan) -> u32 {
+        Command::SIZE as u32 + plan.in_capsule_bytes
     }
 
     #[inline]
     fn start(&self, slot: u16) -> usize {
-        usize::from(slot) * self.capsule_size
+        usize::from(slot) * self.capsule_size as usize
     }
 
     #[inline]
-    pub(super) fn buffer(&self, slot: u16) -> erdma::Result<Sge<'_>> {
+    pub(super) fn buffer(&self, slot: u16) -> Sge<'_> {
         self.region
-            .sge(self.start(slot)..self.start(slot) + self.capsule_size)
+            .sge(self.start(slot)..self.start(slot) + self.capsule_size as usize)
+            .expect(OWN_SLOTS)
     }
 
     /// The command in `slot`. It stays there until the slot is answered.
-    #[inline]
+    #[inline(always)]
     pub fn command(&self, slot: u16) -> Command {
-        self.memory
-            .read_value(self.start(slot))
-            .expect("slots come from the driver's own tokens")
+        self.memory.read_value(self.start(slot)).expect(OWN_SLOTS)
     }
 
     /// Part of the data that followed the command in `slot`.

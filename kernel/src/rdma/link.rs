@@ -7,7 +7,7 @@ use core::iter::once;
 
 use erdma::{
     Access, Completion, Device, Error, FastRegion, MAX_SGES, Machine, Operation, Payload, Pending,
-    Qp, QpHandle, Queue, Remote, Request, Sge,
+    Qp, QpHandle, Remote, Request, Sge,
 };
 use nvmf::QueuePlan;
 use nvmf::wire::{Command, Data, Keyed, Response};
@@ -25,14 +25,12 @@ const RESPONSE_WQEBBS: usize = 1;
 /// A send's token holds the count of leases so far. This bit marks that of a fetch.
 const FETCH_TOKEN: u32 = 1 << 16;
 
-/// What a completion means for the worker.
-pub(crate) enum Completed {
-    /// A command has arrived in `slot`, followed by `data_bytes`.
-    Capsule { slot: u16, data_bytes: u32 },
-    /// The adapter has finished with this many more leases, and perhaps fetched a slot's data.
-    Sends { leases: usize, fetched: Option<u16> },
-    /// The link has failed. The next [`Link::ring`] says so.
-    Nothing,
+/// What the completion of a send means for the worker.
+pub(crate) struct Sent {
+    /// The adapter has finished with this many more leases.
+    pub leases: usize,
+    /// The slot whose data has been fetched.
+    pub fetched: Option<u16>,
 }
 
 /// Why a fetch cannot be posted yet.
@@ -107,40 +105,44 @@ impl<M: Machine> Link<M> {
             .collect()
     }
 
-    #[inline]
+    #[inline(always)]
     fn note(&mut self, outcome: erdma::Result<()>) {
         if let Err(error) = outcome {
-            self.fault.get_or_insert(error);
+            self.fail(error);
         }
     }
 
-    #[inline]
-    pub fn complete(&mut self, completion: &Completion) -> Completed {
-        self.try_complete(completion).unwrap_or_else(|error| {
-            self.note(Err(error));
-            Completed::Nothing
-        })
+    /// The next [`ring`](Self::ring) reports it.
+    #[cold]
+    #[inline(never)]
+    fn fail(&mut self, error: Error) {
+        self.fault.get_or_insert(error);
     }
 
-    #[inline]
-    fn try_complete(&mut self, completion: &Completion) -> erdma::Result<Completed> {
-        let token = self.qp.complete(completion)?;
-        completion.status().map_err(Error::Work)?;
-        if let Some(earlier) = self.fault {
-            return Err(earlier);
+    /// Gives the token of the work that has completed, unless the link has failed.
+    #[inline(always)]
+    fn retire(&mut self, completion: Completion) -> Option<u32> {
+        let token = self.qp.complete(&completion);
+        let token = token.map_err(|error| self.fail(error)).ok()?;
+        self.note(completion.status().map_err(Error::Work));
+        self.fault.is_none().then_some(token)
+    }
+
+    /// Gives the slot in which a command has arrived, and how many bytes followed the command.
+    #[inline(always)]
+    pub fn complete_receive(&mut self, completion: Completion) -> Option<(u16, u32)> {
+        let slot = self.retire(completion)? as u16;
+        let data_bytes = completion.length().wrapping_sub(Command::SIZE as u32);
+        if completion.operation() != Operation::Receive || data_bytes > self.plan.in_capsule_bytes {
+            self.fail(Error::Protocol("a message that is not a command capsule"));
+            return None;
         }
-        if completion.queue() == Queue::Receive {
-            let data_bytes = completion.length().wrapping_sub(Command::SIZE as u32);
-            if completion.operation() != Operation::Receive
-                || data_bytes > self.plan.in_capsule_bytes
-            {
-                return Err(Error::Protocol("a message that is not a command capsule"));
-            }
-            return Ok(Completed::Capsule {
-                slot: token as u16,
-                data_bytes,
-            });
-        }
+        Some((slot, data_bytes))
+    }
+
+    #[inline(always)]
+    pub fn complete_sends(&mut self, completion: Completion) -> Option<Sent> {
+        let token = self.retire(completion)?;
         let leases = (token as u16).wrapping_sub(self.leases_completed).into();
         self.leases_completed = token as u16;
         let fetch = if token & FETCH_TOKEN != 0 {
@@ -149,17 +151,15 @@ impl<M: Machine> Link<M> {
             None
         };
         self.idle_keys.extend(fetch.map(|(_, key)| key));
-        Ok(Completed::Sends {
+        Some(Sent {
             leases,
             fetched: fetch.map(|(slot, _)| slot),
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn expect_capsule(&mut self, inbox: &Inbox, slot: u16) {
-        let posted = inbox
-            .buffer(slot)
-            .and_then(|buffer| self.qp.post_receive(buffer, slot.into()));
+        let posted = self.qp.post_receive(inbox.buffer(slot), slot.into());
         self.note(posted);
     }
 
@@ -167,7 +167,7 @@ impl<M: Machine> Link<M> {
     ///
     /// # Safety
     ///
-    /// The pages of `sink` stay allocated until [`complete`](Self::complete) reports the fetch,
+    /// The pages of `sink` stay allocated until [`Sent`] reports the fetch,
     /// or the link has been destroyed.
     pub unsafe fn fetch(
         &mut self,
@@ -204,13 +204,13 @@ impl<M: Machine> Link<M> {
         Ok(())
     }
 
+    /// Whether the send ring takes a reply whose payload lies in this many `pages`.
     #[inline]
-    pub fn has_room_to_reply(&self, payload: Span<'_>) -> bool {
-        let writes = payload.pages().len().div_ceil(MAX_SGES);
-        self.qp.send_room() >= writes * WRITE_WQEBBS + RESPONSE_WQEBBS
+    pub fn has_room_to_reply(&self, pages: usize) -> bool {
+        self.qp.send_room() >= pages.div_ceil(MAX_SGES) * WRITE_WQEBBS + RESPONSE_WQEBBS
     }
 
-    /// Says that the next reply is sent from a lease, to be counted in [`Completed::Sends`].
+    /// Says that the next reply is sent from a lease, to be counted in [`Sent::leases`].
     #[inline]
     pub fn count_lease(&mut self) {
         self.leases_posted = self.leases_posted.wrapping_add(1);
@@ -220,7 +220,7 @@ impl<M: Machine> Link<M> {
     ///
     /// # Safety
     ///
-    /// The pages of `payload` stay allocated until [`complete`](Self::complete) has counted the
+    /// The pages of `payload` stay allocated until [`Sent`] has counted the
     /// reply's lease, or the link has been destroyed.
     #[inline]
     pub unsafe fn reply(
@@ -236,22 +236,51 @@ impl<M: Machine> Link<M> {
             let written = unsafe { self.write(payload, remote(target)) };
             self.note(written);
         }
+        self.respond(data, response);
+    }
+
+    /// The same for a payload that starts at `bus` and is contiguous for the adapter.
+    ///
+    /// # Safety
+    ///
+    /// As for [`reply`](Self::reply), for as many bytes as `target` holds.
+    #[inline(always)]
+    pub unsafe fn reply_from(
+        &mut self,
+        inbox: &Inbox,
+        slot: u16,
+        (bus, target): (u64, Keyed),
+        response: impl FnOnce() -> Response,
+    ) {
+        self.expect_capsule(inbox, slot);
+        // SAFETY: the caller's promise. The adapter only reads these bytes.
+        let bytes = unsafe { Sge::from_bus(bus, target.length, self.qp.dma_key()) };
+        self.post(Request::write(&bytes, remote(target)));
+        self.respond(Data::Keyed(target), response());
+    }
+
+    #[inline(always)]
+    fn respond(&mut self, data: Data, response: Response) {
         // A response that follows a write which could not be posted would claim data never sent.
         if self.fault.is_some() {
+            core::hint::cold_path();
             return;
         }
         let bytes = Payload::Inline(response.as_bytes());
         let token = self.leases_posted.into();
-        let posted = match data {
+        match data {
             Data::Keyed(Keyed {
                 key,
                 invalidate: true,
                 ..
-            }) => self
-                .qp
-                .post(Request::send_with_invalidate(bytes, key).token(token)),
-            _ => self.qp.post(Request::send(bytes).token(token)),
-        };
+            }) => self.post(Request::send_with_invalidate(bytes, key).token(token)),
+            _ => self.post(Request::send(bytes).token(token)),
+        }
+    }
+
+    #[inline(always)]
+    fn post(&mut self, request: Request<'_>) {
+        let posted = self.qp.post(request);
         self.note(posted);
     }
 

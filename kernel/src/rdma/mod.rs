@@ -5,5 +5,5 @@ mod link;
 mod setup;
 
 pub(crate) use inbox::Inbox;
-pub(crate) use link::{Completed, Link, Shortage};
+pub(crate) use link::{Link, Sent, Shortage};
 pub(crate) use setup::{NewKeys, Setup};

@@ -92,7 +92,7 @@ impl<M: Machine> Setup<M> {
         cq: &CqHandle,
         plan: QueuePlan,
     ) -> erdma::Result<Self> {
-        let size = usize::from(plan.depth) * Inbox::capsule_size(&plan);
+        let size = usize::from(plan.depth) * Inbox::capsule_size(&plan) as usize;
         let memory = Memory::allocate(device.machine(), size)?;
         Ok(Self {
             plan,

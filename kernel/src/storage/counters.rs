@@ -7,6 +7,8 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use nvmf::{Usage, UsageSource};
 
+use crate::drive::DriveError;
+
 /// Written by one core, so an addition needs no locked instruction. Read by any.
 #[derive(Default)]
 struct Counter(AtomicU64);
@@ -47,8 +49,10 @@ impl Counters {
         self.bytes_written.add(bytes.into());
     }
 
-    pub fn count_media_error(&self) {
-        self.media_errors.add(1);
+    pub fn count_failure(&self, error: DriveError) {
+        if matches!(error, DriveError::Failed | DriveError::Medium) {
+            self.media_errors.add(1);
+        }
     }
 }
 

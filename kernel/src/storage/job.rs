@@ -4,7 +4,7 @@ use nvmf::io::{Extent, Operation};
 use nvmf::wire::Status;
 
 use crate::Span;
-use crate::drive::{Action, DriveError, Geometry};
+use crate::drive::{Action, DriveError, Geometry, Request};
 
 /// The most memory that a job borrows beside its command's data.
 pub(crate) const MAX_SCRATCH: usize = 64 << 10;
@@ -33,6 +33,27 @@ impl Piece {
         },
         force_unit_access: false,
     };
+
+    #[inline]
+    pub fn read(extent: Extent) -> Self {
+        Self {
+            action: Action::Read,
+            extent,
+            force_unit_access: false,
+        }
+    }
+
+    /// As a drive takes it.
+    #[inline]
+    pub(super) fn request(self, name: u32, disk: u32) -> Request {
+        Request {
+            tag: name.into(),
+            disk,
+            action: self.action,
+            extent: self.extent,
+            force_unit_access: self.force_unit_access,
+        }
+    }
 
     /// What to tell the host when this request has failed.
     pub fn status_for(self, error: DriveError) -> Status {

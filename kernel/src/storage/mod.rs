@@ -11,7 +11,7 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::time::Duration;
 
-use erdma::Memory;
+use erdma::{Memory, PAGE_SIZE};
 use nvmf::Namespace;
 use nvmf::io::Extent;
 
@@ -22,7 +22,7 @@ pub(crate) use route::Finished;
 use route::Route;
 
 use crate::Span;
-use crate::drive::{Action, DriveQueue, Geometry, QueueFull, Request};
+use crate::drive::{Action, DriveQueue, Geometry, QueueFull};
 use crate::message::Tag;
 
 #[derive(Clone)]
@@ -57,6 +57,20 @@ impl Volume {
             (extent.start as usize) << shift,
             (extent.blocks as usize) << shift,
         ))
+    }
+
+    /// The bus address of `length` bytes from block `start`, if they lie in one page of memory.
+    #[inline]
+    pub fn within_page(&self, start: u64, length: u32) -> Option<u64> {
+        let Backing::Ram(ram) = &self.backing else {
+            return None;
+        };
+        let start = (start as usize) << self.geometry.block_shift;
+        let (page, offset) = (ram.pages().get(start / PAGE_SIZE)?, start % PAGE_SIZE);
+        if offset + length as usize > PAGE_SIZE {
+            return None;
+        }
+        Some(page.bus + offset as u64)
     }
 
     /// The lane of the buffer pool that its commands use. Lane 0 is for Fabrics commands.
@@ -175,18 +189,7 @@ impl<Q: DriveQueue> Store<Q> {
             return Submitted::Finished;
         };
         let drive = &mut self.drives[drive];
-        let Piece {
-            action,
-            extent,
-            force_unit_access,
-        } = piece;
-        let request = Request {
-            tag: name.into(),
-            disk,
-            action,
-            extent,
-            force_unit_access,
-        };
+        let request = piece.request(name, disk);
         if turn == Turn::New && !drive.waiting.is_empty() {
             drive.waiting.push_back(name);
         // SAFETY: the caller's promise.
@@ -200,6 +203,27 @@ impl<Q: DriveQueue> Store<Q> {
             }
         }
         Submitted::Pending
+    }
+
+    /// Gives `piece` to the volume's drive, if it has room and nothing waits for it.
+    ///
+    /// # Safety
+    ///
+    /// If the result is true, the pages of `data` stay allocated until `name` comes back.
+    #[expect(unsafe_code, reason = "passes the promise on to the drive")]
+    #[inline(always)]
+    pub unsafe fn submit_at_once(
+        &mut self,
+        name: u32,
+        volume: u32,
+        (piece, data): (Piece, Span<'_>),
+    ) -> bool {
+        let Backing::Disk { drive, disk } = self.volumes[volume as usize].backing else {
+            return false;
+        };
+        let DriveAccess { route, waiting, .. } = &mut self.drives[drive];
+        // SAFETY: the caller's promise.
+        waiting.is_empty() && unsafe { route.submit(&piece.request(name, disk), data) }.is_ok()
     }
 
     /// Adds this core's finished requests to `finished`. Returns whether it served another core.

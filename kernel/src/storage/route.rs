@@ -81,12 +81,15 @@ impl<Q: DriveQueue> Route<Q> {
     /// # Safety
     ///
     /// As for [`DriveQueue::submit`].
-    #[inline]
+    #[inline(always)]
     pub unsafe fn submit(&mut self, request: &Request, data: Span<'_>) -> Result<(), QueueFull> {
         match self {
             // SAFETY: the caller's promise.
             Self::Own(owner) => unsafe { owner.submit(request, data) },
-            Self::Forward(forwarder) => forwarder.submit(request, data),
+            Self::Forward(forwarder) => {
+                core::hint::cold_path();
+                forwarder.submit(request, data)
+            }
         }
     }
 
@@ -129,7 +132,7 @@ impl<Q: DriveQueue> Owner<Q> {
     /// # Safety
     ///
     /// As for [`DriveQueue::submit`].
-    #[inline]
+    #[inline(always)]
     unsafe fn submit(&mut self, request: &Request, data: Span<'_>) -> Result<(), QueueFull> {
         self.owner_waits = true;
         self.finish_round()?;
@@ -171,7 +174,7 @@ impl<Q: DriveQueue> Owner<Q> {
     }
 
     /// Takes one request from each guest that has not had its turn.
-    #[inline]
+    #[inline(always)]
     fn finish_round(&mut self) -> Result<(), QueueFull> {
         while let Some(guest) = self.guests.get_mut(self.guests_served) {
             guest.submit_next(&mut self.queue, self.guests_served as u64 + 1)?;
@@ -183,6 +186,7 @@ impl<Q: DriveQueue> Owner<Q> {
 
 impl Guest {
     /// Submits the oldest request, if there is one.
+    #[inline(never)]
     fn submit_next(&mut self, queue: &mut impl DriveQueue, number: u64) -> Result<(), QueueFull> {
         let Ok(&Forwarded {
             request,
@@ -210,6 +214,7 @@ impl Guest {
 }
 
 impl Forwarder {
+    #[inline(always)]
     fn submit(&mut self, request: &Request, data: Span<'_>) -> Result<(), QueueFull> {
         if self.outstanding == FORWARDED_REQUESTS {
             return Err(QueueFull);

@@ -51,6 +51,7 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
         };
         match &command.work {
             &Work::Reply(reply) => self.finish(queue, slot, reply),
+            Work::Reading { .. } => {}
             Work::Control => self.pass_to_control(queue, slot),
             Work::Io(io) => match (io.pairing, &mut self.store.volumes[io.volume as usize]) {
                 (Pairing::Compare { .. }, _) => self.half_has_data(queue, slot),
@@ -151,7 +152,7 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
         }
     }
 
-    #[inline]
+    #[inline(never)]
     pub(super) fn request_finished(
         &mut self,
         queue: &mut Queue<M>,
@@ -162,16 +163,14 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
             return self.drive_job(queue, slot, Turn::New);
         };
         if let Some(io) = queue.io(slot) {
-            if matches!(error, DriveError::Failed | DriveError::Medium) {
-                self.store.counters[io.volume as usize].count_media_error();
-            }
+            self.store.counters[io.volume as usize].count_failure(error);
             let status = io.job.status_for(error);
             self.end(queue, slot, status);
         }
     }
 
     /// Submits the job's next request, or on a due turn the one that had to wait.
-    #[inline]
+    #[inline(never)]
     pub(super) fn drive_job(&mut self, queue: &mut Queue<M>, slot: u16, mut turn: Turn) {
         if queue.link.is_none() {
             return self.end(queue, slot, Status::ABORT_REQUESTED);
@@ -205,6 +204,17 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
         self.end(queue, slot, status);
     }
 
+    /// Counts a command out. A pause waits for those that run `alone`, and not for a fused pair.
+    #[inline]
+    pub(super) fn leave_volume(&mut self, queue: &mut Queue<M>, index: u32, alone: bool) {
+        let volume = &mut self.store.volumes[index as usize];
+        queue.running -= 1;
+        volume.running -= 1;
+        if volume.paused && volume.running == 0 && alone {
+            self.control.send(Event::Drained(index));
+        }
+    }
+
     /// Ends a command that [`execute`](Self::execute) began.
     #[inline]
     fn end(&mut self, queue: &mut Queue<M>, slot: u16, status: Status) {
@@ -217,7 +227,7 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
             return;
         };
         let (index, pairing) = (io.volume, io.pairing);
-        let volume = &mut self.store.volumes[index as usize];
+        let volume = &self.store.volumes[index as usize];
         let counters = &self.store.counters[index as usize];
         let mut payload = Payload::None;
         match io.job.operation {
@@ -237,11 +247,7 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
             Operation::Write(_) => counters.count_write(data.length()),
             _ => {}
         }
-        queue.running -= 1;
-        volume.running -= 1;
-        if volume.paused && volume.running == 0 && pairing == Pairing::Alone {
-            self.control.send(Event::Drained(index));
-        }
+        self.leave_volume(queue, index, pairing == Pairing::Alone);
         self.finish(
             queue,
             slot,

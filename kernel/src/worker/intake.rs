@@ -1,12 +1,14 @@
 //! From a capsule's arrival until its command has its buffers and its data.
 
-use erdma::{Machine, PAGE_SIZE};
+use erdma::{Completion, Machine, PAGE_SIZE};
 use nvmf::io::{self, Operation};
 use nvmf::wire::{self, Data, Direction, Fuse, Status, codes};
 
 use super::Core;
+use super::batch::Batch;
 use super::queue::{Command, Io, Pairing, Queue, Work};
 use crate::drive::DriveQueue;
+use crate::rdma::Sent;
 use crate::storage::Job;
 
 /// No command that the control core executes takes more from the host. Longer data is left
@@ -63,9 +65,46 @@ impl Command {
 }
 
 impl<M: Machine, Q: DriveQueue> Core<M, Q> {
+    /// Takes the run of completions that `batch` has come to, which are all for `queue`.
+    #[inline(never)]
+    pub(super) fn take_run(&mut self, queue: &mut Queue<M>, batch: &mut Batch<'_, M>) {
+        self.touch(queue);
+        batch.for_run(
+            #[inline(always)]
+            |completion| self.take_completion(queue, completion),
+        );
+    }
+
+    #[inline(always)]
+    fn take_completion(&mut self, queue: &mut Queue<M>, completion: Completion) {
+        let Some(link) = &mut queue.link else { return };
+        if completion.queue() == erdma::Queue::Send {
+            core::hint::cold_path();
+            if let Some(sent) = link.complete_sends(completion) {
+                self.take_sent(queue, sent);
+            }
+        } else if let Some((slot, data_bytes)) = link.complete_receive(completion) {
+            match queue.plain_read(slot) {
+                Some(read) if self.read_at_once(queue, read) => {}
+                _ => {
+                    core::hint::cold_path();
+                    self.take_capsule(queue, slot, data_bytes);
+                }
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn take_sent(&mut self, queue: &mut Queue<M>, sent: Sent) {
+        self.reclaim(queue, sent.leases);
+        if let Some(slot) = sent.fetched {
+            self.start(queue, slot);
+        }
+    }
+
     /// Takes the capsule in `slot`, in which `data_bytes` followed the command.
-    #[inline]
-    pub(super) fn take_capsule(&mut self, queue: &mut Queue<M>, slot: u16, data_bytes: u32) {
+    #[inline(never)]
+    fn take_capsule(&mut self, queue: &mut Queue<M>, slot: u16, data_bytes: u32) {
         let capsule = queue.inbox.command(slot);
         let (id, checked) = (
             capsule.id.get(),
@@ -110,13 +149,7 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
         if capsule.fuse() != Fuse::None || queue.first_half.is_some() {
             return self.take_fused(queue, slot, &capsule, data, decoded);
         }
-        if let Ok(Decoded {
-            volume,
-            operation: Operation::Read(extent),
-            ..
-        }) = decoded
-            && self.lend_at_once(queue, (slot, id), data, volume, extent)
-        {
+        if decoded.is_ok_and(|it| self.serve_from_memory(queue, (slot, id), data, it)) {
             return;
         }
         self.admit(queue, slot, Command::io(id, data, decoded));
@@ -143,7 +176,7 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
             return Need::default();
         };
         match &command.work {
-            Work::Reply(_) => Need::default(),
+            Work::Reply(_) | Work::Reading { .. } => Need::default(),
             Work::Control => Need {
                 size: command.scratch_offset(),
                 ..Need::default()
@@ -182,7 +215,7 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
         };
         command.lease = lease;
         let takes_data = match &command.work {
-            Work::Reply(_) => false,
+            Work::Reply(_) | Work::Reading { .. } => false,
             Work::Control => takes_control_input(&queue.inbox.command(slot), command.data),
             Work::Io(io) => !matches!(io.job.operation, Operation::Read(_)),
         };

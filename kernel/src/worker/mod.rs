@@ -2,14 +2,16 @@
 //!
 //! A command passes through [`intake`], [`execute`] and [`transmit`]. Wherever it lacks
 //! something (buffers, a key, ring space, room on a drive, an unpaused volume) it waits in a list
-//! of that name.
+//! of that name. The commonest commands take a [`shortcut`] when they lack nothing.
 
+mod batch;
 mod execute;
 mod flush;
 mod fused;
 mod intake;
 mod orders;
 mod queue;
+mod shortcut;
 mod transmit;
 
 use alloc::boxed::Box;
@@ -24,13 +26,10 @@ use crate::buffers::BufferPool;
 use crate::channel::Channel;
 use crate::drive::DriveQueue;
 use crate::message::{Event, Order, Tag};
-use crate::rdma::Completed;
 use crate::storage::{Finished, Store, Turn};
+use batch::Batch;
 use flush::Flushes;
 use queue::Queue;
-
-/// The most completions taken from one completion queue before the doorbells are rung.
-const BATCH: usize = 64;
 
 /// One core's share of the I/O.
 pub struct Worker<M: Machine, Q> {
@@ -120,29 +119,14 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
 
     fn poll_adapter(&mut self) -> bool {
         let mut busy = false;
-        for cq in &mut self.cqs {
-            for completion in core::iter::from_fn(|| cq.poll()).take(BATCH) {
-                busy = true;
-                // A stopped queue's flushed work needs no attention.
-                let Some(queue) = self.queues.of_qp(completion.qp_number()) else {
-                    continue;
-                };
-                let Some(link) = &mut queue.link else {
-                    continue;
-                };
-                match link.complete(&completion) {
-                    Completed::Capsule { slot, data_bytes } => {
-                        self.core.take_capsule(queue, slot, data_bytes);
-                    }
-                    Completed::Sends { fetched, leases } => {
-                        self.core.reclaim(queue, leases);
-                        if let Some(slot) = fetched {
-                            self.core.start(queue, slot);
-                        }
-                    }
-                    Completed::Nothing => {}
+        for mut batch in self.cqs.iter_mut().filter_map(Batch::of) {
+            busy = true;
+            while let Some(number) = batch.next_qp() {
+                match self.queues.of_qp(number) {
+                    Some(queue) => self.core.take_run(queue, &mut batch),
+                    // A stopped queue's flushed work needs no attention.
+                    None => batch.for_run(drop),
                 }
-                self.core.touch(queue);
             }
         }
         busy
@@ -166,23 +150,39 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
     }
 
     fn poll_volumes(&mut self) -> bool {
+        let served = self.core.store.poll(self.core.now, &mut self.finished);
+        let finished = !self.finished.is_empty();
+        if finished {
+            self.take_finished();
+        }
+        served | finished | self.retry_due()
+    }
+
+    #[inline(never)]
+    fn take_finished(&mut self) {
         let Self {
             queues,
             core,
             finished,
             ..
         } = self;
-        let mut busy = core.store.poll(core.now, finished) | !finished.is_empty();
         for (name, result) in finished.drain(..) {
             match Name::decode(name) {
                 Name::Flush(number) => core.flush_finished(number, result),
                 Name::Command(tag) => {
-                    if let Some(queue) = queues.get(tag.queue) {
+                    if let Some(queue) = queues.get(tag.queue)
+                        && !core.end_read(queue, tag.slot, result)
+                    {
                         core.request_finished(queue, tag.slot, result);
                     }
                 }
             }
         }
+    }
+
+    fn retry_due(&mut self) -> bool {
+        let Self { queues, core, .. } = self;
+        let mut busy = false;
         while let Some(name) = core.store.next_due() {
             busy = true;
             match Name::decode(name) {

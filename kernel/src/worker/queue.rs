@@ -28,6 +28,11 @@ pub(super) enum Work {
     /// The control core executes it.
     Control,
     Io(Io),
+    /// A drive has the whole read, as one request for the page at `bus`.
+    Reading {
+        volume: u32,
+        bus: u64,
+    },
     Reply(Reply),
 }
 

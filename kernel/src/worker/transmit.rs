@@ -3,7 +3,6 @@
 
 use erdma::Machine;
 use nvmf::Failure;
-use nvmf::io::Extent;
 use nvmf::wire::{Data, Status};
 
 use super::queue::{Command, Payload, Queue, Reply, Work};
@@ -30,31 +29,6 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
             queue.awaiting_reply.push_back(slot);
             self.touch(queue);
         }
-    }
-
-    /// Answers a read of a RAM volume straight from its pages, if nothing stands in the way.
-    #[inline]
-    pub(super) fn lend_at_once(
-        &mut self,
-        queue: &mut Queue<M>,
-        (slot, id): (u16, u16),
-        data: Data,
-        volume: u32,
-        extent: Extent,
-    ) -> bool {
-        let source = &self.store.volumes[volume as usize];
-        if let (Some(blocks), Some(link)) = (source.in_memory(extent), &mut queue.link)
-            && !source.paused
-            && queue.awaiting_reply.is_empty()
-            && link.has_room_to_reply(blocks)
-        {
-            self.store.counters[volume as usize].count_read(data.length());
-            let response = queue.responder.respond(id, Status::SUCCESS, 0);
-            // SAFETY: a RAM volume's pages last as long as the appliance.
-            unsafe { link.reply(&queue.inbox, slot, (blocks, data), response) };
-            return true;
-        }
-        false
     }
 
     /// Takes back the oldest `leases` that replies were sent from.
@@ -113,7 +87,7 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
                         .in_memory(extent)
                         .unwrap_or(Span::EMPTY),
                 };
-                if !link.has_room_to_reply(bytes) {
+                if !link.has_room_to_reply(bytes.pages().len()) {
                     return;
                 }
                 if status != Status::SUCCESS {

@@ -98,7 +98,7 @@ impl Sgl {
     }
 
     /// Checks the claim against a capsule in which `received` bytes followed the command.
-    #[inline]
+    #[inline(always)]
     pub fn check(&self, direction: Direction, received: u32) -> Result<Data, Status> {
         let rest = self.rest.get();
         match (rest >> TYPE_SHIFT) as u8 {

@@ -6,11 +6,11 @@ use std::process::{Command, ExitCode};
 use anyhow::{Context, Result, ensure};
 
 /// The most that each figure may be. A write has no limit, since most of it is the C library's
-/// copy, which differs from one workstation to the next. Reads are held to what they have reached,
-/// short of their goals of 400 and 700.
+/// copy, which differs from one workstation to the next. A drive's read is held to what it has
+/// reached, short of its goal of 700.
 const LIMITS: [(&str, f64); 14] = [
-    ("read_4k_instructions", 720.0),
-    ("drive_read_4k_instructions", 2400.0),
+    ("read_4k_instructions", 400.0),
+    ("drive_read_4k_instructions", 800.0),
     ("doorbells_per_io", 0.125),
     ("drive_doorbells_per_io", 0.125),
     ("wqes_per_io", 2.0),

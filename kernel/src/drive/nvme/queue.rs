@@ -56,7 +56,7 @@ impl<M: Machine> NvmeQueue<M> {
     }
 
     /// Fills the list of the command `id`, and returns its address.
-    #[inline]
+    #[inline(never)]
     fn fill_list(&mut self, id: u16, entries: impl Iterator<Item = u64>) -> u64 {
         let offset = Slots::index(id) * size_of::<List>();
         // SAFETY: the scratch area has a list for each slot.
@@ -69,7 +69,7 @@ impl<M: Machine> NvmeQueue<M> {
     }
 
     /// The PRP entries for `data`.
-    #[inline]
+    #[inline(always)]
     fn describe(&mut self, id: u16, data: Span<'_>) -> [u64; 2] {
         let Some((first, rest)) = data.pages().split_first() else {
             return [0; 2];
@@ -85,7 +85,7 @@ impl<M: Machine> NvmeQueue<M> {
         [first.bus + data.offset() as u64, second]
     }
 
-    #[inline]
+    #[inline(always)]
     fn encode(&mut self, id: u16, request: &Request, data: Span<'_>) -> Command {
         let Extent { start, blocks } = request.extent;
         let forced = u32::from(request.force_unit_access) * FORCE_UNIT_ACCESS;
@@ -116,7 +116,7 @@ impl<M: Machine> NvmeQueue<M> {
 }
 
 impl<M: Machine> DriveQueue for NvmeQueue<M> {
-    #[inline]
+    #[inline(always)]
     unsafe fn submit(&mut self, request: &Request, data: Span<'_>) -> Result<(), QueueFull> {
         let id = self.slots.take(request.tag).ok_or(QueueFull)?;
         let command = self.encode(id, request, data);

@@ -98,6 +98,7 @@ impl Ring {
         unsafe { ring.add(self.tail.into()).write(command) };
         self.tail += 1;
         if self.tail == self.entries {
+            core::hint::cold_path();
             self.tail = 0;
         }
     }

@@ -1,0 +1,59 @@
+//! One turn's completions from one completion queue, in runs that are each for one QP.
+
+use erdma::{Completion, Cq, Machine};
+
+/// The most completions taken from one completion queue before the doorbells are rung.
+const MOST: usize = 64;
+
+pub(super) struct Batch<'a, M> {
+    cq: &'a mut Cq<M>,
+    /// How many more may be taken.
+    budget: usize,
+    /// The first completion of the next run.
+    next: Option<Completion>,
+    /// The QP of the run that is being taken.
+    qp_number: u32,
+}
+
+impl<'a, M: Machine> Batch<'a, M> {
+    /// `None` if the completion queue is empty.
+    #[inline(always)]
+    pub fn of(cq: &'a mut Cq<M>) -> Option<Self> {
+        Some(Self {
+            next: Some(cq.poll()?),
+            cq,
+            budget: MOST - 1,
+            qp_number: 0,
+        })
+    }
+
+    /// The QP of the next run, if there is one.
+    #[inline]
+    pub fn next_qp(&self) -> Option<u32> {
+        self.next.as_ref().map(Completion::qp_number)
+    }
+
+    /// Hands each completion of the next run to `take`.
+    #[inline(always)]
+    pub fn for_run(&mut self, mut take: impl FnMut(Completion)) {
+        let Some(mut completion) = self.next.take() else {
+            return;
+        };
+        self.qp_number = completion.qp_number();
+        loop {
+            take(completion);
+            let Some(next) = self.poll() else { return };
+            if next.qp_number() != self.qp_number {
+                self.next = Some(next);
+                return;
+            }
+            completion = next;
+        }
+    }
+
+    #[inline(always)]
+    fn poll(&mut self) -> Option<Completion> {
+        self.budget = self.budget.checked_sub(1)?;
+        self.cq.poll()
+    }
+}
