@@ -36,6 +36,8 @@ pub struct Hardware<M, C, Q> {
     pub free_memory: u64,
     /// A random number that differs on every boot.
     pub boot_id: u128,
+    /// Fills the bytes from a source that is fit for keys. Returns false if there is none.
+    pub random: fn(&mut [u8]) -> bool,
 }
 
 /// Why the appliance cannot start.
@@ -128,6 +130,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             cores,
             free_memory,
             boot_id,
+            random: _,
         } = hardware;
         let polling = polling_cores(cores);
         let pool = fit_pool(config, free_memory, polling)?;

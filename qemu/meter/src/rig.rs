@@ -106,6 +106,7 @@ impl Rig {
             cores,
             free_memory: MEMORY as u64,
             boot_id: 1,
+            random: |_| false,
         };
         let (control, workers) = charged(|| Control::start(&config, hardware))?;
 

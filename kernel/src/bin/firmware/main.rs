@@ -42,6 +42,7 @@ fn run(mut system: System) {
         cores,
         free_memory: (memory::free_frames().saturating_sub(HEAP_RESERVE) * PAGE_SIZE) as u64,
         boot_id: u128::from(random::u64()) << 64 | u128::from(random::u64()),
+        random: |_| false,
     };
     let (control, workers) = Control::start(&config, hardware).unwrap_or_else(|error| fatal(error));
     boot::finish_booting();

@@ -95,6 +95,10 @@ impl Setup {
             cores: self.cores,
             free_memory: self.memory as u64,
             boot_id: self.seed.into(),
+            random: |bytes| {
+                fastrand::fill(bytes);
+                true
+            },
         };
         let (control, workers) =
             Control::start(&Config::parse(config.as_bytes()).unwrap(), hardware)?;
