@@ -9,12 +9,15 @@
 
 extern crate alloc;
 
+mod ana;
+pub mod auth;
 mod catalog;
 pub mod io;
 mod queue;
 mod target;
 pub mod wire;
 
+pub use ana::AnaState;
 pub use catalog::{Catalog, Namespace, Subsystem};
 pub use queue::{Binding, Responder};
 pub use target::{Action, Failure, Outcome, QueueId, QueuePlan, Target, Usage, UsageSource};
@@ -23,6 +26,8 @@ pub use target::{Action, Failure, Outcome, QueueId, QueuePlan, Target, Usage, Us
 pub const MAX_QUEUE_DEPTH: u16 = 128;
 /// The most I/O queues that one controller is granted.
 pub const MAX_IO_QUEUES: u16 = 128;
+/// ANA group ids run from 1 to this.
+pub const MAX_ANA_GROUPS: u32 = 128;
 /// The most bytes that one command moves.
 pub const MAX_TRANSFER: u32 = 1 << 20;
 /// The most bytes that follow a command in its capsule, where a controller is offered any.

@@ -1,0 +1,40 @@
+//! The Diffie-Hellman groups.
+
+/// A finite-field group of RFC 7919, or none. The value is its id on the wire.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(u8)]
+#[expect(missing_docs, reason = "the names are those of the specification")]
+pub enum Group {
+    /// No exchange: whoever records the messages can try out keys against them.
+    None = 0,
+    #[default]
+    Ffdhe2048 = 1,
+    Ffdhe3072 = 2,
+    Ffdhe4096 = 3,
+    Ffdhe6144 = 4,
+    Ffdhe8192 = 5,
+}
+
+impl Group {
+    /// Every group, from the weakest.
+    pub const ALL: [Self; 6] = [
+        Self::None,
+        Self::Ffdhe2048,
+        Self::Ffdhe3072,
+        Self::Ffdhe4096,
+        Self::Ffdhe6144,
+        Self::Ffdhe8192,
+    ];
+
+    /// Its name in a configuration.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::None => "none",
+            Self::Ffdhe2048 => "ffdhe2048",
+            Self::Ffdhe3072 => "ffdhe3072",
+            Self::Ffdhe4096 => "ffdhe4096",
+            Self::Ffdhe6144 => "ffdhe6144",
+            Self::Ffdhe8192 => "ffdhe8192",
+        }
+    }
+}
