@@ -66,11 +66,15 @@ impl<'a> Place<'a> {
     }
 }
 
-/// Prints a user's text for a message: quoted, escaped and cut short.
+/// Prints a user's text for a message: quoted, escaped and cut short. A key that has strayed
+/// into the wrong place is not repeated.
 pub(super) struct Excerpt<'a>(pub &'a str);
 
 impl Display for Excerpt<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.0.contains("DHHC-") {
+            return f.write_str("\"DHHC-...\"");
+        }
         let mut characters = self.0.chars();
         f.write_char('"')?;
         for character in characters.by_ref().take(MAX_EXCERPT) {

@@ -1,7 +1,8 @@
 //! The configuration file. `docs/configuration.md` is its reference.
 //!
 //! [`Config::parse`] reads a file and fills in the defaults. Printing a [`Config`] gives the
-//! canonical form, which parses to the same value.
+//! canonical form, which parses to the same value and so holds the secrets. [`Config::redacted`]
+//! prints without them.
 //!
 //! ```
 //! use kernel::config::Config;
@@ -13,6 +14,7 @@
 //! # Ok::<(), kernel::config::Error>(())
 //! ```
 
+mod access;
 mod canonical;
 mod document;
 mod error;
@@ -26,7 +28,10 @@ mod value;
 
 use alloc::{string::String, vec::Vec};
 use core::{net::Ipv4Addr, ops::RangeInclusive};
+use nvmf::AnaState;
+use nvmf::auth::{Group, Hash, Key};
 
+pub use access::{Token, UNCHANGED};
 pub use document::decode;
 pub use error::Error;
 pub use size::Size;
@@ -44,20 +49,31 @@ pub struct Config {
     pub ports: Vec<Port>,
     /// What hosts connect to, in the file's order.
     pub subsystems: Vec<Subsystem>,
+    /// The hosts that must authenticate, in the file's order.
+    pub hosts: Vec<Host>,
     /// Other discovery services that ours points to.
     pub referrals: Vec<Referral>,
     /// Memory for data in flight.
     pub pool: Pool,
     /// How idle cores wait.
     pub polling: Polling,
+    /// The management service. Without it nothing listens.
+    pub management: Option<Management>,
 }
 
 impl Config {
     /// Reads and checks a configuration file.
     pub fn parse(file: &[u8]) -> Result<Self, Error> {
-        let text = decode(file)?;
-        let root = document::parse(&text)?;
-        sections::read(&text, &root)
+        Self::read(&decode(file)?, None)
+    }
+
+    /// Reads a file that is to replace this configuration, whose secrets [`UNCHANGED`] keeps.
+    pub fn parse_successor(&self, file: &[u8]) -> Result<Self, Error> {
+        Self::read(&decode(file)?, Some(self))
+    }
+
+    fn read(text: &str, current: Option<&Self>) -> Result<Self, Error> {
+        sections::read(text, &document::parse(text)?, current)
     }
 }
 
@@ -121,8 +137,22 @@ pub struct Subsystem {
     pub serial: String,
     /// The model that hosts see: at most 40 ASCII characters.
     pub model: String,
+    /// Whether other appliances serve it too. If so, it has no reservations or fused commands.
+    pub shared: bool,
+    /// The ANA groups that the file lists, by ascending id. Any other group is optimized.
+    pub ana_groups: Vec<AnaGroup>,
     /// Its namespaces, by ascending id.
     pub namespaces: Vec<Namespace>,
+}
+
+/// A `[[subsystem.ana_group]]` table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct AnaGroup {
+    /// Within `1..=128`.
+    pub id: u32,
+    /// How good a path this appliance is to the group's namespaces.
+    pub state: AnaState,
 }
 
 /// A `[[subsystem.namespace]]` table.
@@ -141,6 +171,12 @@ pub struct Namespace {
     pub uuid: Option<[u8; 16]>,
     /// A pinned NGUID: not zero, and unique in the file.
     pub nguid: Option<[u8; 16]>,
+    /// Its ANA group, within `1..=128`.
+    pub ana_group: u32,
+    /// The most commands in a second, over all hosts. Never 0.
+    pub max_iops: Option<u32>,
+    /// The most bytes in a second, over all hosts. At least 4 KiB.
+    pub max_bandwidth: Option<u64>,
 }
 
 /// What holds a namespace's blocks.
@@ -160,6 +196,32 @@ pub enum Backing {
         /// 512 or 4096.
         block_size: u32,
     },
+}
+
+/// A `[[host]]` table: a host that must pass DH-HMAC-CHAP.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Host {
+    /// Its name: unique, and at most 223 bytes.
+    pub nqn: String,
+    /// What the host proves itself with.
+    pub key: Key,
+    /// What the appliance proves itself with, if the host asks.
+    pub controller_key: Option<Key>,
+    /// The hash function of the exchange.
+    pub hash: Hash,
+    /// The Diffie-Hellman group of the exchange.
+    pub dh_group: Group,
+}
+
+/// The `[management]` table.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Management {
+    /// The TCP port number: never 0, nor that of a `[[port]]`.
+    pub service: u16,
+    /// What each request must present.
+    pub token: Token,
 }
 
 /// A `[[referral]]` table.

@@ -1,11 +1,11 @@
-//! The file's top level, and every table but the subsystems.
+//! The file's top level, and the tables that have no module of their own.
 
 use alloc::{format, vec::Vec};
 use core::net::Ipv4Addr;
 use toml::de::DeTable;
 
 use super::{
-    Address, Config, Error, Network, Polling, Pool, Port, Referral, Size, Transport,
+    Address, Config, Error, Network, Polling, Pool, Port, Referral, Size, Transport, access,
     error::Place,
     subsystems,
     table::{NETWORK, POLLING, POOL, PORT, REFERRAL, ROOT, Table},
@@ -31,43 +31,26 @@ const DEFAULT_POOL: Pool = Pool {
     in_capsule: 16 * MIB,
 };
 
-/// Tables that promise security, so that ignoring them would be worse than refusing them.
-const NOT_SERVED: [(&str, &str, &str); 2] = [
-    (
-        "host",
-        "[[host]] (DH-HMAC-CHAP authentication)",
-        "remove it; `allowed_hosts` then admits hosts by name alone",
-    ),
-    (
-        "management",
-        "[management]",
-        "remove it; to change the configuration, restart with a new file",
-    ),
-];
-
-pub(super) fn read<'a>(text: &'a str, root: &'a DeTable<'a>) -> Result<Config, Error> {
-    for (key, feature, cure) in NOT_SERVED {
-        if let Some(value) = root.get(key) {
-            return Err(not_served(Value::new(text, key, value), feature, cure));
-        }
-    }
+pub(super) fn read<'a>(
+    text: &'a str,
+    root: &'a DeTable<'a>,
+    current: Option<&Config>,
+) -> Result<Config, Error> {
     let root = Table::new(Place { text, offset: 0 }, &ROOT, root)?;
+    let network = network(root.table("network", &NETWORK)?)?;
+    let ports = ports(root)?;
     Ok(Config {
-        network: network(root.table("network", &NETWORK)?)?,
-        ports: ports(root)?,
+        network,
         subsystems: subsystems::read(root)?,
+        hosts: access::hosts(root, current)?,
         referrals: referrals(root)?,
         pool: pool(root.table("pool", &POOL)?)?,
         polling: Polling {
             spin: root.table("polling", &POLLING)?.flag("spin")?,
         },
+        management: access::management(root, &ports, current)?,
+        ports,
     })
-}
-
-fn not_served(value: Value<'_>, feature: &str, cure: &str) -> Error {
-    value
-        .place
-        .error(format!("{feature} is not served by this release"), cure)
 }
 
 fn network(table: Table<'_>) -> Result<Network, Error> {
@@ -143,7 +126,9 @@ fn transport(value: Value<'_>) -> Result<Transport, Error> {
     let cure = "write transport = \"rdma\"";
     match value.as_text().map(str::to_ascii_lowercase).as_deref() {
         Some("rdma") => Ok(Transport::Rdma),
-        Some("tcp") => Err(not_served(value, "transport = \"tcp\"", cure)),
+        Some("tcp") => Err(value
+            .place
+            .error("transport = \"tcp\" is not served by this release", cure)),
         _ => Err(value.invalid(cure)),
     }
 }

@@ -2,10 +2,11 @@
 
 use alloc::{format, string::String, vec::Vec};
 use core::ops::RangeInclusive;
+use nvmf::{AnaState, MAX_ANA_GROUPS};
 
 use super::{
-    Backing, Error, Namespace, Subsystem,
-    table::{NAMESPACE, SUBSYSTEM, Table, too_many},
+    AnaGroup, Backing, Error, Namespace, Size, Subsystem,
+    table::{ANA_GROUP, NAMESPACE, SUBSYSTEM, Table, too_many},
     value::{Unique, Value},
 };
 
@@ -14,7 +15,7 @@ const MAX_SUBSYSTEMS: usize = 512;
 const MAX_NAMESPACES: usize = 2048;
 
 const DISCOVERY_NQN: &str = "nqn.2014-08.org.nvmexpress.discovery";
-const MAX_HOST_NQN: usize = 223;
+pub(super) const MAX_HOST_NQN: usize = 223;
 /// Linux ignores a subsystem NQN of the full length.
 const MAX_SUBSYSTEM_NQN: usize = MAX_HOST_NQN - 1;
 const MAX_SERIAL: usize = 20;
@@ -23,6 +24,8 @@ const DEFAULT_MODEL: &str = "Pollux";
 const CONTROLLER_IDS: RangeInclusive<u16> = 1..=0xffef;
 const NAMESPACE_IDS: RangeInclusive<u32> = 1..=0xffff_fffe;
 const DEFAULT_BLOCK_SIZE: u32 = 512;
+const ANA_GROUP_IDS: RangeInclusive<u32> = 1..=MAX_ANA_GROUPS;
+const LEAST_BANDWIDTH: u64 = 4096;
 
 pub(super) fn read(root: Table<'_>) -> Result<Vec<Subsystem>, Error> {
     let mut reader = Reader::default();
@@ -54,6 +57,8 @@ impl<'a> Reader<'a> {
         let (allow_any_host, allowed_hosts) = admission(table)?;
         let serial = table.optional("serial", |value| value.label(MAX_SERIAL))?;
         let model = table.optional("model", |value| value.label(MAX_MODEL))?;
+        let ana_groups = ana_groups(table)?;
+        let shared = table.optional("shared", Value::boolean)?;
         Ok(Subsystem {
             nqn: nqn.into(),
             allow_any_host,
@@ -63,6 +68,8 @@ impl<'a> Reader<'a> {
                 .unwrap_or(CONTROLLER_IDS),
             serial: serial.unwrap_or_else(|| default_serial(nqn)),
             model: model.unwrap_or_else(|| DEFAULT_MODEL.into()),
+            shared: shared.unwrap_or(!ana_groups.is_empty()),
+            ana_groups,
             namespaces: self.namespaces(table)?,
         })
     }
@@ -84,6 +91,11 @@ impl<'a> Reader<'a> {
                 write_back: table.flag("write_back")?,
                 uuid: identifier(table, "uuid", &mut self.uuids)?,
                 nguid: identifier(table, "nguid", &mut self.nguids)?,
+                ana_group: table
+                    .optional("ana_group", |value| value.number(ANA_GROUP_IDS))?
+                    .unwrap_or(1),
+                max_iops: table.optional("max_iops", |value| value.number(1..=u32::MAX))?,
+                max_bandwidth: table.optional("max_bandwidth", bandwidth)?,
             };
             // Without a pinned NGUID, the UUID serves as one.
             if let (Some(uuid), None) = (namespace.uuid, namespace.nguid) {
@@ -137,6 +149,38 @@ fn ram(table: Table<'_>, size: Value<'_>) -> Result<Backing, Error> {
     let block_size = block_size.unwrap_or(DEFAULT_BLOCK_SIZE);
     let size = size.size_in_steps(block_size.into(), block_size.into())?;
     Ok(Backing::Ram { size, block_size })
+}
+
+/// A size for each second, which may end in `/s`.
+fn bandwidth(value: Value<'_>) -> Result<u64, Error> {
+    let with_unit = value.as_text().and_then(|text| text.strip_suffix("/s"));
+    let bytes = match with_unit {
+        // "Mb/s" is bits to most people, and bytes to `Size`.
+        Some(size) if size.ends_with('b') => None,
+        Some(size) => Size::parse(size).map(|size| size.0),
+        None => value.size().ok(),
+    };
+    bytes
+        .filter(|&bytes| bytes >= LEAST_BANDWIDTH)
+        .ok_or_else(|| {
+            value.invalid("write the bytes for each second, from 4KiB up, as in \"64MiB\"")
+        })
+}
+
+fn ana_groups(subsystem: Table<'_>) -> Result<Vec<AnaGroup>, Error> {
+    let mut groups = Vec::new();
+    let mut ids = Unique::default();
+    for table in subsystem.tables("ana_group", &ANA_GROUP, MAX_ANA_GROUPS as usize)? {
+        let id = table.required("id", "1")?.number(ANA_GROUP_IDS)?;
+        ids.insert(id, table.place_of("id"), "ANA group")?;
+        let state = table.optional("state", |value| {
+            value.choice(&AnaState::ALL, AnaState::name)
+        })?;
+        let state = state.unwrap_or_default();
+        groups.push(AnaGroup { id, state });
+    }
+    groups.sort_unstable_by_key(|group| group.id);
+    Ok(groups)
 }
 
 fn refuse(table: Table<'_>, key: &'static str, reason: &str) -> Result<(), Error> {

@@ -22,9 +22,11 @@ pub(super) const ROOT: Schema = Schema {
         "network",
         "port",
         "subsystem",
+        "host",
         "referral",
         "pool",
         "polling",
+        "management",
     ],
 };
 pub(super) const NETWORK: Schema = Schema {
@@ -44,6 +46,8 @@ pub(super) const SUBSYSTEM: Schema = Schema {
         "controller_ids",
         "serial",
         "model",
+        "shared",
+        "ana_group",
         "namespace",
     ],
 };
@@ -59,7 +63,22 @@ pub(super) const NAMESPACE: Schema = Schema {
         "write_back",
         "uuid",
         "nguid",
+        "ana_group",
+        "max_iops",
+        "max_bandwidth",
     ],
+};
+pub(super) const ANA_GROUP: Schema = Schema {
+    header: "[[subsystem.ana_group]]",
+    keys: &["id", "state"],
+};
+pub(super) const HOST: Schema = Schema {
+    header: "[[host]]",
+    keys: &["nqn", "key", "controller_key", "hash", "dh_group"],
+};
+pub(super) const MANAGEMENT: Schema = Schema {
+    header: "[management]",
+    keys: &["service", "token"],
 };
 pub(super) const REFERRAL: Schema = Schema {
     header: "[[referral]]",
@@ -73,7 +92,9 @@ pub(super) const POLLING: Schema = Schema {
     header: "[polling]",
     keys: &["spin"],
 };
-const SCHEMAS: [Schema; 7] = [NETWORK, PORT, SUBSYSTEM, NAMESPACE, REFERRAL, POOL, POLLING];
+const SCHEMAS: [Schema; 10] = [
+    NETWORK, PORT, SUBSYSTEM, NAMESPACE, ANA_GROUP, HOST, REFERRAL, POOL, POLLING, MANAGEMENT,
+];
 
 impl Schema {
     /// The cure for a key that this table does not have.

@@ -20,6 +20,11 @@ allowed_hosts = ["nqn.2026-12.example:db1", "nqn.2026-12.example:db2"]
 controller_ids = [7, 1000]
 serial = "12345"
 model = "A \"model\""
+shared = false
+
+[[subsystem.ana_group]]
+id = 5
+state = "non-optimized"
 
 [[subsystem.namespace]]
 id = 1
@@ -29,6 +34,9 @@ read_only = true
 write_back = false
 uuid = "0a1b2c3d-0000-4000-8000-00000000000f"
 nguid = "ffffffff-0000-4000-8000-000000000001"
+ana_group = 5
+max_iops = 900
+max_bandwidth = "3MiB"
 
 [[subsystem.namespace]]
 id = 2
@@ -36,6 +44,14 @@ ram = "64MiB"
 block_size = 4096
 read_only = false
 write_back = true
+ana_group = 1
+
+[[host]]
+nqn = "nqn.2026-12.example:db1"
+key = "DHHC-1:00:AQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQHMnzFi:"
+controller_key = "DHHC-1:00:AgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgJvwX3v:"
+hash = "sha384"
+dh_group = "none"
 
 [[referral]]
 address = "192.0.2.11"
@@ -49,6 +65,10 @@ in_capsule = "8KiB"
 
 [polling]
 spin = true
+
+[management]
+service = 8081
+token = "s3cret"
 "#;
 
 fn parse(text: &str) -> Config {
@@ -165,6 +185,9 @@ fn spellings_make_no_difference() {
         ("= 4096", "= '4K'"),
         ("spin = true", "spin = 'True'"),
         ("rdma", "RDMA"),
+        ("sha384", "SHA-384"),
+        ("non-optimized", "Non_Optimized"),
+        ("\"3MiB", "\"3 MB/s"),
         ("52:54:00:ab:cd:0f", "52-54-00-AB-CD-0F"),
     ] {
         assert_eq!(parse(&edited(clean, typed)), parse(FULL), "{typed}");
@@ -194,24 +217,24 @@ fn mistakes_get_their_line_cause_and_cure() {
     let second_ram = "ram = \"64MiB\"\nblock_size = 4096";
     for (clean, typed, line, words) in [
         ("gateway", "gatway", 3, "did you mean `gateway`?"),
-        ("[pool]", "[Pool]", 37, "did you mean `pool`?"),
+        ("[pool]", "[Pool]", 53, "did you mean `pool`?"),
         (
             "spin",
             "read_only",
-            44,
+            60,
             "move it under [[subsystem.namespace]]",
         ),
         (
             "spin",
             "\"\\u001b[2J\"",
-            44,
+            60,
             "\\u{1b}[2J\"; the keys here are spin",
         ),
         ("[[port]]", "[port]", 6, "write it as [[port]]"),
-        ("[pool]", "[[pool]]", 37, "write it as [pool]"),
-        ("[pool]", "[network]", 37, "each [table] once"),
+        ("[pool]", "[[pool]]", 53, "write it as [pool]"),
+        ("[pool]", "[network]", 53, "each [table] once"),
         ("\"rdma\"", "“rdma”", 7, "curly quotes"),
-        ("\"64MiB\"", "64MiB", 28, "in quotes"),
+        ("\"64MiB\"", "64MiB", 36, "in quotes"),
         ("[network]", "```toml", 1, "backticks"),
         ("10/24", "10", 2, "prefix length"),
         ("10/24", "255/24", 2, "a host's IPv4 address"),
@@ -232,18 +255,6 @@ fn mistakes_get_their_line_cause_and_cure() {
             "transport = \"tcp\" is not served by this release",
         ),
         (
-            "[polling]",
-            "[[host]]",
-            43,
-            "authentication) is not served by this release",
-        ),
-        (
-            "[polling]",
-            "[management]",
-            43,
-            "[management] is not served by this release",
-        ),
-        (
             "2026-12.example:one",
             "2014-08.org.nvmexpress.discovery",
             11,
@@ -258,55 +269,110 @@ fn mistakes_get_their_line_cause_and_cure() {
         (
             "block_size = 4096",
             "uuid = 'ffffffff-0000-4000-8000-000000000001'",
-            29,
+            37,
             "nguid",
         ),
         ("1000]", "65520]", 13, "from 1 to 65519"),
         ("12345", "123456789012345678901", 14, "1 to 20"),
-        ("id = 2", "id = 1", 27, "already on line 18"),
-        ("id = 2", "", 26, "has no `id`"),
-        ("S4EWNX0R123456", "/dev/sda", 19, "serial number"),
+        ("id = 2", "id = 1", 35, "already on line 23"),
+        ("id = 2", "", 34, "has no `id`"),
+        ("S4EWNX0R123456", "/dev/sda", 24, "serial number"),
         (
             "drive_namespace = 2",
             "block_size = 512",
-            20,
+            25,
             "does not apply",
         ),
-        ("drive_namespace = 2", "ram = 512", 20, "both"),
-        (second_ram, "", 26, "neither"),
+        ("drive_namespace = 2", "ram = 512", 25, "both"),
+        (second_ram, "", 34, "neither"),
         (
             second_ram,
             "drive = 'A'\n[[subsystem.namespace]]\nid = 3\ndrive = 'A'\ndrive_namespace = 1",
-            31,
-            "already on line 28",
+            39,
+            "already on line 36",
         ),
         (
             second_ram,
             "drive = 'S4EWNX0R123456 '\ndrive_namespace = 2",
-            28,
-            "already on line 19",
+            36,
+            "already on line 24",
         ),
         (
             "block_size = 4096",
             "uuid = '0A1B2C3D00004000800000000000000F'",
-            29,
-            "already on line 23",
+            37,
+            "already on line 28",
         ),
         (
             "block_size = 4096",
             "uuid = '00000000000000000000000000000000'",
-            29,
+            37,
             "not all zero",
         ),
-        ("4096", "1024", 29, "512 or 4096"),
-        ("64MiB", "6KiB", 28, "multiple of 4096"),
-        ("1536MiB", "512KiB", 40, "at least 1MiB"),
-        ("\"0\"", "'2G'", 39, "`min` (2GiB) is above `max` (1536MiB)"),
+        ("id = 5", "id = 129", 19, "from 1 to 128"),
+        ("non-optimized", "standby", 20, "one of \"optimized\", "),
+        ("900", "0", 31, "from 1 to"),
+        ("\"3MiB", "\"3Mb/s", 32, "bytes for each second"),
+        ("\"3MiB", "\"1K", 32, "from 4KiB up"),
+        ("AQEB", "AQEC", 44, "checksum"),
+        ("\nkey =", "\n# key =", 42, "has no `key`"),
+        ("8081", "4421", 63, "both have the port number"),
+        ("token =", "# token =", 62, "has no `token`"),
+        ("s3cret", "", 64, "1 to 256"),
+        ("s3cret", UNCHANGED, 64, "none to keep"),
+        ("4096", "1024", 37, "512 or 4096"),
+        ("64MiB", "6KiB", 36, "multiple of 4096"),
+        ("1536MiB", "512KiB", 56, "at least 1MiB"),
+        ("\"0\"", "'2G'", 55, "`min` (2GiB) is above `max` (1536MiB)"),
     ] {
         let message = refusal(&edited(clean, typed));
         let right = message.starts_with(&format!("line {line}: ")) && message.contains(words);
         assert!(right, "{typed}: {message}");
     }
+}
+
+#[test]
+fn a_subsystem_with_ana_groups_is_shared_unless_it_says_otherwise() {
+    assert!(parse(&edited("shared = false", "")).subsystems[0].shared);
+    assert!(!parse(FULL).subsystems[0].shared);
+    assert!(!parse(&many(1, 1)).subsystems[0].shared);
+}
+
+fn holds_a_secret(text: &str) -> bool {
+    ["AQEBAQEB", "AgICAgIC", "s3cret"]
+        .iter()
+        .any(|secret| text.contains(secret))
+}
+
+#[test]
+fn what_is_read_back_has_no_secret_and_keeps_them_all() {
+    let config = parse(FULL);
+    let redacted = config.redacted().to_string();
+    assert!(!holds_a_secret(&format!("{redacted} {config:?}")));
+    assert_eq!(
+        config.parse_successor(redacted.as_bytes()).as_ref(),
+        Ok(&config)
+    );
+
+    let other_host = redacted.replace("db1\"\nkey", "db2\"\nkey");
+    let error = config.parse_successor(other_host.as_bytes()).unwrap_err();
+    assert_eq!(error.line, Some(44));
+    assert!(error.cause.contains("none to keep"), "{error}");
+}
+
+#[test]
+fn a_refusal_repeats_no_secret() {
+    for (clean, typed) in [
+        ("s3cret", "s3cret s3cret"),
+        ("\"s3cret\"", "s3cret"),
+        ("AQEB", "AQEC"),
+        ("hash = \"sha384\"", "hash = 'DHHC-1:00:AQEBAQEB:'"),
+        ("hash =", "'DHHC-1:00:AQEBAQEB:' ="),
+    ] {
+        let message = refusal(&edited(clean, typed));
+        assert!(!holds_a_secret(&message), "{message}");
+    }
+    assert!(!holds_a_secret(&refusal("management = 's3cret'")));
 }
 
 fn many(subsystems: usize, namespaces_each: usize) -> String {

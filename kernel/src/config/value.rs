@@ -15,6 +15,9 @@ use super::{
     table::{Schema, Table},
 };
 
+/// The keys whose values no message repeats.
+const MAY_HOLD_SECRETS: [&str; 4] = ["key", "controller_key", "token", "management"];
+
 /// A value in the file, with the key that it belongs to.
 #[derive(Clone, Copy)]
 pub(super) struct Value<'a> {
@@ -36,6 +39,7 @@ impl<'a> Value<'a> {
     /// The error for a value that its key cannot take.
     pub fn invalid(self, cure: impl Into<String>) -> Error {
         let shown = match self.value {
+            _ if MAY_HOLD_SECRETS.contains(&self.key) => "this value".into(),
             DeValue::String(text) => Excerpt(text).to_string(),
             DeValue::Integer(_) => match self.as_number() {
                 Some(number) => number.to_string(),
@@ -76,6 +80,20 @@ impl<'a> Value<'a> {
         self.as_text()
             .and_then(parse)
             .ok_or_else(|| self.invalid(cure))
+    }
+
+    /// Reads the name of one of `all`, in any case, and with or without its dashes.
+    pub fn choice<T: Copy>(self, all: &[T], name: fn(T) -> &'static str) -> Result<T, Error> {
+        let plain = |text: &str| text.replace(['-', '_', ' '], "").to_ascii_lowercase();
+        let given = self.as_text().map(plain);
+        let found = all.iter().find(|&&each| Some(plain(name(each))) == given);
+        found.copied().ok_or_else(|| {
+            let names: Vec<_> = all
+                .iter()
+                .map(|&each| format!("{:?}", name(each)))
+                .collect();
+            self.invalid(format!("write one of {}", names.join(", ")))
+        })
     }
 
     pub fn number<T>(self, range: RangeInclusive<T>) -> Result<T, Error>
