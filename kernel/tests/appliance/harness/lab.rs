@@ -13,6 +13,7 @@ use kernel::config::Config;
 use kernel::{Control, Hardware, StartError, Worker};
 
 use super::drive::{SimulatedDrive, SimulatedQueue};
+use super::tcp::Stack;
 use super::{Ask, STANDARD, SUBSYSTEM, console, identify_controller, seconds};
 
 pub const TARGET: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(192, 0, 2, 10), 4420);
@@ -117,6 +118,7 @@ impl Setup {
             card,
             appliance,
             hosts,
+            stacks: RefCell::default(),
         };
         lab.add_host(1);
         Ok(lab)
@@ -205,6 +207,7 @@ pub struct Lab {
     card: Card,
     appliance: Rc<RefCell<Appliance>>,
     hosts: RefCell<Vec<Station>>,
+    stacks: RefCell<Vec<Rc<RefCell<Stack>>>>,
 }
 
 impl Lab {
@@ -328,6 +331,13 @@ impl Lab {
             .borrow()
             .iter()
             .for_each(|station| station.host.step());
+        for stack in self.stacks.borrow().iter() {
+            stack.borrow_mut().poll(self.fabric.time());
+        }
+    }
+
+    pub(super) fn add_stack(&self, stack: &Rc<RefCell<Stack>>) {
+        self.stacks.borrow_mut().push(stack.clone());
     }
 
     pub fn turns(&self, count: usize) {

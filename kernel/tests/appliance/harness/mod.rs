@@ -1,10 +1,12 @@
 //! What every test starts from.
+#![allow(dead_code, unused_imports, reason = "each test binary uses a part")]
 
 mod console;
 mod dhcp;
 mod drive;
 mod lab;
 mod namespaces;
+mod tcp;
 mod wire;
 
 pub use std::time::Duration;
@@ -13,8 +15,9 @@ pub use console::console;
 pub use dhcp::DhcpServer;
 pub use drive::SimulatedDrive;
 pub use initiator::{Carriage, ControllerOptions, Error, QueueOptions, Reply, Request, State};
-pub use lab::{Controller, Lab, Queue, Setup, TARGET};
+pub use lab::{Controller, Host, Lab, Queue, Setup, TARGET};
 pub use namespaces::*;
+pub use tcp::{TcpClient, TcpStream};
 pub use wire::*;
 
 pub const fn seconds(count: u64) -> Duration {

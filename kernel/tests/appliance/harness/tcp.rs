@@ -1,0 +1,160 @@
+//! A machine on the lab's link that speaks plain TCP.
+
+use std::cell::RefCell;
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::rc::Rc;
+
+use erdma::smoltcp::iface::{Config, Interface, SocketHandle, SocketSet};
+use erdma::smoltcp::socket::tcp::{Socket, SocketBuffer, State};
+use erdma::smoltcp::time::Instant;
+use erdma::smoltcp::wire::{EthernetAddress, IpCidr};
+use erdma_model::Port;
+
+use super::{Duration, Lab, TARGET};
+
+const BUFFER_BYTES: usize = 16 << 10;
+
+pub(super) struct Stack {
+    port: Port,
+    interface: Interface,
+    sockets: SocketSet<'static>,
+    last_local_port: u16,
+}
+
+impl Stack {
+    pub fn poll(&mut self, now: Duration) {
+        let now = Instant::from_micros(now.as_micros() as i64);
+        self.interface.poll(now, &mut self.port, &mut self.sockets);
+    }
+}
+
+/// Its stack runs in each of the lab's turns, but not while an initiator waits.
+pub struct TcpClient<'a> {
+    lab: &'a Lab,
+    stack: Rc<RefCell<Stack>>,
+}
+
+impl<'a> TcpClient<'a> {
+    /// Boots a machine at 192.0.2.`number`.
+    pub fn new(lab: &'a Lab, number: u8) -> Self {
+        let mac = [0x52, 0x54, 0, 0, 0, number];
+        let mut port = lab.fabric.port(mac);
+        let config = Config::new(EthernetAddress(mac).into());
+        let mut interface = Interface::new(config, &mut port, Instant::ZERO);
+        let address = IpCidr::new(Ipv4Addr::new(192, 0, 2, number).into(), 24);
+        interface.update_ip_addrs(|addresses| addresses.extend([address]));
+        let stack = Rc::new(RefCell::new(Stack {
+            port,
+            interface,
+            sockets: SocketSet::new(Vec::new()),
+            last_local_port: 40_000,
+        }));
+        lab.add_stack(&stack);
+        Self { lab, stack }
+    }
+
+    /// Starts to connect to a port of the appliance.
+    pub fn dial(&self, service: u16) -> TcpStream<'a> {
+        let stack = &mut *self.stack.borrow_mut();
+        let buffer = || SocketBuffer::new(vec![0; BUFFER_BYTES]);
+        let mut socket = Socket::new(buffer(), buffer());
+        socket.set_nagle_enabled(false);
+        socket.set_ack_delay(None);
+        stack.last_local_port += 1;
+        let to = SocketAddrV4::new(*TARGET.ip(), service);
+        socket
+            .connect(stack.interface.context(), to, stack.last_local_port)
+            .unwrap();
+        TcpStream {
+            lab: self.lab,
+            stack: self.stack.clone(),
+            socket: stack.sockets.add(socket),
+        }
+    }
+
+    /// Connects to a port of the appliance, or gives `None` if that refuses.
+    pub fn connect(&self, service: u16) -> Option<TcpStream<'a>> {
+        let stream = self.dial(service);
+        self.lab.until(|| stream.state() != State::SynSent);
+        (stream.state() != State::Closed).then_some(stream)
+    }
+
+    /// Pulls the cable, or plugs it in again.
+    pub fn set_link(&self, up: bool) {
+        self.stack.borrow().port.set_link(up);
+    }
+}
+
+/// Dropping it sends a FIN, and does not wait.
+pub struct TcpStream<'a> {
+    lab: &'a Lab,
+    stack: Rc<RefCell<Stack>>,
+    socket: SocketHandle,
+}
+
+impl TcpStream<'_> {
+    fn with<T>(&self, action: impl FnOnce(&mut Socket<'static>) -> T) -> T {
+        action(self.stack.borrow_mut().sockets.get_mut(self.socket))
+    }
+
+    pub fn state(&self) -> State {
+        self.with(|socket| socket.state())
+    }
+
+    /// Whether the appliance has sent a FIN or a reset.
+    pub fn has_ended(&self) -> bool {
+        use State::{Established, FinWait1, FinWait2, SynSent};
+        !matches!(self.state(), SynSent | Established | FinWait1 | FinWait2)
+    }
+
+    /// Waits until the stack has taken all of `bytes`. Returns false if the connection ends first.
+    pub fn send(&self, mut bytes: &[u8]) -> bool {
+        self.lab.until(|| {
+            let taken = self.with(|socket| socket.send_slice(bytes));
+            bytes = &bytes[taken.unwrap_or(0)..];
+            bytes.is_empty() || taken.is_err() && self.state() != State::SynSent
+        });
+        bytes.is_empty()
+    }
+
+    /// Takes what has arrived so far.
+    pub fn receive(&self) -> Vec<u8> {
+        self.with(|socket| {
+            let mut bytes = vec![0; socket.recv_queue()];
+            socket.recv_slice(&mut bytes).ok();
+            bytes
+        })
+    }
+
+    /// Takes bytes until they are `enough`, or the appliance has ended the connection.
+    #[track_caller]
+    pub fn receive_until(&self, enough: impl Fn(&[u8]) -> bool) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        self.lab.until(|| {
+            bytes.extend(self.receive());
+            enough(&bytes) || self.has_ended()
+        });
+        bytes
+    }
+
+    #[track_caller]
+    pub fn receive_to_end(&self) -> Vec<u8> {
+        self.receive_until(|_| false)
+    }
+
+    /// Sends a FIN, and goes on receiving.
+    pub fn close(&self) {
+        self.with(Socket::close);
+    }
+
+    /// Sends a reset.
+    pub fn abort(&self) {
+        self.with(Socket::abort);
+    }
+}
+
+impl Drop for TcpStream<'_> {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
