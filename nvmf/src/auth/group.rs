@@ -1,5 +1,7 @@
 //! The Diffie-Hellman groups.
 
+use super::primes;
+
 /// A finite-field group of RFC 7919, or none. The value is its id on the wire.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(u8)]
@@ -36,5 +38,23 @@ impl Group {
             Self::Ffdhe6144 => "ffdhe6144",
             Self::Ffdhe8192 => "ffdhe8192",
         }
+    }
+
+    /// The prime in hexadecimal, and the bytes of a private exponent: twice the group's strength,
+    /// as RFC 7919 advises.
+    pub(super) const fn parameters(self) -> (&'static str, usize) {
+        match self {
+            Self::None => ("", 0),
+            Self::Ffdhe2048 => (primes::FFDHE2048, 29),
+            Self::Ffdhe3072 => (primes::FFDHE3072, 35),
+            Self::Ffdhe4096 => (primes::FFDHE4096, 41),
+            Self::Ffdhe6144 => (primes::FFDHE6144, 47),
+            Self::Ffdhe8192 => (primes::FFDHE8192, 50),
+        }
+    }
+
+    /// The bytes in a value of the group.
+    pub(super) const fn length(self) -> usize {
+        self.parameters().0.len() / 2
     }
 }

@@ -71,7 +71,6 @@ impl Key {
     }
 
     /// What keys the responses of the host or subsystem named `nqn`.
-    #[allow(dead_code)]
     pub(super) fn for_owner(&self, nqn: &str) -> Vec<u8> {
         match self.transformation {
             None => self.secret.clone(),
