@@ -42,13 +42,23 @@ impl Bar0 {
     /// The result goes to one driver, written for this kind of function. Another's register writes
     /// could point the function at any memory.
     pub unsafe fn new(mut function: Function) -> Result<Self, pci::Error> {
+        // SAFETY: the caller's promise, and the function is not used again.
+        unsafe { Self::of(&mut function) }
+    }
+
+    /// As [`new`](Self::new), for a driver that keeps the function to control its bus mastering.
+    ///
+    /// # Safety
+    ///
+    /// As for `new`, and the function goes to no other driver.
+    pub unsafe fn of(function: &mut Function) -> Result<Self, pci::Error> {
         let registers = function.memory_bar(0)?;
         function.enable_bus_mastering();
         Ok(Self(registers))
     }
 }
 
-// SAFETY: a `Bar0` is made by giving up the function's one handle. `Registers` orders writes
+// SAFETY: a `Bar0` is made from the function's one handle, once. `Registers` orders writes
 // behind stores. The frame allocator hands out each frame once, at one address for the CPU and
 // for devices, and DMA on x86 is coherent.
 unsafe impl Machine for Bar0 {

@@ -41,9 +41,12 @@ pub mod watchdog;
 
 mod console;
 mod failure;
+#[doc(hidden)]
+pub mod fuzz;
 mod platform;
 mod start;
 
+pub use console::on_log;
 pub use failure::{fatal, finish_booting};
 pub use start::{Module, System, Verdict};
 pub use {log, smoltcp};

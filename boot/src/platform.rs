@@ -118,7 +118,10 @@ fn power_ports(fadt: &Fadt) -> PowerPorts {
     let event = |block: Option<GenericAddress>| {
         let status = port(block?)?;
         // The block's first half is the status register, and its second the enable register.
-        Some((status, status + u16::from(block?.bit_width / 8 / 2)))
+        Some((
+            status,
+            status.checked_add((block?.bit_width / 8 / 2).into())?,
+        ))
     };
     let events = [
         fadt.pm1a_event_block().ok(),
@@ -147,7 +150,7 @@ fn port(register: GenericAddress) -> Option<u16> {
 
 /// Finds `Name (_S5, Package () { a, b, ... })` in AML. Firmware writes it as plain constants,
 /// so this needs no interpreter.
-fn power_off_types(aml: &[u8]) -> Option<[u8; 2]> {
+pub(crate) fn power_off_types(aml: &[u8]) -> Option<[u8; 2]> {
     const NAME_AND_PACKAGE: &[u8] = b"_S5_\x12";
     const BYTE_PREFIX: u8 = 0x0a;
 

@@ -3,14 +3,16 @@
 //! Without one they come from the date and from timing. Those differ between boots, which is
 //! enough for identifiers and TCP sequence numbers, but not for secrets.
 //!
+//! [`fill_secret`] never falls back to them.
+//!
 //! ```no_run
 //! let mut challenge = [0; 32];
-//! if boot::random::is_secure() {
-//!     boot::random::fill(&mut challenge);
-//! }
+//! boot::random::fill_secret(&mut challenge)?;
+//! # Ok::<(), boot::random::NoSource>(())
 //! ```
 #![allow(unsafe_code)]
 
+use core::arch::x86_64::{__cpuid, __cpuid_count, _rdseed64_step};
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use x86_64::instructions::port::Port;
@@ -21,6 +23,11 @@ use crate::clock;
 /// Intel's advice for how often to ask a generator that is busy.
 const TRIES: usize = 10;
 const TRIES_ONCE_TRUSTED: usize = 1 << 24;
+/// RDSEED runs dry under load, and RDRAND, which it seeds, then stands in.
+const SEED_TRIES: usize = 128;
+const SECRET_TRIES: usize = 1 << 16;
+const CPUID_EXTENDED_FEATURES: u32 = 7;
+const CPUID_RDSEED: u32 = 1 << 18;
 const CMOS_INDEX_PORT: u16 = 0x70;
 const CMOS_DATA_PORT: u16 = 0x71;
 /// The real-time clock's second, minute, hour, day, month and year.
@@ -47,6 +54,51 @@ pub fn fill(bytes: &mut [u8]) {
     for chunk in bytes.chunks_mut(size_of::<u64>()) {
         chunk.copy_from_slice(&u64().to_le_bytes()[..chunk.len()]);
     }
+}
+
+/// The CPU has no random number generator, or one that does not work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("the CPU has no working random number generator; use one with RDRAND")]
+#[non_exhaustive]
+pub struct NoSource;
+
+/// Fills `bytes` with ones that are fit for keys, from RDSEED or else RDRAND.
+///
+/// After an error they are all zero.
+pub fn fill_secret(bytes: &mut [u8]) -> Result<(), NoSource> {
+    let generator = generator();
+    fill_checked(bytes, || {
+        let generator = generator?;
+        seed().or_else(|| (0..SECRET_TRIES).find_map(|_| generator.get_u64()))
+    })
+}
+
+/// Faulty generators have reported success while they gave zeroes, ones or one number for ever.
+fn fill_checked(bytes: &mut [u8], mut draw: impl FnMut() -> Option<u64>) -> Result<(), NoSource> {
+    let filled = draw().and_then(|first| {
+        (bytes.chunks_mut(size_of::<u64>())).try_fold(first, |last, chunk| {
+            let number = draw().filter(|number| ![0, u64::MAX, last].contains(number))?;
+            chunk.copy_from_slice(&number.to_le_bytes()[..chunk.len()]);
+            Some(number)
+        })
+    });
+    if filled.is_none() {
+        bytes.fill(0);
+        return Err(NoSource);
+    }
+    Ok(())
+}
+
+fn seed() -> Option<u64> {
+    static OFFERED: spin::Once<bool> = spin::Once::new();
+    let offered = *OFFERED.call_once(|| {
+        __cpuid(0).eax >= CPUID_EXTENDED_FEATURES
+            && __cpuid_count(CPUID_EXTENDED_FEATURES, 0).ebx & CPUID_RDSEED != 0
+    });
+    let mut number = 0;
+    // SAFETY: the CPU has the instruction.
+    let drawn = offered && (0..SEED_TRIES).any(|_| unsafe { _rdseed64_step(&mut number) } == 1);
+    drawn.then_some(number)
 }
 
 /// Whether the numbers come from the CPU's generator, and so are fit for secrets.
@@ -89,4 +141,28 @@ fn mix(mut value: u64) -> u64 {
     value = (value ^ value >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     value = (value ^ value >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
     value ^ value >> 31
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_faulty_generator_gives_no_secret() {
+        let fill = |numbers: &[u64]| {
+            let (mut bytes, mut numbers) = ([9; 9], numbers.iter().copied());
+            (fill_checked(&mut bytes, || numbers.next()), bytes)
+        };
+        assert_eq!(fill(&[1, 2, 3]), (Ok(()), [2, 0, 0, 0, 0, 0, 0, 0, 3]));
+        for faulty in [
+            &[][..],
+            &[1, 2],
+            &[1, 1, 2],
+            &[1, 2, 2],
+            &[1, 2, 0],
+            &[1, !0, 2],
+        ] {
+            assert_eq!(fill(faulty), (Err(NoSource), [0; 9]), "{faulty:?}");
+        }
+    }
 }

@@ -20,6 +20,8 @@ static CONSOLE: SpinMutex<Console> = SpinMutex::new(Console {
     in_line: false,
 });
 
+static LISTENER: spin::Once<fn(&Record)> = spin::Once::new();
+
 struct Console {
     device: Device,
     /// Whether a line has been begun and not ended.
@@ -96,6 +98,13 @@ pub(crate) fn seize(stop_others: impl FnOnce()) {
     }
 }
 
+/// Has `listener` called with each log record, after it has been printed. Only the first call counts.
+///
+/// It runs on the core that logs, with the console unlocked, and must not log.
+pub fn on_log(listener: fn(&Record)) {
+    LISTENER.call_once(|| listener);
+}
+
 struct Logger;
 
 impl Log for Logger {
@@ -112,6 +121,10 @@ impl Log for Logger {
         // A core that is about to be stopped must not take the console from the failing one.
         if !crate::failure::elsewhere() {
             line(format_args!("{prefix}{}", record.args()));
+            // A stopped core may hold a lock that the listener needs.
+            if let Some(listener) = LISTENER.get().filter(|_| !crate::failure::anywhere()) {
+                listener(record);
+            }
         }
     }
 

@@ -47,15 +47,16 @@ pub(crate) use tables::{Stacks, install as install_tables};
 /// The most cores that are started. Any others stay off.
 pub const MAX_CORES: usize = 256;
 
-/// What is kept for each core. The core's GS register points at it.
+/// What is kept for each core. The core's GS register points at it, and no other core
+/// writes it once the core runs.
 #[repr(C, align(64))]
 pub(crate) struct Slot {
     index: AtomicUsize,
     /// The vector that ended the last halt, or 0.
     vector: AtomicU32,
     apic_id: AtomicU32,
-    /// The watchdog's ticks since the core fed it, or 0 if the core is not watched.
-    pub hunger: AtomicU32,
+    /// It changes whenever the core feeds the watchdog, and is odd while the core is watched.
+    pub pulse: AtomicU32,
     stacks: spin::Once<Stacks>,
 }
 
@@ -64,7 +65,7 @@ static SLOTS: [Slot; MAX_CORES] = [const {
         index: AtomicUsize::new(0),
         vector: AtomicU32::new(0),
         apic_id: AtomicU32::new(0),
-        hunger: AtomicU32::new(0),
+        pulse: AtomicU32::new(0),
         stacks: spin::Once::new(),
     }
 }; MAX_CORES];

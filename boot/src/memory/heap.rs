@@ -3,6 +3,8 @@
 //! `linked_list_allocator` manages a range that grows a page at a time, from any free frames.
 //! It walks a list of holes on every call, so two kinds of request go around it: small blocks
 //! are recycled by size, and large ones take a run of frames, which they give back when freed.
+//!
+//! Every block is whole cache lines, so two cores never write one line through two blocks.
 
 use core::alloc::{GlobalAlloc, Layout};
 use core::ptr::{self, NonNull};
@@ -13,12 +15,12 @@ use spin::mutex::SpinMutex;
 use super::paging::{self, HEAP};
 use super::{FRAME_SIZE, frames};
 
-/// Small blocks are multiples of this size, and aligned to it.
-const GRAIN: usize = 16;
+/// Blocks are multiples of this size, and aligned to it.
+const GRAIN: usize = 64;
 const LARGEST_SMALL: usize = 512;
 const SMALLEST_LARGE: usize = 4 * FRAME_SIZE;
 /// Small blocks are cut from slabs, so that they do not riddle the list with holes.
-const SLAB: Layout = Layout::new::<[u128; FRAME_SIZE / GRAIN]>();
+const SLAB: Layout = Layout::new::<[u8; FRAME_SIZE]>();
 
 static STATE: SpinMutex<State> = SpinMutex::new(State {
     list: Heap::empty(),
@@ -61,6 +63,7 @@ impl State {
     }
 
     fn allocate_listed(&mut self, layout: Layout) -> Option<NonNull<u8>> {
+        let layout = whole_lines(layout)?;
         loop {
             if let Ok(block) = self.list.allocate_first_fit(layout) {
                 return Some(block);
@@ -87,6 +90,10 @@ impl State {
         }
         Some(())
     }
+}
+
+fn whole_lines(layout: Layout) -> Option<Layout> {
+    Some(layout.align_to(GRAIN).ok()?.pad_to_align())
 }
 
 fn small_class(layout: Layout) -> Option<usize> {
@@ -120,7 +127,10 @@ unsafe impl GlobalAlloc for Allocator {
             let block = NonNull::new_unchecked(block);
             match small_class(layout) {
                 Some(class) => STATE.lock().recycle(class, block),
-                None if listed => STATE.lock().list.deallocate(block, layout),
+                None if listed => {
+                    let layout = whole_lines(layout).unwrap_unchecked();
+                    STATE.lock().list.deallocate(block, layout);
+                }
                 None => frames::release(block, layout.size().div_ceil(FRAME_SIZE)),
             }
         }

@@ -70,14 +70,7 @@ impl Function {
     /// The id and the offset in configuration space of each capability.
     pub fn capabilities(&self) -> impl Iterator<Item = (u8, u16)> {
         let listed = self.header().status(self.space).has_capability_list();
-        let mut next = self.read_config(CAPABILITY_POINTER) as u8;
-        let walk = core::iter::from_fn(move || {
-            let offset = u16::from(next & !3);
-            let [id, link, ..] = self.read_config(offset).to_le_bytes();
-            next = link;
-            (listed && offset > CAPABILITY_POINTER).then_some((id, offset))
-        });
-        walk.take(MOST_CAPABILITIES)
+        walk_capabilities(|offset| self.read_config(offset)).take_while(move |_| listed)
     }
 
     /// Maps the whole of a memory BAR, 32 or 64 bits wide, and turns memory decoding on.
@@ -171,6 +164,18 @@ impl Function {
             }
         }
     }
+}
+
+/// Follows the list of capabilities in the configuration space that `read` reads.
+pub(crate) fn walk_capabilities(read: impl Fn(u16) -> u32) -> impl Iterator<Item = (u8, u16)> {
+    let mut next = read(CAPABILITY_POINTER) as u8;
+    let walk = core::iter::from_fn(move || {
+        let offset = u16::from(next & !3);
+        let [id, link, ..] = read(offset).to_le_bytes();
+        next = link;
+        (offset > CAPABILITY_POINTER).then_some((id, offset))
+    });
+    walk.take(MOST_CAPABILITIES)
 }
 
 fn bar_offset(index: u8) -> u16 {

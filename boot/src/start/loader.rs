@@ -111,7 +111,7 @@ impl Handover {
     }
 
     /// Takes a map of (start, size, usable). Where entries overlap, the unusable one wins.
-    fn add_ram(&mut self, areas: impl Iterator<Item = (u64, u64, bool)> + Clone) {
+    pub fn add_ram(&mut self, areas: impl Iterator<Item = (u64, u64, bool)> + Clone) {
         for (start, size, _) in areas.clone().filter(|&(.., usable)| usable) {
             self.ram.add_within(start..start.saturating_add(size));
         }
@@ -137,7 +137,8 @@ impl Handover {
     }
 
     fn keep(&mut self, start: u64, size: usize) {
-        self.lent.add_around(start..start + size as u64);
+        self.lent
+            .add_around(start..start.saturating_add(size as u64));
     }
 }
 

@@ -27,7 +27,7 @@
 mod interface;
 mod net;
 mod queue;
-mod ring;
+pub(crate) mod ring;
 mod transport;
 
 pub use net::{Net, ReceiveToken, TransmitToken};

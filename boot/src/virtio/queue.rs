@@ -53,6 +53,19 @@ impl Queue {
         })
     }
 
+    pub(super) fn address(&self) -> u64 {
+        self.memory.address()
+    }
+
+    /// Forgets every request, ahead of a [`restart`](super::Transport::restart).
+    ///
+    /// # Safety
+    ///
+    /// The device has been reset, or cannot reach memory until it has.
+    pub unsafe fn clear(&mut self) {
+        self.ring.clear();
+    }
+
     /// The number of descriptors. Each [`Buffer`] of a request takes one.
     pub fn size(&self) -> u16 {
         self.ring.size()

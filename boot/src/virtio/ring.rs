@@ -68,7 +68,7 @@ struct Descriptor {
 
 /// Where a ring's parts are. This is the legacy layout, which suits modern devices too.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Layout {
+pub(crate) struct Layout {
     pub size: u16,
     pub available: usize,
     pub used: usize,
@@ -101,7 +101,7 @@ struct Link {
 }
 
 #[derive(Debug)]
-pub(super) struct Ring {
+pub(crate) struct Ring {
     memory: NonNull<u8>,
     layout: Layout,
     links: Vec<Link>,
@@ -133,6 +133,15 @@ impl Ring {
         };
         ring.store(layout.available + FLAGS, AVAILABLE_NO_INTERRUPT);
         ring
+    }
+
+    /// Forgets every request, and leaves the memory as that of a new ring.
+    pub fn clear(&mut self) {
+        // SAFETY: the memory is as `new` was promised, and has just been zeroed.
+        unsafe {
+            self.memory.write_bytes(0, self.layout.frames * FRAME_SIZE);
+            *self = Self::new(self.memory, self.layout);
+        }
     }
 
     pub fn size(&self) -> u16 {

@@ -1,8 +1,11 @@
 //! Bringing a virtio device up (virtio 1.2, section 3.1.1).
 
+use alloc::vec::Vec;
+
 use virtio_drivers::transport::DeviceStatus;
 
 use super::interface::Interface;
+use super::ring::Layout;
 use super::{Error, Queue};
 use crate::pci::{Address, Function};
 
@@ -25,6 +28,8 @@ pub struct Transport {
     function: Function,
     interface: Interface,
     features: u64,
+    /// The index, address and size of each queue that has been set up.
+    queues: Vec<(u16, u64, u16)>,
 }
 
 impl Transport {
@@ -36,23 +41,13 @@ impl Transport {
         let interface = Interface::find(&mut function)?;
         interface.reset()?;
         function.enable_bus_mastering();
-        interface.set_status(DeviceStatus::ACKNOWLEDGE);
-        interface.set_status(FOUND);
         let wanted = wanted & DEVICE_FEATURES | VERSION_1 | ACCESS_PLATFORM | ORDER_PLATFORM;
-        let transport = Self {
+        Ok(Self {
             function,
             interface,
-            features: interface.negotiate(wanted),
-        };
-        if !transport.is_legacy() {
-            interface.set_status(FOUND | DeviceStatus::FEATURES_OK);
-            let accepted = interface.status().contains(DeviceStatus::FEATURES_OK);
-            if !accepted || transport.features & VERSION_1 == 0 {
-                interface.set_status(FOUND | DeviceStatus::FAILED);
-                return Err(Error::Features);
-            }
-        }
-        Ok(transport)
+            features: agree(interface, wanted)?,
+            queues: Vec::new(),
+        })
     }
 
     /// The function's address.
@@ -87,7 +82,9 @@ impl Transport {
     /// Sets up the queue with that index, with at most `limit` descriptors on a modern device.
     /// A legacy device dictates the size.
     pub fn queue(&mut self, index: u16, limit: u16) -> Result<Queue, Error> {
-        Queue::new(self.interface, index, limit)
+        let queue = Queue::new(self.interface, index, limit)?;
+        self.queues.push((index, queue.address(), queue.size()));
+        Ok(queue)
     }
 
     /// Tells the device that its queues are set up. Notify none of them before this.
@@ -105,4 +102,55 @@ impl Transport {
     pub fn reset(&mut self) -> Result<(), Error> {
         self.interface.reset()
     }
+
+    /// As [`reset`](Self::reset), without the wait: it has succeeded once
+    /// [`is_reset`](Self::is_reset) says so.
+    pub fn begin_reset(&mut self) {
+        self.interface.set_status(DeviceStatus::empty());
+    }
+
+    /// Whether the device has finished a reset. It reads a register.
+    pub fn is_reset(&self) -> bool {
+        self.interface.status().is_empty()
+    }
+
+    /// Starts a device that has been reset, with the features and the queues that it had.
+    ///
+    /// # Safety
+    ///
+    /// Every queue that it ever had has been [`clear`](Queue::clear)ed, and none is dropped before
+    /// this returns.
+    pub unsafe fn restart(&mut self) -> Result<(), Error> {
+        if agree(self.interface, self.features)? != self.features {
+            return Err(Error::Features);
+        }
+        for &(index, address, size) in &self.queues {
+            let selected = self.interface.select_queue(index, size);
+            (selected.filter(|&(offered, _)| offered == size)).ok_or(Error::NoQueue(index))?;
+            // SAFETY: the ring is as new, and its queue resets the device before it frees it.
+            unsafe { self.interface.enable_queue(address, Layout::new(size)) };
+        }
+        self.start();
+        Ok(())
+    }
+
+    /// The PCI function, for its bus mastering.
+    pub fn function(&mut self) -> &mut Function {
+        &mut self.function
+    }
+}
+
+/// Greets a device that has been reset, and returns those of `wanted` that it offers.
+fn agree(interface: Interface, wanted: u64) -> Result<u64, Error> {
+    interface.set_status(DeviceStatus::ACKNOWLEDGE);
+    interface.set_status(FOUND);
+    let features = interface.negotiate(wanted);
+    if let Interface::Modern { .. } = interface {
+        interface.set_status(FOUND | DeviceStatus::FEATURES_OK);
+        if !interface.status().contains(DeviceStatus::FEATURES_OK) || features & VERSION_1 == 0 {
+            interface.set_status(FOUND | DeviceStatus::FAILED);
+            return Err(Error::Features);
+        }
+    }
+    Ok(features)
 }

@@ -66,6 +66,7 @@ fn a_large_machine_with_x2apic_sparse_ids_and_ecam() {
         .assert_printed("frames reach 10239 MiB")
         .assert_printed("6 cores ran")
         .assert_printed("core 5 took the interrupt")
+        .assert_printed("] secret: ")
         .assert_printed("random from cpu");
     assert_eq!(values(&outcome.stdout, "up to its MTU of "), ["8500"; 2]);
 }
@@ -84,6 +85,7 @@ fn an_old_small_machine_with_xapic_and_legacy_pci_access() {
         .assert_printed(r"module: two\nlines")
         .assert_printed("6 cores ran")
         .assert_printed("core 5 took the interrupt")
+        .assert_printed("no secret: the CPU has no working random number generator")
         .assert_printed("the heap grew");
 }
 
@@ -239,4 +241,24 @@ fn a_serial_port_that_nobody_drains_stops_nothing() {
         .arg(test_kernel("machine"))
         .run();
     outcome.assert_status(FAILED);
+}
+
+#[test]
+fn the_watchdog_does_not_swallow_another_non_maskable_interrupt() {
+    let mut run = lab("watched").args(["--cores", "1"]).with_monitor().start();
+    run.await_output("] watched");
+    let mut monitor = run.monitor();
+    // One that coincides with a tick merges with it.
+    let reported = || {
+        run.stdout()
+            .contains("] panic: core 0: non-maskable interrupt")
+    };
+    assert!(!run.stdout().contains("panic"));
+    for _ in 0..3 {
+        if !reported() {
+            monitor.execute("inject-nmi", "{}");
+            std::thread::sleep(Duration::from_secs(1));
+        }
+    }
+    assert!(reported());
 }

@@ -20,6 +20,7 @@ pub fn cause(name: &str, system: &mut System) -> Result<(), &'static str> {
         "panic" => || panic!("two\nlines"),
         "exhaust" => || _ = black_box(vec![1_u8; 1 << 30]),
         "hang" => hang,
+        "watched" => stay_watched,
         _ => return Err("no such step"),
     };
     match system.cores.pop() {
@@ -59,5 +60,17 @@ fn hang() {
     boot::log::info!("hanging");
     loop {
         black_box(());
+    }
+}
+
+/// Feeds the watchdog for good, so that only something from outside can end the run.
+fn stay_watched() {
+    watchdog::start(WATCHDOG_LIMIT);
+    for turn in 0.. {
+        watchdog::feed();
+        clock::delay(WATCHDOG_LIMIT / 20);
+        if turn == 5 {
+            boot::log::info!("watched");
+        }
     }
 }

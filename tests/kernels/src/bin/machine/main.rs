@@ -10,7 +10,7 @@ mod faults;
 mod memory;
 mod time;
 
-use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use core::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use core::time::Duration;
 
 use boot::log::info;
@@ -19,6 +19,7 @@ use boot::{System, cpu, power, random};
 boot::entry!(run, on_panic = after_panic);
 
 static RESTART_AFTER_PANIC: AtomicBool = AtomicBool::new(false);
+static LINES_HEARD: AtomicUsize = AtomicUsize::new(0);
 
 fn after_panic() -> ! {
     if RESTART_AFTER_PANIC.load(Relaxed) {
@@ -28,6 +29,7 @@ fn after_panic() -> ! {
 }
 
 fn run(mut system: System) -> Result<(), &'static str> {
+    boot::on_log(|_| _ = LINES_HEARD.fetch_add(1, Relaxed));
     for step in system.argument("do").ok_or("no steps")?.split(',') {
         match step {
             "describe" => describe(&system),
@@ -49,7 +51,9 @@ fn run(mut system: System) -> Result<(), &'static str> {
 }
 
 fn describe(system: &System) {
+    let heard = LINES_HEARD.load(Relaxed);
     info!("command line: {}", system.command_line);
+    assert_eq!(LINES_HEARD.load(Relaxed), heard + 1);
     for module in &system.modules {
         let text = core::str::from_utf8(module.data).unwrap_or("not text");
         info!("module: {text}");
@@ -59,6 +63,11 @@ fn describe(system: &System) {
     info!("cores: {}", cpu::count());
     let source = if random::is_secure() { "cpu" } else { "timing" };
     info!("random from {source}: {:x}", random::u64());
+    let mut secret = [0; 16];
+    match random::fill_secret(&mut secret) {
+        Ok(()) => info!("secret: {:x}", u128::from_le_bytes(secret)),
+        Err(error) => info!("no secret: {error}"),
+    }
     (system.pci.iter()).for_each(|function| info!("pci: {function}"));
 }
 

@@ -60,6 +60,14 @@ pub fn heap_grows_from_scattered_frames() {
     let mut numbered = medium.iter().enumerate();
     assert!(numbered.all(|(n, block)| block.iter().all(|&byte| byte == n as u8)));
 
+    let starts_line = |address: usize| address.is_multiple_of(64);
+    assert!((small.iter().flatten()).all(|block| starts_line(block.as_ptr().addr())));
+    assert!(
+        medium
+            .iter()
+            .all(|block| starts_line(block.as_ptr().addr()))
+    );
+
     let free = free_frames();
     assert!(Vec::<u8>::new().try_reserve(1 << 40).is_err());
     assert_eq!(free_frames(), free, "a refused request took frames");
