@@ -25,8 +25,10 @@ pub(crate) struct Lease {
 
 pub(crate) struct BufferPool<M> {
     pool: Pool<M>,
-    /// How many more pages each lane may take.
-    allowance: Vec<usize>,
+    /// The most pages that a lane may hold.
+    share: isize,
+    /// How many more pages each lane may take. It is below zero after the share has shrunk.
+    allowance: Vec<isize>,
     /// The pages of the lease that was last looked at.
     pages: Vec<Page>,
 }
@@ -35,7 +37,7 @@ impl<M: Machine> BufferPool<M> {
     /// Buffers for admin commands, apart from the rest so that I/O can never starve them.
     pub fn for_admin(machine: M) -> erdma::Result<Self> {
         let unit = MAX_COMMAND_PAGES;
-        Self::new(machine, PoolOptions::new(unit, unit, 2 * unit), 1, 1)
+        Self::new(machine, PoolOptions::new(unit, unit, 2 * unit), 1)
     }
 
     /// An equal share of the configured pool. Each lane is allowed the largest command, and the
@@ -45,10 +47,15 @@ impl<M: Machine> BufferPool<M> {
         config: &config::Pool,
         cores: usize,
         store: &Store<impl DriveQueue>,
+        may_change: bool,
     ) -> erdma::Result<Self> {
         let pages = |bytes: u64| bytes as usize / PAGE_SIZE;
-        let parts = store.volume_lanes().max(1);
-        let least_max = parts * MAX_COMMAND_PAGES;
+        let most_parts = if may_change {
+            store.lanes() - 1
+        } else {
+            store.volume_lanes().max(1)
+        };
+        let least_max = most_parts * MAX_COMMAND_PAGES;
         let max = (pages(config.max) / cores).max(least_max);
         let min = (pages(config.min) / cores).clamp(MAX_COMMAND_PAGES, max);
         // The pool moves in whole units.
@@ -56,29 +63,37 @@ impl<M: Machine> BufferPool<M> {
         let unit = Some(pages(config.unit).max(1))
             .filter(fits)
             .unwrap_or(MAX_COMMAND_PAGES);
-        Self::new(
-            machine,
-            PoolOptions::new(unit, min.min(max - max % unit), max),
-            store.lanes(),
-            parts,
-        )
+        let options = PoolOptions::new(unit, min.min(max - max % unit), max);
+        let mut pool = Self::new(machine, options, store.lanes())?;
+        pool.divide(store.volume_lanes());
+        Ok(pool)
     }
 
-    fn new(machine: M, options: PoolOptions, lanes: usize, parts: usize) -> erdma::Result<Self> {
+    fn new(machine: M, options: PoolOptions, lanes: usize) -> erdma::Result<Self> {
         let pool = Pool::new(machine, options)?;
-        let allowance = vec![pool.max_size() / parts; lanes];
+        let share = pool.max_size() as isize;
         Ok(Self {
             pool,
-            allowance,
+            share,
+            allowance: vec![share; lanes],
             pages: Vec::with_capacity(MAX_COMMAND_PAGES),
         })
+    }
+
+    /// Gives each lane one of so many equal parts.
+    pub fn divide(&mut self, parts: usize) {
+        let share = (self.pool.max_size() / parts.max(1)) as isize;
+        for allowance in &mut self.allowance {
+            *allowance += share - self.share;
+        }
+        self.share = share;
     }
 
     /// Pages for `size` bytes, unless the lane or the pool is short of them.
     #[inline(always)]
     pub fn attach(&mut self, lane: usize, size: usize) -> Option<Lease> {
         let count = size.div_ceil(PAGE_SIZE);
-        let left = self.allowance[lane].checked_sub(count)?;
+        let left = Some(self.allowance[lane] - count as isize).filter(|&left| left >= 0)?;
         let pages = self.pool.attach(count)?;
         self.allowance[lane] = left;
         Some(Lease {
@@ -97,7 +112,7 @@ impl<M: Machine> BufferPool<M> {
 
     #[inline]
     pub fn detach(&mut self, Lease { pages, lane }: Lease) {
-        self.allowance[lane as usize] += pages.page_count();
+        self.allowance[lane as usize] += pages.page_count() as isize;
         self.pool.detach(pages);
     }
 

@@ -18,7 +18,10 @@ mod span;
 mod storage;
 mod worker;
 
-pub use control::{Card, Control, Hardware, StartError, State, polling_cores};
+pub use control::{
+    Card, Control, Hardware, Refusal, RefusalKind, StartError, State, polling_cores,
+};
 pub use erdma::Page;
 pub use span::{Segment, Span};
+pub use storage::may_export;
 pub use worker::Worker;

@@ -8,6 +8,7 @@ use nvmf::wire::{Command, Status};
 use nvmf::{Binding, Failure, Outcome, QueueId};
 
 use crate::rdma::{Inbox, Link};
+use crate::storage::Setting;
 
 /// Names a command while it is in the appliance.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,8 +21,9 @@ pub(crate) struct Tag {
 /// Who waits for a flush.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum FlushFor {
-    /// The controllers of the subsystem with this index.
-    Subsystem(usize),
+    /// The target, which knows it by this number.
+    Target(usize),
+    Change,
     PowerOff,
 }
 
@@ -37,6 +39,10 @@ pub(crate) enum Order<M: Machine> {
     Stop(QueueId),
     /// The adapter has let go of the stopped queue. Answered by [`Event::Closed`].
     Release(QueueId),
+    /// Replace what backs the volume. If that has fewer blocks, its waiting commands fail.
+    SetVolume(u32, Box<Setting>),
+    /// Answered by [`Event::Synchronised`], which shows that earlier orders have taken effect.
+    Synchronise,
     /// Start no command on the volume. Answered by [`Event::Drained`].
     Pause(u32),
     /// Run this fused pair on its paused volume. Answered by [`Event::Unlock`].
@@ -54,6 +60,8 @@ pub(crate) enum QueueOrder {
     Respond(u16, Outcome),
     /// Drop the command in this slot without a response.
     Forget(u16),
+    /// Answered by [`Event::Passed`].
+    Barrier,
 }
 
 /// From a worker to the control core.
@@ -76,6 +84,9 @@ pub(crate) enum Event<M: Machine> {
     Closed(QueueId),
     /// A fused pair has its data, and needs the volume to itself.
     WantLock(u32, Tag),
+    /// Every write that had reached the queue before its barrier has ended.
+    Passed(QueueId),
+    Synchronised,
     Drained(u32),
     Unlock(u32),
     Flushed(FlushFor, Status),

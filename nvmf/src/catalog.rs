@@ -1,14 +1,19 @@
 //! What a target offers to hosts.
 
+use alloc::collections::BTreeMap;
 use alloc::string::String;
+use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::net::SocketAddrV4;
 use core::ops::RangeInclusive;
 
+use crate::AnaState;
+use crate::auth::{Group, Hash, Key};
+
 /// Everything that a [`Target`](crate::Target) serves.
 #[derive(Clone, Debug, Default)]
 pub struct Catalog {
-    /// The subsystems. Others refer to them by their index here.
+    /// The subsystems.
     pub subsystems: Vec<Subsystem>,
     /// The service numbers of the RDMA ports.
     pub ports: Vec<u16>,
@@ -16,6 +21,23 @@ pub struct Catalog {
     pub referrals: Vec<SocketAddrV4>,
     /// The bytes that all queues together may set aside for in-capsule data.
     pub in_capsule_budget: u64,
+    /// The hosts that must authenticate.
+    pub hosts: Vec<KnownHost>,
+}
+
+/// A host that must prove who it is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct KnownHost {
+    /// Its NVMe qualified name.
+    pub nqn: String,
+    /// The key that it proves itself with.
+    pub key: Key,
+    /// The key that the controller proves itself with, if the host asks.
+    pub controller_key: Option<Key>,
+    /// The hash to use.
+    pub hash: Hash,
+    /// The Diffie-Hellman group to use.
+    pub dh_group: Group,
 }
 
 /// A named set of namespaces, and who may use it.
@@ -31,8 +53,12 @@ pub struct Subsystem {
     pub allowed_hosts: Option<Vec<String>>,
     /// The ids that its controllers may take.
     pub controller_ids: RangeInclusive<u16>,
+    /// The states of ANA groups. A group that is not here is optimized.
+    pub ana_states: BTreeMap<u32, AnaState>,
+    /// Whether other appliances serve it too.
+    pub shared: bool,
     /// The namespaces, in ascending order of id.
-    pub namespaces: Vec<Namespace>,
+    pub namespaces: Arc<[Namespace]>,
 }
 
 impl Subsystem {
@@ -48,7 +74,7 @@ impl Subsystem {
 }
 
 /// A run of blocks as hosts see it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Namespace {
     /// The id within its subsystem.
     pub id: u32,
@@ -64,6 +90,8 @@ pub struct Namespace {
     pub write_back: bool,
     /// Whether deallocated blocks read as zeroes.
     pub deallocates_to_zero: bool,
+    /// Its ANA group, from 1.
+    pub ana_group: u32,
     /// The identity that hosts know it by.
     pub uuid: [u8; 16],
     /// The same, in NVMe's own form.

@@ -79,6 +79,12 @@ pub struct Request<'a> {
     pub durable: bool,
 }
 
+/// Whether a command on an I/O queue is one for the [`Target`](crate::Target).
+#[inline]
+pub fn is_for_target(command: &Command) -> bool {
+    command.opcode == crate::wire::codes::FABRICS
+}
+
 /// Checks `command`, whose SGL describes `data_length` bytes, against a subsystem's sorted
 /// `namespaces`. `write_cache` comes from the queue's [`Binding`](crate::Binding).
 #[inline(always)]

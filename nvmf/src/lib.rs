@@ -18,7 +18,7 @@ mod target;
 pub mod wire;
 
 pub use ana::AnaState;
-pub use catalog::{Catalog, Namespace, Subsystem};
+pub use catalog::{Catalog, KnownHost, Namespace, Subsystem};
 pub use queue::{Binding, Responder};
 pub use target::{Action, Failure, Outcome, QueueId, QueuePlan, Target, Usage, UsageSource};
 

@@ -1,12 +1,16 @@
 //! The state that a queue's owner keeps, on whichever core that is.
 
+use alloc::sync::Arc;
+
+use crate::Namespace;
 use crate::wire::{Response, Status};
 
 /// What a successful Connect, and later feature changes, decide for one queue.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Binding {
-    /// The subsystem whose namespaces an I/O queue reaches. `None` on an admin queue.
-    pub subsystem: Option<usize>,
+    /// The namespaces as an I/O queue's host may use them, by ascending id. While it is `None`,
+    /// as on an admin queue, every command goes to the [`Target`](crate::Target).
+    pub namespaces: Option<Arc<[Namespace]>>,
     /// The number of entries that the host declared.
     pub entries: u16,
     /// Whether responses report the submission queue's head.

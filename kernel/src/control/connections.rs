@@ -28,6 +28,8 @@ enum Stage<M> {
     Working(QpHandle, Option<NewKeys>),
     /// The worker has given the link back, and the adapter is destroying it.
     Destroying(Vec<Pending<()>>),
+    /// The adapter failed to destroy it, and may use its buffers until it has been reset.
+    AwaitingReset,
     /// Drives may still hold its commands.
     Draining,
 }
@@ -61,6 +63,12 @@ impl<M> Connections<M> {
 
     pub fn count(&self) -> usize {
         self.by_id.len()
+    }
+
+    /// Whether no worker has a link, and none is about to get one.
+    pub fn have_all_stopped(&self) -> bool {
+        use Stage::{AwaitingReset, Destroying, Draining};
+        (self.by_id.values()).all(|it| matches!(it.stage, Destroying(_) | AwaitingReset | Draining))
     }
 
     /// The lowest unused id, which keeps the workers' tables short.
@@ -117,14 +125,15 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         let id = self
             .connections
             .free_id(peer)
-            .filter(|_| self.state == State::Running);
+            .filter(|_| self.state == State::Running && self.recovery.is_none());
         let id = id.ok_or(RdmaReject::NoResources)?;
         let pd = self
             .device
-            .create_pd()
-            .map_err(|_| RdmaReject::NoResources)?;
+            .as_ref()
+            .and_then(|device| device.create_pd().ok());
+        let pd = pd.ok_or(RdmaReject::NoResources)?;
         let plan = self.target.admit(id, peer, data)?;
-        let admin = self.admin_worker;
+        let admin = self.admin_worker();
         let least_loaded = (0..admin).min_by_key(|&worker| self.workers[worker].load);
         let worker = least_loaded.filter(|_| plan.queue_id != 0).unwrap_or(admin);
         self.workers[worker].load += 1;
@@ -161,16 +170,17 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
 
     /// Returns whether the connection still waits. Only one that no worker has can fail.
     fn advance(&mut self, id: QueueId) -> erdma::Result<bool> {
-        let Some(connection) = self.connections.by_id.get_mut(&id) else {
+        let (Some(connection), Some(device)) = (self.connections.by_id.get_mut(&id), &self.device)
+        else {
             return Ok(false);
         };
         let worker = &mut self.workers[connection.worker];
         match &mut connection.stage {
             Stage::AwaitingCq => {
                 let entries = Setup::<M>::cq_entries(&connection.plan);
-                if let Some(cq) = worker.join_cq(&self.device, entries)? {
+                if let Some(cq) = worker.join_cq(device, entries)? {
                     connection.cq = Some(cq.number());
-                    let setup = Setup::start(&self.device, &connection.pd, &cq, connection.plan)?;
+                    let setup = Setup::start(device, &connection.pd, &cq, connection.plan)?;
                     connection.stage = Stage::Creating(Box::new(setup));
                 }
                 Ok(true)
@@ -200,8 +210,8 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             Stage::Destroying(pending) => {
                 while let Some(outcome) = pending.last_mut().and_then(Pending::poll) {
                     if let Err(error) = outcome {
-                        // The adapter may still write to the queue's buffers, so they stay held.
-                        self.state = State::Failed(error);
+                        connection.stage = Stage::AwaitingReset;
+                        self.on_adapter_failure(error);
                         return Ok(false);
                     }
                     pending.pop();
@@ -213,7 +223,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
                 }
                 Ok(waits)
             }
-            Stage::Draining => Ok(false),
+            Stage::AwaitingReset | Stage::Draining => Ok(false),
         }
     }
 
@@ -256,12 +266,13 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             stage: Stage::Working(_, new_keys),
             ..
         }) = self.connections.by_id.get_mut(&id)
+            && let Some(device) = &self.device
         {
             // Extra keys are never given back, so half of all are kept for later connections.
-            let half = self.device.info().max_regions as usize / 2;
-            let spare = half.saturating_sub(self.device.objects().regions);
+            let half = device.info().max_regions as usize / 2;
+            let spare = half.saturating_sub(device.objects().regions);
             let count = (*keys).min(NewKeys::MOST - *keys).min(spare);
-            *new_keys = Some(NewKeys::start(&self.device, pd, count));
+            *new_keys = Some(NewKeys::start(device, pd, count));
             self.connections.watch(id);
         }
     }
@@ -285,7 +296,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             Stage::Working(..) => self.workers[connection.worker]
                 .channel
                 .send(Order::Stop(id)),
-            Stage::Destroying(_) | Stage::Draining => {}
+            Stage::Destroying(_) | Stage::AwaitingReset | Stage::Draining => {}
         }
     }
 
@@ -303,9 +314,26 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             ));
         }
         self.network.manager().disconnect(connection.cm);
-        connection.stage = Stage::Destroying(link.destroy(&self.device));
+        let destroying = self.device.as_ref().map(|device| link.destroy(device));
+        connection.stage = destroying.map_or(Stage::AwaitingReset, Stage::Destroying);
         self.connections.watch(id);
         self.target.close_queue(id);
+    }
+
+    /// The adapter has let go of everything.
+    pub(super) fn release_after_reset(&mut self) {
+        for (&id, connection) in &mut self.connections.by_id {
+            connection.cq = None;
+            if !matches!(
+                mem::replace(&mut connection.stage, Stage::Draining),
+                Stage::Draining
+            ) {
+                self.workers[connection.worker]
+                    .channel
+                    .send(Order::Release(id));
+            }
+        }
+        self.workers.iter_mut().for_each(super::Peer::drop_cqs);
     }
 
     /// Nothing holds anything of the connection any more.
@@ -333,7 +361,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             self.target.close_queue(id);
         }
         if event == erdma::Event::Unresponsive {
-            self.state = State::Failed(Error::Unresponsive);
+            self.on_adapter_failure(Error::Unresponsive);
         }
     }
 }

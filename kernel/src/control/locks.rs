@@ -1,27 +1,26 @@
 //! Pauses a volume on every core and waits until each has drained. Then one command has the
-//! volume to itself, or, for a fence, the volume just resumes.
+//! volume to itself, or those who only waited for the drain hear of it, and the volume resumes.
 
 use alloc::collections::{BTreeMap, VecDeque};
+use alloc::vec::Vec;
 
 use crate::message::Tag;
 
-/// A command, and the worker that has it.
-pub(super) type Holder = (usize, Tag);
-
-/// What the control core must tell the workers next.
+/// Who waits for a volume to drain.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Next {
-    Nothing,
-    Pause,
-    Grant(Holder),
-    /// Other commands get a turn before the next holder does.
-    Resume {
-        then_pause: bool,
-    },
+pub(super) enum Waiter {
+    /// A fused pair, and the worker that has it.
+    Pair(usize, Tag),
+    /// The target, with its ticket.
+    Target(u64),
+    Change,
 }
 
 struct Lock {
-    waiting: VecDeque<Holder>,
+    waiting: VecDeque<Waiter>,
+    /// How many of them came before the pause. For those, each core's answer also shows that it
+    /// has carried out all that they had ordered.
+    in_time: usize,
     still_draining: usize,
 }
 
@@ -39,49 +38,51 @@ impl Locks {
         }
     }
 
-    /// Without a holder this is a fence, which a pause that is already under way provides too.
-    pub fn request(&mut self, volume: u32, holder: Option<Holder>) -> Next {
-        let next = if self.volumes.contains_key(&volume) {
-            Next::Nothing
-        } else {
-            Next::Pause
-        };
+    /// Returns whether the workers must be told to pause. Without a waiter this is a fence, which
+    /// a pause that is already under way provides too.
+    pub fn request(&mut self, volume: u32, waiter: Option<Waiter>) -> bool {
+        let is_new = !self.volumes.contains_key(&volume);
         let new = Lock {
             waiting: VecDeque::new(),
+            in_time: waiter.iter().len(),
             still_draining: self.cores,
         };
-        self.volumes
-            .entry(volume)
-            .or_insert(new)
-            .waiting
-            .extend(holder);
-        next
+        let lock = self.volumes.entry(volume).or_insert(new);
+        lock.waiting.extend(waiter);
+        is_new
     }
 
-    pub fn drained(&mut self, volume: u32) -> Next {
-        let Some(lock) = self.volumes.get_mut(&volume) else {
-            return Next::Nothing;
-        };
+    /// Once the last core has drained, gives those whose turn it is: one pair at most.
+    pub fn drained(&mut self, volume: u32) -> Option<Vec<Waiter>> {
+        let lock = self.volumes.get_mut(&volume)?;
         lock.still_draining -= 1;
         if lock.still_draining > 0 {
-            return Next::Nothing;
+            return None;
         }
-        lock.waiting
-            .pop_front()
-            .map_or_else(|| self.release(volume), Next::Grant)
+        let (mut served, mut place, mut has_pair) = (Vec::new(), 0, false);
+        lock.waiting.retain(|&waiter| {
+            place += 1;
+            let its_turn = match waiter {
+                Waiter::Pair(..) => !core::mem::replace(&mut has_pair, true),
+                _ => place <= lock.in_time,
+            };
+            served.extend(its_turn.then_some(waiter));
+            !its_turn
+        });
+        Some(served)
     }
 
-    pub fn release(&mut self, volume: u32) -> Next {
-        let wanted = self
-            .volumes
-            .get_mut(&volume)
-            .filter(|lock| !lock.waiting.is_empty());
-        let then_pause = wanted
-            .map(|lock| lock.still_draining = self.cores)
-            .is_some();
-        if !then_pause {
-            self.volumes.remove(&volume);
+    /// Returns whether the workers must pause again, once other commands have had a turn.
+    pub fn release(&mut self, volume: u32) -> bool {
+        match self.volumes.get_mut(&volume) {
+            Some(lock) if !lock.waiting.is_empty() => {
+                (lock.still_draining, lock.in_time) = (self.cores, lock.waiting.len());
+                true
+            }
+            _ => {
+                self.volumes.remove(&volume);
+                false
+            }
         }
-        Next::Resume { then_pause }
     }
 }

@@ -1,33 +1,42 @@
 //! The control loop: whatever is slow or shared, and none of the I/O commands.
 
+mod change;
 mod connections;
 mod locks;
+mod management;
 mod network;
 mod peer;
+mod recovery;
 mod start;
 mod volumes;
 
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
-use core::net::SocketAddrV4;
+use core::net::{Ipv4Addr, SocketAddrV4};
 use core::time::Duration;
 
 use erdma::{Device, Machine};
 
 use nvmf::{Action, Target};
 
+pub use change::{Refusal, RefusalKind};
 pub use network::Card;
 pub use start::{Hardware, StartError, polling_cores};
 
 use crate::Worker;
+use crate::config::Config;
 use crate::drive::DriveQueue;
 use crate::message::{Event, FlushFor, QueueOrder};
-use crate::storage::AllCounters;
+use crate::storage::{Layout, Shelf};
+use change::Change;
 use connections::Connections;
-use locks::Locks;
+use locks::{Locks, Waiter};
+use management::Management;
 use network::{Network, Standing};
 use peer::Peer;
-use volumes::{Flush, Volumes};
+use recovery::Recovery;
+use start::Booted;
+use volumes::Flush;
 
 const TIMER_PERIOD: Duration = Duration::from_millis(100);
 /// The most events taken from one worker in a turn.
@@ -42,27 +51,34 @@ pub enum State {
     Stopping,
     /// Every acknowledged write is durable, unless the console says otherwise.
     Down,
-    /// The adapter has failed, and only a restart helps.
+    /// The adapter has failed, and resetting it did not help.
     Failed(erdma::Error),
 }
 
 /// The control core's loop.
 pub struct Control<M: Machine, C, Q> {
     // First, so that a dropped appliance resets the adapter before it frees any buffer.
-    device: Device<M>,
+    // `None` while it is being reset.
+    device: Option<Device<M>>,
+    adapter: M,
+    recovery: Option<Recovery>,
+    adapter_resets: u64,
+    config: Config,
+    booted: Booted,
+    change: Option<Change<M>>,
+    management: Option<Management<Q>>,
     network: Network<C>,
     target: Target,
     connections: Connections<M>,
     /// The I/O workers, and last the one for admin queues.
     workers: Vec<Peer<M>>,
-    /// The index of that last one.
-    admin_worker: usize,
-    /// The workers that run on this core: the admin one, and the I/O one if there is no other core.
+    /// How many answers to [`synchronise`](Self::synchronise) are missing.
+    unsynchronised: usize,
+    /// The workers that run on this core: the I/O one if there is no other core, and the admin one.
     local_workers: Vec<Worker<M, Q>>,
-    counters: AllCounters,
+    shelf: Shelf,
+    layout: Layout<M>,
     locks: Locks,
-    /// By subsystem.
-    volumes: Vec<Volumes>,
     flushes: BTreeMap<FlushFor, Flush>,
     ports: Vec<u16>,
     standing: Option<Standing>,
@@ -77,26 +93,37 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
     pub fn step(&mut self, now: Duration) -> bool {
         self.target.set_time(now);
         let mut busy = self.serve_network(now);
-        if self.device.is_busy() {
-            self.device.step();
+        if self.management.is_some() {
+            busy |= self.serve_management(now, busy);
         }
-        busy |= self.device.is_busy() | self.advance_connections();
-        for worker in &mut self.local_workers {
+        if let Some(device) = self.device.as_mut().filter(|it| it.is_busy()) {
+            device.step();
+            busy = true;
+        }
+        busy |= self.advance_connections();
+        let running = self.local_workers.len() - usize::from(self.unsynchronised > 0);
+        for worker in self.local_workers.iter_mut().take(running) {
             busy |= worker.step(now);
         }
-        busy |= self.hear_workers();
+        busy |= self.hear_workers() | self.target.work();
         if now >= self.next_timer {
             self.next_timer = now + TIMER_PERIOD;
             self.run_timers();
         }
         busy |= self.carry_out_actions();
+        if self.change.is_some() {
+            busy |= self.continue_change();
+        }
+        if self.recovery.is_some() {
+            self.continue_recovery(now);
+        }
         if self.state == State::Stopping && self.connections.count() == 0 && self.flushes.is_empty()
         {
             // Writes that were never acknowledged may have landed since the first flush.
             if core::mem::replace(&mut self.has_drained, true) {
                 self.state = State::Down;
             } else {
-                self.flush(FlushFor::PowerOff);
+                self.flush_for_power_off();
             }
         }
         busy
@@ -109,7 +136,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
 
     /// How many I/O queues each polling core has.
     pub fn io_queues(&self) -> impl Iterator<Item = usize> {
-        self.workers[..self.admin_worker]
+        self.workers[..self.admin_worker()]
             .iter()
             .map(|worker| worker.load)
     }
@@ -118,14 +145,37 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
     pub fn shut_down(&mut self) {
         if self.state == State::Running {
             self.state = State::Stopping;
-            for &port in &self.ports {
-                self.network.manager().stop_listening(port);
-            }
+            self.follow_ports();
             self.target.close_all();
             self.carry_out_actions();
             // It follows the orders to stop, so it covers every acknowledged write, and a drive
             // that is stuck cannot keep the others from it.
-            self.flush(FlushFor::PowerOff);
+            self.flush_for_power_off();
+        }
+    }
+
+    /// The admin worker's index, which is also the number of I/O workers.
+    fn admin_worker(&self) -> usize {
+        self.workers.len() - 1
+    }
+
+    /// Listens on the configuration's ports and no others, or on none on the way down.
+    fn follow_ports(&mut self) {
+        let wanted = self
+            .config
+            .ports
+            .iter()
+            .filter(|_| self.state == State::Running);
+        let old = core::mem::replace(&mut self.ports, wanted.map(|port| port.service).collect());
+        for &port in old.iter().filter(|port| !self.ports.contains(port)) {
+            self.network.manager().stop_listening(port);
+        }
+        for &port in self.ports.iter().filter(|port| !old.contains(port)) {
+            let listening = self.network.manager().listen(port);
+            listening.expect("a configuration names no port twice, and never port 0");
+            if let Some(Standing::Up(address)) = self.standing {
+                announce(address, port);
+            }
         }
     }
 
@@ -151,7 +201,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             Standing::Up(address) => {
                 self.target.set_address(address);
                 for &port in &self.ports {
-                    log::info!("serving on {} over RDMA", SocketAddrV4::new(address, port));
+                    announce(address, port);
                 }
             }
         }
@@ -161,7 +211,8 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         self.target.expire();
         self.network.check_link();
         self.report_standing();
-        while let Some(event) = self.device.poll_event() {
+        self.device.iter_mut().for_each(Device::step);
+        while let Some(event) = self.device.as_mut().and_then(Device::poll_event) {
             self.on_adapter_event(event);
         }
     }
@@ -191,25 +242,18 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
                 data,
             } => {
                 self.target
-                    .submit((tag.queue, tag.slot), command, length, data, &self.counters);
+                    .submit((tag.queue, tag.slot), command, length, data, &self.layout);
             }
             Event::Failed(id, failure) => self.target.record_failure(id, failure),
             Event::Opened(id) => self.on_opened(id),
             Event::WantKeys(id) => self.make_keys(id),
             Event::Stopped(id, link) => self.on_stopped(id, *link),
             Event::Closed(id) => self.forget(id),
-            Event::WantLock(volume, tag) => {
-                let next = self.locks.request(volume, Some((worker, tag)));
-                self.continue_lock(volume, next);
-            }
-            Event::Drained(volume) => {
-                let next = self.locks.drained(volume);
-                self.continue_lock(volume, next);
-            }
-            Event::Unlock(volume) => {
-                let next = self.locks.release(volume);
-                self.continue_lock(volume, next);
-            }
+            Event::WantLock(volume, tag) => self.pause(volume, Some(Waiter::Pair(worker, tag))),
+            Event::Passed(id) => self.target.passed(id),
+            Event::Synchronised => self.unsynchronised -= 1,
+            Event::Drained(volume) => self.on_drained(volume),
+            Event::Unlock(volume) => self.resume(volume),
             Event::Flushed(purpose, status) => self.on_flushed(purpose, status),
         }
     }
@@ -225,10 +269,18 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
                 Action::Forget(id, slot) => self.order_queue(id, QueueOrder::Forget(slot)),
                 Action::Bind(id, binding) => self.order_queue(id, QueueOrder::Bind(binding)),
                 Action::Close(id) => self.close(id),
-                Action::Flush(subsystem) => self.flush(FlushFor::Subsystem(subsystem)),
-                Action::Fence(subsystem) => self.fence(subsystem),
+                Action::Flush(number, namespaces) => {
+                    self.flush(FlushFor::Target(number), volumes::cached(&*namespaces))
+                }
+                Action::Barrier(id) => self.order_queue(id, QueueOrder::Barrier),
+                Action::Fence(namespaces) => self.fence(&namespaces),
+                Action::Settle(volume, ticket) => self.pause(volume, Some(Waiter::Target(ticket))),
             }
         }
         busy
     }
+}
+
+fn announce(address: Ipv4Addr, port: u16) {
+    log::info!("serving on {} over RDMA", SocketAddrV4::new(address, port));
 }

@@ -93,6 +93,20 @@ impl<C: Card> Network<C> {
         network
     }
 
+    pub fn mac(&self) -> [u8; 6] {
+        self.card.mac()
+    }
+
+    /// The sockets, for other servers. After a change to one, call [`wake`](Self::wake).
+    pub fn sockets(&mut self) -> &mut SocketSet<'static> {
+        &mut self.sockets
+    }
+
+    /// Has the next turn poll the stack.
+    pub fn wake(&mut self) {
+        self.due = Some(Duration::ZERO);
+    }
+
     /// The largest IP packet that the link carries.
     pub fn mtu(&self) -> u32 {
         self.card.capabilities().ip_mtu() as u32
@@ -108,7 +122,7 @@ impl<C: Card> Network<C> {
 
     /// The manager, for a call that gives the next poll something to do.
     pub fn manager(&mut self) -> &mut Manager {
-        self.due = Some(Duration::ZERO);
+        self.wake();
         &mut self.manager
     }
 

@@ -1,12 +1,14 @@
 //! The control core's record of one worker: its channel, its load and its completion queues.
 
 use alloc::boxed::Box;
+use alloc::sync::Arc;
 use alloc::vec::Vec;
 
 use erdma::{Cq, CqHandle, CqOptions, Device, Machine, Pending};
 
 use crate::channel::Channel;
 use crate::message::{Event, Order};
+use crate::storage::Gauges;
 
 /// The first completion queue holds three of the deepest queues, and each further one twice as
 /// many as the last, so that even a thousand queues leave few to poll.
@@ -22,6 +24,7 @@ pub(super) struct Peer<M: Machine> {
     pub channel: Channel<Order<M>, Event<M>>,
     /// The queues that it has been given, or is about to be.
     pub load: usize,
+    pub gauges: Arc<Gauges>,
     cqs: Vec<SharedCq>,
     next_cq: Option<Pending<Cq<M>>>,
 }
@@ -31,6 +34,7 @@ impl<M: Machine> Peer<M> {
         Self {
             channel,
             load: 0,
+            gauges: Arc::default(),
             cqs: Vec::new(),
             next_cq: None,
         }
@@ -61,6 +65,14 @@ impl<M: Machine> Peer<M> {
         self.next_cq
             .get_or_insert_with(|| device.create_cq(CqOptions::new(size.max(entries))));
         Ok(None)
+    }
+
+    /// Drops every completion queue, after the adapter's reset.
+    pub fn drop_cqs(&mut self) {
+        self.next_cq = None;
+        for cq in self.cqs.drain(..) {
+            self.channel.send(Order::DropCq(cq.handle.number()));
+        }
     }
 
     /// Forgets one queue, which had a place in `cq` if it got that far.

@@ -6,16 +6,16 @@ use core::fmt;
 use core::net::SocketAddrV4;
 use core::time::Duration;
 
-use erdma::{Device, DeviceOptions, Machine};
-use nvmf::{Catalog, Target};
+use erdma::Machine;
+use nvmf::{Catalog, KnownHost, Target};
 
-use super::{Card, Connections, Control, Locks, Network, Peer, State, Volumes};
+use super::{Card, Connections, Control, Locks, Management, Network, Peer, State, recovery};
 use crate::Worker;
 use crate::buffers::BufferPool;
 use crate::channel::Channel;
 use crate::config::{self, Backing, Config, Size};
 use crate::drive::{Drive, DriveQueue};
-use crate::storage::{AllCounters, Layout, Store};
+use crate::storage::{Layout, LeftOut, Shelf, Store};
 
 /// What must be left beside the RAM namespaces: for the adapter's rings and a first host.
 const BASE_MEMORY: u64 = 3 << 20;
@@ -88,8 +88,58 @@ pub fn polling_cores(cores: usize) -> usize {
     cores.saturating_sub(1).max(1)
 }
 
-/// The pool's sizes, lowered so that load alone cannot use up a small machine's memory.
-fn fit_pool(config: &Config, free_memory: u64, cores: usize) -> Result<config::Pool, StartError> {
+/// The parts of a configuration that only a boot acts on.
+pub(super) struct BootSettings {
+    pub network: config::Network,
+    pub pool: config::Pool,
+    pub polling: config::Polling,
+}
+
+impl BootSettings {
+    pub fn of(config: &Config) -> Self {
+        Self {
+            network: config.network,
+            pool: config.pool,
+            polling: config.polling,
+        }
+    }
+}
+
+/// What the boot found and decided.
+pub(super) struct Booted {
+    pub settings: BootSettings,
+    pub free_memory: u64,
+    /// The budget for in-capsule data, as it was fitted to the machine.
+    pub in_capsule: u64,
+}
+
+pub(super) fn catalog(config: &Config, layout: &Layout<impl Machine>, in_capsule: u64) -> Catalog {
+    let referrals = config.referrals.iter();
+    let known = |host: &config::Host| KnownHost {
+        nqn: host.nqn.clone(),
+        key: host.key.clone(),
+        controller_key: host.controller_key.clone(),
+        hash: host.hash,
+        dh_group: host.dh_group,
+    };
+    Catalog {
+        subsystems: layout.subsystems.clone(),
+        ports: config.ports.iter().map(|port| port.service).collect(),
+        referrals: referrals
+            .map(|to| SocketAddrV4::new(to.address, to.service))
+            .collect(),
+        in_capsule_budget: in_capsule,
+        hosts: config.hosts.iter().map(known).collect(),
+    }
+}
+
+/// The pool's sizes, lowered so that load alone cannot use up a small machine's memory. An error
+/// gives the memory that is lacking.
+pub(super) fn fit_pool(
+    config: &Config,
+    free_memory: u64,
+    cores: usize,
+) -> Result<config::Pool, Size> {
     let namespaces = config
         .subsystems
         .iter()
@@ -108,7 +158,7 @@ fn fit_pool(config: &Config, free_memory: u64, cores: usize) -> Result<config::P
         let lack = (needed - free_memory)
             .div_ceil(1 << 20)
             .saturating_mul(1 << 20);
-        return Err(StartError::TooLittleMemory(Size(lack)));
+        return Err(Size(lack));
     };
     pool.max = pool.max.min(least_pool + spare / 2);
     pool.in_capsule = pool.in_capsule.min(spare / 4);
@@ -130,70 +180,71 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             cores,
             free_memory,
             boot_id,
-            random: _,
+            random,
         } = hardware;
         let polling = polling_cores(cores);
-        let pool = fit_pool(config, free_memory, polling)?;
-        let mut device = Device::open(adapter.clone(), DeviceOptions::default())?;
+        let pool = fit_pool(config, free_memory, polling).map_err(StartError::TooLittleMemory)?;
         let mut network = Network::new(card, &config.network, boot_id as u64, adapter.now());
-        device.wait(device.set_mtu(network.mtu()))?;
-        let Layout { subsystems, stores } =
-            Layout::new(config, &adapter, drives, polling, boot_id)?;
-        let counters = AllCounters(stores.iter().map(|store| store.counters.clone()).collect());
-
-        let is_ram = |volume| stores[0].volumes[volume as usize].is_ram();
-        let volumes = subsystems
-            .iter()
-            .map(|subsystem| Volumes::of(subsystem, is_ram))
-            .collect();
+        let device = recovery::open(&adapter, network.mtu())?;
+        let (shelf, routes) = Shelf::new(config, drives, polling);
+        let mut layout = Layout::empty(polling, boot_id).successor(config, &shelf);
+        for LeftOut { name, serial, why } in &layout.left_out {
+            let ((nqn, id), cure) = (name, why.cure());
+            log::error!("namespace {id} of {nqn} is not served: drive {serial:?} {why}: {cure}");
+        }
+        while !layout.allocate(&adapter)? {}
 
         let mut peers = Vec::new();
         let mut hire = |store, buffers| {
             let (ours, theirs) = Channel::pair();
-            peers.push(Peer::new(ours));
-            Worker::new(theirs, store, buffers)
+            let peer = peers.push_mut(Peer::new(ours));
+            Worker::new(theirs, store, buffers, peer.gauges.clone())
         };
         let mut workers = Vec::new();
-        for store in stores {
-            let buffers = BufferPool::share(adapter.clone(), &pool, polling, &store)?;
+        let may_change = config.management.is_some();
+        for (core, routes) in routes.into_iter().enumerate() {
+            let mut store = Store::new(routes);
+            for (_, export) in layout.exports() {
+                store.set_volume(export.namespace.volume, export.setting(core));
+            }
+            let buffers = BufferPool::share(adapter.clone(), &pool, polling, &store, may_change)?;
             workers.push(hire(store, buffers));
         }
-        workers.push(hire(Store::empty(), BufferPool::for_admin(adapter)?));
+        let admin_buffers = BufferPool::for_admin(adapter.clone())?;
+        workers.push(hire(Store::new(Vec::new()), admin_buffers));
         let local_workers = workers.split_off(cores.saturating_sub(1));
 
-        let ports: Vec<_> = config.ports.iter().map(|port| port.service).collect();
-        for &port in &ports {
-            network.manager().listen(port)?;
-        }
-
-        let referrals = config
-            .referrals
-            .iter()
-            .map(|to| SocketAddrV4::new(to.address, to.service));
-        let catalog = Catalog {
-            subsystems,
-            ports: ports.clone(),
-            referrals: referrals.collect(),
-            in_capsule_budget: pool.in_capsule,
-        };
-        let control = Self {
-            device,
+        let catalog = catalog(config, &layout, pool.in_capsule);
+        let mut control = Self {
+            device: Some(device),
+            adapter,
+            recovery: None,
+            adapter_resets: 0,
+            config: config.clone(),
+            booted: Booted {
+                settings: BootSettings::of(config),
+                free_memory,
+                in_capsule: pool.in_capsule,
+            },
+            change: None,
+            management: Management::new(config, &mut network),
             network,
-            target: Target::new(catalog, polling as u16),
+            target: Target::new(catalog, polling as u16, random),
             connections: Connections::new(),
             workers: peers,
-            admin_worker: polling,
+            unsynchronised: 0,
             local_workers,
-            counters,
+            shelf,
+            layout,
             locks: Locks::new(polling),
-            volumes,
             flushes: BTreeMap::new(),
-            ports,
+            ports: Vec::new(),
             standing: None,
             next_timer: Duration::ZERO,
             state: State::Running,
             has_drained: false,
         };
+        control.follow_ports();
         Ok((control, workers))
     }
 }

@@ -1,37 +1,13 @@
 //! What the control core does to volumes on all workers at once: pauses and flushes.
 
-use alloc::vec::Vec;
-
 use erdma::Machine;
-use nvmf::Subsystem;
+use nvmf::Namespace;
 use nvmf::wire::Status;
 
-use super::locks::Next;
+use super::locks::Waiter;
 use super::{Card, Control};
 use crate::drive::DriveQueue;
 use crate::message::{FlushFor, Order};
-
-/// The volumes of one subsystem that need more care than RAM does.
-pub(super) struct Volumes {
-    /// Those on drives, which may hold a write for long.
-    on_drives: Vec<u32>,
-    /// Those that may hold writes that are not durable.
-    cached: Vec<u32>,
-}
-
-impl Volumes {
-    pub fn of(subsystem: &Subsystem, is_ram: impl Fn(u32) -> bool) -> Self {
-        let all = subsystem.namespaces.iter();
-        Self {
-            on_drives: all
-                .clone()
-                .map(|n| n.volume)
-                .filter(|&volume| !is_ram(volume))
-                .collect(),
-            cached: all.filter(|n| n.write_back).map(|n| n.volume).collect(),
-        }
-    }
-}
 
 /// A flush that the workers are carrying out.
 pub(super) struct Flush {
@@ -41,50 +17,77 @@ pub(super) struct Flush {
 
 impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
     fn order_io_workers(&mut self, order: impl Fn() -> Order<M>) {
-        for worker in &mut self.workers[..self.admin_worker] {
+        let count = self.admin_worker();
+        for worker in &mut self.workers[..count] {
             worker.channel.send(order());
         }
     }
 
-    pub(super) fn continue_lock(&mut self, volume: u32, next: Next) {
-        if let Next::Resume { .. } = next {
-            self.order_io_workers(|| Order::Resume(volume));
+    /// Holds admin queues until every worker has carried out its orders, so that no host hears of
+    /// a change before each of its queues has.
+    pub(super) fn synchronise(&mut self) {
+        self.order_io_workers(|| Order::Synchronise);
+        self.unsynchronised += self.admin_worker();
+    }
+
+    /// Lets no new command start on the volume until those under way have ended.
+    pub(super) fn pause(&mut self, volume: u32, waiter: Option<Waiter>) {
+        if self.locks.request(volume, waiter) {
+            self.order_io_workers(|| Order::Pause(volume));
         }
-        match next {
-            Next::Nothing | Next::Resume { then_pause: false } => {}
-            Next::Pause | Next::Resume { then_pause: true } => {
-                self.order_io_workers(|| Order::Pause(volume))
+    }
+
+    pub(super) fn on_drained(&mut self, volume: u32) {
+        let Some(waiters) = self.locks.drained(volume) else {
+            return;
+        };
+        let mut is_granted = false;
+        for waiter in waiters {
+            match waiter {
+                Waiter::Pair(worker, tag) => {
+                    is_granted = true;
+                    self.workers[worker].channel.send(Order::Grant(volume, tag));
+                }
+                Waiter::Target(ticket) => self.target.settled(ticket),
+                Waiter::Change => self.on_drained_for_change(),
             }
-            Next::Grant((worker, tag)) => {
-                self.workers[worker].channel.send(Order::Grant(volume, tag))
+        }
+        if !is_granted {
+            self.resume(volume);
+        }
+    }
+
+    pub(super) fn resume(&mut self, volume: u32) {
+        self.order_io_workers(|| Order::Resume(volume));
+        if self.locks.release(volume) {
+            self.order_io_workers(|| Order::Pause(volume));
+        }
+    }
+
+    /// Only a drive can hold a write for long.
+    pub(super) fn fence(&mut self, namespaces: &[Namespace]) {
+        for &Namespace { volume, .. } in namespaces {
+            if self.layout.volume(volume).is_some_and(|it| !it.is_ram()) {
+                self.pause(volume, None);
             }
         }
     }
 
-    /// Lets no new command start on a volume until those that drives hold now have ended.
-    pub(super) fn fence(&mut self, subsystem: usize) {
-        for volume in self.volumes[subsystem].on_drives.clone() {
-            let next = self.locks.request(volume, None);
-            self.continue_lock(volume, next);
-        }
+    pub(super) fn flush_for_power_off(&mut self) {
+        let namespaces = self.layout.exports().map(|(_, export)| &export.namespace);
+        let volumes: alloc::vec::Vec<_> = cached(namespaces).collect();
+        self.flush(FlushFor::PowerOff, volumes);
     }
 
     /// Every worker flushes, so the answers also show that each has seen the orders before.
-    pub(super) fn flush(&mut self, purpose: FlushFor) {
-        let volumes: Vec<u32> = match purpose {
-            FlushFor::Subsystem(index) => self.volumes[index].cached.clone(),
-            FlushFor::PowerOff => self
-                .volumes
-                .iter()
-                .flat_map(|of| &of.cached)
-                .copied()
-                .collect(),
-        };
-        for &volume in &volumes {
+    pub(super) fn flush(&mut self, purpose: FlushFor, volumes: impl IntoIterator<Item = u32>) {
+        let mut unanswered = 0;
+        for volume in volumes {
             self.order_io_workers(|| Order::Flush(volume, purpose));
+            unanswered += self.admin_worker();
         }
         // One more answer is our own, which ends a flush of no volumes.
-        let unanswered = volumes.len() * self.io_queues().count() + 1;
+        unanswered += 1;
         self.flushes.insert(
             purpose,
             Flush {
@@ -116,8 +119,16 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
                 "a drive failed to flush: recent writes to it may be lost"
             ));
         }
-        if let FlushFor::Subsystem(index) = purpose {
-            self.target.flushed(index, status);
+        if let FlushFor::Target(number) = purpose {
+            self.target.flushed(number, status);
         }
     }
+}
+
+/// The volumes that may hold writes that are not durable.
+pub(super) fn cached<'a>(
+    namespaces: impl IntoIterator<Item = &'a Namespace>,
+) -> impl Iterator<Item = u32> {
+    let cached = namespaces.into_iter().filter(|it| it.write_back);
+    cached.map(|it| it.volume)
 }

@@ -52,6 +52,8 @@ pub(crate) struct Link<M> {
     fetching: VecDeque<(u16, usize)>,
     leases_posted: u16,
     leases_completed: u16,
+    /// The WQEBBs of all sends that have completed.
+    sent: u64,
     fault: Option<Error>,
 }
 
@@ -67,6 +69,7 @@ impl<M: Machine> Link<M> {
             fetching: VecDeque::new(),
             leases_posted: 0,
             leases_completed: 0,
+            sent: 0,
             fault: None,
         };
         link.add_keys(keys);
@@ -142,7 +145,9 @@ impl<M: Machine> Link<M> {
 
     #[inline(always)]
     pub fn complete_sends(&mut self, completion: Completion) -> Option<Sent> {
+        let room = self.qp.send_room();
         let token = self.retire(completion)?;
+        self.sent += (self.qp.send_room() - room) as u64;
         let leases = (token as u16).wrapping_sub(self.leases_completed).into();
         self.leases_completed = token as u16;
         let fetch = if token & FETCH_TOKEN != 0 {
@@ -155,6 +160,17 @@ impl<M: Machine> Link<M> {
             leases,
             fetched: fetch.map(|(slot, _)| slot),
         })
+    }
+
+    /// A mark behind the sends that are under way, if any are.
+    pub fn mark_sends(&self) -> Option<u64> {
+        let posted = self.qp.send_capacity() - self.qp.send_room();
+        (posted > 0).then_some(self.sent + posted as u64)
+    }
+
+    /// Whether every send before `mark` has completed.
+    pub fn has_sent(&self, mark: u64) -> bool {
+        self.sent >= mark
     }
 
     #[inline(always)]

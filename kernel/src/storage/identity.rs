@@ -14,9 +14,9 @@ pub(super) fn of_disk(serial: &str, disk: u32) -> [u8; 16] {
     named(&format!("drive/{disk}/{serial}"))
 }
 
-/// New on every boot, since the data is.
-pub(super) fn of_ram(boot_id: u128, volume: u32) -> [u8; 16] {
-    named(&format!("ram/{volume}/{boot_id:032x}"))
+/// New on every boot, and for each `number` that a boot makes, since the data is.
+pub(super) fn of_ram(boot_id: u128, number: u32) -> [u8; 16] {
+    named(&format!("ram/{number}/{boot_id:032x}"))
 }
 
 fn named(name: &str) -> [u8; 16] {

@@ -4,7 +4,10 @@ mod counters;
 mod identity;
 mod job;
 mod layout;
+mod limit;
+mod ram;
 mod route;
+mod shelf;
 
 use alloc::collections::VecDeque;
 use alloc::sync::Arc;
@@ -15,11 +18,14 @@ use erdma::{Memory, PAGE_SIZE};
 use nvmf::Namespace;
 use nvmf::io::Extent;
 
-pub(crate) use counters::{AllCounters, Counters};
+pub(crate) use counters::{Counters, Gauges, Histogram, LATENCY_BOUNDS};
 pub(crate) use job::{Buffers, Job, MAX_SCRATCH, Piece};
-pub(crate) use layout::Layout;
+pub(crate) use layout::{Export, Layout, LeftOut};
+pub(crate) use limit::Limit;
 pub(crate) use route::Finished;
 use route::Route;
+pub use shelf::may_export;
+pub(crate) use shelf::{Shelf, Unusable};
 
 use crate::Span;
 use crate::drive::{Action, DriveQueue, Geometry, QueueFull};
@@ -27,22 +33,71 @@ use crate::message::Tag;
 
 #[derive(Clone)]
 enum Backing {
+    /// No namespace has the volume.
+    Vacant,
     Ram(Arc<Memory>),
-    Disk { drive: usize, disk: u32 },
+    Disk {
+        drive: usize,
+        disk: u32,
+    },
 }
 
-/// The storage behind one namespace, and this core's commands on it.
-#[derive(Clone)]
-pub(crate) struct Volume {
+/// What the control core decides about a volume.
+pub(crate) struct Setting {
     pub namespace: Namespace,
     pub geometry: Geometry,
     backing: Backing,
+    pub limit: Option<Arc<Limit>>,
+    /// This core's own.
+    pub counters: Arc<Counters>,
+}
+
+impl Setting {
+    pub fn vacant() -> Self {
+        Self {
+            namespace: Namespace::default(),
+            geometry: Geometry {
+                blocks: 0,
+                block_shift: 9,
+                max_transfer_blocks: 1,
+                max_zero_blocks: 0,
+                max_discard_blocks: 0,
+                write_cache: false,
+                force_unit_access: false,
+                read_only: true,
+            },
+            backing: Backing::Vacant,
+            limit: None,
+            counters: Arc::default(),
+        }
+    }
+
+    pub fn memory(&self) -> Option<Arc<Memory>> {
+        match &self.backing {
+            Backing::Ram(memory) => Some(memory.clone()),
+            _ => None,
+        }
+    }
+}
+
+/// The storage behind one namespace, and this core's commands on it.
+pub(crate) struct Volume {
+    setting: Setting,
     /// Another command has, or is about to have, the volume to itself.
     pub paused: bool,
     /// The commands that wait for the pause to end.
     pub parked: Vec<Tag>,
     /// The commands that have started and not finished.
     pub running: u32,
+}
+
+impl core::ops::Deref for Volume {
+    type Target = Setting;
+
+    #[inline]
+    fn deref(&self) -> &Setting {
+        &self.setting
+    }
 }
 
 impl Volume {
@@ -77,7 +132,7 @@ impl Volume {
     #[inline]
     pub fn lane(&self) -> usize {
         match self.backing {
-            Backing::Ram(_) => 1,
+            Backing::Vacant | Backing::Ram(_) => 1,
             Backing::Disk { drive, .. } => 2 + drive,
         }
     }
@@ -97,11 +152,12 @@ struct DriveAccess<Q> {
 }
 
 pub(crate) struct Store<Q> {
-    /// Each subsystem's namespaces.
-    pub subsystems: Vec<Arc<[Namespace]>>,
     pub volumes: Vec<Volume>,
-    pub counters: Arc<[Counters]>,
     drives: Vec<DriveAccess<Q>>,
+    /// The drives past these have never backed a volume.
+    polled_drives: usize,
+    /// How many volumes each lane has.
+    lane_volumes: Vec<usize>,
     /// Work on RAM disks, which is done a little at a time so that other commands go on.
     ram_waiting: VecDeque<u32>,
     ram_turns: usize,
@@ -128,35 +184,52 @@ impl<Q: DriveQueue> Store<Q> {
     /// The most requests on RAM disks in one poll, each of up to 1 MiB.
     const RAM_TURNS: usize = 2;
 
-    /// A store without volumes, for a worker that serves only admin queues.
-    pub fn empty() -> Self {
-        Self::new(Vec::new(), Vec::new(), Vec::new())
-    }
-
-    fn new(subsystems: Vec<Arc<[Namespace]>>, volumes: Vec<Volume>, routes: Vec<Route<Q>>) -> Self {
+    /// A store without volumes, with this core's route to each drive.
+    pub fn new(routes: Vec<Route<Q>>) -> Self {
         let access = |route| DriveAccess {
             route,
             waiting: VecDeque::new(),
             may_retry: false,
         };
         Self {
-            subsystems,
-            counters: volumes.iter().map(|_| Counters::default()).collect(),
-            volumes,
+            volumes: Vec::new(),
+            lane_volumes: alloc::vec![0; 2 + routes.len()],
             drives: routes.into_iter().map(access).collect(),
+            polled_drives: 0,
             ram_waiting: VecDeque::new(),
             ram_turns: 0,
         }
     }
 
+    /// Gives the setting that the volume had. Its commands and its pause stay as they are.
+    pub fn set_volume(&mut self, index: u32, setting: Setting) -> Setting {
+        let vacant = || Volume {
+            setting: Setting::vacant(),
+            paused: false,
+            parked: Vec::new(),
+            running: 0,
+        };
+        let count = self.volumes.len().max(index as usize + 1);
+        self.volumes.resize_with(count, vacant);
+        if let Backing::Disk { drive, .. } = setting.backing {
+            self.polled_drives = self.polled_drives.max(drive + 1);
+        }
+        let volume = &mut self.volumes[index as usize];
+        let in_use = |volume: &Volume| usize::from(!matches!(volume.backing, Backing::Vacant));
+        self.lane_volumes[volume.lane()] -= in_use(volume);
+        let old = core::mem::replace(&mut volume.setting, setting);
+        self.lane_volumes[volume.lane()] += in_use(volume);
+        old
+    }
+
     /// One more than the highest [`Volume::lane`].
     pub fn lanes(&self) -> usize {
-        2 + self.drives.len()
+        self.lane_volumes.len()
     }
 
     /// How many lanes have a volume.
     pub fn volume_lanes(&self) -> usize {
-        self.drives.len() + usize::from(self.volumes.iter().any(Volume::is_ram))
+        self.lane_volumes.iter().filter(|&&count| count > 0).count()
     }
 
     /// Starts `piece`, or has it wait.
@@ -231,7 +304,7 @@ impl<Q: DriveQueue> Store<Q> {
     pub fn poll(&mut self, now: Duration, finished: &mut Vec<Finished>) -> bool {
         self.ram_turns = Self::RAM_TURNS;
         let mut served = false;
-        for drive in &mut self.drives {
+        for drive in &mut self.drives[..self.polled_drives] {
             served |= drive.route.poll(now, finished);
             drive.may_retry = true;
         }

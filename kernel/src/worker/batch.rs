@@ -3,7 +3,7 @@
 use erdma::{Completion, Cq, Machine};
 
 /// The most completions taken from one completion queue before the doorbells are rung.
-const MOST: usize = 64;
+pub(super) const MOST: usize = 64;
 
 pub(super) struct Batch<'a, M> {
     cq: &'a mut Cq<M>,

@@ -133,6 +133,7 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
         queue.running += 1;
         let (inbox, pool) = (&queue.inbox, &mut self.pool);
         let early_end = match io.job.operation {
+            _ if io.refusal.is_some() => io.refusal,
             Operation::Read(_) if volume.is_ram() => Some(Status::SUCCESS),
             Operation::Read(_) => None,
             Operation::Write(extent) => volume.in_memory(extent).map(|blocks| {
@@ -163,7 +164,9 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
             return self.drive_job(queue, slot, Turn::New);
         };
         if let Some(io) = queue.io(slot) {
-            self.store.counters[io.volume as usize].count_failure(error);
+            self.store.volumes[io.volume as usize]
+                .counters
+                .count_failure(error);
             let status = io.job.status_for(error);
             self.end(queue, slot, status);
         }
@@ -183,6 +186,9 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
         let Work::Io(io) = &mut command.work else {
             return;
         };
+        if let Some(status) = io.refusal {
+            return self.end(queue, slot, status);
+        }
         let geometry = self.store.volumes[io.volume as usize].geometry;
         let status = loop {
             if turn == Turn::New
@@ -228,7 +234,7 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
         };
         let (index, pairing) = (io.volume, io.pairing);
         let volume = &self.store.volumes[index as usize];
-        let counters = &self.store.counters[index as usize];
+        let counters = &self.store.volumes[index as usize].counters;
         let mut payload = Payload::None;
         match io.job.operation {
             _ if status != Status::SUCCESS => {}

@@ -2,7 +2,7 @@
 
 use erdma::{Completion, Machine, PAGE_SIZE};
 use nvmf::io::{self, Operation};
-use nvmf::wire::{self, Data, Direction, Fuse, Status, codes};
+use nvmf::wire::{self, Data, Direction, Fuse, Status};
 
 use super::Core;
 use super::batch::Batch;
@@ -43,6 +43,8 @@ impl Command {
                 volume,
                 job: Job::new(operation, durable),
                 pairing: Pairing::Alone,
+                refusal: None,
+                is_awaited: false,
             }),
             Err(status) => Work::Reply(status.into()),
         };
@@ -97,6 +99,11 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
     #[inline(never)]
     fn take_sent(&mut self, queue: &mut Queue<M>, sent: Sent) {
         self.reclaim(queue, sent.leases);
+        if !queue.lent.is_empty()
+            && let Some(link) = &queue.link
+        {
+            queue.lent.retain(|&(mark, _)| !link.has_sent(mark));
+        }
         if let Some(slot) = sent.fetched {
             self.start(queue, slot);
         }
@@ -111,14 +118,11 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
             capsule.sgl.check(capsule.direction(), data_bytes),
         );
         let data = checked.unwrap_or(Data::None);
-        if capsule.opcode == codes::FABRICS {
+        let is_for_target = io::is_for_target(&capsule);
+        if is_for_target {
             self.fail_first_half(queue);
         }
-        let Some(namespaces) = queue
-            .namespaces
-            .as_deref()
-            .filter(|_| capsule.opcode != codes::FABRICS)
-        else {
+        let Some(namespaces) = queue.namespaces.as_deref().filter(|_| !is_for_target) else {
             let work = checked.map_or_else(|status| Work::Reply(status.into()), |_| Work::Control);
             return self.admit(
                 queue,

@@ -4,6 +4,7 @@
 //! something (buffers, a key, ring space, room on a drive, an unpaused volume) it waits in a list
 //! of that name. The commonest commands take a [`shortcut`] when they lack nothing.
 
+mod barrier;
 mod batch;
 mod execute;
 mod flush;
@@ -11,11 +12,13 @@ mod fused;
 mod intake;
 mod orders;
 mod queue;
+mod review;
 mod shortcut;
 mod transmit;
 
 use alloc::boxed::Box;
 use alloc::collections::VecDeque;
+use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::time::Duration;
 
@@ -26,7 +29,8 @@ use crate::buffers::BufferPool;
 use crate::channel::Channel;
 use crate::drive::DriveQueue;
 use crate::message::{Event, Order, Tag};
-use crate::storage::{Finished, Store, Turn};
+use crate::storage::{Finished, Gauges, Store, Turn};
+use barrier::Barrier;
 use batch::Batch;
 use flush::Flushes;
 use queue::Queue;
@@ -37,6 +41,7 @@ pub struct Worker<M: Machine, Q> {
     queues: Queues<M>,
     /// The stopped queues that the adapter has let go of, while drives still hold their commands.
     released: Vec<QueueId>,
+    barriers: Vec<Barrier>,
     finished: Vec<Finished>,
     core: Core<M, Q>,
 }
@@ -54,6 +59,7 @@ struct Core<M: Machine, Q> {
     /// The queues whose latest command is the first half of a fused pair.
     half_fused: Vec<QueueId>,
     flushes: Flushes,
+    gauges: Arc<Gauges>,
     now: Duration,
 }
 
@@ -80,6 +86,7 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
         control: Channel<Event<M>, Order<M>>,
         store: Store<Q>,
         pool: BufferPool<M>,
+        gauges: Arc<Gauges>,
     ) -> Self {
         Self {
             cqs: Vec::new(),
@@ -88,6 +95,7 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
                 by_qp: Vec::new(),
             },
             released: Vec::new(),
+            barriers: Vec::new(),
             finished: Vec::new(),
             core: Core {
                 awaiting_buffers: alloc::vec![VecDeque::new(); store.lanes()],
@@ -97,6 +105,7 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
                 touched: Vec::new(),
                 half_fused: Vec::new(),
                 flushes: Flushes::default(),
+                gauges,
                 now: Duration::ZERO,
             },
         }
@@ -106,6 +115,9 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
     pub fn step(&mut self, now: Duration) -> bool {
         self.core.now = now;
         let busy = self.obey() | self.poll_adapter();
+        if !self.barriers.is_empty() {
+            self.watch_barriers(!busy);
+        }
         self.serve_waiting_buffers();
         let busy = busy | self.poll_volumes();
         self.expire_first_halves();

@@ -47,6 +47,8 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
             Order::Queue(id, order) => self.carry_out_on_queue(id, order),
             Order::Stop(id) => self.stop(id),
             Order::Release(id) => self.released.push(id),
+            Order::SetVolume(volume, setting) => self.set_volume(volume, *setting),
+            Order::Synchronise => self.core.control.send(Event::Synchronised),
             Order::Pause(volume) => {
                 let paused = &mut self.core.store.volumes[volume as usize];
                 paused.paused = true;
@@ -67,13 +69,8 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
         let Some(link) = &mut queue.link else { return };
         match order {
             QueueOrder::AddKeys(keys) => link.add_keys(keys),
-            QueueOrder::Bind(binding) => {
-                queue.bind(&binding);
-                let subsystems = &self.core.store.subsystems;
-                queue.namespaces = binding
-                    .subsystem
-                    .and_then(|index| subsystems.get(index).cloned());
-            }
+            QueueOrder::Barrier => return self.raise_barrier(id),
+            QueueOrder::Bind(binding) => queue.bind(binding),
             QueueOrder::Respond(slot, outcome) => self.core.take_outcome(queue, slot, outcome),
             // Only an event request is forgotten, and that holds no buffer.
             QueueOrder::Forget(slot) => {

@@ -3,12 +3,13 @@
 use alloc::boxed::Box;
 use alloc::collections::VecDeque;
 use alloc::sync::Arc;
+use alloc::vec::Vec;
 use core::time::Duration;
 
-use erdma::Machine;
+use erdma::{Machine, Memory};
 use nvmf::io::{Extent, FusedHalf};
 use nvmf::wire::{Data, Status};
-use nvmf::{Binding, Namespace, QueueId, Responder};
+use nvmf::{Namespace, QueueId, Responder};
 
 use crate::buffers::Lease;
 use crate::message::Tag;
@@ -40,6 +41,10 @@ pub(super) struct Io {
     pub volume: u32,
     pub job: Job,
     pub pairing: Pairing,
+    /// Set when a change has overtaken it. It then ends so, and touches no more blocks.
+    pub refusal: Option<Status>,
+    /// Whether a barrier waits for it.
+    pub is_awaited: bool,
 }
 
 /// An I/O command's part in a fused pair, with the slot of the other half.
@@ -111,6 +116,8 @@ pub(super) struct Queue<M: Machine> {
     pub awaiting_reply: VecDeque<u16>,
     /// The pages of answered commands that the adapter may still be reading, oldest first.
     pub sending: VecDeque<Lease>,
+    /// Memory that RAM volumes have given up, until the sends before each mark have completed.
+    pub lent: Vec<(u64, Arc<Memory>)>,
     /// How many commands a volume is working on. Their memory must stay.
     pub running: u16,
     /// Whether the queue is on the worker's list of those to transmit for.
@@ -132,24 +139,9 @@ impl<M: Machine> Queue<M> {
             awaiting_fetch: VecDeque::with_capacity(depth),
             awaiting_reply: VecDeque::with_capacity(depth),
             sending: VecDeque::with_capacity(depth),
+            lent: Vec::new(),
             running: 0,
             touched: false,
-        }
-    }
-
-    pub fn bind(&mut self, binding: &Binding) {
-        self.responder.bind(binding);
-        self.write_cache = binding.write_cache;
-        // A write that is under way would be acknowledged after the cache has been turned off.
-        for command in self
-            .commands
-            .iter_mut()
-            .flatten()
-            .filter(|_| !binding.write_cache)
-        {
-            if let Work::Io(io) = &mut command.work {
-                io.job.make_durable();
-            }
         }
     }
 

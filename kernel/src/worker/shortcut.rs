@@ -115,8 +115,10 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
         let Some(outlet) = queue.outlet(1) else {
             return false;
         };
-        self.store.counters[read.volume as usize].count_read(read.target.length);
-        // SAFETY: a RAM volume's pages last as long as the appliance.
+        self.store.volumes[read.volume as usize]
+            .counters
+            .count_read(read.target.length);
+        // SAFETY: when a RAM volume gives pages up, the queue holds them in `lent`.
         unsafe { outlet.reply_from(bus, read.slot, read.id, read.target) };
         true
     }
@@ -140,7 +142,7 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
         let Some(outlet) = queue.outlet(blocks.pages().len()) else {
             return false;
         };
-        let counters = &self.store.counters[decoded.volume as usize];
+        let counters = &self.store.volumes[decoded.volume as usize].counters;
         let payload = match (decoded.operation, data) {
             (Operation::Read(_), _) => {
                 counters.count_read(data.length());
@@ -154,7 +156,7 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
             _ => return false,
         };
         let response = outlet.responder.respond(id, Status::SUCCESS, 0);
-        // SAFETY: a RAM volume's pages last as long as the appliance.
+        // SAFETY: when a RAM volume gives pages up, the queue holds them in `lent`.
         unsafe {
             outlet
                 .link
@@ -227,7 +229,7 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
             return false;
         };
         self.leave_volume(queue, volume, true);
-        let counters = &self.store.counters[volume as usize];
+        let counters = &self.store.volumes[volume as usize].counters;
         if let Err(error) = result {
             cold_path();
             counters.count_failure(error);

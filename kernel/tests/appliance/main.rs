@@ -4,6 +4,8 @@
 //! Statuses and offsets are written as the NVMe specification numbers them, and are not taken
 //! from the code under test. `POLLUX_SEED=N` makes the cores take their turns in another order.
 
+mod ana;
+mod auth;
 mod bad_commands;
 mod commands;
 mod connect;
@@ -11,12 +13,18 @@ mod controller;
 mod discovery;
 mod drives;
 mod durability;
+mod fairness;
 mod fused;
 mod harness;
 mod identify;
 mod leaks;
+mod limits;
+mod live;
 mod load;
 mod logs;
+mod management;
 mod network;
 mod notices;
+mod recovery;
+mod reservations;
 mod transfers;

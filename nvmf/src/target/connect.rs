@@ -160,7 +160,8 @@ impl Target {
             .values()
             .any(|c| c.subsystem == key.subsystem && c.host.nqn == request.host.nqn)
         {
-            self.actions.extend(key.subsystem.map(Action::Fence));
+            let namespaces = key.subsystem.map(|index| self.namespaces(index));
+            self.actions.extend(namespaces.map(Action::Fence));
         }
         let mut controller = Controller::new(key, request.host, submission.queue, self.now);
         controller.keep_alive_timeout =

@@ -19,9 +19,10 @@ impl Target {
         let is_idle = flushes.wanted == flushes.finished;
         flushes.wanted = flushes.finished + if is_idle { 1 } else { 2 };
         if is_idle {
-            self.actions.push_back(Action::Flush(subsystem));
+            self.actions
+                .push_back(Action::Flush(subsystem, self.namespaces(subsystem)));
         }
-        flushes.wanted
+        self.flushes[subsystem].wanted
     }
 
     /// Reports how an [`Action::Flush`] ended.
@@ -36,7 +37,8 @@ impl Target {
             controller.flushed(flushes.finished, status, &mut self.actions);
         }
         if flushes.wanted > flushes.finished {
-            self.actions.push_back(Action::Flush(subsystem));
+            self.actions
+                .push_back(Action::Flush(subsystem, self.namespaces(subsystem)));
         }
     }
 }

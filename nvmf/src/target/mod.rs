@@ -15,6 +15,7 @@ mod properties;
 mod record;
 
 use alloc::collections::{BTreeMap, VecDeque};
+use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::fmt;
 use core::net::Ipv4Addr;
@@ -25,7 +26,7 @@ pub use logs::{Failure, Usage, UsageSource};
 
 use crate::wire::codes::fabrics;
 use crate::wire::{Command, Direction, Fuse, Status};
-use crate::{Binding, Catalog};
+use crate::{Binding, Catalog, Namespace};
 use controller::{Controller, ControllerKey};
 use flushes::Flushes;
 use journal::Journal;
@@ -84,11 +85,18 @@ pub enum Action {
     /// End the connection, then call [`Target::queue_closed`].
     Close(QueueId),
     /// Once earlier actions have taken effect on every queue, make the acknowledged writes of
-    /// the subsystem with this index durable, then call [`Target::flushed`].
-    Flush(usize),
-    /// Start no command on a namespace of this subsystem until those under way on it have ended.
+    /// these namespaces durable, then call [`Target::flushed`] with the number. No other flush
+    /// with that number is under way.
+    Flush(usize, Arc<[Namespace]>),
+    /// Start no command on these namespaces until those under way on it have ended.
     /// A host sends its unanswered writes again, and an old copy must not land after what follows.
-    Fence(usize),
+    Fence(Arc<[Namespace]>),
+    /// Once earlier actions have taken effect on every queue, and every command that had started
+    /// on this volume by then has ended, call [`Target::settled`] with the ticket.
+    Settle(u32, u64),
+    /// Call [`Target::passed`] once every write that has reached this queue by now has ended,
+    /// unless the queue closes first.
+    Barrier(QueueId),
 }
 
 /// A command on its way through the target.
@@ -146,7 +154,7 @@ impl Target {
     const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 
     /// A target without connections, whose I/O queues are spread over `polling_cores`.
-    pub fn new(catalog: Catalog, polling_cores: u16) -> Self {
+    pub fn new(catalog: Catalog, polling_cores: u16, _random: fn(&mut [u8]) -> bool) -> Self {
         Self {
             flushes: alloc::vec![Flushes::default(); catalog.subsystems.len()],
             catalog,
@@ -161,6 +169,38 @@ impl Target {
             actions: VecDeque::new(),
             now: Duration::ZERO,
         }
+    }
+
+    /// Serves `catalog` from now on. A namespace keeps its volume for as long as it keeps its data.
+    pub fn replace_catalog(&mut self, catalog: Catalog) {
+        self.close_all();
+        self.flushes.resize(
+            catalog.subsystems.len().max(self.flushes.len()),
+            Flushes::default(),
+        );
+        self.catalog = catalog;
+    }
+
+    /// Does a bounded slice of slow arithmetic. Returns whether there was any.
+    #[inline]
+    pub fn work(&mut self) -> bool {
+        false
+    }
+
+    /// Reports that an [`Action::Settle`] has ended.
+    pub fn settled(&mut self, _ticket: u64) {}
+
+    /// Reports that the queue's oldest [`Action::Barrier`] has ended.
+    pub fn passed(&mut self, _queue: QueueId) {}
+
+    fn namespaces(&self, subsystem: usize) -> Arc<[Namespace]> {
+        let found = self.catalog.subsystems.get(subsystem);
+        found.map(|it| it.namespaces.clone()).unwrap_or_default()
+    }
+
+    fn fence(&mut self, subsystem: Option<usize>) {
+        let namespaces = subsystem.map(|index| self.namespaces(index));
+        self.actions.extend(namespaces.map(Action::Fence));
     }
 
     /// The oldest action that has not been carried out.
@@ -290,7 +330,7 @@ impl Target {
             self.controller(key).end();
             self.close_io_queues(key);
         } else {
-            self.actions.extend(key.subsystem.map(Action::Fence));
+            self.fence(key.subsystem);
         }
     }
 
@@ -361,7 +401,8 @@ impl Target {
         };
         let controller = &self.controllers[&member.controller];
         let binding = Binding {
-            subsystem: controller.subsystem.filter(|_| plan.queue_id != 0),
+            namespaces: (controller.subsystem.filter(|_| plan.queue_id != 0))
+                .map(|index| self.namespaces(index)),
             entries: member.entries,
             flow_control: member.flow_control,
             write_cache: controller.features.write_cache,

@@ -29,6 +29,7 @@ impl Status {
     pub const WRITE_PROTECTED: Self = Self::lasting(0x020);
     pub const LBA_OUT_OF_RANGE: Self = Self::lasting(0x080);
     pub const CAPACITY_EXCEEDED: Self = Self::lasting(0x081);
+    pub const NAMESPACE_NOT_READY: Self = Self(0x082);
     pub const ASYNC_EVENT_LIMIT: Self = Self::lasting(0x105);
     pub const NOT_SAVEABLE: Self = Self::lasting(0x10d);
     pub const CONNECT_FORMAT: Self = Self::lasting(0x180);

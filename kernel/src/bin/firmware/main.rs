@@ -12,7 +12,7 @@ use core::time::Duration;
 
 use boot::{System, clock, fatal, memory, power, random, watchdog};
 use erdma::PAGE_SIZE;
-use kernel::config::{Backing, Config};
+use kernel::config::Config;
 use kernel::drive::DriveQueue;
 use kernel::{Card, Control, Hardware, State};
 use pace::Pace;
@@ -34,7 +34,7 @@ fn run(mut system: System) {
     let config = load_config(&system);
     let cores = 1 + system.cores.len();
     let (adapter, card) = adapter::find(&mut system.pci, config.network.mac);
-    let is_exported = |serial: &str| names_drive(&config, serial);
+    let is_exported = |serial: &str| kernel::may_export(&config, serial);
     let hardware = Hardware {
         adapter,
         card,
@@ -65,16 +65,6 @@ fn load_config(system: &System) -> Config {
         fatal("no configuration: load the TOML file as a boot module (-initrd, or GRUB's module2)");
     };
     Config::parse(file.data).unwrap_or_else(|error| fatal(format_args!("configuration: {error}")))
-}
-
-fn names_drive(config: &Config, wanted: &str) -> bool {
-    let mut namespaces = config
-        .subsystems
-        .iter()
-        .flat_map(|subsystem| &subsystem.namespaces);
-    namespaces.any(
-        |namespace| matches!(&namespace.backing, Backing::Drive { serial, .. } if serial == wanted),
-    )
 }
 
 fn control_until_power_off(
