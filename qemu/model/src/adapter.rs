@@ -3,7 +3,7 @@
 use erdma::abi::completion::AsyncType;
 
 use crate::device::Device;
-use crate::{CommandFault, Commands, Counters, Fabric, Objects, Violation};
+use crate::{CommandFault, Commands, Counters, Crash, Fabric, Inbox, Objects, Violation};
 
 /// Watches one function and injects faults into it.
 #[derive(Clone)]
@@ -63,6 +63,16 @@ impl Adapter {
         self.with(|device| device.qps.numbers().collect())
     }
 
+    /// The numbers of the CQs that exist now, in order.
+    pub fn cq_numbers(&self) -> Vec<u32> {
+        self.with(|device| device.cq_numbers())
+    }
+
+    /// The key, address and length of each region that a peer could use now.
+    pub fn valid_keys(&self) -> Vec<(u32, u64, u64)> {
+        self.with(|device| device.valid_keys())
+    }
+
     /// The MTU that the driver last set, or 1,500.
     pub fn mtu(&self) -> u32 {
         self.with(|device| device.mtu)
@@ -97,6 +107,23 @@ impl Adapter {
     /// Stops a QP as an internal error would: a fatal event, then a flush.
     pub fn break_qp(&self, qpn: u32) {
         self.disturb(|device| device.abort_qp(qpn, AsyncType::QpFatal));
+    }
+
+    /// Fails a CQ: an event says so, and every later completion for it is lost.
+    pub fn break_cq(&self, cqn: u32) {
+        self.with(|device| device.break_cq(cqn));
+    }
+
+    /// Appends any bytes to a ring, with the owner bit that makes them new. An event ring takes
+    /// the first 16. It changes no other state. Returns false if there is no such ring.
+    pub fn inject_entry(&self, inbox: Inbox, entry: [u8; 32]) -> bool {
+        self.with(|device| device.inject_entry(inbox, entry))
+    }
+
+    /// Fails the function until its next reset. Commands and work stop where they are, nothing is
+    /// flushed, doorbells are ignored, and peers find its QPs gone.
+    pub fn crash(&self, crash: Crash) {
+        self.disturb(|device| device.crash(crash));
     }
 
     /// Cuts the power. Every object is gone, registers read as all ones, and writes are ignored.

@@ -15,9 +15,14 @@ pub struct Settings {
     pub late_posts: LatePosts,
     /// A send that finds no receive is a violation and stops the QP. By default it waits.
     pub missing_receive_is_fatal: bool,
+    /// It is the requester's violation when another function refuses its key, for tests whose
+    /// peers hand out only good ones. By default the request just fails, and is counted.
+    pub remote_fault_is_violation: bool,
     /// It is a violation to have more work posted than its CQ could take in a flush. Off by
     /// default, since Linux lets a program size a CQ for its signalled work alone.
     pub cq_must_hold_a_flush: bool,
+    /// Violations and refused keys are not printed. Off by default.
+    pub quiet: bool,
     /// Offer compare-and-swap and fetch-and-add. On by default.
     pub atomics: bool,
     /// Offer MTTs of two and three levels, and regions of 4 GiB or more. On by default.
@@ -33,7 +38,9 @@ impl Default for Settings {
             defer_commands: false,
             late_posts: LatePosts::default(),
             missing_receive_is_fatal: false,
+            remote_fault_is_violation: false,
             cq_must_hold_a_flush: false,
+            quiet: false,
             atomics: true,
             multi_level_mtt: true,
             extended_doorbells: true,

@@ -24,7 +24,8 @@ pub enum Rule {
     WorkRequest,
     /// A local access names a valid region with the right key, domain, rights and range.
     LocalAccess,
-    /// So does an access to the peer's memory. The requester takes the blame.
+    /// So does an access to the peer's memory. Only between two QPs of one function, or with
+    /// [`Settings::remote_fault_is_violation`](crate::Settings::remote_fault_is_violation).
     RemoteAccess,
     /// The sink of an RDMA read allows remote writes.
     ReadSink,
@@ -63,8 +64,16 @@ pub struct Violation {
 
 impl fmt::Display for Violation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mac = self.mac.map(|byte| format!("{byte:02x}")).join(":");
+        let mac = Mac(self.mac);
         write!(f, "VIOLATION {mac} {:?}: {}", self.rule, self.detail)
+    }
+}
+
+pub(crate) struct Mac(pub [u8; 6]);
+
+impl fmt::Display for Mac {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.map(|byte| format!("{byte:02x}")).join(":"))
     }
 }
 

@@ -69,6 +69,16 @@ pub(crate) enum Invalidation {
 }
 
 impl Device {
+    pub fn valid_keys(&self) -> Vec<(u32, u64, u64)> {
+        let remote = Rights::REMOTE_READ | Rights::REMOTE_WRITE | Rights::REMOTE_ATOMIC;
+        let describe = |index| {
+            let mr = self.mrs.find(index)?;
+            let open = (mr.valid || mr.kind == MrType::Dma) && mr.rights.intersects(remote);
+            open.then_some((index << u8::BITS | u32::from(mr.key), mr.start, mr.length))
+        };
+        self.mrs.numbers().filter_map(describe).collect()
+    }
+
     /// Checks an access, and appends the memory that it covers to `out`.
     pub fn resolve(
         &self,

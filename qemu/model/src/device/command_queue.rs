@@ -69,7 +69,7 @@ pub(super) struct AdminQueues {
     commands: Ring,
     posted: u16,
     fetched: u16,
-    answers: Cq,
+    pub answers: Cq,
     pub command_events: EventQueue,
     pub async_events: EventQueue,
 }
@@ -127,7 +127,7 @@ impl Device {
     pub fn has_command(&self) -> bool {
         self.admin
             .as_ref()
-            .is_some_and(|admin| admin.fetched != admin.posted)
+            .is_some_and(|admin| admin.fetched != admin.posted && !self.crashed)
     }
 
     /// Takes the next command. It is `None` too if the ring has gone from memory.

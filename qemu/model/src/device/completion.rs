@@ -51,6 +51,8 @@ pub(super) struct Cq {
     pub doorbells: Owner,
     /// How many work queues complete here.
     pub users: u32,
+    /// Whether it has failed, and so loses every completion.
+    broken: bool,
     arming: Arming,
     /// The producer index just after the newest solicited entry.
     after_solicited: u32,
@@ -64,6 +66,7 @@ impl Cq {
             eqn,
             doorbells,
             users: 0,
+            broken: false,
             arming: Arming::Disarmed,
             after_solicited: 0,
         }
@@ -147,6 +150,17 @@ impl Device {
         Ok(())
     }
 
+    pub fn cq_numbers(&self) -> Vec<u32> {
+        self.cqs.numbers().collect()
+    }
+
+    pub fn break_cq(&mut self, cqn: u32) {
+        if let Some(cq) = self.cqs.find_mut(cqn) {
+            cq.broken = true;
+            self.post_async(AsyncType::Cq, cqn);
+        }
+    }
+
     pub(super) fn ring_cq(&mut self, doorbell: CqDoorbell, rung_by: Owner) -> Checked {
         let cqn = doorbell.cqn();
         let cq = self
@@ -176,6 +190,9 @@ impl Device {
             .cqs
             .find_mut(cqn)
             .expect("a CQ outlives the QPs that use it");
+        if cq.broken {
+            return;
+        }
         let header = CqeHeader::new()
             .with_owner(cq.entries.owner())
             .with_opcode(delivery.opcode)

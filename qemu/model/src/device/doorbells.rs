@@ -28,6 +28,9 @@ impl Device {
                 bytes.len()
             )
         })?;
+        if self.crashed {
+            return Ok(Effect::None);
+        }
         if self.admin.is_none() {
             // An interrupt handler may still be running when its driver resets the function.
             let from_handler = offset < SQ_SPACE.start && offset != COMMAND_SQ;

@@ -59,7 +59,7 @@ pub(super) enum EqName {
 }
 
 pub(super) struct EventQueue {
-    entries: OwnerRing,
+    pub entries: OwnerRing,
     vector: usize,
     armed: bool,
 }

@@ -23,7 +23,7 @@ pub(crate) use access::{Denial, Denied, Invalidation, Party};
 pub(crate) use command_queue::{Answer, Command, Operation};
 pub(crate) use completion::Delivery;
 pub(crate) use doorbell_pages::BAR0_SIZE;
-pub use faults::{CommandFault, Commands};
+pub use faults::{CommandFault, Commands, Crash, Inbox};
 pub(crate) use qp::{Qp, State};
 pub(crate) use ring::join;
 pub(crate) use work_queue::Wqe;
@@ -61,6 +61,8 @@ pub struct Counters {
     pub cqes: u64,
     /// Sends of this function that had to wait for the peer to post a receive.
     pub held_sends: u64,
+    /// Requests of this function whose key, rights or range the peer's adapter refused.
+    pub remote_faults: u64,
 }
 
 /// How many objects a function holds.
@@ -101,6 +103,7 @@ pub(crate) struct Device {
 
     // A reset clears the rest.
     registers: registers::Registers,
+    crashed: bool,
     /// Present from start-up on.
     admin: Option<command_queue::AdminQueues>,
     doorbell_pages: doorbell_pages::DoorbellPages,
@@ -125,6 +128,7 @@ impl Device {
             counters: Counters::default(),
             violations: Vec::new(),
             registers: Default::default(),
+            crashed: false,
             admin: None,
             doorbell_pages: Default::default(),
             eqs: Table::new("EQ", 1..events::EQ_COUNT),
@@ -172,10 +176,16 @@ impl Device {
             rule,
             detail,
         };
-        // One write for the whole line, as other processes may share the stream.
-        eprint!("{}", violation.to_string() + "\n");
+        self.print(&violation);
         if self.violations.len() < KEPT_VIOLATIONS {
             self.violations.push(violation);
+        }
+    }
+
+    pub fn print(&self, line: impl std::fmt::Display) {
+        if !self.settings.quiet {
+            // One write for the whole line, as other processes may share the stream.
+            eprint!("{}", line.to_string() + "\n");
         }
     }
 

@@ -19,7 +19,7 @@ const HARDWARE_VERSION: u32 = 2u32.swap_bytes();
 
 #[derive(Default)]
 pub(super) struct Registers {
-    status: u32,
+    pub status: u32,
     /// The set-up registers that have been written, by offset.
     written: BTreeMap<usize, u64>,
     /// Whether a reset write stopped the function, as opposed to its never having started.
@@ -182,6 +182,7 @@ impl Device {
                 self.registers.status = STATUS_RESET_DONE;
                 Ok(Effect::Stopped)
             }
+            CONTROL_INIT if self.crashed => Ok(Effect::None),
             CONTROL_INIT => {
                 require!(
                     self.admin.is_none(),

@@ -2,6 +2,7 @@
 
 mod args;
 mod backend;
+mod control;
 mod pci;
 
 use std::ffi::OsString;
@@ -34,9 +35,18 @@ pub fn serve(args: impl IntoIterator<Item = OsString>) -> ExitCode {
     };
     let fabric = Fabric::new();
     for args::FunctionArg { socket, mac } in functions {
-        if let Err(error) = fabric.listen(&socket, mac) {
-            eprintln!("erdma-model: cannot listen at {socket:?}: {error}; choose another path");
-            return ExitCode::FAILURE;
+        // It comes first, so that it exists once the function's socket does.
+        let control = control::bind(&socket);
+        match (fabric.listen(&socket, mac), control) {
+            (Ok(adapter), Some(control)) => control::spawn(control, adapter),
+            (Ok(_), None) => {}
+            (Err(error), control) => {
+                if control.is_some() {
+                    _ = fs::remove_file(control::path(&socket));
+                }
+                eprintln!("erdma-model: cannot listen at {socket:?}: {error}; choose another path");
+                return ExitCode::FAILURE;
+            }
         }
     }
     loop {

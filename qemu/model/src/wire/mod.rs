@@ -154,9 +154,12 @@ impl Wire {
             }),
         };
         let answer = self.devices[device].note(answer).flatten();
-        if matches!(fault, None | Some(CommandFault::Refuse)) {
-            self.devices[device].answer(command, answer);
-        }
+        let answer = match fault {
+            None | Some(CommandFault::Refuse) => answer,
+            Some(CommandFault::Garble(results)) => answer.map(|_| results),
+            Some(CommandFault::Ignore | CommandFault::LoseAnswer) => return,
+        };
+        self.devices[device].answer(command, answer);
     }
 
     fn execute(&mut self, device: usize, op: Operation, command: &Command) -> Checked<Answer> {

@@ -9,7 +9,7 @@ use super::request::{self, ATOMIC_SIZE, Atomic, Notice, Payload, Push, Read, Req
 use super::{QpId, Wire};
 use crate::device::{Delivery, Denial, Denied, Invalidation, Party, State, Wqe};
 use crate::memory::{CopyFault, Cursor};
-use crate::violation::{Breach, Rule, breach};
+use crate::violation::{Breach, Mac, Rule, breach};
 
 /// One end of a transfer.
 #[derive(Clone, Copy)]
@@ -89,8 +89,7 @@ impl Wire {
                 self.fail(id, syndrome);
             }
             Err(Setback::Refused(peer, breach)) => {
-                // The requester answers for the key, and the peer for the memory behind it.
-                self.blame(if breach.rule == Rule::Dma { peer } else { id }, breach);
+                self.judge_refusal(id, peer, breach);
                 self.fail(id, Syndrome::General);
                 self.devices[peer.device].abort_qp(peer.qpn, AsyncType::QpAccess);
             }
@@ -108,6 +107,25 @@ impl Wire {
                 self.fail(id, Syndrome::General);
                 self.devices[peer.device].stop_qp(peer.qpn);
             }
+        }
+    }
+
+    fn judge_refusal(&mut self, requester: QpId, peer: QpId, breach: Breach) {
+        if breach.rule == Rule::Dma {
+            // The key was good, and the peer answers for the memory behind it.
+            return self.blame(peer, breach);
+        }
+        let device = &mut self.devices[requester.device];
+        device.counters.remote_faults += 1;
+        // A requester has only its peer's word for a key, unless one driver holds both ends.
+        if self.settings.remote_fault_is_violation || requester.device == peer.device {
+            self.blame(requester, breach);
+        } else {
+            let Breach { rule, detail } = breach.on(format_args!("QP {}", requester.qpn));
+            device.print(format_args!(
+                "REFUSED {} {rule:?}: {detail}",
+                Mac(device.mac)
+            ));
         }
     }
 

@@ -1,6 +1,6 @@
 //! The `erdma-model` program, as a vfio-user client sees it.
 
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
@@ -96,4 +96,31 @@ fn it_leaves_a_file_at_the_sockets_path_alone() {
     assert_eq!(output.status.code(), Some(1));
     assert!(String::from_utf8_lossy(&output.stderr).contains("cannot listen at"));
     assert!(file.path().is_file());
+}
+
+#[test]
+fn the_control_socket_counts_objects_and_fails_the_function() {
+    let folder = tempfile::tempdir().unwrap();
+    let socket = folder.path().join("erdma.sock");
+    let _server = Server(model(&socket).spawn().unwrap());
+    let mut guest = connect(&socket);
+    let ask = |line: &str| {
+        let mut control = UnixStream::connect(folder.path().join("erdma.sock.control")).unwrap();
+        control.write_all(line.as_bytes()).unwrap();
+        let mut answer = String::new();
+        control.read_to_string(&mut answer).unwrap();
+        answer
+    };
+    assert_eq!(
+        ask("objects\n"),
+        "qps=0 cqs=0 mrs=0 eqs=0 doorbell_sets=0\n"
+    );
+    assert!(ask("explode\n").starts_with("error: "));
+    for (line, status) in [("fail\n", 0), ("hang\r\n", STATUS_RESET_DONE)] {
+        guest
+            .region_write(BAR0, CONTROL as u64, &CONTROL_RESET.to_le_bytes())
+            .unwrap();
+        assert_eq!(ask(line), "ok\n");
+        assert_eq!(read(&mut guest, BAR0, STATUS), status);
+    }
 }

@@ -55,6 +55,7 @@ pub fn pair() -> (Fabric, Node, Node) {
 
 pub fn unconnected_pair() -> (Fabric, Node, Node) {
     let fabric = Fabric::new();
+    fabric.configure(|settings| settings.remote_fault_is_violation = true);
     let (a, b) = (Node::new(&fabric, 1), Node::new(&fabric, 2));
     (fabric, a, b)
 }
