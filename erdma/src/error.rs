@@ -37,7 +37,7 @@ pub enum Error {
     },
     /// The named step missed its deadline.
     Timeout(&'static str),
-    /// An earlier command was never answered, so no more are sent.
+    /// The adapter has failed or left a command unanswered, so no more are sent.
     Unresponsive,
     /// The device has been closed, or the QP or connection is gone.
     Gone,

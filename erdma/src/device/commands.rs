@@ -19,7 +19,7 @@ const DEPTH: usize = SLOTS * WQEBBS_PER_COMMAND;
 
 struct Sent {
     job: Job,
-    deadline: Duration,
+    at: Duration,
 }
 
 pub(super) struct CommandQueue<M> {
@@ -29,7 +29,7 @@ pub(super) struct CommandQueue<M> {
     pub cq_doorbell: Doorbell<M>,
     pub events: EventRing<M>,
     pub timeout: Duration,
-    /// Set for good by the first command that is not answered in time.
+    /// Set for good once the adapter has failed.
     pub unresponsive: bool,
     interrupts: bool,
     event_count: u8,
@@ -70,10 +70,9 @@ impl<M: Machine> CommandQueue<M> {
         self.collect_answers(until_reset);
         self.take_interrupt();
         if let Some(Some(oldest)) = self.sent.front()
-            && now >= oldest.deadline
+            && now.saturating_sub(oldest.at) >= self.timeout
         {
-            self.unresponsive = true;
-            self.abandon(Error::Timeout(oldest.job.command.name), until_reset);
+            self.give_up(Error::Timeout(oldest.job.command.name), until_reset);
         }
         if self.unresponsive {
             while let Some(job) = context.next_job() {
@@ -81,6 +80,17 @@ impl<M: Machine> CommandQueue<M> {
             }
         }
         self.send(context, now);
+    }
+
+    /// When the oldest unanswered command was sent.
+    pub fn waiting_since(&self) -> Option<Duration> {
+        Some(self.sent.front()?.as_ref()?.at)
+    }
+
+    /// Fails the unanswered commands with `error`, and sends no more.
+    pub fn give_up(&mut self, error: Error, until_reset: &mut Vec<Held>) {
+        self.unresponsive = true;
+        self.abandon(error, until_reset);
     }
 
     /// Fails every command that the adapter has not answered.
@@ -99,8 +109,7 @@ impl<M: Machine> CommandQueue<M> {
             for (index, block) in (first..).zip(job.command.encode(self.producer)) {
                 self.sq.store(index, block);
             }
-            let deadline = now.saturating_add(self.timeout);
-            self.sent.push_back(Some(Sent { job, deadline }));
+            self.sent.push_back(Some(Sent { job, at: now }));
         }
         if self.producer != before {
             let value = SqDoorbell::new().with_producer(self.producer);

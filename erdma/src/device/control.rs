@@ -4,9 +4,11 @@
 use super::claim::Claim;
 use super::commands::CommandQueue;
 use super::events::{EVENT_DEPTH, Event, EventRing};
+use super::health::{Check, Health};
 use super::open::DeviceOptions;
+use crate::abi::command::CommonOpcode;
 use crate::abi::{doorbell, register};
-use crate::lifecycle::{Answer, Command, Context, Ending, Held};
+use crate::lifecycle::{Answer, Command, Context, Ending, Held, Job};
 use crate::memory::mtt::halves;
 use crate::{Error, Machine, Result};
 use alloc::{boxed::Box, sync::Arc, vec::Vec};
@@ -26,6 +28,7 @@ pub(super) struct Adapter<M: Machine> {
     async_events: EventRing<M>,
     /// What the adapter may touch until it is reset.
     until_reset: Vec<Held>,
+    health: Health,
     reported_unresponsive: bool,
     /// Given up only after the reset that dropping does.
     pub claim: Claim,
@@ -48,6 +51,7 @@ impl<M: Machine> Adapter<M> {
             .rearming(options.interrupts);
         let mut adapter = Self {
             until_reset: alloc::vec![commands.memory(), async_events.memory()],
+            health: Health::new(options.heartbeat, machine.now()),
             machine,
             context,
             commands,
@@ -104,6 +108,21 @@ impl<M: Machine> Adapter<M> {
     pub fn step(&mut self) {
         let now = self.machine.now();
         (self.commands).step(&self.context, now, &mut self.until_reset);
+        match self.health.due(now, self.commands.waiting_since()) {
+            Some(Check::ReadStatus) => self.check_status(),
+            Some(Check::SendHeartbeat) if !self.commands.unresponsive => {
+                let query = Command::common(CommonOpcode::QueryFirmware, ());
+                self.context.submit(Job::new(query, (), drop));
+            }
+            _ => {}
+        }
+    }
+
+    #[cold]
+    fn check_status(&mut self) {
+        if !has_status(&self.machine, register::STATUS_INIT_DONE) {
+            (self.commands).give_up(Error::Unresponsive, &mut self.until_reset);
+        }
     }
 
     pub fn is_busy(&self) -> bool {
@@ -130,10 +149,19 @@ impl<M: Machine> Adapter<M> {
     }
 
     pub fn poll_event(&mut self) -> Option<Event> {
-        if self.commands.unresponsive && !mem::replace(&mut self.reported_unresponsive, true) {
-            return Some(Event::Unresponsive);
+        if let Some(failure) = self.take_failure() {
+            return Some(failure);
         }
-        self.async_events.pop().map(Event::decode)
+        let event = Event::decode(self.async_events.pop()?);
+        // No event is known to mean that the whole adapter has failed, so any of them may.
+        self.check_status();
+        self.take_failure().or(Some(event))
+    }
+
+    fn take_failure(&mut self) -> Option<Event> {
+        let failed = self.commands.unresponsive;
+        (failed && !mem::replace(&mut self.reported_unresponsive, true))
+            .then_some(Event::Unresponsive)
     }
 
     pub fn close(&mut self) -> Result<()> {
@@ -179,6 +207,11 @@ fn reset(machine: &impl Machine) -> Result<()> {
     await_status(machine, done, RESET_TIMEOUT, "the adapter to reset")
 }
 
+fn has_status(machine: &impl Machine, bit: u32) -> bool {
+    let status = machine.read32(register::STATUS);
+    status != UNREACHABLE && status & bit != 0
+}
+
 fn await_status(
     machine: &impl Machine,
     bit: u32,
@@ -189,8 +222,7 @@ fn await_status(
     loop {
         // The clock comes first, so that a stall between the two reads is no time-out.
         let expired = machine.now() >= deadline;
-        let status = machine.read32(register::STATUS);
-        if status != UNREACHABLE && status & bit != 0 {
+        if has_status(machine, bit) {
             return Ok(());
         }
         if expired {

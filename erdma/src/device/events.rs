@@ -31,7 +31,8 @@ pub enum Event {
         /// The CQ's number.
         cq_number: u32,
     },
-    /// A command was never answered. Only closing and reopening the device helps.
+    /// The adapter has failed: a command was never answered, or its status says that it has
+    /// stopped. It comes once. Only closing and reopening the device helps.
     Unresponsive,
 }
 

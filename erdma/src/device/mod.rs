@@ -4,6 +4,7 @@ mod claim;
 mod commands;
 mod control;
 mod events;
+mod health;
 mod info;
 mod open;
 mod pd;

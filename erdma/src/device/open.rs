@@ -25,6 +25,9 @@ use core::time::Duration;
 pub struct DeviceOptions {
     /// How long the adapter has to answer a command. Default: 15 seconds.
     pub command_timeout: Duration,
+    /// How often [`Device::step`] sends a harmless command if no other is under way, so that an
+    /// adapter that dies in silence is noticed. Default: never.
+    pub heartbeat: Option<Duration>,
     /// The number of [`EventQueue`]s, from 1 to 31. Default: 1.
     pub event_queues: u8,
     /// Whether answers and asynchronous events interrupt on MSI-X vector 0. After each interrupt,
@@ -38,6 +41,7 @@ impl Default for DeviceOptions {
     fn default() -> Self {
         Self {
             command_timeout: Duration::from_secs(15),
+            heartbeat: None,
             event_queues: 1,
             interrupts: false,
             extended_doorbells: false,

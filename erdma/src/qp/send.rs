@@ -84,7 +84,10 @@ impl SendQueue {
         self.ring.store(first, request.first_block(header));
         for index in 1..wqebbs {
             let block = request.later_block(index);
-            self.ring.store(first + index as u32, block);
+            let at = first + index as u32;
+            self.ring.store(at, block);
+            // What an older WQE left here would pass for a start once its index came round again.
+            self.slots[self.ring.slot(at)].start = start;
         }
         Ok(())
     }

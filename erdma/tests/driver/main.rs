@@ -2,9 +2,11 @@
 #![allow(unsafe_code, reason = "tests lend memory, and play a faulty adapter")]
 
 mod connections;
+mod crashes;
 mod device;
 mod endings;
 mod failures;
+mod garbage;
 mod handshakes;
 mod hardware;
 mod identity;

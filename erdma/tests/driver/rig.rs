@@ -21,6 +21,7 @@ impl Strict {
 
     pub fn with(change: impl FnOnce(&mut Settings)) -> Self {
         let fabric = Fabric::new();
+        fabric.configure(|settings| settings.remote_fault_is_violation = true);
         fabric.configure(change);
         fabric.set_tick(Duration::from_micros(100));
         Self(fabric)
