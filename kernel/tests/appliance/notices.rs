@@ -26,7 +26,7 @@ struct Discovery {
 
 impl Discovery {
     fn connect() -> Self {
-        let mut target = Target::new(Catalog::default(), 1);
+        let mut target = Target::new(Catalog::default(), 1, |_| false);
         target
             .admit(
                 ADMIN,
