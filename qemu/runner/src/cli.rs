@@ -74,6 +74,11 @@ pub(crate) enum Command {
         #[arg(long)]
         quick: bool,
     },
+    /// Print the completions for a shell
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
     /// Run the cache's QEMU, for tests that need a machine unlike the lab's
     #[command(hide = true, disable_help_flag = true)]
     BareQemu {

@@ -11,9 +11,10 @@ use std::os::unix::process::CommandExt;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use clap::CommandFactory;
 
 use crate::cache::Cache;
-use crate::cli::Command;
+use crate::cli::{Cli, Command};
 use crate::plan::{ConfigFile, Plan};
 use crate::{lab, note};
 
@@ -31,12 +32,28 @@ pub(crate) fn run(command: Command) -> Result<ExitCode> {
         Command::Import { file, map } => crate::import::run(&file, &map),
         Command::RunKernel(flags) => run_kernel::run(&flags),
         Command::Bench { json, quick } => crate::bench::run(json.as_deref(), quick),
+        Command::Completions { shell } => completions(shell),
         Command::BareQemu { arguments } => {
             let mut qemu = lab::qemu_program(&Cache::open_tools()?);
             Err(qemu.args(arguments).exec()).context("cannot start QEMU")
         }
         Command::Model { arguments } => Ok(erdma_model::serve(arguments)),
     }
+}
+
+fn completions(shell: clap_complete::Shell) -> Result<ExitCode> {
+    // The generators offer hidden commands too, and panic when they cannot write.
+    let all = Cli::command();
+    let mut offered = clap::Command::new("pollux")
+        .version(env!("CARGO_PKG_VERSION"))
+        .args(all.get_arguments())
+        .subcommands(all.get_subcommands().filter(|each| !each.is_hide_set()));
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut offered, "pollux", &mut script);
+    io::stdout()
+        .write_all(&script)
+        .context("cannot print the completions")?;
+    Ok(ExitCode::SUCCESS)
 }
 
 /// DHCP is a configuration's default, and the lab has no server of its own.
