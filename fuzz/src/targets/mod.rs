@@ -1,0 +1,21 @@
+//! The list of targets. Each is a module with a `run` and a `seeds`.
+
+macro_rules! targets {
+    ($($name:ident),*) => {
+        /// Every target.
+        pub const TARGETS: &[crate::Target] = &[$(crate::Target {
+            name: stringify!($name),
+            run: |bytes| $name::run(bytes).into(),
+            seeds: $name::seeds,
+        }),*];
+    };
+}
+
+mod adapter;
+mod config;
+mod host;
+pub mod import;
+mod network;
+mod platform;
+
+targets!(adapter, config, host, import, network, platform);
