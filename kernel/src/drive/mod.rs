@@ -1,21 +1,29 @@
 //! What the appliance asks of a drive, and the drivers that provide it.
 
+mod monitor;
 pub mod nvme;
+mod recovery;
 mod slots;
 #[cfg(feature = "image")]
 pub mod virtio;
+mod watch;
 
 use alloc::string::String;
+use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::ops::RangeInclusive;
 use core::time::Duration;
 
+pub use monitor::{Health, Monitor};
 pub use nvmf::io::Extent;
 
 use crate::Span;
 
 /// The values of [`Geometry::block_shift`] that can be served.
 const BLOCK_SHIFTS: RangeInclusive<u8> = 9..=12;
+
+/// Why a drive is not served after a reset.
+const CHANGED: &str = "its identity or shape has changed; restart the appliance to serve it";
 
 /// A drive that has been brought up.
 #[derive(Debug)]
@@ -112,7 +120,8 @@ pub enum DriveError {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct QueueFull;
 
-/// One core's queue on a drive. Neither method blocks, locks or allocates.
+/// One core's queue on a drive. No method blocks, and none locks or allocates while the drive
+/// is healthy.
 #[expect(
     unsafe_code,
     reason = "a drive keeps using the data after `submit` returns"
@@ -130,7 +139,31 @@ pub trait DriveQueue: Send + 'static {
 
     /// Tells the drive of new requests, and reports each finished one, once, by its tag. The
     /// drive has then let go of its data for good.
+    ///
+    /// It also times requests out and resets the drive, which takes all its queues: keep every
+    /// one, and poll each at least every few milliseconds, even while it is idle.
     fn poll(&mut self, now: Duration, finished: impl FnMut(u64, Result<(), DriveError>));
+
+    /// The drive's monitor, which all its queues share. A drive without one is always healthy.
+    fn monitor(&self) -> Option<Arc<Monitor>> {
+        None
+    }
+}
+
+/// Lets a drive reach memory or not. Returns whether that took effect.
+#[cfg(feature = "image")]
+pub fn set_bus_mastering(function: &mut boot::pci::Function, on: bool) -> bool {
+    const COMMAND: u16 = 0x04;
+    const BUS_MASTER: u32 = 1 << 2;
+    match on {
+        true => function.enable_bus_mastering(),
+        false => function.disable_bus_mastering(),
+    }
+    // The answer to a read arrives after all that the drive wrote before it.
+    match function.read_config(COMMAND) {
+        u32::MAX => !on,
+        command => (command & BUS_MASTER != 0) == on,
+    }
 }
 
 /// A drive's name for itself, without its padding, and with `?` for each byte that is not

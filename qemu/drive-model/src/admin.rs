@@ -27,7 +27,12 @@ impl Controller {
         match command.opcode() {
             CREATE_SQ | CREATE_CQ => self.create_ring(command),
             IDENTIFY => match self.identify(command.dword(10), command.dword(1)) {
-                Some(mut page) => self.transfer(command, &mut page.0, true),
+                Some(mut page) => {
+                    if let Some(garble) = &mut self.garble {
+                        garble(&mut page.0);
+                    }
+                    self.transfer(command, &mut page.0, true);
+                }
                 None => return (INVALID_FIELD, 0),
             },
             SET_FEATURES if command.dword(10) == NUMBER_OF_QUEUES => {

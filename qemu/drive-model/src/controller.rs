@@ -21,6 +21,9 @@ const ACQ: usize = 0x30;
 const ACQ_HIGH: usize = 0x34;
 const DOORBELLS: usize = 0x1000;
 
+const RUNNING: u32 = 0x0046_0001;
+const NORMAL_SHUTDOWN: u32 = 1 << 14;
+
 const TICK: Duration = Duration::from_millis(1);
 
 /// What the driver has made the drive do.
@@ -80,6 +83,9 @@ impl Ring {
     }
 }
 
+/// See [`Controller::garble`].
+pub type Garble = Box<dyn FnMut(&mut [u8]) + Send>;
+
 /// The state of a drive. A submission ring completes into the ring with the same id.
 pub struct Controller {
     /// What the driver has made the drive do.
@@ -88,7 +94,22 @@ pub struct Controller {
     pub hold: bool,
     /// The next I/O commands end with these status fields, and do nothing.
     pub failures: VecDeque<u16>,
-    pub(crate) spec: Spec,
+    /// It reports a fatal state, and finishes nothing, until it is reset.
+    pub fatal: bool,
+    /// It has left the bus: registers read as all ones, and writes are lost.
+    pub absent: bool,
+    /// While set, it goes on running when it is told to reset.
+    pub ignores_reset: bool,
+    /// While clear, it may not reach memory.
+    pub bus_mastering: bool,
+    /// Whether it has been told that the power is about to go.
+    pub shut_down: bool,
+    /// Changes each page of Identify data before the driver gets it.
+    pub garble: Option<Garble>,
+    /// What it reports as the head of each submission ring, in place of the truth.
+    pub false_head: Option<u16>,
+    /// What it is. Change it only to make it another drive.
+    pub spec: Spec,
     pub(crate) memory: Arc<dyn Memory>,
     pub(crate) submissions: BTreeMap<u16, Ring>,
     pub(crate) completions: BTreeMap<u16, Ring>,
@@ -106,6 +127,13 @@ impl Controller {
             counters: Counters::default(),
             hold: false,
             failures: VecDeque::new(),
+            fatal: false,
+            absent: false,
+            ignores_reset: false,
+            bus_mastering: true,
+            shut_down: false,
+            garble: None,
+            false_head: None,
             spec,
             memory,
             submissions: BTreeMap::new(),
@@ -133,7 +161,10 @@ impl Controller {
 
     /// Posts a completion on `queue`, whether or not there is such a command.
     pub fn complete(&mut self, queue: u16, id: u16, status: u16, result: u32) {
-        let fetched = self.submissions[&queue].head;
+        assert!(self.bus_mastering, "a completion without bus mastering");
+        let fetched = self
+            .false_head
+            .map_or(self.submissions[&queue].head, u32::from);
         let ring = self.completions.get_mut(&queue).expect("rings are paired");
         let position = u32::from(queue) << 16 | fetched;
         let outcome = u32::from(status) << 17 | u32::from(ring.phase) << 16 | u32::from(id);
@@ -170,23 +201,38 @@ impl Controller {
         let spec = &self.spec;
         let timeout = (spec.timeout.as_millis() / 500) as u32;
         match offset {
+            _ if self.absent => u32::MAX,
             CAP => timeout << 24 | CONTIGUOUS_RINGS | u32::from(spec.entries - 1),
             CAP_HIGH => NVM_COMMAND_SET | u32::from(spec.doorbell_stride),
             VS => u32::from(spec.version.0) << 16 | u32::from(spec.version.1) << 8,
             CC => self.ready_at.is_some().into(),
-            CSTS => self.is_ready().into(),
+            CSTS => {
+                u32::from(self.is_ready())
+                    | u32::from(self.fatal) << 1
+                    | u32::from(self.shut_down) << 3
+            }
             _ => panic!("read of register {offset:#x}"),
         }
     }
 
     pub(crate) fn write(&mut self, offset: usize, value: u32) {
         match offset {
+            _ if self.absent => {}
             INTMS => {}
+            CC if value & 1 == 0 && self.ignores_reset => {}
             CC if value & 1 == 0 => {
+                // The worst that a reset may do.
+                self.lose_cache();
+                (self.fatal, self.shut_down) = (false, false);
                 self.ready_at = None;
                 self.submissions.clear();
                 self.completions.clear();
                 self.held.clear();
+            }
+            CC if value == RUNNING | NORMAL_SHUTDOWN => {
+                assert!(self.is_ready(), "shut down before the drive is ready");
+                self.store.flush_all();
+                self.shut_down = true;
             }
             CC => self.enable(value),
             AQA..=ACQ_HIGH => {
@@ -200,7 +246,7 @@ impl Controller {
 
     fn enable(&mut self, configuration: u32) {
         assert!(self.ready_at.is_none(), "enabled without a reset");
-        assert_eq!(configuration, 0x0046_0001, "unsupported configuration");
+        assert_eq!(configuration, RUNNING, "unsupported configuration");
         let register = |offset| self.admin_registers[&offset];
         let ring = |offset, last: u32| {
             let base = u64::from(register(offset + 4)) << 32 | u64::from(register(offset));
@@ -225,6 +271,7 @@ impl Controller {
         let ring = rings.get_mut(&queue).expect("doorbell of no queue");
         assert!(value < ring.entries, "doorbell value beyond the ring");
         if submits {
+            assert!(self.bus_mastering, "a command without bus mastering");
             ring.tail = value;
             while let Some(command) = self.fetch(queue) {
                 self.start(queue, command);
@@ -256,7 +303,7 @@ impl Controller {
         assert!(!ids.any(|id| id == (queue, command.id())), "id in use");
         self.counters.commands += 1;
         self.held.push((queue, command));
-        if !self.hold {
+        if !self.hold && !self.fatal {
             self.finish(self.held.len() - 1);
         }
     }

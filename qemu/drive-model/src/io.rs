@@ -45,6 +45,10 @@ impl Store {
         layer.insert(address, block.to_vec());
     }
 
+    pub(crate) fn flush_all(&mut self) {
+        self.durable.append(&mut self.cached);
+    }
+
     fn flush(&mut self, id: u32) {
         let blocks = self
             .cached
@@ -64,7 +68,7 @@ impl Controller {
         let mut namespaces = self.spec.namespaces.iter();
         let found = namespaces.find(|namespace| namespace.id == command.dword(1));
         let namespace = *found.expect("a command names an inactive namespace");
-        let forced = command.dword(12) & FORCE_UNIT_ACCESS != 0;
+        let forced = command.dword(12) & FORCE_UNIT_ACCESS != 0 && !self.spec.ignores_fua;
         let count = u64::from(command.dword(12) as u16) + 1;
         let addresses = || addresses(namespace, command.qword(10), count);
         let block_size = 1 << namespace.block_shift;

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use erdma::{Frames, Machine};
 
-pub use controller::{Controller, Counters};
+pub use controller::{Controller, Counters, Garble};
 pub use memory::{Heap, Memory};
 pub use spec::{Namespace, Spec};
 

@@ -23,6 +23,8 @@ pub struct Spec {
     pub max_transfer: u8,
     /// Whether it has Write Zeroes and Dataset Management.
     pub optional_commands: bool,
+    /// Whether it leaves a write with FUA in its cache, as QEMU's drive does.
+    pub ignores_fua: bool,
     /// How long it says that it may take to start or stop.
     pub timeout: Duration,
     /// How long it takes to start.
@@ -41,6 +43,7 @@ impl Default for Spec {
             doorbell_stride: 0,
             max_transfer: 7,
             optional_commands: true,
+            ignores_fua: false,
             timeout: Duration::from_secs(5),
             start_delay: Duration::from_millis(10),
         }

@@ -1,5 +1,6 @@
 //! Finds the machine's drives, of every kind.
 
+use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::fmt::Display;
 use core::time::Duration;
@@ -10,7 +11,7 @@ use boot::virtio::{DeviceType, device_type};
 use kernel::Span;
 use kernel::drive::nvme::{self, NvmeQueue};
 use kernel::drive::virtio::{self, VirtioQueue};
-use kernel::drive::{Drive, DriveError, DriveQueue, QueueFull, Request};
+use kernel::drive::{self, Drive, DriveError, DriveQueue, Monitor, QueueFull, Request};
 
 /// The PCI class, subclass and programming interface of an NVMe drive.
 const NVME_CLASS: (u8, u8, u8) = (0x01, 0x08, 0x02);
@@ -41,6 +42,13 @@ impl DriveQueue for AnyQueue {
             Self::Virtio(queue) => queue.poll(now, finished),
         }
     }
+
+    fn monitor(&self) -> Option<Arc<Monitor>> {
+        match self {
+            Self::Nvme(queue) => queue.monitor(),
+            Self::Virtio(queue) => queue.monitor(),
+        }
+    }
 }
 
 /// Takes every drive out of `pci`, and learns its serial number and disks. One whose serial
@@ -52,17 +60,19 @@ pub fn find(
 ) -> Vec<Drive<AnyQueue>> {
     let is_nvme = |function: &Function| function.class() == NVME_CLASS;
     let is_virtio = |function: &Function| device_type(function) == Some(DeviceType::Block);
-    let bring_up = |function: Function| {
+    let bring_up = |mut function: Function| {
         let address = function.address();
         let warn = |error: &dyn Display| log::warn!("cannot use the drive at {address}: {error}");
         if is_nvme(&function) {
             #[expect(unsafe_code, reason = "vouches for the kind of the function")]
             // SAFETY: it is an NVMe function, and only the NVMe driver gets it.
-            let machine = unsafe { Bar0::new(function) }
+            let machine = unsafe { Bar0::of(&mut function) }
                 .inspect_err(|error| warn(error))
                 .ok()?;
             let wanted = |serial: &str| if exported(serial) { queues } else { 0 };
-            let drive = nvme::bring_up(machine, address, wanted).inspect_err(|error| warn(error));
+            let bus_mastering = move |on| drive::set_bus_mastering(&mut function, on);
+            let drive = nvme::bring_up_with(machine, address, wanted, bus_mastering)
+                .inspect_err(|error| warn(error));
             Some(widen(drive.ok()?, AnyQueue::Nvme))
         } else {
             let drive = virtio::bring_up(function, queues, &exported);

@@ -2,13 +2,17 @@
 #![allow(unsafe_code)]
 
 use alloc::vec::Vec;
+use core::future::poll_fn;
 use core::hint::spin_loop;
+use core::pin::pin;
+use core::task::{Context, Poll, Waker};
 use core::time::Duration;
 
 use bitfield_struct::bitfield;
 use erdma::{Frames, Machine, PAGE_SIZE};
 
 use super::Error;
+use crate::drive::recovery::Fault;
 
 const CAPABILITIES: usize = 0x00;
 const VERSION: usize = 0x08;
@@ -23,6 +27,10 @@ const DOORBELLS: usize = 0x1000;
 const ENABLE: u32 = 1;
 /// The NVM command set, 4 KiB pages, 64-byte commands and 16-byte completions.
 const SETTINGS: u32 = 6 << 16 | 4 << 20;
+const SHUT_DOWN: u32 = 1 << 14;
+const SHUTDOWN_STATUS: u32 = 3 << 2;
+const SHUTDOWN_COMPLETE: u32 = 2 << 2;
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
 const READY: u32 = 1;
 const FATAL: u32 = 2;
 /// What any register of a function that has left the bus reads as.
@@ -78,16 +86,43 @@ impl<M: Machine> Function<M> {
         if self.machine.read32(CONFIGURATION) & ENABLE != 0 {
             // Clearing the bit while the drive is still starting is undefined. One that never
             // starts has nothing to lose by it.
-            _ = self.wait_until_ready();
+            _ = block_on(self.wait_until_ready());
         }
-        // SAFETY: this stops all DMA.
-        unsafe { self.machine.write32(CONFIGURATION, 0) };
-        self.wait("reset", self.state_timeout(), || {
-            match self.machine.read32(STATUS) {
+        self.begin_reset();
+        block_on(self.wait(
+            "reset",
+            self.state_timeout(),
+            || match self.machine.read32(STATUS) {
                 ABSENT => Some(Err(Error::Fatal)),
                 status => (status & READY == 0).then_some(Ok(())),
-            }
-        })?
+            },
+        ))?
+    }
+
+    pub(super) fn begin_reset(&self) {
+        // SAFETY: this stops all DMA.
+        unsafe { self.machine.write32(CONFIGURATION, 0) };
+    }
+
+    /// A drive that still reports a fatal state is not trusted to have stopped.
+    pub(super) fn is_reset(&self) -> bool {
+        self.machine.read32(STATUS) & (READY | FATAL) == 0
+    }
+
+    pub(super) fn fault(&self) -> Option<Fault> {
+        match self.machine.read32(STATUS) {
+            ABSENT => Some(Fault::Removed),
+            status => (status & (READY | FATAL) != READY).then_some(Fault::Fatal),
+        }
+    }
+
+    /// Has the drive get ready for the loss of power (NVMe Base 2.0, 3.6.1). This blocks.
+    pub(super) fn shut_down(&self) -> Result<(), Error> {
+        // SAFETY: this names no memory.
+        unsafe { (self.machine).write32(CONFIGURATION, SETTINGS | ENABLE | SHUT_DOWN) };
+        block_on(self.wait("shut down", SHUTDOWN_TIMEOUT, || {
+            (self.machine.read32(STATUS) & SHUTDOWN_STATUS == SHUTDOWN_COMPLETE).then_some(())
+        }))
     }
 
     /// Starts the drive with admin rings of `entries` entries each.
@@ -95,7 +130,7 @@ impl<M: Machine> Function<M> {
     /// # Safety
     ///
     /// Both rings come from [`allocate`](Self::allocate), and are large enough.
-    pub(super) unsafe fn enable(&self, rings: [u64; 2], entries: u16) -> Result<(), Error> {
+    pub(super) async unsafe fn enable(&self, rings: [u64; 2], entries: u16) -> Result<(), Error> {
         let last = u32::from(entries - 1);
         let [submissions, completions] = rings;
         let writes = [
@@ -111,19 +146,20 @@ impl<M: Machine> Function<M> {
             // SAFETY: the only addresses are those of the caller's rings.
             unsafe { self.machine.write32(register, value) };
         }
-        self.wait_until_ready()?;
+        self.wait_until_ready().await?;
         // SAFETY: this names no memory. The admin queue has no other way to go without interrupts.
         unsafe { self.machine.write32(INTERRUPT_MASK_SET, u32::MAX) };
         Ok(())
     }
 
-    fn wait_until_ready(&self) -> Result<(), Error> {
+    async fn wait_until_ready(&self) -> Result<(), Error> {
         self.wait("become ready", self.state_timeout(), || {
             match self.machine.read32(STATUS) {
                 status if status & FATAL != 0 => Some(Err(Error::Fatal)),
                 status => (status & READY != 0).then_some(Ok(())),
             }
-        })?
+        })
+        .await?
     }
 
     /// How long the drive says that it may take to start or stop, and a little more.
@@ -131,23 +167,24 @@ impl<M: Machine> Function<M> {
         TIMEOUT_UNIT * (u32::from(self.capabilities.timeout()) + 1)
     }
 
-    /// Spins until `check` gives a value.
-    pub(super) fn wait<T>(
+    /// Waits until `check` gives a value.
+    pub(super) async fn wait<T>(
         &self,
         step: &'static str,
         limit: Duration,
         mut check: impl FnMut() -> Option<T>,
     ) -> Result<T, Error> {
         let deadline = self.machine.now() + limit;
-        loop {
+        poll_fn(|_| {
             // The clock comes first, so that a pause of this core is not blamed on the drive.
             let late = self.machine.now() > deadline;
             match check() {
-                Some(value) => return Ok(value),
-                None if late => return Err(Error::Timeout(step)),
-                None => spin_loop(),
+                Some(value) => Poll::Ready(Ok(value)),
+                None if late => Poll::Ready(Err(Error::Timeout(step))),
+                None => Poll::Pending,
             }
-        }
+        })
+        .await
     }
 
     /// Zeroed memory of at least `bytes` bytes, which lives as long as the function.
@@ -186,6 +223,18 @@ impl<M: Machine> Drop for Function<M> {
                 // SAFETY: the drive has stopped, and no ring is used after its function has gone.
                 unsafe { self.machine.release(frames) };
             }
+        }
+    }
+}
+
+/// Spins until `steps` end. They are futures so that recovery can take the same ones between
+/// other work. Nothing wakes them.
+pub(super) fn block_on<T>(steps: impl Future<Output = T>) -> T {
+    let mut steps = pin!(steps);
+    loop {
+        match steps.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(value) => return value,
+            Poll::Pending => spin_loop(),
         }
     }
 }

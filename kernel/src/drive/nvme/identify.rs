@@ -54,16 +54,26 @@ pub(super) struct Controller {
 }
 
 impl Controller {
-    pub(super) fn read(admin: &mut Admin<'_, impl Machine>) -> Result<Self, Error> {
-        let page = admin.identify(identify::CONTROLLER, 0)?;
-        let limits = identify_since(admin, (1, 4), identify::COMMAND_SET_CONTROLLER)?
-            .unwrap_or_else(|| vec![0; PAGE_SIZE]);
+    pub(super) async fn read(admin: &mut Admin<'_, impl Machine>) -> Result<Self, Error> {
+        let page = admin.identify(identify::CONTROLLER, 0).await?;
+        let limits = identify_since(admin, (1, 4), identify::COMMAND_SET_CONTROLLER).await?;
+        Ok(Self::parse(
+            &page,
+            &limits.unwrap_or_else(|| vec![0; PAGE_SIZE]),
+        ))
+    }
 
+    /// Whether the drive itself honours FUA.
+    pub(super) fn has_fua(&self) -> bool {
+        self.model != IGNORES_FORCE_UNIT_ACCESS
+    }
+
+    fn parse(page: &[u8], limits: &[u8]) -> Self {
         let max_transfer_bytes = size_limit(page[MAX_TRANSFER_SIZE]).unwrap_or(u64::MAX);
         let max_zero_bytes = size_limit(limits[MAX_ZEROES_SIZE]).unwrap_or(max_transfer_bytes);
         let max_discard_blocks = [
-            u32::from_le_bytes(field(&limits, MAX_RANGE_BLOCKS)).into(),
-            u64::from_le_bytes(field(&limits, MAX_DATASET_BLOCKS)),
+            u32::from_le_bytes(field(limits, MAX_RANGE_BLOCKS)).into(),
+            u64::from_le_bytes(field(limits, MAX_DATASET_BLOCKS)),
         ];
         let max_discard_blocks = (max_discard_blocks.into_iter().filter(|&limit| limit != 0))
             .fold(u32::MAX.into(), u64::min);
@@ -71,46 +81,46 @@ impl Controller {
             0 => 0,
             _ => limit,
         };
-        Ok(Self {
+        Self {
             serial: printable(&page[SERIAL]),
             model: printable(&page[MODEL]),
-            namespace_count: u32::from_le_bytes(field(&page, NAMESPACE_COUNT)),
+            namespace_count: u32::from_le_bytes(field(page, NAMESPACE_COUNT)),
             max_transfer_bytes: max_transfer_bytes.min(MAX_TRANSFER as u64),
             max_zero_bytes: if_offered(HAS_WRITE_ZEROES, max_zero_bytes),
             max_discard_blocks: if_offered(HAS_DATASET_MANAGEMENT, max_discard_blocks) as u32,
             write_cache: page[WRITE_CACHE] & 1 != 0,
-        })
+        }
     }
 
     /// The ids that may be active, ascending.
-    pub(super) fn namespaces(
+    pub(super) async fn namespaces(
         &self,
         admin: &mut Admin<'_, impl Machine>,
     ) -> Result<Vec<u32>, Error> {
-        let Some(page) = identify_since(admin, (1, 1), identify::ACTIVE_NAMESPACES)? else {
+        let Some(page) = identify_since(admin, (1, 1), identify::ACTIVE_NAMESPACES).await? else {
             return Ok((1..=self.namespace_count.min(MAX_NAMESPACES)).collect());
         };
-        let listed = page.as_chunks().0.iter().copied().map(u32::from_le_bytes);
-        let mut ids: Vec<_> = listed
-            .take_while(|id| (1..ALL_NAMESPACES).contains(id))
-            .collect();
-        ids.sort_unstable();
-        ids.dedup();
-        Ok(ids)
+        Ok(parse_list(&page))
     }
 
     /// Namespace `id`, unless it is inactive.
-    pub(super) fn disk(
+    pub(super) async fn disk(
         &self,
         admin: &mut Admin<'_, impl Machine>,
         id: u32,
     ) -> Result<Option<Disk>, Error> {
-        let page = admin.identify(identify::NAMESPACE, id)?;
-        let blocks = u64::from_le_bytes(field(&page, BLOCKS));
+        self.parse_disk(id, &admin.identify(identify::NAMESPACE, id).await?)
+    }
+
+    fn parse_disk(&self, id: u32, page: &[u8]) -> Result<Option<Disk>, Error> {
+        let blocks = u64::from_le_bytes(field(page, BLOCKS));
         if blocks == 0 {
             return Ok(None);
         }
-        let block_shift = block_shift(&page)?;
+        let block_shift = block_shift(page)?;
+        if blocks > u64::MAX >> block_shift {
+            return Err(Error::Capacity);
+        }
         let geometry = Geometry {
             blocks,
             block_shift,
@@ -118,7 +128,7 @@ impl Controller {
             max_zero_blocks: (self.max_zero_bytes >> block_shift).min(MAX_COMMAND_BLOCKS) as u32,
             max_discard_blocks: self.max_discard_blocks,
             write_cache: self.write_cache,
-            force_unit_access: self.model != IGNORES_FORCE_UNIT_ACCESS,
+            force_unit_access: true,
             read_only: page[ATTRIBUTES] & 1 != 0,
         };
         Ok(Some(Disk { id, geometry }))
@@ -127,7 +137,7 @@ impl Controller {
 
 /// A structure that a drive may lack. Those older than `version` are not asked, because some of
 /// them take the request for another.
-fn identify_since(
+async fn identify_since(
     admin: &mut Admin<'_, impl Machine>,
     version: (u16, u8),
     structure: u8,
@@ -135,10 +145,20 @@ fn identify_since(
     if admin.function.version() < version {
         return Ok(None);
     }
-    match admin.identify(structure, 0) {
+    match admin.identify(structure, 0).await {
         Err(Error::Command(..)) => Ok(None),
         page => page.map(Some),
     }
+}
+
+fn parse_list(page: &[u8]) -> Vec<u32> {
+    let listed = page.as_chunks().0.iter().copied().map(u32::from_le_bytes);
+    let mut ids: Vec<_> = listed
+        .take_while(|id| (1..ALL_NAMESPACES).contains(id))
+        .collect();
+    ids.sort_unstable();
+    ids.dedup();
+    ids
 }
 
 fn block_shift(namespace: &[u8]) -> Result<u8, Error> {
@@ -158,4 +178,26 @@ fn size_limit(exponent: u8) -> Option<u64> {
 
 fn field<const N: usize>(page: &[u8], offset: usize) -> [u8; N] {
     core::array::from_fn(|index| page[offset + index])
+}
+
+/// Parses `bytes` as each kind of Identify data, and panics if what comes out cannot be served.
+#[doc(hidden)]
+pub fn fuzz_identify(bytes: &[u8]) {
+    // The pages overlap, so that a short input reaches the fields of all four.
+    let [controller, limits, list, namespace] = [0, 80, 96, 128].map(|start| {
+        let mut page = bytes.get(start..).unwrap_or_default().to_vec();
+        page.resize(PAGE_SIZE, 0);
+        page
+    });
+    let controller = Controller::parse(&controller, &limits);
+    let mut names = controller.serial.chars().chain(controller.model.chars());
+    assert!(names.all(|character| matches!(character, ' '..='~')));
+    let ids = parse_list(&list);
+    assert!(ids.is_sorted_by(|a, b| a < b) && !ids.contains(&0) && !ids.contains(&ALL_NAMESPACES));
+    if let Ok(Some(Disk { geometry, .. })) = controller.parse_disk(1, &namespace) {
+        let shift = geometry.block_shift;
+        assert!(BLOCK_SHIFTS.contains(&shift) && geometry.blocks.checked_mul(1 << shift) > Some(0));
+        assert!((1..=MAX_TRANSFER >> shift).contains(&(geometry.max_transfer_blocks as usize)));
+        assert!(u64::from(geometry.max_zero_blocks) <= MAX_COMMAND_BLOCKS);
+    }
 }

@@ -9,11 +9,13 @@ use erdma::{Machine, PAGE_SIZE};
 use nvmf::wire::Status;
 use nvmf::wire::codes::nvm;
 
+use super::device::NvmeDevice;
 use super::function::Function;
-use super::ring::{Command, Ring};
+use super::ring::{Command, Completion, Ring};
 use crate::Span;
 use crate::drive::slots::Slots;
-use crate::drive::{Action, DriveError, DriveQueue, Extent, QueueFull, Request};
+use crate::drive::watch::{Settled, Watch};
+use crate::drive::{Action, DriveError, DriveQueue, Extent, Monitor, QueueFull, Request};
 
 /// The most entries in a ring: one more than there can be slots.
 pub(super) const MAX_ENTRIES: u16 = 256;
@@ -42,14 +44,14 @@ pub(super) fn scratch_bytes(entries: u16) -> usize {
 /// One queue pair on an NVMe drive.
 pub struct NvmeQueue<M: Machine> {
     ring: Ring,
-    slots: Slots,
+    watch: Watch<NvmeDevice<M>>,
     function: Arc<Function<M>>,
 }
 
 impl<M: Machine> NvmeQueue<M> {
-    pub(super) fn new(function: Arc<Function<M>>, ring: Ring) -> Self {
+    pub(super) fn new(function: Arc<Function<M>>, ring: Ring, watch: Watch<NvmeDevice<M>>) -> Self {
         Self {
-            slots: Slots::new((ring.entries - 1) as u8),
+            watch,
             ring,
             function,
         }
@@ -90,7 +92,7 @@ impl<M: Machine> NvmeQueue<M> {
         let Extent { start, blocks } = request.extent;
         let forced = u32::from(request.force_unit_access) * FORCE_UNIT_ACCESS;
         let on_blocks = |flags| [start as u32, (start >> 32) as u32, (blocks - 1) | flags];
-        let (opcode, data, [dword10, dword11, dword12]) = match request.action {
+        let (opcode, data, dwords) = match request.action {
             Action::Read => (nvm::READ, self.describe(id, data), on_blocks(0)),
             Action::Write => (nvm::WRITE, self.describe(id, data), on_blocks(forced)),
             Action::Flush => (nvm::FLUSH, [0; 2], [0; 3]),
@@ -109,39 +111,91 @@ impl<M: Machine> NvmeQueue<M> {
             id,
             namespace: request.disk,
             data,
-            dwords: [dword10, dword11, dword12, 0, 0, 0],
-            ..Command::default()
+            dwords,
         }
+    }
+
+    #[inline(always)]
+    fn exchange(&mut self, mut finished: impl FnMut(u64, Result<(), DriveError>)) {
+        self.ring.announce(&self.function.machine);
+        let Some(mut completion) = self.ring.pop() else {
+            return;
+        };
+        // The bound holds the loop even against a drive that overruns the ring.
+        let mut budget = self.ring.entries - 1;
+        loop {
+            let plain = match completion.status.code() {
+                0 => self.watch.slots.release_plain(completion.id),
+                _ => None,
+            };
+            if let Some(tag) = plain {
+                finished(tag, Ok(()));
+            } else if let Some((tag, result)) = self.settle(completion) {
+                finished(tag, result);
+            }
+            budget -= 1;
+            if budget == 0 {
+                break;
+            }
+            let Some(next) = self.ring.pop() else { break };
+            completion = next;
+        }
+        self.ring.acknowledge(&self.function.machine);
+        self.ring.announce(&self.function.machine);
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn settle(&mut self, completion: Completion) -> Option<(u64, Result<(), DriveError>)> {
+        match self.watch.settle(completion.id, outcome(completion.status)) {
+            Settled::Nothing => None,
+            Settled::Finished(tag, result) => Some((tag, result)),
+            Settled::Flush { id, disk } => {
+                let flush = Command {
+                    opcode: nvm::FLUSH,
+                    id,
+                    namespace: disk,
+                    ..Command::default()
+                };
+                // SAFETY: it has the slot of a command that has ended, and names no memory.
+                unsafe { self.ring.push(flush) };
+                None
+            }
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn look(&mut self, now: Duration, mut finished: impl FnMut(u64, Result<(), DriveError>)) {
+        if self.watch.is_serving() {
+            self.exchange(&mut finished);
+        }
+        self.watch.look(now, &mut self.ring, finished);
     }
 }
 
 impl<M: Machine> DriveQueue for NvmeQueue<M> {
     #[inline(always)]
     unsafe fn submit(&mut self, request: &Request, data: Span<'_>) -> Result<(), QueueFull> {
-        let id = self.slots.take(request.tag).ok_or(QueueFull)?;
+        let id = self.watch.admit(request).ok_or(QueueFull)?;
         let command = self.encode(id, request, data);
+        // While the drive does not serve, `look` takes the command back before it is announced.
         // SAFETY: there are fewer slots than entries, and the caller keeps the data allocated.
         unsafe { self.ring.push(command) };
         Ok(())
     }
 
     #[inline]
-    fn poll(&mut self, _now: Duration, mut finished: impl FnMut(u64, Result<(), DriveError>)) {
-        let machine = &self.function.machine;
-        self.ring.announce(machine);
-        // The bound holds the loop even against a drive that overruns the ring.
-        let mut taken = 0;
-        while taken < self.ring.entries - 1
-            && let Some(completion) = self.ring.pop()
-        {
-            taken += 1;
-            if let Some(tag) = self.slots.release(completion.id) {
-                finished(tag, outcome(completion.status));
-            }
+    fn poll(&mut self, now: Duration, finished: impl FnMut(u64, Result<(), DriveError>)) {
+        if self.watch.is_due(now) {
+            self.look(now, finished);
+        } else {
+            self.exchange(finished);
         }
-        if taken != 0 {
-            self.ring.acknowledge(machine);
-        }
+    }
+
+    fn monitor(&self) -> Option<Arc<Monitor>> {
+        Some(Arc::clone(&self.watch.monitor))
     }
 }
 

@@ -3,7 +3,7 @@
 
 use core::sync::atomic::{Ordering, fence};
 
-use erdma::{Frames, Machine};
+use erdma::{Frames, Machine, PAGE_SIZE};
 use nvmf::wire::Status;
 
 use super::Error;
@@ -11,19 +11,27 @@ use super::function::Function;
 
 const PHASE: u32 = 1 << 16;
 
-/// A submission queue entry. Like the rest of the driver, it assumes a little-endian CPU.
+/// The fields of a command that the driver uses.
 #[derive(Clone, Copy, Default)]
-#[repr(C)]
 pub(super) struct Command {
     pub(super) opcode: u8,
-    pub(super) flags: u8,
     pub(super) id: u16,
     pub(super) namespace: u32,
-    pub(super) unused: [u64; 2],
     /// PRP entries 1 and 2.
     pub(super) data: [u64; 2],
-    /// Dwords 10 to 15.
-    pub(super) dwords: [u32; 6],
+    /// Dwords 10 to 12.
+    pub(super) dwords: [u32; 3],
+}
+
+/// Like the rest of the driver, it assumes a little-endian CPU. Unused fields stay zero.
+#[repr(C)]
+struct SubmissionEntry {
+    opcode_and_id: u32,
+    namespace: u32,
+    unused: [u64; 2],
+    data: [u64; 2],
+    dwords: [u32; 3],
+    unused_dwords: [u32; 3],
 }
 
 #[repr(C)]
@@ -34,20 +42,20 @@ struct CompletionEntry {
     outcome: u32,
 }
 
-const _: () = assert!(size_of::<Command>() == 64 && size_of::<CompletionEntry>() == 16);
+const _: () = assert!(size_of::<SubmissionEntry>() == 64 && size_of::<CompletionEntry>() == 16);
 
 /// What the drive says about a command. Nothing in it has been checked.
 #[derive(Clone, Copy)]
 pub(super) struct Completion {
     pub(super) id: u16,
     pub(super) status: Status,
-    pub(super) result: u32,
 }
 
 /// One queue pair. Its memory belongs to its [`Function`], which whoever uses the ring holds.
 ///
 /// It holds one command fewer than it has entries. Its user keeps to that by counting
 /// completions, so the head that the drive reports is never trusted.
+#[derive(Clone)]
 pub(super) struct Ring {
     submissions: Frames,
     completions: Frames,
@@ -68,7 +76,7 @@ impl Ring {
         scratch_bytes: usize,
     ) -> Result<Self, Error> {
         Ok(Self {
-            submissions: function.allocate(usize::from(entries) * size_of::<Command>())?,
+            submissions: function.allocate(usize::from(entries) * size_of::<SubmissionEntry>())?,
             completions: function.allocate(usize::from(entries) * size_of::<CompletionEntry>())?,
             scratch: function.allocate(scratch_bytes)?,
             entries,
@@ -93,9 +101,15 @@ impl Ring {
     /// or the drive is stopped.
     #[inline]
     pub(super) unsafe fn push(&mut self, command: Command) {
-        let ring = self.submissions.cpu.cast::<Command>();
+        let ring = self.submissions.cpu.cast::<SubmissionEntry>();
         // SAFETY: `tail` is below `entries`, and the drive reads the entry only once announced.
-        unsafe { ring.add(self.tail.into()).write(command) };
+        unsafe {
+            let entry = ring.add(self.tail.into()).as_ptr();
+            (*entry).opcode_and_id = u32::from(command.id) << 16 | u32::from(command.opcode);
+            (*entry).namespace = command.namespace;
+            (*entry).data = command.data;
+            (*entry).dwords = command.dwords;
+        }
         self.tail += 1;
         if self.tail == self.entries {
             core::hint::cold_path();
@@ -126,14 +140,44 @@ impl Ring {
         fence(Ordering::Acquire);
         self.head += 1;
         if self.head == self.entries {
+            core::hint::cold_path();
             (self.head, self.phase) = (0, self.phase ^ PHASE);
         }
         Some(Completion {
             id: outcome as u16,
             status: Status::from_bits((outcome >> 17) as u16),
-            // SAFETY: as above.
-            result: unsafe { (&raw const (*entry).result).read_volatile() },
         })
+    }
+
+    /// The result in the completion that was popped last, until it is acknowledged.
+    pub(super) fn last_result(&self) -> u32 {
+        let index = self.head.checked_sub(1).unwrap_or(self.entries - 1);
+        let ring = self.completions.cpu.cast::<CompletionEntry>().as_ptr();
+        // SAFETY: `index` is below `entries`, and any bits are valid.
+        unsafe { (&raw const (*ring.add(index.into())).result).read_volatile() }
+    }
+
+    /// A number that differs between one command and the next.
+    pub(super) fn position(&self) -> u16 {
+        self.tail
+    }
+
+    /// Takes back the commands that are unannounced.
+    pub(super) fn retract(&mut self) {
+        self.tail = self.announced_tail;
+    }
+
+    /// Makes it as new.
+    ///
+    /// # Safety
+    ///
+    /// The drive is reset, or cannot reach memory until it is.
+    pub(super) unsafe fn clear(&mut self) {
+        for frames in [self.submissions, self.completions] {
+            // SAFETY: the frames are the ring's, and the drive has let go of them.
+            unsafe { frames.cpu.write_bytes(0, frames.count * PAGE_SIZE) };
+        }
+        (self.tail, self.announced_tail, self.head, self.phase) = (0, 0, 0, PHASE);
     }
 
     /// Gives the entries that were popped back to the drive.

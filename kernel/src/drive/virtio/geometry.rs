@@ -14,7 +14,7 @@ pub(super) const FRAMING_DESCRIPTORS: u16 = 2;
 const MAX_PAGES: u32 = 65;
 
 bitflags::bitflags! {
-    #[derive(Clone, Copy)]
+    #[derive(Clone, Copy, PartialEq, Eq)]
     pub(super) struct Features: u64 {
         const SIZE_MAX = 1 << 1;
         const SEG_MAX = 1 << 2;
@@ -37,13 +37,14 @@ const MAX_DISCARD_SECTORS: usize = 36;
 const MAX_ZERO_SECTORS: usize = 48;
 
 /// The configuration, with defaults for the fields that the drive lacks.
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Limits {
     pub(super) queues: u16,
     /// The most bytes in one descriptor.
     pub(super) segment_bytes: u32,
     segments: u32,
     sectors: u64,
-    block_size: u32,
+    pub(super) block_size: u32,
     discard_sectors: u32,
     zero_sectors: u32,
     features: Features,
@@ -83,6 +84,9 @@ impl Limits {
         if !self.block_size.is_power_of_two() || !BLOCK_SHIFTS.contains(&block_shift) {
             return Err(Error::BlockSize(self.block_size));
         }
+        if self.sectors > u64::MAX >> SECTOR_SHIFT {
+            return Err(Error::Capacity);
+        }
         let room = descriptors.saturating_sub(FRAMING_DESCRIPTORS);
         let pages = self.segments.min(room.into()).min(MAX_PAGES);
         if pages < 2 || self.segment_bytes < PAGE_SIZE as u32 {
@@ -97,7 +101,7 @@ impl Limits {
             max_zero_blocks: self.zero_sectors >> sectors_shift,
             max_discard_blocks: self.discard_sectors >> sectors_shift,
             write_cache: self.features.contains(Features::FLUSH),
-            force_unit_access: false,
+            force_unit_access: true,
             read_only: self.features.contains(Features::READ_ONLY),
         })
     }

@@ -1,18 +1,26 @@
 //! A polled driver for virtio drives, modern and legacy-only (virtio 1.2, section 5.2).
 
+mod device;
+mod envelope;
 mod geometry;
 mod queue;
 
+use alloc::boxed::Box;
+use alloc::sync::Arc;
 use alloc::vec::Vec;
 use alloc::{format, vec};
 use core::fmt;
+use core::task::Poll;
 
 use boot::pci::Function;
 use boot::virtio::{self, Queue, Transport};
 
+use self::device::VirtioDevice;
+use self::envelope::Inquiry;
 use self::geometry::{Features, Limits};
 pub use self::queue::VirtioQueue;
-use super::{Disk, Drive, printable};
+use super::watch::Watch;
+use super::{Disk, Drive, Monitor, printable};
 
 /// The most descriptors to ask for in a queue. A small read or write takes three.
 const MAX_DESCRIPTORS: u16 = 1024;
@@ -29,6 +37,10 @@ pub enum Error {
     TinyRequests,
     /// It did not answer the request for its serial number.
     Timeout,
+    /// It has more bytes than 64 bits can count.
+    Capacity,
+    /// After a reset it is another drive, or has another shape.
+    Changed,
 }
 
 impl From<virtio::Error> for Error {
@@ -51,6 +63,8 @@ impl fmt::Display for Error {
                 f.write_str("it cannot take two pages in a request; raise its segment limits")
             }
             Self::Timeout => f.write_str("it did not give its serial number in time; check it"),
+            Self::Capacity => f.write_str("its size is impossible; check it"),
+            Self::Changed => f.write_str(super::CHANGED),
         }
     }
 }
@@ -75,25 +89,49 @@ pub fn bring_up(
     let geometry = limits.geometry(smallest)?;
     transport.start();
 
-    let serial = printable(&queue::read_serial(&mut rings[0])?);
-    if !exported(&serial) {
-        rings.clear();
-    }
-    let queues = rings
-        .into_iter()
-        .map(|ring| VirtioQueue::new(ring, geometry.block_shift, limits.segment_bytes))
-        .collect::<Result<_, _>>()?;
+    let mut inquiry = Inquiry::new()?;
+    inquiry.ask_serial(&mut rings[0])?;
+    let serial = loop {
+        match inquiry.serial(&mut rings[0])? {
+            Poll::Ready(serial) => break serial,
+            Poll::Pending => core::hint::spin_loop(),
+        }
+    };
     let kind = if transport.is_legacy() {
         "legacy virtio"
     } else {
         "virtio"
     };
-    Ok(Drive {
-        serial,
+    let mut drive = Drive {
+        serial: printable(&serial),
         description: format!("{kind} at {}", transport.address()),
         disks: vec![Disk { id: 1, geometry }],
-        queues,
-    })
+        queues: Vec::new(),
+    };
+    if !exported(&drive.serial) {
+        #[expect(unsafe_code, reason = "knows that the drive has answered")]
+        // SAFETY: the request for the serial number has been popped.
+        unsafe {
+            inquiry.free();
+        }
+        return Ok(drive);
+    }
+
+    // virtio has no notice of a shutdown.
+    let monitor = Monitor::new(&drive.serial, &drive.disks, rings.len(), Box::new(|| {}));
+    let monitor = Arc::new(monitor);
+    let mut device = Some(VirtioDevice {
+        transport,
+        inquiry,
+        limits,
+        serial,
+    });
+    for (index, ring) in rings.into_iter().enumerate() {
+        let watch = |slots| Watch::new(Arc::clone(&monitor), index, slots, device.take());
+        let queue = VirtioQueue::new(ring, geometry.block_shift, limits.segment_bytes, watch)?;
+        drive.queues.push(queue);
+    }
+    Ok(drive)
 }
 
 /// At least one ring, and up to `count`.

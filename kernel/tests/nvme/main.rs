@@ -1,6 +1,9 @@
 //! The NVMe driver against a register-level model of a drive.
 #![allow(unsafe_code)]
 
+mod garbage;
+mod recovery;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,18 +16,28 @@ use kernel::{Page, Span};
 type Outcome = (u64, Result<(), DriveError>);
 
 fn bring_up(model: &NvmeModel, queues: usize) -> Result<Drive<NvmeQueue<NvmeModel>>, Error> {
-    nvme::bring_up(model.clone(), "00:04.0", |_| queues)
+    let function = model.clone();
+    let bus_mastering = move |on| {
+        function.controller().bus_mastering = on;
+        true
+    };
+    nvme::bring_up_with(model.clone(), "00:04.0", |_| queues, bus_mastering)
 }
 
-/// A drive with one queue, and scattered pages for its data.
+/// A drive, and scattered pages for its data.
 struct Bench {
     model: NvmeModel,
     drive: Drive<NvmeQueue<NvmeModel>>,
     data: Span<'static>,
+    now: Duration,
 }
 
 impl Bench {
     fn new(spec: Spec) -> Self {
+        Self::with_queues(spec, 1)
+    }
+
+    fn with_queues(spec: Spec, queues: usize) -> Self {
         let heap = Arc::new(Heap::new(usize::MAX));
         let frames = (0..40).map(|_| heap.allocate(1).unwrap());
         let pages = frames.map(|frames| Page {
@@ -34,13 +47,27 @@ impl Bench {
         // SAFETY: the pages are never released.
         let data = unsafe { Span::new(pages.collect::<Vec<_>>().leak()) };
         let model = NvmeModel::new(spec, heap);
-        let drive = bring_up(&model, 1).unwrap();
-        Self { model, drive, data }
+        let drive = bring_up(&model, queues).unwrap();
+        Self {
+            model,
+            drive,
+            data,
+            now: Duration::ZERO,
+        }
     }
 
     fn submit(&mut self, request: Request, data: Span<'static>) -> Result<(), QueueFull> {
+        self.submit_on(0, request, data)
+    }
+
+    fn submit_on(
+        &mut self,
+        queue: usize,
+        request: Request,
+        data: Span<'static>,
+    ) -> Result<(), QueueFull> {
         // SAFETY: the pages are never released.
-        unsafe { self.drive.queues[0].submit(&request, data) }
+        unsafe { self.drive.queues[queue].submit(&request, data) }
     }
 
     fn submit_read(&mut self, tag: u64) -> Result<(), QueueFull> {
@@ -50,13 +77,23 @@ impl Bench {
 
     fn poll(&mut self) -> Vec<Outcome> {
         let mut outcomes = Vec::new();
-        self.drive.queues[0].poll(Duration::ZERO, |tag, result| outcomes.push((tag, result)));
+        for queue in &mut self.drive.queues {
+            queue.poll(self.now, |tag, result| outcomes.push((tag, result)));
+        }
         outcomes
     }
 
     fn run(&mut self, request: Request, data: Span<'static>) {
         self.submit(request, data).unwrap();
         assert_eq!(self.poll(), [(request.tag, Ok(()))], "{request:?}");
+    }
+
+    /// The first byte of the first disk.
+    fn first_byte(&mut self) -> u8 {
+        let (block, mut byte) = (self.data.slice(PAGE_SIZE, 512), [0]);
+        self.run(request(Action::Read, 0, 1), block);
+        block.read(0, &mut byte);
+        byte[0]
     }
 }
 
@@ -67,6 +104,14 @@ fn request(action: Action, start: u64, blocks: u32) -> Request {
         action,
         extent: Extent { start, blocks },
         force_unit_access: false,
+    }
+}
+
+fn forced_write(tag: u64) -> Request {
+    Request {
+        tag,
+        force_unit_access: true,
+        ..request(Action::Write, 0, 1)
     }
 }
 
@@ -131,13 +176,19 @@ fn claims_only_the_commands_that_the_drive_has() {
 
 #[test]
 fn does_not_trust_qemu_to_force_unit_access() {
-    for (model, trusted) in [("QEMU NVMe Ctrl", false), ("Any other", true)] {
-        let drive = Bench::new(Spec {
+    for (model, ignores_fua, commands) in [("QEMU NVMe Ctrl", true, 2), ("Any other", false, 1)] {
+        let mut bench = Bench::new(Spec {
             model,
+            ignores_fua,
             ..Spec::default()
-        })
-        .drive;
-        assert_eq!(drive.disks[0].geometry.force_unit_access, trusted);
+        });
+        let block = bench.data.slice(0, 512);
+        block.write(0, &[7; 512]);
+        bench.submit(forced_write(1), block).unwrap();
+        assert_eq!([bench.poll(), bench.poll()].concat(), [(1, Ok(()))]);
+        assert_eq!(bench.model.controller().counters.commands, commands);
+        bench.model.controller().lose_cache();
+        assert_eq!(bench.first_byte(), 7);
     }
 }
 
@@ -149,10 +200,11 @@ fn waits_for_a_slow_drive_as_long_as_it_asks() {
             start_delay: Duration::from_secs(seconds),
             ..Spec::default()
         };
-        bring_up(&NvmeModel::new(spec, Arc::new(Heap::new(100))), 1).err()
+        let drive = bring_up(&NvmeModel::new(spec, Arc::new(Heap::new(100))), 1);
+        drive.map(|drive| (drive.disks.len(), drive.queues.len()))
     };
-    assert_eq!(start(60), None);
-    assert_eq!(start(62), Some(Error::Timeout("become ready")));
+    assert_eq!(start(60), Ok((1, 1)));
+    assert_eq!(start(62), Err(Error::Timeout("become ready")));
 }
 
 #[test]
