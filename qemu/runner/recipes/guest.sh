@@ -5,7 +5,7 @@ unpack . \
     hostname libc-bin ncurses-base ncurses-bin util-linux bsdextrautils mount fdisk procps kmod udev \
     less xxd jq strace pciutils \
     iproute2 iputils-ping ethtool curl socat tcpdump dnsmasq-base \
-    nvme-cli fio mdadm e2fsprogs xfsprogs \
+    nvme-cli fio liburing2 mdadm e2fsprogs xfsprogs \
     ibverbs-providers ibverbs-utils rdmacm-utils perftest python3-pyverbs
 rm -rf usr/share/{locale,man,info}
 
@@ -18,8 +18,9 @@ cp usr/share/libc-bin/nsswitch.conf etc/
 ln -s gawk usr/bin/awk
 ln -s which.debianutils usr/bin/which
 ln -s ../proc/self/mounts etc/mtab
-mkdir -p mnt srv var/lib/misc etc/nvme usr/lib/modules
+mkdir -p boot mnt srv var/lib/misc etc/nvme usr/lib/modules
 ln -sfn ../run var/run
 cp -al "$KERNEL"/modules/* usr/lib/modules/
+cp "$KERNEL"/boot/* boot/
 usr/sbin/ldconfig -r .
 PYTHONHOME=$PWD/usr borrow . usr/bin/python3 -s -m compileall -q usr/lib/python3* >&2

@@ -26,19 +26,31 @@ own_mirrors() {
     fi
 }
 
+# The mirror that Debian's bootstrap tool writes into a new system, here one with no package.
+# shellcheck disable=SC2016 # apt expands the fields.
+default_mirror() {
+    [[ -x $(command -v mmdebstrap) ]] ||
+        refuse "apt knows no Debian mirror: install the package mmdebstrap, which knows one," \
+            "or set POLLUX_MIRROR to the address of one"
+    own_apt mmdebstrap --quiet --mode=chrootless --variant=extract \
+        --skip=check/chrootless,update "$SUITE" bare >&2 || return 0
+    own_apt apt-get indextargets --no-release-info --format '$(REPO_URI)' \
+        -o Dir::Etc::sourcelist="$PWD/bare/etc/apt/sources.list" \
+        -o Dir::Etc::sourceparts="$PWD/bare/etc/apt/sources.list.d" "Release: $SUITE" | sed -n 1p
+}
+
 [[ $(uname -m) == x86_64 ]] || refuse "the lab needs an x86-64 machine"
-for need in apt-get:apt dpkg-deb:dpkg tar:tar xargs:findutils unshare:util-linux mount:mount; do
+for need in apt-get:apt dpkg-deb:dpkg tar:tar xargs:findutils; do
     command -v "${need%:*}" >/dev/null ||
         refuse "${need%:*} is missing: install the package ${need#*:}"
 done
-[[ -r $KEYRING ]] || refuse "$KEYRING is missing: install the package debian-archive-keyring"
-((EUID == 0)) || unshare --map-root-user --mount true 2>/dev/null ||
-    refuse "user namespaces are off: allow them (sysctl user.max_user_namespaces," \
-        "kernel.unprivileged_userns_clone, kernel.apparmor_restrict_unprivileged_userns), or run as root"
+[[ -r $KEYRING ]] ||
+    refuse "$KEYRING is missing, so downloads cannot be checked: install the package debian-archive-keyring"
 (($(df --output=avail -m . | tail -n 1) >= NEEDED_MB)) ||
     refuse "the cache needs $NEEDED_MB MB of free space: make room, or set POLLUX_CACHE"
 mirror=${POLLUX_MIRROR:-$(own_mirrors | sed -n 1p)}
-[[ $mirror ]] || refuse "apt knows no Debian mirror: set POLLUX_MIRROR to the address of one"
+[[ $mirror ]] || mirror=$(default_mirror)
+[[ $mirror ]] || refuse "mmdebstrap names no Debian mirror: set POLLUX_MIRROR to the address of one"
 [[ $mirror != *[[:space:]]* ]] || refuse "POLLUX_MIRROR has a space in it: give one address"
 [[ $DEBIAN != *[\"$'\n']* ]] || refuse "apt cannot use a path with a quote in it: set POLLUX_CACHE"
 
@@ -69,5 +81,11 @@ Acquire::Retries "3";
 EOF
 
 echo "fetching the lists of $SUITE"
-apt-get update -qq --error-on=any ||
+if ! apt-get update -qq --error-on=any 2>update.log; then
+    cat update.log >&2
+    if grep -qE 'NO_PUBKEY|Missing key|is not signed' update.log; then
+        refuse "no key in $KEYRING signed the mirror's lists:" \
+            "upgrade the package debian-archive-keyring, or set POLLUX_MIRROR"
+    fi
     refuse "cannot fetch Debian's package lists: check the network, or set POLLUX_MIRROR"
+fi
