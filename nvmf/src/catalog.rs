@@ -9,6 +9,7 @@ use core::ops::RangeInclusive;
 
 use crate::AnaState;
 use crate::auth::{Group, Hash, Key};
+use crate::wire::Status;
 
 /// Everything that a [`Target`](crate::Target) serves.
 #[derive(Clone, Debug, Default)]
@@ -23,6 +24,12 @@ pub struct Catalog {
     pub in_capsule_budget: u64,
     /// The hosts that must authenticate.
     pub hosts: Vec<KnownHost>,
+}
+
+impl Catalog {
+    pub(crate) fn known_host(&self, nqn: &str) -> Option<&KnownHost> {
+        self.hosts.iter().find(|host| host.nqn == nqn)
+    }
 }
 
 /// A host that must prove who it is.
@@ -68,8 +75,41 @@ impl Subsystem {
             .is_none_or(|hosts| hosts.iter().any(|host| host == host_nqn))
     }
 
+    pub(crate) fn ana_state(&self, group: u32) -> AnaState {
+        self.ana_states.get(&group).copied().unwrap_or_default()
+    }
+
     pub(crate) fn has_write_cache(&self) -> bool {
         self.namespaces.iter().any(|namespace| namespace.write_back)
+    }
+}
+
+/// What one host may do with a namespace. Each value allows less than the one before.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Access {
+    /// Anything.
+    #[default]
+    Full,
+    /// A reservation keeps it from writing.
+    WriteReserved,
+    /// A reservation keeps it from reading and writing.
+    Reserved,
+    /// It must use another path.
+    Inaccessible,
+}
+
+impl Access {
+    /// Checks that it allows at least as much as `needed`.
+    #[inline(always)]
+    pub(crate) fn allows(self, needed: Self) -> Result<(), Status> {
+        if self <= needed {
+            return Ok(());
+        }
+        core::hint::cold_path();
+        Err(match self {
+            Self::Inaccessible => Status::ANA_INACCESSIBLE,
+            _ => Status::RESERVATION_CONFLICT,
+        })
     }
 }
 
@@ -92,6 +132,10 @@ pub struct Namespace {
     pub deallocates_to_zero: bool,
     /// Its ANA group, from 1.
     pub ana_group: u32,
+    /// What the host may do with it. The target sets this in each queue's view.
+    pub access: Access,
+    /// Whether other appliances serve it too. The target sets this from the subsystem.
+    pub shared: bool,
     /// The identity that hosts know it by.
     pub uuid: [u8; 16],
     /// The same, in NVMe's own form.
@@ -99,6 +143,10 @@ pub struct Namespace {
 }
 
 impl Namespace {
+    pub(crate) fn identity(&self) -> [[u8; 16]; 2] {
+        [self.uuid, self.nguid]
+    }
+
     /// Looks `id` up in a sorted list, in one step where ids count up from 1.
     #[inline]
     pub(crate) fn find(namespaces: &[Self], id: u32) -> Option<&Self> {

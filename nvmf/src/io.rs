@@ -1,8 +1,8 @@
 //! I/O commands: checked, and reduced to operations on blocks.
 
-use crate::Namespace;
-use crate::wire::codes::nvm;
+use crate::wire::codes::{FABRICS, nvm};
 use crate::wire::{Command, Fuse, Status};
+use crate::{Access, Namespace};
 
 /// The most source ranges in one Copy.
 pub(crate) const MAX_COPY_RANGES: u16 = 128;
@@ -10,6 +10,13 @@ pub(crate) const MAX_COPY_RANGES: u16 = 128;
 pub(crate) const MAX_COPY_BLOCKS: u16 = u16::MAX;
 /// The most blocks in a fused pair. A drive promises no more across a power cut.
 pub(crate) const MAX_FUSED_BLOCKS: u16 = 1;
+
+pub(crate) const RESERVATION_COMMANDS: [u8; 4] = [
+    nvm::RESERVATION_REGISTER,
+    nvm::RESERVATION_REPORT,
+    nvm::RESERVATION_ACQUIRE,
+    nvm::RESERVATION_RELEASE,
+];
 
 const FORCE_UNIT_ACCESS: u32 = 1 << 30;
 const ZEROES_DEALLOCATE: u32 = 1 << 25;
@@ -82,7 +89,9 @@ pub struct Request<'a> {
 /// Whether a command on an I/O queue is one for the [`Target`](crate::Target).
 #[inline]
 pub fn is_for_target(command: &Command) -> bool {
-    command.opcode == crate::wire::codes::FABRICS
+    // One comparison settles it for reads and writes.
+    command.opcode > nvm::VERIFY
+        && (command.opcode == FABRICS || RESERVATION_COMMANDS.contains(&command.opcode))
 }
 
 /// Checks `command`, whose SGL describes `data_length` bytes, against a subsystem's sorted
@@ -97,7 +106,9 @@ pub fn decode<'a>(
     command.check_flags()?;
     let namespace = Namespace::find(namespaces, command.namespace.get());
     let namespace = || namespace.ok_or(Status::INVALID_NAMESPACE);
-    let writable = || match namespace()? {
+    let needing = |access| namespace().and_then(|it| it.access.allows(access).map(|()| it));
+    let readable = || needing(Access::WriteReserved);
+    let writable = || match needing(Access::Full)? {
         Namespace {
             read_only: true, ..
         } => Err(Status::WRITE_PROTECTED),
@@ -105,18 +116,18 @@ pub fn decode<'a>(
     };
     let forced = command.dword::<12>() & FORCE_UNIT_ACCESS != 0;
     let operation = match command.opcode {
-        nvm::READ => Operation::Read(with_data(command, namespace()?, data_length)?),
+        nvm::READ => Operation::Read(with_data(command, readable()?, data_length)?),
         nvm::WRITE => Operation::Write(with_data(command, writable()?, data_length)?),
-        nvm::COMPARE => Operation::Compare(with_data(command, namespace()?, data_length)?),
-        nvm::VERIFY => Operation::Verify(without_data(command, namespace()?, data_length)?),
+        nvm::COMPARE => Operation::Compare(with_data(command, readable()?, data_length)?),
+        nvm::VERIFY => Operation::Verify(without_data(command, readable()?, data_length)?),
         nvm::WRITE_ZEROES => Operation::WriteZeroes {
             extent: without_data(command, writable()?, data_length)?,
             deallocate: command.dword::<12>() & ZEROES_DEALLOCATE != 0,
         },
-        nvm::FLUSH if data_length == 0 => Operation::Flush,
+        nvm::FLUSH if data_length == 0 => needing(Access::Full).map(|_| Operation::Flush)?,
         nvm::FLUSH => return Err(Status::SGL_LENGTH),
         nvm::DATASET_MANAGEMENT if command.dword::<11>() & DATASET_DEALLOCATE == 0 => {
-            Operation::Hint
+            needing(Access::Full).map(|_| Operation::Hint)?
         }
         nvm::DATASET_MANAGEMENT => {
             writable()?;
@@ -130,6 +141,10 @@ pub fn decode<'a>(
         _ => return Err(Status::INVALID_OPCODE),
     };
     let namespace = namespace()?;
+    // Another appliance could write between the halves.
+    if command.fuse() != Fuse::None && namespace.shared {
+        return Err(Status::INVALID_FIELD);
+    }
     let durable = forced || !(namespace.write_back && write_cache);
     Ok(Request {
         namespace,

@@ -14,18 +14,23 @@ pub mod auth;
 mod catalog;
 pub mod io;
 mod queue;
+mod reservation;
 mod target;
 pub mod wire;
 
 pub use ana::AnaState;
-pub use catalog::{Catalog, KnownHost, Namespace, Subsystem};
+pub use catalog::{Access, Catalog, KnownHost, Namespace, Subsystem};
 pub use queue::{Binding, Responder};
-pub use target::{Action, Failure, Outcome, QueueId, QueuePlan, Target, Usage, UsageSource};
+pub use target::{
+    Action, ControllerView, Failure, Outcome, QueueId, QueuePlan, Target, Usage, UsageSource,
+};
 
 /// The most entries in a queue.
 pub const MAX_QUEUE_DEPTH: u16 = 128;
 /// The most I/O queues that one controller is granted.
 pub const MAX_IO_QUEUES: u16 = 128;
+/// The most namespaces in a subsystem. Hosts size their copy of the ANA log by it.
+pub const MAX_NAMESPACES: u32 = 2048;
 /// ANA group ids run from 1 to this.
 pub const MAX_ANA_GROUPS: u32 = 128;
 /// The most bytes that one command moves.

@@ -8,13 +8,14 @@ use crypto_bigint::ctutils::CtEq;
 
 use super::message::{self, Challenge, Refusal, Reply};
 use super::power::Power;
-use super::{Credentials, Group, Key, Random};
+use super::{Group, Hash, Key, Random};
+use crate::KnownHost;
 
 const GENERATOR: u8 = 2;
 
 /// Who takes part.
 pub(crate) struct Parties {
-    pub credentials: Credentials,
+    pub host: KnownHost,
     pub subsystem_nqn: String,
 }
 
@@ -55,9 +56,9 @@ impl Exchange {
             transaction: message::header(message).map_or(0, |(_, transaction)| transaction),
             challenge: Challenge {
                 sequence: 0,
-                value: vec![0; parties.credentials.hash.length()],
+                value: vec![0; parties.host.hash.length()],
             },
-            exponent: vec![0; parties.credentials.group.parameters().1],
+            exponent: vec![0; parties.host.dh_group.parameters().1],
             parties,
             step: Step::AwaitingReply,
         };
@@ -66,12 +67,16 @@ impl Exchange {
         exchange
     }
 
+    fn algorithms(&self) -> (Hash, Group) {
+        (self.parties.host.hash, self.parties.host.dh_group)
+    }
+
     fn enter(&mut self, step: Result<Step, Refusal>) {
         self.step = step.unwrap_or_else(|refusal| Step::Ended(Err(refusal)));
     }
 
     fn negotiate(&mut self, message: &[u8], random: Random) -> Result<Step, Refusal> {
-        let Credentials { hash, group, .. } = self.parties.credentials;
+        let (hash, group) = self.algorithms();
         if !Self::is_started_by(message) {
             return Err(Refusal::Order);
         }
@@ -92,11 +97,11 @@ impl Exchange {
     }
 
     fn power(&self, base: &[u8]) -> Result<Power, Refusal> {
-        Power::new(self.parties.credentials.group, base, &self.exponent).ok_or(Refusal::Payload)
+        Power::new(self.parties.host.dh_group, base, &self.exponent).ok_or(Refusal::Payload)
     }
 
     fn challenge_with(&self, public_value: &[u8]) -> Step {
-        let Credentials { hash, group, .. } = self.parties.credentials;
+        let (hash, group) = self.algorithms();
         let (transaction, challenge) = (self.transaction, &self.challenge);
         Step::Challenging(message::challenge(
             transaction,
@@ -122,7 +127,7 @@ impl Exchange {
     }
 
     fn take_reply(&self, message: &[u8]) -> Result<Step, Refusal> {
-        let Credentials { hash, group, .. } = self.parties.credentials;
+        let (hash, group) = self.algorithms();
         let reply = Reply::parse(message, hash, group).ok_or(Refusal::Payload)?;
         let reflected = |theirs: &Challenge| theirs.value == self.challenge.value;
         if reply.challenge.as_ref().is_some_and(reflected) {
@@ -135,9 +140,9 @@ impl Exchange {
     }
 
     fn judge(&self, reply: &Reply, shared_secret: Option<&[u8]>) -> Result<Step, Refusal> {
-        let credentials = &self.parties.credentials;
-        let (host, subsystem) = (&*credentials.nqn, &*self.parties.subsystem_nqn);
-        let hash = credentials.hash;
+        let known = &self.parties.host;
+        let (host, subsystem) = (&*known.nqn, &*self.parties.subsystem_nqn);
+        let hash = known.hash;
         let session_key = shared_secret.map(|secret| hash.digest(secret));
         let sign = |key: &Key, challenge: &Challenge, role: &[u8], [signer, other]: [&str; 2]| {
             let augmented = (session_key.as_ref()).map(|key| hash.hmac(key, &[&challenge.value]));
@@ -154,11 +159,11 @@ impl Exchange {
             hash.hmac(&key.for_owner(signer), &parts)
         };
         let names = [host, subsystem];
-        let expected = sign(&credentials.key, &self.challenge, b"HostHost", names);
+        let expected = sign(&known.key, &self.challenge, b"HostHost", names);
         if !expected[..].ct_eq(&reply.response[..]).to_bool() {
             return Err(Refusal::WrongKey);
         }
-        let response = match (&reply.challenge, &credentials.controller_key) {
+        let response = match (&reply.challenge, &known.controller_key) {
             (None, _) => None,
             (Some(_), None) => return Err(Refusal::NoControllerKey),
             (Some(theirs), Some(key)) => Some(sign(key, theirs, b"Controller", [subsystem, host])),

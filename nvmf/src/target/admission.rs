@@ -1,15 +1,33 @@
 //! Which connections are let in, and which of them get room for in-capsule data.
 
+use alloc::collections::BTreeMap;
 use core::net::Ipv4Addr;
+use core::time::Duration;
 
 use zerocopy::FromBytes;
 
+use super::barriers::Barriers;
 use super::controller::ControllerKey;
 use super::{Queue, QueueId, Target};
 use crate::wire::{RdmaReject, RdmaRequest};
 use crate::{IN_CAPSULE_BYTES, MAX_IO_QUEUES, MAX_QUEUE_DEPTH};
 
 pub(super) const MAX_ADMIN_DEPTH: u16 = 32;
+/// How long a connection may take to send Connect, and then to authenticate. A host opens all its
+/// connections before it sends Connect on any.
+pub(super) const PATIENCE: Duration = Duration::from_secs(60);
+/// Limits on the connections that have yet to do either.
+const MAX_UNTRUSTED: usize = 1024;
+const MAX_UNTRUSTED_PER_ADDRESS: usize = 512;
+
+/// The queues with in-capsule data of one address.
+#[derive(Clone, Copy, Default)]
+struct Claim {
+    /// What its controllers have been granted.
+    promised: u16,
+    /// A closing queue does not count: its host may already be connecting its successor.
+    open: u16,
+}
 
 /// What the transport must provide for an admitted connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,11 +67,13 @@ impl Target {
             return Err(RdmaReject::SendEntries);
         } else if request.receive_entries == 0 {
             return Err(RdmaReject::ReceiveEntries);
+        } else if !self.has_room_for_untrusted(peer) {
+            return Err(RdmaReject::NoResources);
         }
         // A queue that goes without, although its controller needs it, is turned away at Connect.
         let in_capsule = queue_id != 0
             && self.expects_in_capsule(peer, request.controller_id.get())
-            && self.open_in_capsule_queues() < self.in_capsule_queue_budget();
+            && self.affords_in_capsule_queue(peer);
         let in_capsule_bytes = if in_capsule { IN_CAPSULE_BYTES } else { 0 };
         let plan = QueuePlan {
             queue_id,
@@ -65,12 +85,21 @@ impl Target {
             id,
             Queue {
                 plan,
-                opened: self.now,
+                deadline: Some(self.now + PATIENCE),
                 member: None,
+                is_trusted: false,
+                authentication: None,
+                barriers: Barriers::default(),
                 closing: false,
             },
         );
         Ok(plan)
+    }
+
+    fn has_room_for_untrusted(&self, peer: Ipv4Addr) -> bool {
+        let untrusted = || (self.queues.values()).filter(|it| !it.is_trusted && !it.closing);
+        untrusted().count() < MAX_UNTRUSTED
+            && untrusted().filter(|it| it.plan.peer == peer).count() < MAX_UNTRUSTED_PER_ADDRESS
     }
 
     /// Receive buffers are posted before Connect names the controller, and the id in the private
@@ -85,24 +114,33 @@ impl Target {
         candidates().any(|c| c.has_in_capsule_data() && (c.id == controller_id || !named))
     }
 
-    fn in_capsule_queue_budget(&self) -> u16 {
-        let per_queue = u64::from(MAX_QUEUE_DEPTH) * u64::from(IN_CAPSULE_BYTES);
-        u16::try_from(self.catalog.in_capsule_budget / per_queue).unwrap_or(u16::MAX)
+    /// Claims go by address, since a connection has its buffers before it names its controller.
+    fn in_capsule_claims(&self) -> BTreeMap<Ipv4Addr, Claim> {
+        let mut claims = BTreeMap::<_, Claim>::new();
+        for controller in self.controllers.values() {
+            let claim = claims.entry(controller.host.address).or_default();
+            claim.promised += controller.in_capsule_queues.unwrap_or(0);
+        }
+        for queue in self.queues.values().filter(|queue| !queue.closing) {
+            claims.entry(queue.plan.peer).or_default().open +=
+                u16::from(queue.plan.in_capsule_bytes > 0);
+        }
+        claims
     }
 
-    /// A closing queue does not count: its host may already be connecting its successor.
-    fn open_in_capsule_queues(&self) -> u16 {
-        let open = |queue: &&Queue| queue.plan.in_capsule_bytes > 0 && !queue.closing;
-        self.queues.values().filter(open).count() as u16
-    }
-
+    /// What is neither promised nor in use.
     fn spare_in_capsule_queues(&self) -> u16 {
-        let held: u16 = self
-            .controllers
-            .values()
-            .filter_map(|c| c.in_capsule_queues)
-            .sum();
-        self.in_capsule_queue_budget() - held
+        let per_queue = u64::from(MAX_QUEUE_DEPTH) * u64::from(IN_CAPSULE_BYTES);
+        let budget = u16::try_from(self.catalog.in_capsule_budget / per_queue).unwrap_or(u16::MAX);
+        let claims = self.in_capsule_claims().into_values();
+        claims.fold(budget, |left, it| {
+            left.saturating_sub(it.promised.max(it.open))
+        })
+    }
+
+    fn affords_in_capsule_queue(&self, peer: Ipv4Addr) -> bool {
+        let claim = self.in_capsule_claims().remove(&peer).unwrap_or_default();
+        claim.open < claim.promised || self.spare_in_capsule_queues() > 0
     }
 
     /// Offers in-capsule data only while the budget has a queue for every polling core.

@@ -1,19 +1,24 @@
 //! The Connect command: a new controller, or one more queue of an existing one.
 
 use core::mem::offset_of;
+use core::net::Ipv4Addr;
 use core::ops::RangeInclusive;
 use core::time::Duration;
 
 use log::Level;
 use zerocopy::FromBytes;
 
-use super::admission::MAX_ADMIN_DEPTH;
+use super::admission::{MAX_ADMIN_DEPTH, PATIENCE};
 use super::controller::{Controller, ControllerKey, Host};
-use super::{Action, Handled, Member, Outcome, QueuePlan, Submission, Target};
+use super::{Handled, Member, Outcome, QueueId, QueuePlan, Submission, Target};
 use crate::MAX_QUEUE_DEPTH;
 use crate::wire::{ConnectData, DISCOVERY_NQN, Status};
 
 const NO_FLOW_CONTROL: u32 = 1 << 18;
+const AUTHENTICATION_REQUIRED: u64 = 1 << 17;
+const MAX_CONTROLLERS: usize = 1024;
+/// Enough for a host that uses every subsystem.
+const MAX_CONTROLLERS_PER_ADDRESS: usize = 640;
 const DISCOVERY_CONTROLLER_IDS: RangeInclusive<u16> = 1..=0xffef;
 
 /// The field that a refusal points at: its offset, plus a flag if it is in the data.
@@ -24,6 +29,7 @@ impl Parameter {
     const IN_DATA: usize = 1 << 16;
     const QUEUE_ID: Self = Self(42);
     const QUEUE_SIZE: Self = Self(44);
+    const HOST_ID: Self = Self(Self::IN_DATA | offset_of!(ConnectData, host_id));
     const CONTROLLER_ID: Self = Self(Self::IN_DATA | offset_of!(ConnectData, controller_id));
     const SUBSYSTEM_NQN: Self = Self(Self::IN_DATA | offset_of!(ConnectData, subsystem_nqn));
     const HOST_NQN: Self = Self(Self::IN_DATA | offset_of!(ConnectData, host_nqn));
@@ -66,22 +72,61 @@ impl Target {
         let entries = request.entries;
         let controller = if request.plan.queue_id == 0 {
             self.create_controller(submission, request)?
-        } else if self.predecessor_is_closing(&request) {
+        } else if self.must_wait(&request) {
             self.waiting_connects.push(submission.clone());
             return Ok(None);
         } else {
             self.join_controller(submission, &request)?
         };
         let flow_control = submission.command.dword::<11>() & NO_FLOW_CONTROL == 0;
-        if let Some(queue) = self.queues.get_mut(&submission.queue) {
-            queue.member = Some(Member {
-                controller,
-                entries,
-                flow_control,
-            });
+        self.queue(submission.queue).member = Some(Member {
+            controller,
+            entries,
+            flow_control,
+        });
+        let mut result = controller.id.into();
+        if self.controller(controller).key.is_some() {
+            result |= AUTHENTICATION_REQUIRED;
+            self.queue(submission.queue).deadline = Some(self.now + PATIENCE);
+            self.bind(submission.queue);
+        } else {
+            self.trust(submission.queue, controller);
         }
-        self.bind(submission.queue);
-        Ok(Some(Outcome::result(controller.id.into())))
+        Ok(Some(Outcome::result(result)))
+    }
+
+    /// Lets the host use a queue. Until now it has had no effect on anyone else.
+    pub(super) fn trust(&mut self, id: QueueId, key: ControllerKey) {
+        let (queue, now) = (self.queues.get_mut(&id), self.now);
+        let Some(queue) = queue.filter(|queue| !queue.is_trusted) else {
+            return;
+        };
+        (queue.is_trusted, queue.deadline) = (true, None);
+        let is_admin = queue.plan.queue_id == 0;
+        self.bind(id);
+        if !is_admin {
+            return;
+        }
+        let controller = self.controller(key);
+        (controller.is_trusted, controller.last_keep_alive) = (true, now);
+        if let Some(subsystem) = key.subsystem {
+            self.refresh_view(key);
+            self.await_earlier_controllers(key);
+            let (controller, nqn) = (
+                &self.controllers[&key],
+                &self.subsystems[&subsystem].offer.nqn,
+            );
+            let line = format_args!("{controller}: connected to {nqn}");
+            self.journal.write(now, Level::Info, line);
+        }
+    }
+
+    /// Gives the Connects that wait another try.
+    pub(super) fn retry_connects(&mut self) {
+        for submission in core::mem::take(&mut self.waiting_connects) {
+            let handled = self.connect(&submission);
+            self.finish(&submission, handled);
+        }
     }
 
     fn parse_connect(&mut self, submission: &Submission) -> Result<Request, Outcome> {
@@ -108,7 +153,7 @@ impl Target {
         }
         let name = ConnectData::nqn(&data.subsystem_nqn).ok_or(Parameter::SUBSYSTEM_NQN)?;
         let host_nqn = ConnectData::nqn(&data.host_nqn).ok_or(Parameter::HOST_NQN)?;
-        let subsystem = self.catalog.subsystems.iter().position(|s| s.nqn == name);
+        let subsystem = self.subsystem_named(name);
         if subsystem.is_none() && name != DISCOVERY_NQN {
             self.warn(format_args!(
                 "host {host_nqn:?} asked for {name:?}, which is not a subsystem here"
@@ -136,9 +181,7 @@ impl Target {
         if request.controller_id != ConnectData::ANY_CONTROLLER {
             return Err(Parameter::CONTROLLER_ID.into());
         }
-        let subsystem = request
-            .subsystem
-            .map(|index| &self.catalog.subsystems[index]);
+        let subsystem = request.subsystem.map(|key| &self.subsystems[&key].offer);
         if let Some(subsystem) = subsystem.filter(|s| !s.admits(&request.host.nqn)) {
             let (host, nqn) = (&request.host.nqn, &subsystem.nqn);
             let line = format_args!("host {host:?} may not use {nqn}: add it to allowed_hosts");
@@ -146,32 +189,36 @@ impl Target {
             return Err(Status::CONNECT_HOST.into());
         }
         let ids = subsystem.map_or(DISCOVERY_CONTROLLER_IDS, |s| s.controller_ids.clone());
-        let id = self
-            .free_controller_id(request.subsystem, ids)
-            .ok_or(Status::CONNECT_BUSY)?;
+        let has_write_cache = subsystem.is_some_and(|it| it.has_write_cache());
+        let id = self.free_controller_id(request.subsystem, ids);
+        let Some(id) = id.filter(|_| self.has_room_for_controller(request.host.address)) else {
+            let host = &request.host.nqn;
+            self.warn(format_args!(
+                "no controller is free for host {host:?}: disconnect some, or widen controller_ids"
+            ));
+            return Err(Status::CONNECT_BUSY.into());
+        };
         self.last_controller_id = id;
         let key = ControllerKey {
             id,
             subsystem: request.subsystem,
         };
-        // The host may have given its earlier connections up without our hearing of it.
-        if self
-            .controllers
-            .values()
-            .any(|c| c.subsystem == key.subsystem && c.host.nqn == request.host.nqn)
-        {
-            let namespaces = key.subsystem.map(|index| self.namespaces(index));
-            self.actions.extend(namespaces.map(Action::Fence));
-        }
+        // Linux gives no secret to discovery unless told to, as its own target asks for none.
+        let known = key
+            .subsystem
+            .and(self.catalog.known_host(&request.host.nqn));
         let mut controller = Controller::new(key, request.host, submission.queue, self.now);
+        controller.key = known.map(|known| known.key.clone());
+        controller.has_write_cache = has_write_cache;
         controller.keep_alive_timeout =
             Duration::from_millis(submission.command.dword::<12>().into());
-        if let Some(subsystem) = subsystem {
-            let line = format_args!("{controller}: connected to {}", subsystem.nqn);
-            self.journal.write(self.now, Level::Info, line);
-        }
         self.controllers.insert(key, controller);
         Ok(key)
+    }
+
+    fn has_room_for_controller(&self, address: Ipv4Addr) -> bool {
+        let of_address = (self.controllers.values()).filter(|it| it.host.address == address);
+        self.controllers.len() < MAX_CONTROLLERS && of_address.count() < MAX_CONTROLLERS_PER_ADDRESS
     }
 
     /// Goes round the range, so that a late I/O Connect does not meet a stranger's controller.
@@ -189,12 +236,16 @@ impl Target {
         })
     }
 
-    fn predecessor_is_closing(&self, request: &Request) -> bool {
+    /// Whether an earlier connection of the host may still have writes to make.
+    fn must_wait(&self, request: &Request) -> bool {
         self.controllers
             .get(&request.controller())
             .filter(|controller| controller.is_running() && controller.host.nqn == request.host.nqn)
-            .and_then(|controller| controller.io_queues.get(&request.plan.queue_id))
-            .is_some_and(|id| self.queues[id].closing)
+            .is_some_and(|controller| {
+                let predecessor = controller.io_queues.get(&request.plan.queue_id);
+                predecessor.is_some_and(|id| self.queues[id].closing)
+                    || !controller.awaited_barriers.is_empty()
+            })
     }
 
     fn join_controller(
@@ -211,6 +262,8 @@ impl Target {
         let queue_id = request.plan.queue_id;
         if controller.subsystem.is_none() || queue_id > controller.io_queue_limit() {
             return Err(Parameter::QUEUE_ID.into());
+        } else if ![controller.host.id, [0; 16]].contains(&request.host.id) {
+            return Err(Parameter::HOST_ID.into());
         } else if !controller.is_running() || controller.io_queues.contains_key(&queue_id) {
             return Err(Status::SEQUENCE_ERROR.into());
         } else if controller.has_in_capsule_data() && request.plan.in_capsule_bytes == 0 {

@@ -1,7 +1,7 @@
 //! One host's association with one subsystem.
 
 use alloc::collections::{BTreeMap, VecDeque};
-use alloc::string::String;
+use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::fmt;
 use core::net::Ipv4Addr;
@@ -10,8 +10,13 @@ use core::time::Duration;
 use super::events::Events;
 use super::features::Features;
 use super::logs::ErrorLog;
+use super::news::News;
+use super::notifications::NotificationLog;
 use super::properties::{Registers, Shutdown};
-use super::{Action, QueueId};
+use super::{Action, QueueId, Target};
+use crate::Namespace;
+use crate::auth::Key;
+use crate::reservation::HostIdentity;
 use crate::wire::Status;
 
 /// A controller id is unique only within its subsystem.
@@ -23,15 +28,67 @@ pub(super) struct ControllerKey {
 }
 
 pub(super) struct Host {
-    pub nqn: String,
+    pub nqn: Arc<str>,
     pub id: [u8; 16],
     pub address: Ipv4Addr,
+}
+
+impl Host {
+    pub fn identity(&self) -> HostIdentity {
+        HostIdentity {
+            id: self.id,
+            nqn: self.nqn.clone(),
+        }
+    }
+}
+
+/// A connected host, as an operator sees it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ControllerView<'a> {
+    /// The id within its subsystem.
+    pub id: u16,
+    /// The subsystem's NQN. `None` is discovery.
+    pub subsystem: Option<&'a str>,
+    /// The host's NQN: any text without control characters.
+    pub host_nqn: &'a str,
+    /// The host's address.
+    pub address: Ipv4Addr,
+    /// How many I/O queues it has.
+    pub io_queues: usize,
+    /// Whether the host has proved that it has its key.
+    pub authenticated: bool,
+}
+
+impl Target {
+    /// The controllers in use. One whose host has yet to authenticate is left out.
+    pub fn controllers(&self) -> impl Iterator<Item = ControllerView<'_>> {
+        let in_use = (self.controllers.values()).filter(|it| it.is_trusted && !it.ended);
+        in_use.map(|it| ControllerView {
+            id: it.id,
+            subsystem: (it.subsystem).map(|key| &*self.subsystems[&key].offer.nqn),
+            host_nqn: &it.host.nqn,
+            address: it.host.address,
+            io_queues: it.io_queues.len(),
+            authenticated: it.key.is_some(),
+        })
+    }
 }
 
 pub(super) struct Controller {
     pub id: u16,
     pub subsystem: Option<usize>,
     pub host: Host,
+    /// What the host must prove that it has, on each queue.
+    pub key: Option<Key>,
+    /// Whether its admin queue is trusted.
+    pub is_trusted: bool,
+    /// The namespaces as its host may use them.
+    pub view: Arc<[Namespace]>,
+    /// Fixed until a reset, since a host that was told of no cache never sends a Flush.
+    pub has_write_cache: bool,
+    /// The barriers that its I/O Connects wait for: a queue, and the barrier's number there.
+    pub awaited_barriers: Vec<(QueueId, u64)>,
     pub admin_queue: Option<QueueId>,
     /// The connections by the id that the host gave them, closing ones included.
     pub io_queues: BTreeMap<u16, QueueId>,
@@ -40,6 +97,8 @@ pub(super) struct Controller {
     pub registers: Registers,
     pub features: Features,
     pub events: Events,
+    pub news: News,
+    pub notifications: NotificationLog,
     pub errors: ErrorLog,
     /// The numbers of the flushes that admin commands wait for, with those commands' tags.
     pub awaiting_flush: Vec<(u64, u16)>,
@@ -60,12 +119,19 @@ impl Controller {
             id,
             subsystem,
             host,
+            key: None,
+            is_trusted: false,
+            view: Arc::default(),
+            has_write_cache: false,
+            awaited_barriers: Vec::new(),
             admin_queue: Some(admin),
             io_queues: BTreeMap::new(),
             in_capsule_queues: None,
             registers: Registers::default(),
             features: Features::default(),
             events: Events::default(),
+            news: News::default(),
+            notifications: NotificationLog::default(),
             errors: ErrorLog::default(),
             awaiting_flush: Vec::new(),
             keep_alive_timeout: Duration::ZERO,
@@ -77,6 +143,10 @@ impl Controller {
     /// Whether it takes admin commands and new I/O queues.
     pub fn is_running(&self) -> bool {
         !self.ended && self.registers.is_running()
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.ended
     }
 
     pub fn has_in_capsule_data(&self) -> bool {
@@ -92,12 +162,14 @@ impl Controller {
             // Some hosts send at the very end of the period.
             (timeout, _) => timeout + timeout / 4,
         };
-        !self.ended && now > self.last_keep_alive + allowed
+        // A host starts its keep-alives only once it has authenticated.
+        self.is_trusted && !self.ended && now > self.last_keep_alive + allowed
     }
 
     /// Drops what a controller reset drops, apart from the I/O queues.
     pub fn reset(&mut self) -> impl Iterator<Item = u16> + use<> {
         self.features = Features::default();
+        self.notifications = NotificationLog::default();
         core::mem::take(&mut self.events).into_requests()
     }
 

@@ -6,8 +6,10 @@ use core::net::{Ipv4Addr, SocketAddrV4};
 
 use super::Target;
 use super::admission::MAX_ADMIN_DEPTH;
+use super::events::Topic;
 use super::logs::Window;
 use super::record::Record;
+use crate::Catalog;
 use crate::wire::{ConnectData, DISCOVERY_NQN};
 
 /// The size of the header, and of each entry.
@@ -20,6 +22,7 @@ enum Kind {
     ThisService = 3,
 }
 
+#[derive(PartialEq)]
 struct Entry<'a> {
     kind: Kind,
     nqn: &'a str,
@@ -54,48 +57,74 @@ impl Entry<'_> {
     }
 }
 
+fn entries<'a>(
+    catalog: &'a Catalog,
+    address: Ipv4Addr,
+    host_nqn: &'a str,
+) -> impl Iterator<Item = Entry<'a>> {
+    let on_every_port = move |kind, nqn| {
+        catalog
+            .ports
+            .iter()
+            .zip(1..)
+            .map(move |(&service, port_id)| Entry {
+                kind,
+                nqn,
+                port_id,
+                address: SocketAddrV4::new(address, service),
+            })
+    };
+    let subsystems = catalog
+        .subsystems
+        .iter()
+        .filter(|subsystem| subsystem.admits(host_nqn))
+        .flat_map(move |subsystem| on_every_port(Kind::Subsystem, &subsystem.nqn));
+    let referrals = catalog.referrals.iter().map(|&address| Entry {
+        kind: Kind::Referral,
+        nqn: DISCOVERY_NQN,
+        port_id: 0,
+        address,
+    });
+    on_every_port(Kind::ThisService, DISCOVERY_NQN)
+        .chain(subsystems)
+        .chain(referrals)
+}
+
 impl Target {
     /// Sets the address that discovery gives out, and tells the hosts that asked to know.
     pub fn set_address(&mut self, address: Ipv4Addr) {
         if core::mem::replace(&mut self.address, address) != address {
             self.discovery_generation += 1;
-            self.announce_discovery_change();
+            for key in self.controllers_where(|it| it.subsystem.is_none()) {
+                self.announce(key, Topic::Discovery);
+            }
         }
     }
 
-    fn discovery_entries<'a>(&'a self, host_nqn: &'a str) -> impl Iterator<Item = Entry<'a>> {
-        let catalog = &self.catalog;
-        let on_every_port = move |kind, nqn| {
-            catalog
-                .ports
-                .iter()
-                .zip(1..)
-                .map(move |(&service, port_id)| Entry {
-                    kind,
-                    nqn,
-                    port_id,
-                    address: SocketAddrV4::new(self.address, service),
-                })
+    /// Tells the hosts whose log differs from what the `old` catalog gave them.
+    pub(super) fn announce_discovery_changes(&mut self, old: &Catalog) {
+        fn listing(catalog: &Catalog) -> impl Iterator<Item = impl PartialEq> {
+            (catalog.subsystems.iter()).map(|it| (&it.nqn, &it.allowed_hosts))
+        }
+        let new = &self.catalog;
+        if (&old.ports, &old.referrals) == (&new.ports, &new.referrals)
+            && listing(old).eq(listing(new))
+        {
+            return;
+        }
+        self.discovery_generation += 1;
+        let differs = |host: &str| {
+            let [old, new] = [old, &self.catalog].map(|it| entries(it, self.address, host));
+            old.ne(new)
         };
-        let subsystems = catalog
-            .subsystems
-            .iter()
-            .filter(|subsystem| subsystem.admits(host_nqn))
-            .flat_map(move |subsystem| on_every_port(Kind::Subsystem, &subsystem.nqn));
-        let referrals = catalog.referrals.iter().map(|&address| Entry {
-            kind: Kind::Referral,
-            nqn: DISCOVERY_NQN,
-            port_id: 0,
-            address,
-        });
-        on_every_port(Kind::ThisService, DISCOVERY_NQN)
-            .chain(subsystems)
-            .chain(referrals)
+        for key in self.controllers_where(|it| it.subsystem.is_none() && differs(&it.host.nqn)) {
+            self.announce(key, Topic::Discovery);
+        }
     }
 
     pub(super) fn discovery_log(&self, host_nqn: &str, window: &mut Window) {
         let mut count = 0;
-        for entry in self.discovery_entries(host_nqn) {
+        for entry in entries(&self.catalog, self.address, host_nqn) {
             count += 1;
             window.place(count * RECORD_SIZE as u64, RECORD_SIZE, || entry.record());
         }

@@ -5,13 +5,55 @@ use alloc::collections::VecDeque;
 use super::controller::ControllerKey;
 use super::{Action, Handled, Outcome, Submission, Target};
 use crate::wire::Status;
+use crate::wire::codes::log;
 
 pub(super) const MAX_EVENT_REQUESTS: u8 = 4;
 /// The bits of the event configuration feature, and of Identify's OAES.
 pub(super) const NAMESPACE_NOTICES: u32 = 1 << 8;
+pub(super) const ANA_NOTICES: u32 = 1 << 11;
 pub(super) const DISCOVERY_NOTICES: u32 = 1 << 31;
 
-const DISCOVERY_LOG_CHANGED: u64 = 0x0070_f002;
+/// What a notice is about. Each has a log, and the earlier ones are delivered first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Topic {
+    Ana,
+    Namespaces,
+    Discovery,
+    Reservations,
+}
+
+impl Topic {
+    const ALL: [Self; 4] = [
+        Self::Ana,
+        Self::Namespaces,
+        Self::Discovery,
+        Self::Reservations,
+    ];
+
+    pub fn of_log(id: u8) -> Option<Self> {
+        Self::ALL.into_iter().find(|topic| topic.result()[2] == id)
+    }
+
+    /// The event's type, its information and its log.
+    fn result(self) -> [u8; 4] {
+        match self {
+            Self::Ana => [2, 3, log::ANA, 0],
+            Self::Namespaces => [2, 0, log::CHANGED_NAMESPACES, 0],
+            Self::Discovery => [2, 0xf0, log::DISCOVERY, 0],
+            Self::Reservations => [6, 0, log::RESERVATION_NOTIFICATION, 0],
+        }
+    }
+
+    /// Whether a host with this event configuration wants it.
+    pub fn is_enabled(self, notices: u32) -> bool {
+        match self {
+            Self::Ana => notices & ANA_NOTICES != 0,
+            Self::Namespaces => notices & NAMESPACE_NOTICES != 0,
+            Self::Discovery => notices & DISCOVERY_NOTICES != 0,
+            Self::Reservations => true,
+        }
+    }
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Notice {
@@ -27,7 +69,7 @@ enum Notice {
 pub(super) struct Events {
     /// The tag and command id of each outstanding request.
     requests: VecDeque<(u16, u16)>,
-    discovery: Notice,
+    notices: [Notice; Topic::ALL.len()],
 }
 
 impl Events {
@@ -35,17 +77,16 @@ impl Events {
         self.requests.into_iter().map(|(tag, _)| tag)
     }
 
-    pub fn acknowledge_discovery(&mut self) {
-        self.discovery = Notice::Quiet;
+    pub fn acknowledge(&mut self, topic: Topic) {
+        self.notices[topic as usize] = Notice::Quiet;
     }
 
     fn deliver(&mut self) -> Option<(u16, Outcome)> {
-        if self.discovery != Notice::Raised {
-            return None;
-        }
+        let index = self.notices.iter().position(|&it| it == Notice::Raised)?;
         let (tag, _) = self.requests.pop_front()?;
-        self.discovery = Notice::Delivered;
-        Some((tag, Outcome::result(DISCOVERY_LOG_CHANGED)))
+        self.notices[index] = Notice::Delivered;
+        let result = u32::from_le_bytes(Topic::ALL[index].result());
+        Some((tag, Outcome::result(result.into())))
     }
 }
 
@@ -68,17 +109,17 @@ impl Target {
         Ok(None)
     }
 
-    pub(super) fn announce_discovery_change(&mut self) {
-        for controller in self.controllers.values_mut() {
-            let wanted = controller.features.notices & DISCOVERY_NOTICES != 0;
-            if wanted && controller.events.discovery == Notice::Quiet {
-                controller.events.discovery = Notice::Raised;
-            }
-            if let Some(queue) = controller.admin_queue
-                && let Some((tag, outcome)) = controller.events.deliver()
-            {
-                self.actions.push_back(Action::Respond(queue, tag, outcome));
-            }
+    /// Tells a controller's host that a log has changed, if it wants to know and does not yet.
+    pub(super) fn announce(&mut self, key: ControllerKey, topic: Topic) {
+        let controller = self.controller(key);
+        let notice = &mut controller.events.notices[topic as usize];
+        if topic.is_enabled(controller.features.notices) && *notice == Notice::Quiet {
+            *notice = Notice::Raised;
+        }
+        if let Some(queue) = controller.admin_queue
+            && let Some((tag, outcome)) = controller.events.deliver()
+        {
+            self.actions.push_back(Action::Respond(queue, tag, outcome));
         }
     }
 

@@ -4,7 +4,7 @@ use alloc::vec;
 use core::time::Duration;
 
 use super::controller::{Controller, ControllerKey};
-use super::events::{DISCOVERY_NOTICES, NAMESPACE_NOTICES};
+use super::events::{ANA_NOTICES, DISCOVERY_NOTICES, NAMESPACE_NOTICES};
 use super::{Handled, Outcome, Submission, Target};
 use crate::MAX_IO_QUEUES;
 use crate::wire::codes::feature;
@@ -45,7 +45,7 @@ impl Controller {
 
     pub fn supported_notices(&self) -> u32 {
         if self.subsystem.is_some() {
-            NAMESPACE_NOTICES
+            NAMESPACE_NOTICES | ANA_NOTICES
         } else {
             DISCOVERY_NOTICES
         }
@@ -64,7 +64,11 @@ impl Target {
         let id = command.dword::<10>() as u8;
         let present = match (id, key.subsystem) {
             (feature::ASYNC_EVENTS | feature::KEEP_ALIVE_TIMER, _) => true,
-            (feature::WRITE_CACHE, Some(index)) => self.catalog.subsystems[index].has_write_cache(),
+            (feature::WRITE_CACHE, _) => self.controllers[&key].has_write_cache,
+            (
+                feature::RESERVATION_NOTIFICATION_MASK | feature::RESERVATION_PERSISTENCE,
+                Some(subsystem),
+            ) => !self.subsystems[&subsystem].offer.shared,
             (_, subsystem) => subsystem.is_some(),
         };
         if present {
@@ -98,6 +102,14 @@ impl Target {
             }
             feature::HOST_ID if command.dword::<11>() & EXTENDED_HOST_ID != 0 => {
                 Outcome::data(controller.host.id.into())
+            }
+            feature::RESERVATION_NOTIFICATION_MASK => {
+                let namespace = controller.namespace(command.namespace.get())?;
+                Outcome::result(controller.notifications.mask(namespace.id).into())
+            }
+            feature::RESERVATION_PERSISTENCE => {
+                controller.namespace(command.namespace.get())?;
+                Outcome::result(0)
             }
             _ => return Err(Status::INVALID_FIELD),
         })
@@ -133,6 +145,16 @@ impl Target {
                 controller.features.retry_delay = submission.data[0] & 1 != 0;
                 self.rebind_io_queues(key);
             }
+            feature::RESERVATION_NOTIFICATION_MASK => {
+                let namespaces = controller.one_or_all(command.namespace.get())?.to_vec();
+                controller.notifications.set_mask(&namespaces, value)?;
+            }
+            feature::RESERVATION_PERSISTENCE => {
+                controller.one_or_all(command.namespace.get())?;
+                if value & 1 != 0 {
+                    return Err(Status::NOT_CHANGEABLE);
+                }
+            }
             // Connect has fixed it.
             feature::HOST_ID => return Err(Status::SEQUENCE_ERROR),
             _ => return Err(Status::INVALID_FIELD),
@@ -161,11 +183,5 @@ impl Target {
         let flush = self.request_flush(subsystem);
         self.controller(key).awaiting_flush.push((flush, tag));
         Ok(None)
-    }
-
-    fn rebind_io_queues(&mut self, key: ControllerKey) {
-        for id in self.controller(key).io_queues.clone().into_values() {
-            self.bind(id);
-        }
     }
 }

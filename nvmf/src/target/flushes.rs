@@ -15,19 +15,27 @@ pub(super) struct Flushes {
 impl Target {
     /// The number of a flush that starts no earlier than now.
     pub(super) fn request_flush(&mut self, subsystem: usize) -> u64 {
-        let flushes = &mut self.flushes[subsystem];
+        let flushes = &mut self.served(subsystem).flushes;
         let is_idle = flushes.wanted == flushes.finished;
         flushes.wanted = flushes.finished + if is_idle { 1 } else { 2 };
+        let number = flushes.wanted;
         if is_idle {
-            self.actions
-                .push_back(Action::Flush(subsystem, self.namespaces(subsystem)));
+            self.start_flush(subsystem);
         }
-        self.flushes[subsystem].wanted
+        number
+    }
+
+    fn start_flush(&mut self, subsystem: usize) {
+        let namespaces = self.served(subsystem).view.clone();
+        self.actions.push_back(Action::Flush(subsystem, namespaces));
     }
 
     /// Reports how an [`Action::Flush`] ended.
     pub fn flushed(&mut self, subsystem: usize, status: Status) {
-        let flushes = &mut self.flushes[subsystem];
+        let Some(served) = self.subsystems.get_mut(&subsystem) else {
+            return;
+        };
+        let flushes = &mut served.flushes;
         flushes.finished += 1;
         for controller in self
             .controllers
@@ -37,8 +45,7 @@ impl Target {
             controller.flushed(flushes.finished, status, &mut self.actions);
         }
         if flushes.wanted > flushes.finished {
-            self.actions
-                .push_back(Action::Flush(subsystem, self.namespaces(subsystem)));
+            self.start_flush(subsystem);
         }
     }
 }

@@ -11,13 +11,14 @@ use super::record::Record;
 use crate::io::{MAX_COPY_BLOCKS, MAX_COPY_RANGES, MAX_FUSED_BLOCKS};
 use crate::wire::codes::{ALL_NAMESPACES, identify};
 use crate::wire::{Command, DISCOVERY_NQN, Status};
-use crate::{IN_CAPSULE_BYTES, MAX_QUEUE_DEPTH, MAX_TRANSFER, Namespace, Subsystem};
+use crate::{
+    Access, IN_CAPSULE_BYTES, MAX_ANA_GROUPS, MAX_NAMESPACES, MAX_QUEUE_DEPTH, MAX_TRANSFER,
+    Namespace, Subsystem,
+};
 
 pub(super) const FIRMWARE_REVISION: &str = env!("CARGO_PKG_VERSION");
 
 const SIZE: usize = 4096;
-/// The highest valid namespace id, unless a namespace has a higher one.
-const NAMESPACE_ID_RANGE: u32 = 1024;
 /// In units of 100 ms. Linux tries five more times, so it rides out a fault of 15 s.
 const RETRY_DELAY: u16 = 30;
 /// In microseconds: how long a host should wait for a shutdown, which flushes the drives.
@@ -34,23 +35,25 @@ impl Target {
             self.decide_in_capsule(key);
         }
         let controller = &self.controllers[&key];
-        let subsystem = key.subsystem.map(|index| &self.catalog.subsystems[index]);
-        let id = command.namespace.get();
+        let subsystem = key.subsystem.map(|key| &self.subsystems[&key].offer);
+        let (view, id) = (&*controller.view, command.namespace.get());
         let is_nvm = command.dword::<11>() >> 24 == 0;
         match (selector, subsystem) {
             (identify::CONTROLLER, None) => Ok(discovery_controller(controller)),
             (identify::CONTROLLER, Some(subsystem)) => Ok(io_controller(controller, subsystem)),
-            (identify::NAMESPACE, Some(subsystem)) => {
-                Ok(valid_namespace(subsystem, id)?.map_or_else(empty, namespace))
+            (identify::NAMESPACE, Some(_)) => {
+                Ok(valid_namespace(view, id)?.map_or_else(empty, namespace))
             }
-            (identify::ACTIVE_NAMESPACES, Some(subsystem)) => active_namespaces(subsystem, id),
-            (identify::NAMESPACE_DESCRIPTORS, Some(subsystem)) => valid_namespace(subsystem, id)?
-                .map(descriptors)
-                .ok_or(Status::INVALID_NAMESPACE),
+            (identify::ACTIVE_NAMESPACES, Some(_)) => {
+                let list = active_namespaces(view, id)?;
+                self.note_listing(key, id);
+                Ok(list)
+            }
+            (identify::NAMESPACE_DESCRIPTORS, Some(_)) => controller.namespace(id).map(descriptors),
             // Zeroes say that the command set adds no limit.
             (identify::COMMAND_SET_CONTROLLER, Some(_)) if is_nvm => Ok(empty()),
-            (identify::COMMAND_SET_NAMESPACE, Some(subsystem)) if is_nvm => {
-                valid_namespace(subsystem, id).map(|_| empty())
+            (identify::COMMAND_SET_NAMESPACE, Some(_)) if is_nvm => {
+                valid_namespace(view, id).map(|_| empty())
             }
             _ => Err(Status::INVALID_FIELD),
         }
@@ -61,18 +64,14 @@ fn empty() -> Vec<u8> {
     Record::new(SIZE).finish()
 }
 
-fn highest_valid_id(subsystem: &Subsystem) -> u32 {
-    subsystem
-        .namespaces
-        .last()
-        .map_or(0, |last| last.id)
-        .max(NAMESPACE_ID_RANGE)
+fn highest_valid_id(view: &[Namespace]) -> u32 {
+    view.last().map_or(0, |last| last.id).max(MAX_NAMESPACES)
 }
 
 /// `None` for an id that is valid but not in use.
-fn valid_namespace(subsystem: &Subsystem, id: u32) -> Result<Option<&Namespace>, Status> {
-    if (1..=highest_valid_id(subsystem)).contains(&id) {
-        Ok(Namespace::find(&subsystem.namespaces, id))
+fn valid_namespace(view: &[Namespace], id: u32) -> Result<Option<&Namespace>, Status> {
+    if (1..=highest_valid_id(view)).contains(&id) {
+        Ok(Namespace::find(view, id))
     } else {
         Err(Status::INVALID_NAMESPACE)
     }
@@ -118,16 +117,18 @@ fn io_controller(controller: &Controller, subsystem: &Subsystem) -> Vec<u8> {
     const COMPARE: u16 = 1;
     const DATASET_MANAGEMENT: u16 = 1 << 2;
     const WRITE_ZEROES: u16 = 1 << 3;
+    const RESERVATIONS: u16 = 1 << 5;
     const VERIFY: u16 = 1 << 7;
     const COPY: u16 = 1 << 8;
     const FLUSH_NEEDS_A_NAMESPACE: u8 = 0b100;
+    let reservations = if subsystem.shared { 0 } else { RESERVATIONS };
     any_controller(
         controller,
         &subsystem.nqn,
         &subsystem.serial,
         &subsystem.model,
     )
-    .u8(76, 0b11) // CMIC: several ports, several controllers
+    .u8(76, 0b1011) // CMIC: several ports, several controllers, ANA
     .u32(88, SHUTDOWN_LATENCY) // RTD3E
     .u32(96, 1) // CTRATT: 128-bit host ids
     .u8(111, 1) // CNTRLTYPE: I/O
@@ -136,20 +137,25 @@ fn io_controller(controller: &Controller, subsystem: &Subsystem) -> Vec<u8> {
     .u8(260, 0b11) // FRMW: one slot, read-only
     .u8(261, 0b111) // LPA: SMART by namespace, effects log, offsets and long lengths
     .u8(262, ErrorLog::ENTRIES as u8 - 1) // ELPE
+    .u8(342, 10) // ANATT: seconds, though a change takes no time
+    .u8(343, 0b111) // ANACAP: optimized, non-optimized, inaccessible
+    .u32(344, MAX_ANA_GROUPS) // ANAGRPMAX
+    .u32(348, MAX_ANA_GROUPS) // NANAGRPID
     .u8(512, 0x66) // SQES: 64 bytes
     .u8(513, 0x44) // CQES: 16 bytes
-    .u32(516, highest_valid_id(subsystem)) // NN
+    .u32(516, highest_valid_id(&controller.view)) // NN
     .u16(
         520,
-        COMPARE | DATASET_MANAGEMENT | WRITE_ZEROES | VERIFY | COPY,
+        COMPARE | DATASET_MANAGEMENT | WRITE_ZEROES | reservations | VERIFY | COPY,
     ) // ONCS
-    .u16(522, 1) // FUSES: Compare and Write
+    .u16(522, (!subsystem.shared).into()) // FUSES: Compare and Write
     .u8(
         525,
-        FLUSH_NEEDS_A_NAMESPACE | u8::from(subsystem.has_write_cache()),
+        FLUSH_NEEDS_A_NAMESPACE | u8::from(controller.has_write_cache),
     ) // VWC
     .u16(532, MAX_FUSED_BLOCKS - 1) // ACWU
     .u16(534, 1) // OCFS: descriptor format 0
+    .u32(540, MAX_NAMESPACES) // MNAN
     .finish()
 }
 
@@ -160,28 +166,32 @@ fn namespace(namespace: &Namespace) -> Vec<u8> {
     } else {
         0
     };
+    /// All six types and the newer meaning of Ignore Existing Key, but no persistence.
+    const RESERVATIONS: u8 = 0xfe;
+    let is_reachable = namespace.access != Access::Inaccessible;
     Record::new(SIZE)
         .u64(0, namespace.blocks) // NSZE
         .u64(8, namespace.blocks) // NCAP
-        .u64(16, namespace.blocks) // NUSE
+        .u64(16, if is_reachable { namespace.blocks } else { 0 }) // NUSE
         .u8(30, 1) // NMIC: shared
+        .u8(31, if namespace.shared { 0 } else { RESERVATIONS }) // RESCAP
         .u8(33, deallocation) // DLFEAT
         .u16(74, MAX_COPY_BLOCKS) // MSSRL
         .u32(76, MAX_COPY_BLOCKS.into()) // MCL
         .u8(80, (MAX_COPY_RANGES - 1) as u8) // MSRC
+        .u32(92, namespace.ana_group) // ANAGRPID
         .u8(99, namespace.read_only.into()) // NSATTR
         .bytes(104, &namespace.nguid) // NGUID
         .u8(130, namespace.block_shift) // LBADS of format 0
         .finish()
 }
 
-fn active_namespaces(subsystem: &Subsystem, after: u32) -> Result<Vec<u8>, Status> {
+fn active_namespaces(view: &[Namespace], after: u32) -> Result<Vec<u8>, Status> {
     if after >= ALL_NAMESPACES - 1 {
         return Err(Status::INVALID_NAMESPACE);
     }
     let mut record = Record::new(SIZE);
-    let ids = subsystem
-        .namespaces
+    let ids = view
         .iter()
         .map(|namespace| namespace.id)
         .filter(|&id| id > after);

@@ -6,12 +6,14 @@ use alloc::vec::Vec;
 use core::time::Duration;
 
 use super::controller::ControllerKey;
+use super::events::Topic;
 use super::identify::FIRMWARE_REVISION;
 use super::record::Record;
 use super::{QueueId, Submission, Target};
-use crate::wire::codes::{ALL_NAMESPACES, admin, log, nvm};
+use crate::Namespace;
+use crate::io::{self, RESERVATION_COMMANDS};
+use crate::wire::codes::{admin, log, nvm};
 use crate::wire::{Command, Status};
-use crate::{Namespace, Subsystem};
 
 const RETAIN_EVENT: u32 = 1 << 15;
 
@@ -50,7 +52,7 @@ impl Failure {
     pub fn of(command: &Command, status: Status, on_io_queue: bool) -> Self {
         let is_fabrics = command.fabrics_type().is_some();
         let names_block = on_io_queue
-            && !is_fabrics
+            && !io::is_for_target(command)
             && !matches!(command.opcode, nvm::FLUSH | nvm::DATASET_MANAGEMENT);
         Self {
             command_id: command.id.get(),
@@ -119,7 +121,7 @@ impl Window {
 impl Target {
     /// Adds a failed command, of any queue, to its controller's error log.
     pub fn record_failure(&mut self, queue: QueueId, failure: Failure) {
-        let Some(queue) = self.queues.get(&queue) else {
+        let Some(queue) = self.queues.get(&queue).filter(|queue| queue.is_trusted) else {
             return;
         };
         let (Some(member), queue_id) = (queue.member, queue.plan.queue_id) else {
@@ -149,40 +151,56 @@ impl Target {
             offset,
             bytes: vec![0; submission.length as usize],
         };
-        let controller = &self.controllers[&key];
-        let page = match (command.dword::<10>() as u8, key.subsystem) {
+        let id = command.dword::<10>() as u8;
+        match (id, key.subsystem) {
             (log::DISCOVERY, None) => {
-                self.discovery_log(&controller.host.nqn, &mut window);
-                if command.dword::<10>() & RETAIN_EVENT == 0 {
-                    self.controller(key).events.acknowledge_discovery();
-                }
-                return Ok(window.bytes);
+                self.discovery_log(&self.controllers[&key].host.nqn, &mut window);
             }
-            (log::ERRORS, Some(_)) => controller.errors.page(),
-            (log::SMART, Some(index)) => {
-                let namespaces = chosen(&self.catalog.subsystems[index], command.namespace.get())?;
+            (_, None) => return Err(Status::INVALID_FIELD),
+            (_, Some(subsystem)) => {
+                let page = self.log_page(key, subsystem, command, usage)?;
+                window.place(0, page.len(), || page);
+            }
+        }
+        if let Some(topic) = Topic::of_log(id).filter(|_| command.dword::<10>() & RETAIN_EVENT == 0)
+        {
+            self.controller(key).events.acknowledge(topic);
+            if topic == Topic::Namespaces && self.controller(key).news.acknowledge() {
+                self.refresh_view(key);
+            }
+        }
+        Ok(window.bytes)
+    }
+
+    fn log_page(
+        &mut self,
+        key: ControllerKey,
+        subsystem: usize,
+        command: &Command,
+        usage: &impl UsageSource,
+    ) -> Result<Vec<u8>, Status> {
+        let (controller, served) = (&self.controllers[&key], &self.subsystems[&subsystem]);
+        Ok(match command.dword::<10>() as u8 {
+            log::ERRORS => controller.errors.page(),
+            log::SMART => {
+                let namespaces = match command.namespace.get() {
+                    0 => &controller.view,
+                    id => controller.one_or_all(id)?,
+                };
                 smart(namespaces, usage, controller.errors.count, self.now)
             }
-            (log::FIRMWARE_SLOTS, Some(_)) => Record::new(512)
+            log::FIRMWARE_SLOTS => Record::new(512)
                 .u8(0, 1)
                 .text(8, 8, FIRMWARE_REVISION)
                 .finish(),
-            // The set of namespaces is fixed while a target runs.
-            (log::CHANGED_NAMESPACES, Some(_)) => Vec::new(),
-            (log::EFFECTS, Some(_)) => effects(),
+            log::CHANGED_NAMESPACES => controller.news.page(),
+            log::EFFECTS => effects(served.offer.shared),
+            log::ANA => served.ana_log(&controller.view, command),
+            log::RESERVATION_NOTIFICATION if !served.offer.shared => {
+                self.controller(key).notifications.take_page()
+            }
             _ => return Err(Status::INVALID_FIELD),
-        };
-        window.place(0, page.len(), || page);
-        Ok(window.bytes)
-    }
-}
-
-fn chosen(subsystem: &Subsystem, id: u32) -> Result<&[Namespace], Status> {
-    match id {
-        0 | ALL_NAMESPACES => Ok(&subsystem.namespaces),
-        _ => Namespace::find(&subsystem.namespaces, id)
-            .map(core::slice::from_ref)
-            .ok_or(Status::INVALID_NAMESPACE),
+        })
     }
 }
 
@@ -212,7 +230,7 @@ fn smart(
         .finish()
 }
 
-fn effects() -> Vec<u8> {
+fn effects(is_shared: bool) -> Vec<u8> {
     const SUPPORTED: u32 = 1;
     const CHANGES_BLOCKS: u32 = 1 << 1;
     const IO_TABLE: usize = 1024;
@@ -232,10 +250,16 @@ fn effects() -> Vec<u8> {
         nvm::DATASET_MANAGEMENT,
         nvm::COPY,
     ];
+    let reserving = if is_shared {
+        &[][..]
+    } else {
+        &RESERVATION_COMMANDS
+    };
     let mut record = Record::new(4096);
     for (table, opcodes, effects) in [
         (0, &admin[..], SUPPORTED),
         (IO_TABLE, &reading, SUPPORTED),
+        (IO_TABLE, reserving, SUPPORTED),
         (IO_TABLE, &writing, SUPPORTED | CHANGES_BLOCKS),
     ] {
         for &opcode in opcodes {

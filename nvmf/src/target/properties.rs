@@ -1,7 +1,7 @@
 //! Controller properties: enable, reset and shutdown.
 
 use super::controller::ControllerKey;
-use super::{Action, Handled, Outcome, Target};
+use super::{Action, Handled, Outcome, Served, Target};
 use crate::MAX_QUEUE_DEPTH;
 use crate::wire::codes::property;
 use crate::wire::{Command, Status};
@@ -123,7 +123,10 @@ impl Target {
 
     fn reset(&mut self, key: ControllerKey) {
         self.close_io_queues(key);
+        let served = key.subsystem.map(|subsystem| &self.subsystems[&subsystem]);
+        let has_write_cache = served.is_some_and(|it| it.offer.has_write_cache());
         let controller = self.controller(key);
+        controller.has_write_cache = has_write_cache;
         controller.registers.fatal = false;
         controller.registers.shutdown = Shutdown::None;
         let event_requests = controller.reset();
@@ -139,9 +142,8 @@ impl Target {
         if controller.registers.shutdown != Shutdown::Draining || !controller.io_queues.is_empty() {
             return;
         }
-        let cached = key
-            .subsystem
-            .filter(|&index| self.catalog.subsystems[index].has_write_cache());
+        let has_cache = |served: &Served| served.offer.has_write_cache();
+        let cached = (key.subsystem).filter(|it| self.subsystems.get(it).is_some_and(has_cache));
         self.controller(key).registers.shutdown = match cached {
             Some(subsystem) => Shutdown::Flushing(self.request_flush(subsystem)),
             None => Shutdown::Complete,

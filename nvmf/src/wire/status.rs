@@ -26,21 +26,28 @@ impl Status {
     pub const SGL_TYPE: Self = Self::lasting(0x011);
     pub const ATOMIC_UNIT_EXCEEDED: Self = Self::lasting(0x014);
     pub const SGL_OFFSET: Self = Self::lasting(0x016);
+    pub const HOST_ID_FORMAT: Self = Self::lasting(0x018);
     pub const WRITE_PROTECTED: Self = Self::lasting(0x020);
+    pub const HOST_ID_NOT_SET: Self = Self::lasting(0x027);
     pub const LBA_OUT_OF_RANGE: Self = Self::lasting(0x080);
     pub const CAPACITY_EXCEEDED: Self = Self::lasting(0x081);
     pub const NAMESPACE_NOT_READY: Self = Self(0x082);
+    pub const RESERVATION_CONFLICT: Self = Self::lasting(0x083);
     pub const ASYNC_EVENT_LIMIT: Self = Self::lasting(0x105);
     pub const NOT_SAVEABLE: Self = Self::lasting(0x10d);
+    pub const NOT_CHANGEABLE: Self = Self::lasting(0x10e);
     pub const CONNECT_FORMAT: Self = Self::lasting(0x180);
     /// Never do-not-retry: that would make a reconnecting host give the controller up.
     pub const CONNECT_BUSY: Self = Self(0x181);
     pub const CONNECT_PARAMETER: Self = Self::lasting(0x182);
     pub const COMMAND_SIZE_LIMIT: Self = Self::lasting(0x183);
     pub const CONNECT_HOST: Self = Self::lasting(0x184);
+    pub const AUTHENTICATION_REQUIRED: Self = Self::lasting(0x191);
     pub const WRITE_FAULT: Self = Self::lasting(0x280);
     pub const UNRECOVERED_READ: Self = Self::lasting(0x281);
     pub const COMPARE_FAILURE: Self = Self::lasting(0x285);
+    /// Never do-not-retry: that would keep the host from trying another path.
+    pub const ANA_INACCESSIBLE: Self = Self(0x302);
 }
 
 impl Status {

@@ -1,0 +1,273 @@
+//! The rules of one namespace's registrations and reservation.
+
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+
+use crate::Access;
+use crate::wire::Status;
+
+/// Whom a registration belongs to. Any host can claim any identifier, but not an NQN that has a
+/// key or is not allowed, so both must match.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct HostIdentity {
+    pub id: [u8; 16],
+    pub nqn: Arc<str>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Registrant {
+    pub host: HostIdentity,
+    pub key: u64,
+}
+
+/// A reservation type, from 1 to 6. The odd ones exclude only writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Kind(u8);
+
+impl Kind {
+    pub fn new(number: u8) -> Result<Self, Status> {
+        let is_known = (1..=6).contains(&number);
+        is_known
+            .then_some(Self(number))
+            .ok_or(Status::INVALID_FIELD)
+    }
+
+    pub fn number(self) -> u8 {
+        self.0
+    }
+
+    fn excludes_reads(self) -> bool {
+        self.0.is_multiple_of(2)
+    }
+
+    fn admits_registrants(self) -> bool {
+        self.0 >= 3
+    }
+
+    fn is_held_by_all(self) -> bool {
+        self.0 >= 5
+    }
+}
+
+#[derive(Debug)]
+struct Reservation {
+    kind: Kind,
+    /// `None` if every registrant holds it.
+    holder: Option<HostIdentity>,
+}
+
+/// What a host is told of another's command. The value is the one in the notification log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Notification {
+    RegistrationPreempted = 1,
+    ReservationReleased = 2,
+    ReservationPreempted = 3,
+}
+
+/// A change that a host asks for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Change {
+    Register { new_key: u64 },
+    Unregister,
+    Replace { new_key: u64 },
+    Acquire(Kind),
+    Preempt { kind: Kind, victim_key: u64 },
+    Release(Kind),
+    Clear,
+}
+
+pub(crate) type Notifications = Vec<(HostIdentity, Notification)>;
+
+#[derive(Debug, Default)]
+pub(crate) struct Reservations {
+    generation: u32,
+    registrants: Vec<Registrant>,
+    reservation: Option<Reservation>,
+}
+
+impl Reservations {
+    pub fn generation(&self) -> u32 {
+        self.generation
+    }
+
+    pub fn registrants(&self) -> &[Registrant] {
+        &self.registrants
+    }
+
+    pub fn kind(&self) -> Option<Kind> {
+        self.reservation.as_ref().map(|it| it.kind)
+    }
+
+    fn key_of(&self, host: &HostIdentity) -> Option<u64> {
+        let found = self.registrants.iter().find(|it| it.host == *host);
+        found.map(|registrant| registrant.key)
+    }
+
+    pub fn is_held_by(&self, host: &HostIdentity) -> bool {
+        self.reservation
+            .as_ref()
+            .is_some_and(|it| match &it.holder {
+                Some(holder) => holder == host,
+                None => self.key_of(host).is_some(),
+            })
+    }
+
+    pub fn access_of(&self, host: &HostIdentity) -> Access {
+        match self.kind() {
+            None => Access::Full,
+            Some(_) if self.is_held_by(host) => Access::Full,
+            Some(kind) if kind.admits_registrants() && self.key_of(host).is_some() => Access::Full,
+            Some(kind) if kind.excludes_reads() => Access::Reserved,
+            Some(_) => Access::WriteReserved,
+        }
+    }
+
+    /// Makes `change` for `host`, or nothing. `current_key` is `None` if it is to be ignored.
+    /// A new registrant needs `has_room`.
+    pub fn apply(
+        &mut self,
+        (host, current_key): (&HostIdentity, Option<u64>),
+        change: Change,
+        has_room: bool,
+    ) -> Result<Notifications, Status> {
+        let registered = self.key_of(host);
+        let is_entitled = match (change, current_key) {
+            (Change::Register { new_key }, _) => registered.is_none_or(|key| key == new_key),
+            (Change::Replace { .. }, None) => true,
+            (_, None) => registered.is_some(),
+            (_, Some(_)) => registered == current_key,
+        };
+        if !is_entitled {
+            return Err(Status::RESERVATION_CONFLICT);
+        }
+        let mut told = match change {
+            Change::Register { new_key } | Change::Replace { new_key } => {
+                self.register(host, new_key, has_room)?
+            }
+            Change::Unregister => self.unregister(host),
+            Change::Acquire(kind) => self.acquire(host, kind)?,
+            Change::Preempt { kind, victim_key } => self.preempt(host, kind, victim_key)?,
+            Change::Release(kind) => self.release(host, kind)?,
+            Change::Clear => self.clear(),
+        };
+        if !matches!(change, Change::Acquire(_) | Change::Release(_)) {
+            self.generation = self.generation.wrapping_add(1);
+        }
+        told.retain(|(other, _)| other != host);
+        Ok(told)
+    }
+
+    fn register(
+        &mut self,
+        host: &HostIdentity,
+        key: u64,
+        has_room: bool,
+    ) -> Result<Notifications, Status> {
+        match self.registrants.iter_mut().find(|it| it.host == *host) {
+            Some(registrant) => registrant.key = key,
+            None if has_room => self.registrants.push(Registrant {
+                host: host.clone(),
+                key,
+            }),
+            None => return Err(Status::INTERNAL_ERROR),
+        }
+        Ok(Vec::new())
+    }
+
+    fn unregister(&mut self, host: &HostIdentity) -> Notifications {
+        self.remove(|registrant| registrant.host == *host);
+        self.drop_unheld_reservation()
+    }
+
+    fn acquire(&mut self, host: &HostIdentity, kind: Kind) -> Result<Notifications, Status> {
+        match self.kind() {
+            None => self.reserve(host, kind),
+            Some(held) if held == kind && self.is_held_by(host) => {}
+            Some(_) => return Err(Status::RESERVATION_CONFLICT),
+        }
+        Ok(Vec::new())
+    }
+
+    fn preempt(
+        &mut self,
+        host: &HostIdentity,
+        kind: Kind,
+        victim_key: u64,
+    ) -> Result<Notifications, Status> {
+        let is_victim = |registrant: &Registrant| registrant.key == victim_key;
+        let old_kind = self.kind();
+        let mut told = match self.reservation.as_ref().map(|it| &it.holder) {
+            Some(None) if victim_key == 0 => self.remove(|other| other.host != *host),
+            Some(Some(holder)) if self.key_of(holder) == Some(victim_key) => {
+                self.remove(|other| is_victim(other) && other.host != *host)
+            }
+            Some(Some(_)) if victim_key == 0 => return Err(Status::INVALID_FIELD),
+            _ if !self.registrants.iter().any(is_victim) => {
+                return Err(Status::RESERVATION_CONFLICT);
+            }
+            // Only registrations are preempted.
+            _ => {
+                let mut told = self.remove(is_victim);
+                told.extend(self.drop_unheld_reservation());
+                return Ok(told);
+            }
+        };
+        self.reserve(host, kind);
+        if old_kind != Some(kind) {
+            told.extend(self.tell_all(Notification::ReservationReleased));
+        }
+        Ok(told)
+    }
+
+    fn release(&mut self, host: &HostIdentity, kind: Kind) -> Result<Notifications, Status> {
+        if !self.is_held_by(host) {
+            Ok(Vec::new())
+        } else if self.kind() == Some(kind) {
+            Ok(self.end_reservation())
+        } else {
+            Err(Status::INVALID_FIELD)
+        }
+    }
+
+    fn clear(&mut self) -> Notifications {
+        let told = self.tell_all(Notification::ReservationPreempted);
+        self.registrants = Vec::new();
+        self.reservation = None;
+        told
+    }
+
+    fn reserve(&mut self, host: &HostIdentity, kind: Kind) {
+        let holder = (!kind.is_held_by_all()).then(|| host.clone());
+        self.reservation = Some(Reservation { kind, holder });
+    }
+
+    fn remove(&mut self, condition: impl Fn(&Registrant) -> bool) -> Notifications {
+        let removed = self.registrants.extract_if(.., |it| condition(it));
+        removed
+            .map(|it| (it.host, Notification::RegistrationPreempted))
+            .collect()
+    }
+
+    fn drop_unheld_reservation(&mut self) -> Notifications {
+        if self.registrants.iter().any(|it| self.is_held_by(&it.host)) {
+            Vec::new()
+        } else {
+            self.end_reservation()
+        }
+    }
+
+    /// Registrants hear of it only if the reservation was what let them in.
+    fn end_reservation(&mut self) -> Notifications {
+        match self.reservation.take() {
+            Some(ended) if ended.kind.admits_registrants() => {
+                self.tell_all(Notification::ReservationReleased)
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    fn tell_all(&self, notification: Notification) -> Notifications {
+        let hosts = self.registrants.iter().map(|it| it.host.clone());
+        hosts.map(|host| (host, notification)).collect()
+    }
+}

@@ -1,0 +1,71 @@
+//! What a target gives back to its owner.
+
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+
+use super::QueueId;
+use crate::wire::Status;
+use crate::{Binding, Namespace};
+
+/// How a command ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Outcome {
+    /// The status of the response.
+    pub status: Status,
+    /// The result of the response.
+    pub result: u64,
+    /// What to send first: nothing, or exactly as many bytes as the SGL describes.
+    pub data: Vec<u8>,
+}
+
+impl Outcome {
+    pub(super) fn result(result: u64) -> Self {
+        Self {
+            status: Status::SUCCESS,
+            result,
+            data: Vec::new(),
+        }
+    }
+
+    pub(super) fn data(data: Vec<u8>) -> Self {
+        Self {
+            data,
+            ..Self::result(0)
+        }
+    }
+}
+
+impl From<Status> for Outcome {
+    fn from(status: Status) -> Self {
+        Self {
+            status,
+            ..Self::result(0)
+        }
+    }
+}
+
+/// What a [`Target`](crate::Target) asks of its owner. Actions on one queue must take effect in order.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Complete the command that was submitted with this tag.
+    Respond(QueueId, u16, Outcome),
+    /// Drop the command that was submitted with this tag, without a response.
+    Forget(QueueId, u16),
+    /// Apply these settings to the queue's later commands.
+    Bind(QueueId, Binding),
+    /// End the connection, then call [`queue_closed`](crate::Target::queue_closed).
+    Close(QueueId),
+    /// Once earlier actions have taken effect on every queue, make the acknowledged writes of
+    /// these namespaces durable, then call [`flushed`](crate::Target::flushed) with the number. No other flush
+    /// with that number is under way.
+    Flush(usize, Arc<[Namespace]>),
+    /// Start no command on these namespaces until those under way on them have ended.
+    /// A host sends its unanswered writes again, and an old copy must not land after what follows.
+    Fence(Arc<[Namespace]>),
+    /// Once earlier actions have taken effect on every queue, and every command that had started
+    /// on this volume by then has ended, call [`settled`](crate::Target::settled) with the ticket.
+    Settle(u32, u64),
+    /// Call [`passed`](crate::Target::passed) once every write that has reached this queue by now has ended,
+    /// unless the queue closes first.
+    Barrier(QueueId),
+}
