@@ -9,14 +9,27 @@ fail() {
 }
 
 usage() {
-    fail "usage: appliance cut|start|log [N], or appliance run [N] COMMAND..."
+    fail "usage: appliance cut|start|log|unplug|plug|break|hang|objects [N]
+       appliance slow|stall|fail|heal [N] SERIAL
+       appliance run [N] COMMAND...
+       appliance cut-host"
 }
 
-# Leaves a request for the runner, which removes it once it is carried out.
+# request [ARGUMENT]: leaves a file for the runner, which removes it once it has answered.
 request() {
-    local file=/lab/requests/$1.$number.$$
-    : >"$file"
-    while [[ -e $file ]]; do sleep 0.02; done
+    local answer
+    echo "$verb $number ${1-}" >"/lab/requests/$$"
+    while [[ -e /lab/requests/$$ ]]; do sleep 0.02; done
+    IFS= read -rd '' answer <"/lab/answers/$$" || true
+    [[ $answer == "ok "* ]] || fail "${answer#error }"
+    printf %s "${answer#ok }"
+}
+
+cut_host() {
+    [[ -e /run/script ]] || fail "cut-host starts the script again, and there is none: use --script"
+    # What the script has printed is still on its way to the runner.
+    sleep 0.2
+    request
 }
 
 run() {
@@ -34,7 +47,8 @@ run() {
 (($#)) || usage
 verb=$1 number=0
 shift
-if [[ ${1-} =~ ^[0-9]{1,9}$ ]]; then
+# A serial number may be all digits.
+if [[ ${1-} =~ ^[0-9]{1,9}$ && ! $verb:$# =~ ^(slow|stall|fail|heal):1$ ]]; then
     number=$((10#$1))
     shift
 fi
@@ -43,7 +57,9 @@ read -ra addresses <<<"$LAB_APPLIANCES"
     fail "there is no appliance $number: the lab has ${#addresses[@]}, counted from 0"
 
 case $verb:$# in
-cut:0 | start:0) request "$verb" ;;
+cut:0 | start:0 | unplug:0 | plug:0 | break:0 | hang:0 | objects:0) request ;;
+slow:1 | stall:1 | fail:1 | heal:1) request "$1" ;;
+cut-host:0) cut_host ;;
 log:0) tr -d '\r' <"/lab/appliance$number.console" ;;
 run:[1-9]*) run "$@" ;;
 *) usage ;;

@@ -17,6 +17,16 @@ subsystem() {
     echo "$6" >"$current/attr_allow_any_host"
 }
 
+# host NQN KEY CONTROLLER_KEY HASH GROUP
+host() {
+    local folder=$NVMET/hosts/$1
+    mkdir "$folder"
+    printf %s "$2" >"$folder/dhchap_key"
+    [[ -z $3 ]] || printf %s "$3" >"$folder/dhchap_ctrl_key"
+    printf %s "hmac($4)" >"$folder/dhchap_hash"
+    printf %s "${5/none/null}" >"$folder/dhchap_dhgroup"
+}
+
 # allow HOST_NQN
 allow() {
     mkdir -p "$NVMET/hosts/$1"

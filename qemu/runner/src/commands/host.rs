@@ -29,7 +29,10 @@ pub(super) fn demo(appliances: &cli::Appliances) -> Result<ExitCode> {
     };
     let greeting =
         format!("booting {target} and a Linux host in QEMU, on a model of the erdma adapter");
-    drive(&plan, Some(&greeting))
+    Lab::run(&plan, &|_, _| {}, |lab| {
+        note(greeting);
+        Ok(lab.run_script()?.into())
+    })
 }
 
 pub(super) fn run(appliances: &cli::Appliances, flags: &cli::Host) -> Result<ExitCode> {
@@ -47,11 +50,8 @@ pub(super) fn run(appliances: &cli::Appliances, flags: &cli::Host) -> Result<Exi
     let greeting = host.script.is_none().then_some(greeting);
     plan.host = Some(host);
     super::explain_dhcp(&plan);
-    drive(&plan, greeting)
-}
-
-fn drive(plan: &Plan, greeting: Option<&str>) -> Result<ExitCode> {
-    Lab::run(plan, &|_, _| {}, |lab| {
+    Lab::run(&plan, &|_, _| {}, |lab| {
+        super::up::forward_management(&plan, lab, note);
         greeting.inspect(|text| note(text));
         Ok(lab.run_script()?.into())
     })

@@ -7,7 +7,7 @@ use kernel::config::Size;
 
 use super::show;
 use crate::lab::{Lab, State};
-use crate::plan::{Plan, Station};
+use crate::plan::{Plan, Software, Station};
 use crate::{cli, note};
 
 /// What the printed arguments give the user's VM.
@@ -31,6 +31,7 @@ pub(super) fn run(appliances: &cli::Appliances) -> Result<ExitCode> {
             "  {}\n",
             lab.attachment(VM_MEMORY).join(" \\\n  ")
         ));
+        forward_management(&plan, lab, show);
         note("Ctrl-C stops the lab");
         lab.power_on_appliances()?;
         while lab.states().any(|state| state != State::Off) {
@@ -38,4 +39,22 @@ pub(super) fn run(appliances: &cli::Appliances) -> Result<ExitCode> {
         }
         Ok(ExitCode::SUCCESS)
     })
+}
+
+/// Makes each management port reachable from the workstation, and `tell`s where.
+pub(super) fn forward_management(plan: &Plan, lab: &Lab, tell: fn(String)) {
+    for (number, appliance) in plan.appliances.iter().enumerate() {
+        let (Software::Firmware(file), name) = (&appliance.software, &appliance.name) else {
+            continue;
+        };
+        let Some(management) = &file.config.management else {
+            continue;
+        };
+        match lab.forward(number, &[management.service]) {
+            Ok(ports) => tell(format!("Manage {name} at http://{}/", ports[0])),
+            Err(error) => note(format_args!(
+                "cannot forward the management port of {name}: {error:#}"
+            )),
+        }
+    }
 }

@@ -6,10 +6,12 @@ use std::path::Path;
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use kernel::config::Config;
+use serde_json::Value;
 
 use super::console::{Console, Report};
+use super::faults::{DriveFault, Faults};
 use super::linux::Guest;
 use super::machine::{Assembly, End, Machine};
 use super::{Rack, loader, nvmet, qemu};
@@ -49,6 +51,7 @@ pub(super) struct Appliance<'a> {
     machine: Option<Machine>,
     state: State,
     console: Console,
+    faults: Faults,
 }
 
 impl<'a> Appliance<'a> {
@@ -70,6 +73,7 @@ impl<'a> Appliance<'a> {
             machine: None,
             state: State::Off,
             console,
+            faults: Faults::default(),
         })
     }
 
@@ -95,8 +99,10 @@ impl<'a> Appliance<'a> {
         let mut machine = Assembly::new(rack.qemu(&plan.station, plan.cores, plan.memory));
         machine.add_console(&self.console);
         for (number, drive) in plan.drives.iter().enumerate() {
-            qemu::add_drive(&mut machine.qemu, number, drive);
+            let is_shared = plan.shared_files.contains(&drive.file);
+            qemu::add_drive(&mut machine.qemu, number, drive, is_shared);
         }
+        machine.prelude = self.faults.at_power_on();
         machine.qemu.args(&self.loader);
         match &plan.software {
             Software::Firmware(_) => {}
@@ -116,6 +122,35 @@ impl<'a> Appliance<'a> {
         if matches!(self.state, State::Booting(_) | State::Running) {
             self.state = State::Off;
         }
+    }
+
+    /// `None` heals the drive.
+    pub(super) fn set_drive_fault(
+        &mut self,
+        serial: &str,
+        fault: Option<DriveFault>,
+    ) -> Result<()> {
+        let plan = self.plan;
+        let drive = plan.drives.iter().position(|drive| drive.serial == serial);
+        let missing = || format!("{} has no --drive with the serial {serial:?}", plan.name);
+        let commands = self.faults.set_drive(drive.with_context(missing)?, fault);
+        self.execute(commands)
+    }
+
+    pub(super) fn set_unplugged(&mut self, is_unplugged: bool) -> Result<()> {
+        let commands = self.faults.set_unplugged(is_unplugged);
+        self.execute(commands)
+    }
+
+    pub(super) fn ask_adapter(&self, rack: &Rack, request: &str) -> Result<String> {
+        rack.ask_model(&self.plan.station, request)
+    }
+
+    fn execute(&mut self, commands: Vec<Value>) -> Result<()> {
+        let Some(machine) = &mut self.machine else {
+            return Ok(());
+        };
+        (commands.into_iter()).try_for_each(|command| machine.execute(command))
     }
 
     /// Gives `echo` the console's new lines. Fails if the machine has.

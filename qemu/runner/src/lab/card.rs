@@ -4,8 +4,8 @@ use std::io::{self, BufReader, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::sync::mpsc::{self, Receiver};
-use std::{iter, thread};
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::thread;
 
 use erdma::smoltcp::phy::{self, DeviceCapabilities, Medium};
 use erdma::smoltcp::time::Instant;
@@ -21,12 +21,15 @@ pub(crate) struct Card {
 }
 
 impl Card {
-    pub(super) fn plug_in(switch: &Path) -> io::Result<Self> {
+    /// `bell` is rung after each arrival.
+    pub(super) fn plug_in(switch: &Path, bell: Option<SyncSender<()>>) -> io::Result<Self> {
         let stream = UnixStream::connect(switch)?;
         let mut reader = BufReader::new(stream.try_clone()?);
         let (sender, arrivals) = mpsc::channel();
         thread::spawn(move || {
-            iter::from_fn(|| read_packet(&mut reader).ok()).try_for_each(|each| sender.send(each))
+            while read_packet(&mut reader).is_ok_and(|packet| sender.send(packet).is_ok()) {
+                let _ = bell.as_ref().map(|bell| bell.try_send(()));
+            }
         });
         Ok(Self { stream, arrivals })
     }

@@ -12,7 +12,7 @@ use super::console::{Console, Report};
 use super::linux::Guest;
 use super::machine::{Assembly, Machine};
 use super::terminal::Terminal;
-use crate::plan::{self, Plan, Software, Station};
+use crate::plan::{Plan, Software, Station};
 use crate::tail::Tail;
 
 const ID: &str = "host";
@@ -37,6 +37,8 @@ mod file {
 pub(super) struct Host {
     machine: Machine,
     powered_on: Instant,
+    /// How often it has been started.
+    boots: u32,
     folder: PathBuf,
     console: Console,
     stdout: Tail,
@@ -46,7 +48,8 @@ pub(super) struct Host {
 }
 
 impl Host {
-    pub(super) fn boot(rack: &Rack, plan: &Plan, host: &plan::Host) -> Result<Self> {
+    pub(super) fn boot(rack: &Rack, plan: &Plan, boots: u32) -> Result<Self> {
+        let host = plan.host.as_ref().context("the lab has no Linux host")?;
         let mut machine = Assembly::new(rack.qemu(&Station::HOST, CORES, MEMORY));
         let console = Console::create(rack.group.path("host.console"))?;
         machine.add_console(&console);
@@ -55,7 +58,7 @@ impl Host {
             name: NAME,
             role: include_str!("../../guest/host.sh"),
             addresses: &plan.host_addresses(),
-            environment: &environment(plan),
+            environment: &environment(plan, boots),
             share: host.share.as_deref(),
         };
         guest.install(rack, &mut machine)?;
@@ -71,10 +74,19 @@ impl Host {
             stderr: Tail::create(&folder.join(file::STDERR))?,
             machine: machine.power_on(rack, ID, NAME)?,
             powered_on: Instant::now(),
+            boots,
             folder,
             console,
             terminal,
         })
+    }
+
+    /// The script then runs again from its start.
+    pub(super) fn cut_power_and_restart(mut self, rack: &Rack, plan: &Plan) -> Result<Self> {
+        self.poll()?;
+        self.machine.cut_power();
+        fs::remove_file(self.folder.join(file::READY))?;
+        Self::boot(rack, plan, self.boots + 1)
     }
 
     pub(super) fn is_ready(&self) -> bool {
@@ -112,7 +124,7 @@ impl Host {
 }
 
 /// The variables that a script finds. Those that start with `LAB_` are for our own scripts.
-fn environment(plan: &Plan) -> Vec<(&'static str, String)> {
+fn environment(plan: &Plan, boots: u32) -> Vec<(&'static str, String)> {
     let first = &plan.appliances[0];
     let port = first.config().and_then(|config| config.ports.first());
     let subsystem = first.config().and_then(|config| config.subsystems.first());
@@ -136,6 +148,7 @@ fn environment(plan: &Plan) -> Vec<(&'static str, String)> {
             subsystem.map(|each| each.nqn.clone()).unwrap_or_default(),
         ),
         ("HOST_NQN", NQN.into()),
+        ("HOST_BOOTS", boots.to_string()),
         (
             "LAB_ALLOWED_HOST",
             allowed_host.cloned().unwrap_or_default(),

@@ -4,16 +4,20 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Command, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value;
 
 use super::console::Console;
 use super::{Rack, qemu};
+use crate::interrupt;
 use crate::process::Part;
 
 /// QEMU's monitor sends events only after this greeting.
 const SUBSCRIBE: &str = r#"{"execute":"qmp_capabilities"}"#;
 const RUN: &str = r#"{"execute":"cont"}"#;
+const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// How a machine came to a stop.
 #[derive(Clone, Copy)]
@@ -32,6 +36,8 @@ pub(super) struct Assembly {
     pub(super) helpers: Vec<Part>,
     /// Whether to stay before the first instruction.
     pub(super) paused: bool,
+    /// Commands for QEMU's monitor, before the first instruction.
+    pub(super) prelude: Vec<Value>,
 }
 
 impl Assembly {
@@ -40,6 +46,7 @@ impl Assembly {
             qemu,
             helpers: Vec::new(),
             paused: false,
+            prelude: Vec::new(),
         }
     }
 
@@ -63,13 +70,16 @@ impl Assembly {
         let mut qemu = rack.group.spawn_redirected(&title, &log, &mut self.qemu)?;
         if let Some(monitor) = qemu.input() {
             // If QEMU has ended already, the first poll says why.
-            let _ = writeln!(monitor, "{SUBSCRIBE}{}", if self.paused { "" } else { RUN });
+            let prelude: String = self.prelude.iter().map(Value::to_string).collect();
+            let run = if self.paused { "" } else { RUN };
+            let _ = writeln!(monitor, "{SUBSCRIBE}{prelude}{run}");
         }
         Ok(Machine {
             name: name.to_owned(),
             qemu,
             helpers: self.helpers,
             events,
+            commands: 0,
         })
     }
 }
@@ -78,12 +88,39 @@ pub(super) struct Machine {
     name: String,
     qemu: Part,
     helpers: Vec<Part>,
+    /// All that QEMU's monitor has said.
     events: PathBuf,
+    commands: u64,
 }
 
 impl Machine {
     pub(super) fn process_id(&self) -> u32 {
         self.qemu.id()
+    }
+
+    /// Gives QEMU's monitor a command, and waits until it is carried out.
+    pub(super) fn execute(&mut self, mut command: Value) -> Result<()> {
+        self.commands += 1;
+        command["id"] = self.commands.into();
+        let monitor = self.qemu.input().context("QEMU has no monitor")?;
+        monitor.write_all(format!("{command}\n").as_bytes())?;
+        let start = Instant::now();
+        loop {
+            interrupt::pause()?;
+            let said = fs::read_to_string(&self.events)?;
+            let mut messages = said.lines().rev().flat_map(serde_json::from_str::<Value>);
+            if let Some(reply) = messages.find(|message| message["id"] == command["id"]) {
+                if let Some(cause) = reply["error"]["desc"].as_str() {
+                    bail!("QEMU refused {}: {cause}", command["execute"]);
+                }
+                return Ok(());
+            }
+            ensure!(
+                self.qemu.status()?.is_none() && start.elapsed() < REPLY_TIMEOUT,
+                "the QEMU of {} does not answer",
+                self.name
+            );
+        }
     }
 
     /// How the machine stopped, if it has. Fails if a helper has crashed.

@@ -4,6 +4,8 @@ mod accelerator;
 mod appliance;
 mod card;
 mod console;
+mod faults;
+mod forward;
 mod host;
 mod linux;
 mod loader;
@@ -11,26 +13,25 @@ mod machine;
 mod nvmet;
 mod qemu;
 mod rack;
+mod requests;
 mod switch;
 mod terminal;
 mod tsc;
 
-use std::fs;
+use std::net::{SocketAddr, SocketAddrV4};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 
 use self::appliance::Appliance;
 pub(crate) use self::appliance::State;
 pub(crate) use self::card::Card;
+use self::forward::Forwarder;
 use self::host::Host;
 pub(crate) use self::qemu::program as qemu_program;
 use self::rack::{Model, Rack};
 use crate::interrupt;
 use crate::plan::{Plan, Station};
 use crate::shell::quote;
-
-/// Where the `appliance` command leaves a file named `VERB.NUMBER.PID`.
-const REQUESTS: &str = "requests";
 
 /// Takes each line of each appliance's console, with the appliance's number.
 pub(crate) type Echo<'a> = &'a dyn Fn(usize, &str);
@@ -41,6 +42,7 @@ pub(crate) struct Lab<'a> {
     appliances: Vec<Appliance<'a>>,
     model: Model,
     rack: Rack,
+    plan: &'a Plan,
     echo: Echo<'a>,
     script_status: Option<u8>,
 }
@@ -64,23 +66,20 @@ impl<'a> Lab<'a> {
         interrupt::catch()?;
         let rack = Rack::new()?;
         linux::prepare(&rack)?;
-        fs::create_dir(rack.exchange(REQUESTS))?;
+        requests::prepare(&rack)?;
 
         let model = Model::start(&rack, plan)?;
         let share = plan.host.as_ref().and_then(|host| host.share.as_deref());
         let appliances = (plan.appliances.iter().enumerate())
             .map(|(number, appliance)| Appliance::new(&rack, number, appliance, share))
             .collect::<Result<_>>()?;
-        let host = plan
-            .host
-            .as_ref()
-            .map(|host| Host::boot(&rack, plan, host))
-            .transpose()?;
+        let host = (plan.host.is_some().then(|| Host::boot(&rack, plan, 1))).transpose()?;
         Ok(Self {
             host,
             appliances,
             model,
             rack,
+            plan,
             echo,
             script_status: None,
         })
@@ -139,7 +138,18 @@ impl<'a> Lab<'a> {
 
     /// A network card for a host in this process.
     pub(crate) fn plug_in(&self) -> Result<Card> {
-        Card::plug_in(&self.rack.switch_socket()).context("cannot join the switch")
+        Card::plug_in(&self.rack.switch_socket(), None).context("cannot join the switch")
+    }
+
+    /// Forwards a port on the workstation's loopback address to each of an appliance's TCP
+    /// `services`, and gives those ports in the same order.
+    pub(crate) fn forward(&self, number: usize, services: &[u16]) -> Result<Vec<SocketAddr>> {
+        let station = self.plan.forwarder(number);
+        let station = station.context("its subnet has no address to spare")?;
+        let forwarder = Forwarder::join(&self.rack.switch_socket(), station)?;
+        let ip = self.plan.appliances[number].station.ip;
+        let forward = |&service| Ok(forwarder.forward(SocketAddrV4::new(ip, service))?);
+        services.iter().map(forward).collect()
     }
 
     /// The QEMU arguments, for a shell, that put a VM in the place of the Linux host.
@@ -168,25 +178,6 @@ impl<'a> Lab<'a> {
         self.serve_requests()?;
         for (number, appliance) in self.appliances.iter_mut().enumerate() {
             appliance.poll(|line| (self.echo)(number, line))?;
-        }
-        Ok(())
-    }
-
-    fn serve_requests(&mut self) -> Result<()> {
-        for request in fs::read_dir(self.rack.exchange(REQUESTS))? {
-            let path = request?.path();
-            let name = path.file_name().unwrap_or_default().to_string_lossy();
-            let unknown = || format!("the Linux host made an unknown request, {name:?}");
-            let mut words = name.split('.');
-            let verb = words.next();
-            let number = words.next().and_then(|number| number.parse::<usize>().ok());
-            let appliance = number.and_then(|number| self.appliances.get_mut(number));
-            match (verb, appliance.with_context(unknown)?) {
-                (Some("cut"), appliance) => appliance.cut_power(),
-                (Some("start"), appliance) => appliance.power_on(&self.rack)?,
-                _ => bail!(unknown()),
-            }
-            fs::remove_file(path)?;
         }
         Ok(())
     }

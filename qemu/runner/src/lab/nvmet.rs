@@ -2,7 +2,8 @@
 
 use std::fmt::Display;
 
-use kernel::config::{Backing, Config, Namespace, Subsystem};
+use kernel::config::{Backing, Config, Host, Namespace, Subsystem};
+use nvmf::auth::Key;
 use sha2::{Digest, Sha256};
 
 use crate::shell::quote;
@@ -10,6 +11,9 @@ use crate::shell::quote;
 pub(super) fn script(config: &Config) -> String {
     let mut script = Script::default();
     script.load_ram_disks(config);
+    for host in &config.hosts {
+        script.host(host);
+    }
     for subsystem in &config.subsystems {
         script.subsystem(subsystem);
     }
@@ -44,6 +48,13 @@ impl Script {
         if let Some(largest) = sizes.clone().max() {
             self.call("load_ram_disks", &[&sizes.count(), &largest]);
         }
+    }
+
+    fn host(&mut self, host: &Host) {
+        let (key, hash, group) = (host.key.reveal(), host.hash.name(), host.dh_group.name());
+        let controller_key = host.controller_key.as_ref().map(Key::reveal);
+        let controller_key = controller_key.unwrap_or_default();
+        self.call("host", &[&host.nqn, &key, &controller_key, &hash, &group]);
     }
 
     fn subsystem(&mut self, subsystem: &Subsystem) {

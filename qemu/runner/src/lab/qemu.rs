@@ -64,14 +64,16 @@ pub(super) fn attachment(rack: &Rack, station: &Station, memory: u64) -> Vec<Str
 }
 
 /// Adds a drive. Its back end has the id `driveN`, and its device `diskN`.
-pub(super) fn add_drive(qemu: &mut Command, number: usize, drive: &Drive) {
-    let back_end = format!("if=none,id=drive{number},format=raw,discard=unmap,file=");
+pub(super) fn add_drive(qemu: &mut Command, number: usize, drive: &Drive, is_shared: bool) {
+    let nodes = format!("node-name=raw{number},file.node-name=file{number}");
+    let back_end = format!("if=none,id=drive{number},format=raw,discard=unmap,{nodes},file=");
     qemu.arg("-drive").arg(ending_in(back_end, &drive.file));
     let driver = match drive.bus {
         Bus::Nvme => "nvme",
         Bus::Virtio => "virtio-blk-pci",
     };
-    let device = format!("{driver},id=disk{number},drive=drive{number},serial=");
+    let device =
+        format!("{driver},id=disk{number},drive=drive{number},share-rw={is_shared},serial=");
     qemu.arg("-device").arg(ending_in(device, &drive.serial));
 }
 

@@ -1,7 +1,10 @@
 //! What every machine plugs into: the switch, the adapter model and a folder of sockets and logs.
 
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 use std::{env, fs};
 
 use anyhow::{Context, Result, bail};
@@ -17,6 +20,7 @@ use crate::tail::Tail;
 
 const MODEL: &str = "the adapter model";
 const MODEL_LOG: &str = "model.log";
+const MODEL_TIMEOUT: Duration = Duration::from_secs(60);
 const VIOLATION: &str = "VIOLATION";
 /// The folder that Linux guests see as `/lab`.
 const EXCHANGE: &str = "lab";
@@ -52,6 +56,22 @@ impl Rack {
 
     pub(super) fn function_socket(&self, station: &Station) -> PathBuf {
         self.group.path(format!("erdma-{}", station.ip))
+    }
+
+    /// Sends a line to the control socket of a station's function, and gives the answer.
+    pub(super) fn ask_model(&self, station: &Station, request: &str) -> Result<String> {
+        let path = self
+            .function_socket(station)
+            .with_added_extension("control");
+        let mut socket = UnixStream::connect(path).context("this model has no control socket")?;
+        socket.set_read_timeout(Some(MODEL_TIMEOUT))?;
+        socket.write_all(format!("{request}\n").as_bytes())?;
+        let mut answer = String::new();
+        socket.read_to_string(&mut answer)?;
+        if let Some(cause) = answer.strip_prefix("error: ") {
+            bail!("{MODEL} refused: {}", cause.trim_end());
+        }
+        Ok(answer)
     }
 
     /// QEMU for a machine that is on the link and has an erdma function.

@@ -4,6 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{Seek, SeekFrom};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -73,8 +74,17 @@ impl Drive {
         Ok(())
     }
 
-    /// Checks the file, and completes the drive that came at `position` on the command line.
-    pub(super) fn resolve(&self, position: usize) -> Result<Self> {
+    /// Whether both are one file, under whatever names.
+    pub(super) fn has_file_of(&self, other: &Self) -> bool {
+        let identity = |drive: &Self| {
+            let file = drive.file.metadata().ok()?;
+            Some((file.dev(), file.ino()))
+        };
+        identity(self).is_some_and(|own| Some(own) == identity(other))
+    }
+
+    /// Checks the file, and completes the drive that follows `earlier` on the command line.
+    pub(super) fn resolve(&self, earlier: &[Self]) -> Result<Self> {
         let file = &self.file;
         ensure!(
             file.exists(),
@@ -94,8 +104,15 @@ impl Drive {
         let mut drive = self.clone();
         // QEMU would read the start of a relative name such as `nbd:x` as a protocol.
         drive.file = std::path::absolute(file)?;
+        let mut twins = earlier.iter().filter(|other| other.has_file_of(self));
+        ensure!(
+            twins.clone().all(|twin| twin.appliance != self.appliance),
+            "appliance {} has the drive {file:?} twice: add `,appliance=N` to share it",
+            self.appliance
+        );
         if drive.serial.is_empty() {
-            drive.serial = format!("drive{position}");
+            let own = || format!("drive{}", earlier.len());
+            drive.serial = twins.next().map_or_else(own, |twin| twin.serial.clone());
         }
         Ok(drive)
     }

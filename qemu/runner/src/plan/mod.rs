@@ -47,6 +47,8 @@ pub(crate) struct Appliance {
     pub(crate) cores: u8,
     pub(crate) memory: u64,
     pub(crate) drives: Vec<Drive>,
+    /// The files of those drives that another appliance has too.
+    pub(crate) shared_files: Vec<PathBuf>,
     pub(crate) qemu_args: Vec<OsString>,
 }
 
@@ -72,9 +74,10 @@ pub(crate) struct Host {
 
 impl Plan {
     pub(crate) fn of_appliances(flags: &cli::Appliances, host: Option<Host>) -> Result<Self> {
-        let drives = flags.drive.iter().enumerate();
-        let drives = drives.map(|(position, drive)| drive.resolve(position));
-        let drives = drives.collect::<Result<Vec<_>>>()?;
+        let mut drives = Vec::new();
+        for drive in &flags.drive {
+            drives.push(drive.resolve(&drives)?);
+        }
         let files = config_files(&flags.config, &drives)?;
 
         let count = files.len();
@@ -94,7 +97,12 @@ impl Plan {
                 }
             };
             let own_drives = drives.iter().filter(|drive| drive.appliance == number);
+            let is_shared = |own: &&Drive| {
+                (drives.iter()).any(|other| other.appliance != number && other.has_file_of(own))
+            };
+            let shared = own_drives.clone().filter(is_shared);
             appliances.push(Appliance {
+                shared_files: shared.map(|drive| drive.file.clone()).collect(),
                 drives: own_drives.cloned().collect(),
                 ..Appliance::new(name, software, station, &flags.hardware)
             });
@@ -149,6 +157,19 @@ impl Plan {
         }
         addresses
     }
+
+    /// The runner's own place beside an appliance, from which it forwards connections there.
+    pub(crate) fn forwarder(&self, number: usize) -> Option<Station> {
+        let appliances = self.appliances.iter().map(|each| each.station);
+        let machines = appliances.chain(self.host_addresses());
+        let mut taken: Vec<_> = machines.map(|each| each.ip).collect();
+        let mut forwarder = None;
+        for (number, appliance) in self.appliances[..=number].iter().enumerate() {
+            forwarder = appliance.station.forwarder(number, &taken);
+            taken.extend(forwarder.map(|station| station.ip));
+        }
+        forwarder
+    }
 }
 
 impl Appliance {
@@ -161,6 +182,7 @@ impl Appliance {
             cores: hardware.cores,
             memory: BASE_MEMORY,
             drives: Vec::new(),
+            shared_files: Vec::new(),
             qemu_args: hardware.qemu_arg.clone(),
         };
         let needed = appliance.config().map(memory_needed);
@@ -259,11 +281,27 @@ fn check_suits_nvmet(config: &Config, boot: Boot) -> Result<()> {
         "--target linux has no DHCP client: set network.address, as in \"{}\"",
         Station::appliance(0)
     );
-    let mut namespaces = config.subsystems.iter().flat_map(|each| &each.namespaces);
-    ensure!(
-        !namespaces.any(|namespace| namespace.read_only),
-        "Linux's nvmet has no read-only namespaces: remove read_only for --target linux"
-    );
+    for subsystem in &config.subsystems {
+        ensure!(
+            config.hosts.is_empty() || !subsystem.allow_any_host,
+            "Linux's nvmet asks for no key where any host is allowed: \
+             use allowed_hosts for --target linux"
+        );
+        ensure!(
+            subsystem.ana_groups.is_empty(),
+            "--target linux sets no ANA states: remove [[subsystem.ana_group]]"
+        );
+        for namespace in &subsystem.namespaces {
+            ensure!(
+                !namespace.read_only,
+                "Linux's nvmet has no read-only namespaces: remove read_only for --target linux"
+            );
+            ensure!(
+                namespace.max_iops.is_none() && namespace.max_bandwidth.is_none(),
+                "Linux's nvmet has no limits: remove max_iops and max_bandwidth for --target linux"
+            );
+        }
+    }
     Ok(())
 }
 

@@ -47,21 +47,36 @@ impl Station {
 
     /// A second address for the host, if it needs one to be this station's neighbour.
     pub(super) fn neighbour(&self, gateway: Option<Ipv4Addr>, taken: &[Ipv4Addr]) -> Option<Self> {
-        let mask = u32::MAX << (32 - self.prefix_len);
-        let subnet = self.ip.to_bits() & mask;
-        if Self::HOST.ip.to_bits() & mask == subnet {
+        if (Self::HOST.ip.to_bits() ^ self.ip.to_bits()) & self.mask() == 0 {
             return None;
         }
-        let members = (1..!mask).map(|member| Ipv4Addr::from_bits(subnet | member));
         let ip = gateway
             .into_iter()
-            .chain(members)
+            .chain(self.subnet())
             .find(|ip| !taken.contains(ip))?;
         Some(Self {
             ip,
             mac: Self::HOST.mac,
             ..*self
         })
+    }
+
+    /// A place for the forwarder of appliance `number`: the last free address of this subnet.
+    pub(super) fn forwarder(&self, number: usize, taken: &[Ipv4Addr]) -> Option<Self> {
+        Some(Self {
+            ip: self.subnet().rfind(|ip| !taken.contains(ip))?,
+            mac: [0x52, 0x54, 0, 0, 3, number as u8],
+            ..*self
+        })
+    }
+
+    fn mask(&self) -> u32 {
+        u32::MAX << (32 - self.prefix_len)
+    }
+
+    fn subnet(&self) -> impl DoubleEndedIterator<Item = Ipv4Addr> {
+        let base = self.ip.to_bits() & self.mask();
+        (1..!self.mask()).map(move |member| Ipv4Addr::from_bits(base | member))
     }
 
     pub(crate) fn mac_text(&self) -> String {
