@@ -50,8 +50,8 @@ libraries() {
 
 add_control() {
     local depends
-    depends=$(libraries)
     mkdir "$tree/DEBIAN"
+    depends=$(libraries)
     (cd "$tree" && find usr -type f -print0 | sort -z | xargs -0 md5sum) >"$tree/DEBIAN/md5sums"
     cat >"$tree/DEBIAN/control" <<CONTROL
 Package: pollux
