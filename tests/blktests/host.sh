@@ -1,0 +1,76 @@
+# shellcheck shell=bash
+# Runs on the lab's Linux host, with blktests in /share. The arguments are the cases to run, or
+# none for all that apply. Unlike blktests, it counts a case that did not run as failed.
+set -euo pipefail
+# These set their own target up.
+readonly FABRIC_CASES=(003 004 005 006 008 010 012 014 018 019 021 022 023 025 026 027 028 029 031 040 041 047 061)
+# These are given a namespace that is connected already.
+readonly DEVICE_CASES=(046 049 053 059 067)
+readonly RESULTS=/tmp/results
+readonly LOG=/run/pollux-blktests/log
+export POLLUX_ADDR=$TARGET_ADDR NVME_TARGET_CONTROL=/usr/local/bin/control
+# The least that case 012 accepts.
+export NVME_IMG_SIZE=350m
+
+prepare_host() {
+    # Loaded now, they are not unloaded after every case.
+    modprobe -a configfs loop nvmet-rdma siw xfs
+    mount -t configfs configfs /sys/kernel/config
+    # Case 046 becomes an ordinary user with su, and case 067 calls sudo though it is root.
+    useradd --no-create-home tester
+    printf '%s sufficient pam_rootok.so\n' auth account >/etc/pam.d/su
+    echo 'session required pam_permit.so' >>/etc/pam.d/su
+    ln -s /usr/bin/env /usr/local/bin/sudo
+}
+
+# check CASE...: what counts is the result that each case leaves.
+check() {
+    ./check --output "$RESULTS" "${@/#/nvme/}" || true
+}
+
+# check_device CASE...
+check_device() {
+    local nqn uuid host device
+    nqn=$(control config --show-subsysnqn) uuid=$(control config --show-subsys-uuid)
+    host=$(control config --show-hostnqn) device=/dev/disk/by-id/nvme-uuid.$uuid
+    control setup --subsysnqn "$nqn" --subsys-uuid "$uuid" --hostnqn "$host"
+    nvme connect --transport rdma --traddr "$POLLUX_ADDR" --trsvcid "$(control config --show-trsvid)" \
+        --nqn "$nqn" --hostnqn "$host" --hostid "$(control config --show-hostid)" >/dev/null
+    udevadm wait --timeout 30 "$device"
+    # Only here: in a case that is not timed, a time-out would cut fio's verification off.
+    TEST_DEVS=$(realpath "$device") NORMAL_USER=tester TIMEOUT=20 check "$@"
+    nvme disconnect --nqn "$nqn" >/dev/null
+    control cleanup --subsysnqn "$nqn"
+}
+
+# report CASE...
+report() {
+    local number failed=()
+    for number; do
+        grep -qsx $'status\tpass' "$RESULTS"/*/nvme/"$number" || failed+=("$number")
+    done
+    appliance log >"$RESULTS/console"
+    rm -rf results/pollux
+    mkdir -p results
+    cp -r "$RESULTS" results/pollux
+    if [[ -s $LOG ]]; then cat "$LOG"; fi
+    echo "$(($# - ${#failed[@]})) passed, ${#failed[@]} failed${failed[*]:+: ${failed[*]}}"
+    # A case can pass without noticing that its target was never set up.
+    [[ ${#failed[@]} == 0 && ! -s $LOG ]]
+}
+
+(($#)) || set -- "${FABRIC_CASES[@]}" "${DEVICE_CASES[@]}"
+on_fabric=() on_device=()
+for number; do
+    if [[ ${DEVICE_CASES[*]} == *"$number"* ]]; then on_device+=("$number"); else on_fabric+=("$number"); fi
+done
+cd /share
+if [[ ${on_device[*]} == *067* && ! -x src/nvme-passthru-admin-uring ]]; then
+    echo "case 067 needs src/nvme-passthru-admin-uring: build blktests, with liburing-dev installed" >&2
+    exit 2
+fi
+mkdir "$RESULTS"
+prepare_host
+if ((${#on_fabric[@]})); then check "${on_fabric[@]}"; fi
+if ((${#on_device[@]})); then check_device "${on_device[@]}"; fi
+report "$@"
