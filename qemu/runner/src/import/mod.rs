@@ -1,6 +1,7 @@
 //! `pollux import`: from a saved nvmetcli configuration to ours.
 
 mod drives;
+mod hosts;
 mod json;
 mod ports;
 mod subsystems;
@@ -62,7 +63,7 @@ fn convert(file: &[u8], mappings: &[Mapping]) -> Result<Import> {
     {
         bail!("the file has no hosts, ports or subsystems; use one that `nvmetcli save` wrote");
     }
-    note_keys(&mut root)?;
+    let hosts = hosts::convert(&mut root)?;
     let mut discovery = root.object("discovery")?;
     discovery.drop_default("nqn", &[DISCOVERY_NQN]);
     discovery.finish();
@@ -72,6 +73,7 @@ fn convert(file: &[u8], mappings: &[Mapping]) -> Result<Import> {
     let links = ports::convert(&mut root, &mut ours)?;
     let subsystems = subsystems::convert(&mut root, &links, &mut drives)?;
     ours.insert("subsystem".into(), subsystems.into());
+    ours.insert("host".into(), hosts.into());
     drives.finish(&notes)?;
     root.finish();
     Ok(Import {
@@ -80,33 +82,15 @@ fn convert(file: &[u8], mappings: &[Mapping]) -> Result<Import> {
     })
 }
 
-/// Hosts matter only for their keys, since each subsystem lists the hosts that it admits.
-fn note_keys(root: &mut Object<'_>) -> Result<()> {
-    for mut host in root.objects("hosts")? {
-        host.label("host", "nqn")?;
-        let mut chap = host.object("dhchap")?;
-        for key in ["key", "ctrl_key"] {
-            if chap.text(key)?.is_some() {
-                host.note(format!(
-                    "dhchap.{key}: this release has no DH-HMAC-CHAP, so the host is admitted by \
-                     its name alone, WITHOUT AUTHENTICATION"
-                ));
-            }
-        }
-        chap.drop_default("hash", &["hmac(sha256)"]);
-        chap.drop_default("dhgroup", &["null"]);
-        chap.finish();
-        host.finish();
-    }
-    Ok(())
-}
-
 /// Puts the result through the appliance's own checks.
 fn check(ours: &Table) -> Result<Config> {
     let text = ours.to_string();
     Config::parse(text.as_bytes()).map_err(|error| {
         let line = error.line.and_then(|line| text.lines().nth(line - 1));
-        let setting = line.unwrap_or("the result").escape_debug().to_string();
+        let setting = match line.and_then(|line| line.split_once(" = ")) {
+            Some((key @ ("key" | "controller_key"), _)) => format!("a host's {key}"),
+            _ => line.unwrap_or("the result").escape_debug().to_string(),
+        };
         // The cause may name a line of `text`, which the user never sees.
         let cause = error.cause.split(" on line ").next().unwrap_or_default();
         let cause = cause.replace("is already", "is there twice");

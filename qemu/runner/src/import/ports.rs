@@ -1,6 +1,7 @@
 //! nvmet's ports and their referrals.
 
-use std::{collections::BTreeSet, net::Ipv4Addr};
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
 
 use anyhow::Result;
 use toml::{Table, toml};
@@ -9,8 +10,14 @@ use super::json::Object;
 
 const DEFAULT_SERVICE: u16 = 4420;
 
-/// The subsystems that each port serves.
-pub(super) type Links = Vec<Vec<String>>;
+/// What one port serves.
+pub(super) struct Link {
+    pub subsystems: Vec<String>,
+    /// The states of its ANA groups, by id.
+    pub ana_states: BTreeMap<String, String>,
+}
+
+pub(super) type Links = Vec<Link>;
 
 /// Adds `[[port]]` and `[[referral]]` to `ours`. nvmet repeats both for each address it has.
 pub(super) fn convert(root: &mut Object<'_>, ours: &mut Table) -> Result<Links> {
@@ -20,7 +27,10 @@ pub(super) fn convert(root: &mut Object<'_>, ours: &mut Table) -> Result<Links> 
     for mut port in root.objects("ports")? {
         port.label("port", "portid")?;
         services.extend(service(&mut port)?);
-        links.push(port.texts("subsystems")?);
+        links.push(Link {
+            subsystems: port.texts("subsystems")?,
+            ana_states: ana_states(&mut port)?,
+        });
         for entry in port.objects("referrals")? {
             referrals.extend(referral(entry)?);
         }
@@ -119,13 +129,28 @@ fn note_tuning(mut port: Object<'_>) -> Result<()> {
     param.drop_default("max_queue_size", &["-1"]);
     param.drop_default("pi_enable", &["0"]);
     param.finish();
+    port.finish();
+    Ok(())
+}
+
+fn ana_states(port: &mut Object<'_>) -> Result<BTreeMap<String, String>> {
+    let mut states = BTreeMap::new();
     for mut group in port.objects("ana_groups")? {
-        group.label("ANA group", "grpid")?;
+        let id = group.identify("ANA group", "grpid")?;
         let mut ana = group.object("ana")?;
-        ana.drop_default("state", &["optimized"]);
+        let mut state = ana
+            .text("state")?
+            .unwrap_or("optimized".into())
+            .to_lowercase();
+        if matches!(state.as_str(), "persistent-loss" | "change") {
+            ana.note(format!(
+                "state: Pollux has no {state:?}, so the group is inaccessible"
+            ));
+            state = "inaccessible".into();
+        }
+        states.insert(id, state);
         ana.finish();
         group.finish();
     }
-    port.finish();
-    Ok(())
+    Ok(states)
 }

@@ -1,12 +1,14 @@
 //! nvmet's subsystems and their namespaces.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use toml::{Table, toml};
 
 use super::{
     drives::{Drives, is_partition, is_whole_drive},
     json::Object,
-    ports::Links,
+    ports::{Link, Links},
 };
 
 /// Gives the `[[subsystem]]` tables. What nvmet did not export is left out.
@@ -18,7 +20,11 @@ pub(super) fn convert(
     let mut tables = Vec::new();
     for mut subsystem in root.objects("subsystems")? {
         let nqn = subsystem.identify("subsystem", "nqn")?;
-        let ports = links.iter().filter(|served| served.contains(&nqn)).count();
+        let serving: Vec<_> = links
+            .iter()
+            .filter(|link| link.subsystems.contains(&nqn))
+            .collect();
+        let ports = serving.len();
         if ports == 0 && !links.is_empty() {
             subsystem.note("left out, because no port serves it");
             continue;
@@ -36,11 +42,43 @@ pub(super) fn convert(
         for entry in subsystem.objects("namespaces")? {
             namespaces.extend(namespace(entry, drives)?);
         }
+        let groups = ana_groups(&subsystem, &namespaces, &serving);
+        table.insert("ana_group".into(), groups.into());
         table.insert("namespace".into(), namespaces.into());
         subsystem.finish();
         tables.push(table);
     }
     Ok(tables)
+}
+
+/// nvmet keeps ANA states by port, and Pollux by subsystem. It lists none if all are optimized.
+fn ana_groups(subsystem: &Object<'_>, namespaces: &[Table], ports: &[&Link]) -> Vec<Table> {
+    let used = namespaces.iter().filter_map(|it| it["ana_group"].as_str());
+    let mut groups = Vec::new();
+    for id in BTreeSet::from_iter(used) {
+        // On a port that does not list it, only group 1 can be reached.
+        let unlisted = if id == "1" {
+            "optimized"
+        } else {
+            "inaccessible"
+        };
+        let mut states = ports
+            .iter()
+            .map(|port| port.ana_states.get(id).map_or(unlisted, String::as_str));
+        let state = states.next().unwrap_or("optimized");
+        if states.any(|other| other != state) {
+            subsystem.note(format!(
+                "ANA group {id:?} differs from port to port; it is {state:?} on all"
+            ));
+        }
+        if state != "optimized" {
+            groups.push(toml! {
+                id = id
+                state = state
+            });
+        }
+    }
+    groups
 }
 
 /// An absent attribute gets nvmet's default, not ours, since that is what hosts saw.
@@ -74,12 +112,14 @@ fn namespace(mut namespace: Object<'_>, drives: &mut Drives<'_>) -> Result<Optio
     }
     let mut table = device(namespace.object("device")?, drives)?;
     table.insert("id".into(), id.into());
-    for (object, key, default) in [("ana", "grpid", "1"), ("resv", "enable", "0")] {
-        let mut object = namespace.object(object)?;
-        object.drop_default(key, &[default]);
-        object.finish();
-    }
-    namespace.drop_default("ana_grpid", &["1"]);
+    let mut ana = namespace.object("ana")?;
+    let group = ana.text("grpid")?.or(namespace.text("ana_grpid")?);
+    table.insert("ana_group".into(), group.unwrap_or("1".into()).into());
+    ana.finish();
+    // Pollux offers reservations without being asked.
+    let mut reservations = namespace.object("resv")?;
+    reservations.flag("enable")?;
+    reservations.finish();
     namespace.finish();
     Ok(Some(table))
 }

@@ -59,8 +59,8 @@ fn whatever_is_lost_is_named_and_secrets_are_not() {
         (
             "/hosts/0",
             "dhchap",
-            json!({"key": "DHHC-1:secret"}),
-            "WITHOUT AUTHENTICATION",
+            json!({"ctrl_key": "DHHC-1:secret"}),
+            "dhchap.ctrl_key",
         ),
         ("/hosts/0", "psk", json!("secret"), "db1\": psk: "),
         ("/ports/0/addr", "trtype", json!("tcp"), "transport \"tcp\""),
@@ -85,7 +85,7 @@ fn whatever_is_lost_is_named_and_secrets_are_not() {
         (
             "/ports/0/ana_groups/0/ana",
             "state",
-            json!("inaccessible"),
+            json!("persistent-loss"),
             "ana.state",
         ),
         (
@@ -107,12 +107,6 @@ fn whatever_is_lost_is_named_and_secrets_are_not() {
             "passthru",
         ),
         (
-            NAMESPACE,
-            "resv",
-            json!({"enable": "1"}),
-            "namespace \"3\": resv.enable",
-        ),
-        (
             DEVICE,
             "nguid",
             json!("00000000-0000-0000-0000-000000000000"),
@@ -131,6 +125,50 @@ fn whatever_is_lost_is_named_and_secrets_are_not() {
             "{printed}"
         );
         assert_eq!(Config::parse(printed.as_bytes()), Ok(result.config));
+    }
+}
+
+#[test]
+fn keys_and_ana_states_are_carried_over() {
+    const KEY: &str = "DHHC-1:00:AQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQHMnzFi:";
+    let chap =
+        |key| json!({"key": key, "ctrl_key": KEY, "hash": "hmac(sha512)", "dhgroup": "null"});
+    let result = import(&with("/hosts/0", "dhchap", chap(KEY)), &[MAP]).unwrap();
+    let expected =
+        format!("key = {KEY:?}\ncontroller_key = {KEY:?}\nhash = \"sha512\"\ndh_group = \"none\"");
+    assert!(
+        result.to_string().contains(&expected) && result.notes.is_empty(),
+        "{result}"
+    );
+    let refused = import(&with("/hosts/0", "dhchap", chap(&KEY[1..])), &[MAP]);
+    let message = refused.err().unwrap().to_string();
+    assert!(
+        message.contains("a host's key") && !message.contains("AQEB"),
+        "{message}"
+    );
+
+    for (file, group, state) in [
+        (
+            with("/ports/0/ana_groups/0/ana", "state", json!("non-optimized")),
+            1,
+            "non-optimized",
+        ),
+        (
+            with(NAMESPACE, "ana", json!({"grpid": "7"})),
+            7,
+            "inaccessible",
+        ),
+    ] {
+        let subsystem = &import(&file, &[MAP]).unwrap().config.subsystems[0];
+        let listed: Vec<_> = subsystem
+            .ana_groups
+            .iter()
+            .map(|it| (it.id, it.state.name()))
+            .collect();
+        assert_eq!(
+            (subsystem.namespaces[0].ana_group, listed),
+            (group, vec![(group, state)])
+        );
     }
 }
 
