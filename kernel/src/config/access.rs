@@ -1,6 +1,6 @@
 //! The tables that hold secrets: `[[host]]` and `[management]`.
 
-use alloc::{format, string::String, vec::Vec};
+use alloc::{collections::BTreeMap, format, string::String, vec::Vec};
 use core::fmt;
 use nvmf::auth::{Group, Hash, Key};
 
@@ -43,14 +43,15 @@ impl fmt::Debug for Token {
 }
 
 pub(super) fn hosts(root: Table<'_>, current: Option<&Config>) -> Result<Vec<Host>, Error> {
-    let known = current.map_or(&[][..], |config| &config.hosts);
+    let known = current.iter().flat_map(|config| &config.hosts);
+    let known: BTreeMap<_, _> = known.map(|host| (host.nqn.as_str(), host)).collect();
     let mut nqns = Unique::default();
     let mut hosts = Vec::new();
     for table in root.tables("host", &HOST, MAX_HOSTS)? {
         let name = table.required("nqn", "\"nqn.2026-12.com.example:host1\"")?;
         let nqn = name.nqn(MAX_HOST_NQN)?;
         nqns.insert(nqn, name.place, "host")?;
-        let known = known.iter().find(|host| host.nqn == nqn);
+        let known = known.get(nqn);
         let own = table.required("key", "\"DHHC-1:...\"")?;
         hosts.push(Host {
             nqn: nqn.into(),

@@ -1,11 +1,11 @@
 //! The canonical form: every setting, in a fixed order and one spelling.
 
 use core::fmt::{self, Display, Formatter, Write};
-use core::iter::once;
 use uuid::Uuid;
 
 use super::{
-    Address, Backing, Config, Host, Namespace, Network, Pool, Size, Subsystem, Transport, UNCHANGED,
+    Address, AnaGroup, Backing, Config, Host, Management, Namespace, Network, Polling, Pool, Port,
+    Referral, Size, Subsystem, Transport, UNCHANGED,
 };
 
 /// Whether keys and the token are printed, or [`UNCHANGED`] in their place.
@@ -15,17 +15,24 @@ pub(crate) enum Secrets {
     Hidden,
 }
 
-/// A stretch of the canonical form. The firmware prints a long file a few at a time.
+/// A short stretch of the canonical form. The firmware prints a long file a few at a time.
 #[derive(Clone, Copy)]
 pub(crate) enum Part<'a> {
-    /// The network and the ports.
-    Opening(&'a Config),
-    /// Without its namespaces.
+    Network(&'a Network),
+    Port(&'a Port),
+    /// As far as its first allowed host.
     Subsystem(&'a Subsystem),
+    /// With the number of those that follow it.
+    AllowedHost(&'a str, usize),
+    /// The rest of a subsystem's own keys.
+    Settings(&'a Subsystem),
+    AnaGroup(&'a AnaGroup),
     Namespace(&'a Namespace),
     Host(&'a Host),
-    /// Every table after the hosts.
-    Closing(&'a Config),
+    Referral(&'a Referral),
+    Pool(&'a Pool),
+    Polling(&'a Polling),
+    Management(&'a Management),
 }
 
 impl Config {
@@ -39,13 +46,23 @@ impl Config {
 
     pub(crate) fn parts(&self) -> impl Iterator<Item = Part<'_>> {
         let subsystems = self.subsystems.iter().flat_map(|subsystem| {
-            let namespaces = subsystem.namespaces.iter().map(Part::Namespace);
-            once(Part::Subsystem(subsystem)).chain(namespaces)
+            let hosts = &subsystem.allowed_hosts;
+            let host = |index: usize| Part::AllowedHost(&hosts[index], hosts.len() - 1 - index);
+            [Part::Subsystem(subsystem)]
+                .into_iter()
+                .chain((0..hosts.len()).map(host))
+                .chain([Part::Settings(subsystem)])
+                .chain(subsystem.ana_groups.iter().map(Part::AnaGroup))
+                .chain(subsystem.namespaces.iter().map(Part::Namespace))
         });
-        once(Part::Opening(self))
+        [Part::Network(&self.network)]
+            .into_iter()
+            .chain(self.ports.iter().map(Part::Port))
             .chain(subsystems)
             .chain(self.hosts.iter().map(Part::Host))
-            .chain([Part::Closing(self)])
+            .chain(self.referrals.iter().map(Part::Referral))
+            .chain([Part::Pool(&self.pool), Part::Polling(&self.polling)])
+            .chain(self.management.iter().map(Part::Management))
     }
 }
 
@@ -59,11 +76,42 @@ impl Display for Config {
 impl Part<'_> {
     pub(crate) fn write(self, f: &mut dyn Write, secrets: Secrets) -> fmt::Result {
         match self {
-            Self::Opening(config) => write_opening(f, config),
-            Self::Subsystem(subsystem) => write_subsystem(f, subsystem),
+            Self::Network(network) => write_network(f, network),
+            Self::Port(Port { transport, service }) => {
+                writeln!(
+                    f,
+                    "\n[[port]]\ntransport = \"{transport}\"\nservice = {service}"
+                )
+            }
+            Self::Subsystem(subsystem) => {
+                writeln!(f, "\n[[subsystem]]\nnqn = {}", Quoted(&subsystem.nqn))?;
+                f.write_str(match subsystem.allowed_hosts[..] {
+                    _ if subsystem.allow_any_host => "allow_any_host = true\n",
+                    [] => "allowed_hosts = []\n",
+                    _ => "allowed_hosts = [",
+                })
+            }
+            Self::AllowedHost(nqn, 0) => writeln!(f, "{}]", Quoted(nqn)),
+            Self::AllowedHost(nqn, _) => write!(f, "{}, ", Quoted(nqn)),
+            Self::Settings(subsystem) => write_settings(f, subsystem),
+            Self::AnaGroup(AnaGroup { id, state }) => {
+                writeln!(f, "\n[[subsystem.ana_group]]\nid = {id}")?;
+                writeln!(f, "state = \"{}\"", state.name())
+            }
             Self::Namespace(namespace) => write_namespace(f, namespace),
             Self::Host(host) => write_host(f, host, secrets),
-            Self::Closing(config) => write_closing(f, config, secrets),
+            Self::Referral(Referral { address, service }) => {
+                writeln!(
+                    f,
+                    "\n[[referral]]\naddress = \"{address}\"\nservice = {service}"
+                )
+            }
+            Self::Pool(pool) => write_pool(f, pool),
+            Self::Polling(Polling { spin }) => writeln!(f, "\n[polling]\nspin = {spin}"),
+            Self::Management(Management { service, token }) => {
+                writeln!(f, "\n[management]\nservice = {service}")?;
+                secrets.write(f, "token", token.reveal())
+            }
         }
     }
 }
@@ -76,31 +124,6 @@ impl Secrets {
         };
         writeln!(f, "{key} = {}", Quoted(shown))
     }
-}
-
-fn write_opening(f: &mut dyn Write, config: &Config) -> fmt::Result {
-    write_network(f, &config.network)?;
-    for port in &config.ports {
-        writeln!(f, "\n[[port]]")?;
-        writeln!(f, "transport = \"{}\"", port.transport)?;
-        writeln!(f, "service = {}", port.service)?;
-    }
-    Ok(())
-}
-
-fn write_closing(f: &mut dyn Write, config: &Config, secrets: Secrets) -> fmt::Result {
-    for referral in &config.referrals {
-        writeln!(f, "\n[[referral]]")?;
-        writeln!(f, "address = \"{}\"", referral.address)?;
-        writeln!(f, "service = {}", referral.service)?;
-    }
-    write_pool(f, &config.pool)?;
-    writeln!(f, "\n[polling]\nspin = {}", config.polling.spin)?;
-    if let Some(management) = &config.management {
-        writeln!(f, "\n[management]\nservice = {}", management.service)?;
-        secrets.write(f, "token", management.token.reveal())?;
-    }
-    Ok(())
 }
 
 fn write_host(f: &mut dyn Write, host: &Host, secrets: Secrets) -> fmt::Result {
@@ -143,28 +166,12 @@ fn write_network(f: &mut dyn Write, network: &Network) -> fmt::Result {
     Ok(())
 }
 
-fn write_subsystem(f: &mut dyn Write, subsystem: &Subsystem) -> fmt::Result {
-    writeln!(f, "\n[[subsystem]]\nnqn = {}", Quoted(&subsystem.nqn))?;
-    if subsystem.allow_any_host {
-        writeln!(f, "allow_any_host = true")?;
-    } else {
-        write!(f, "allowed_hosts = [")?;
-        for (index, host) in subsystem.allowed_hosts.iter().enumerate() {
-            let separator = if index == 0 { "" } else { ", " };
-            write!(f, "{separator}{}", Quoted(host))?;
-        }
-        writeln!(f, "]")?;
-    }
+fn write_settings(f: &mut dyn Write, subsystem: &Subsystem) -> fmt::Result {
     let ids = &subsystem.controller_ids;
     writeln!(f, "controller_ids = [{}, {}]", ids.start(), ids.end())?;
     writeln!(f, "serial = {}", Quoted(&subsystem.serial))?;
     writeln!(f, "model = {}", Quoted(&subsystem.model))?;
-    writeln!(f, "shared = {}", subsystem.shared)?;
-    for group in &subsystem.ana_groups {
-        writeln!(f, "\n[[subsystem.ana_group]]\nid = {}", group.id)?;
-        writeln!(f, "state = \"{}\"", group.state.name())?;
-    }
-    Ok(())
+    writeln!(f, "shared = {}", subsystem.shared)
 }
 
 fn write_namespace(f: &mut dyn Write, namespace: &Namespace) -> fmt::Result {

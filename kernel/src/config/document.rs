@@ -2,7 +2,9 @@
 
 use alloc::{format, string::String, vec::Vec};
 use toml::de::DeTable;
-use toml_parser::{ErrorSink, Source, Span, decoder::Encoding, parser::EventReceiver};
+use toml_parser::{
+    ErrorSink, Source, Span, decoder::Encoding, lexer::TokenKind, parser::EventReceiver,
+};
 
 use super::{Error, MAX_FILE_SIZE, Size, error::Place};
 
@@ -41,7 +43,39 @@ pub fn decode(file: &[u8]) -> Result<String, Error> {
             "check that it is the configuration, and save it as UTF-8",
         ));
     }
-    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
+    let mut plain = String::with_capacity(text.len());
+    for (index, piece) in text.split('\r').enumerate() {
+        if index > 0 && !piece.starts_with('\n') {
+            plain.push('\n');
+        }
+        plain.push_str(piece);
+    }
+    Ok(plain)
+}
+
+/// The most heap that [`decode`] takes. A byte that is not UTF-8 becomes three, in a growing string.
+pub(crate) fn memory_to_decode(file: &[u8]) -> usize {
+    file.len() * if str::from_utf8(file).is_ok() { 4 } else { 9 }
+}
+
+/// The most heap that it takes to parse and check the text. A test holds the parser to it.
+pub(crate) fn memory_to_parse(text: &str) -> usize {
+    const FOR_A_BYTE: usize = 10;
+    const FOR_A_TOKEN: usize = 128;
+    /// A node of a B-tree.
+    const FOR_A_TABLE: usize = 1280;
+    let (mut tokens, mut tables, mut previous) = (0, 0, TokenKind::Newline);
+    for token in Source::new(text).lex() {
+        use TokenKind::{Dot, LeftCurlyBracket, LeftSquareBracket};
+        tokens += 1;
+        tables += match (previous, token.kind()) {
+            (LeftSquareBracket, LeftSquareBracket) => 0,
+            (_, Dot | LeftCurlyBracket | LeftSquareBracket) => 1,
+            _ => 0,
+        };
+        previous = token.kind();
+    }
+    text.len() * FOR_A_BYTE + tokens * FOR_A_TOKEN + MAX_TABLES.min(tables) * FOR_A_TABLE
 }
 
 fn decode_utf16(file: &[u8], unit: fn([u8; 2]) -> u16) -> String {

@@ -32,7 +32,9 @@ use nvmf::AnaState;
 use nvmf::auth::{Group, Hash, Key};
 
 pub use access::{Token, UNCHANGED};
+pub(crate) use canonical::{Part, Secrets};
 pub use document::decode;
+pub(crate) use document::{memory_to_decode, memory_to_parse};
 pub use error::Error;
 pub use size::Size;
 
@@ -72,7 +74,14 @@ impl Config {
         Self::read(&decode(file)?, Some(self))
     }
 
-    fn read(text: &str, current: Option<&Self>) -> Result<Self, Error> {
+    /// Whether a namespace is on the drive with this serial number.
+    pub(crate) fn names_drive(&self, wanted: &str) -> bool {
+        let mut namespaces = self.subsystems.iter().flat_map(|it| &it.namespaces);
+        namespaces
+            .any(|it| matches!(&it.backing, Backing::Drive { serial, .. } if serial == wanted))
+    }
+
+    pub(crate) fn read(text: &str, current: Option<&Self>) -> Result<Self, Error> {
         sections::read(text, &document::parse(text)?, current)
     }
 }

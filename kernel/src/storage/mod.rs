@@ -25,7 +25,7 @@ pub(crate) use limit::Limit;
 pub(crate) use route::Finished;
 use route::Route;
 pub use shelf::may_export;
-pub(crate) use shelf::{Shelf, Unusable};
+pub(crate) use shelf::{Shelf, Shelved, Unusable};
 
 use crate::Span;
 use crate::drive::{Action, DriveQueue, Geometry, QueueFull};

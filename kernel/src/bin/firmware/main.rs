@@ -7,21 +7,22 @@ extern crate alloc;
 mod adapter;
 mod drives;
 mod pace;
+mod platform;
+mod recent;
 
 use core::time::Duration;
 
-use boot::{System, clock, fatal, memory, power, random, watchdog};
+use boot::{Module, System, clock, fatal, memory, power, random, watchdog};
 use erdma::PAGE_SIZE;
-use kernel::config::Config;
 use kernel::drive::DriveQueue;
+use kernel::manage::Platform;
+use kernel::saved::Boot;
 use kernel::{Card, Control, Hardware, State};
 use pace::Pace;
+use platform::{BareMetal, HEAP_RESERVE};
 
 boot::entry!(run, on_panic = power::restart);
 
-/// The frames that queues and buffers leave to the heap. A connection that finds no frames is
-/// refused, whereas an exhausted heap would restart the machine.
-const HEAP_RESERVE: usize = (4 << 20) / PAGE_SIZE;
 /// How long a core may stay in one turn of its loop before the machine restarts.
 const STUCK_AFTER: Duration = Duration::from_secs(20);
 const BUTTON_PERIOD: Duration = Duration::from_millis(200);
@@ -29,26 +30,39 @@ const BUTTON_PERIOD: Duration = Duration::from_millis(200);
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(60);
 
 fn run(mut system: System) {
+    boot::on_log(recent::record);
     log::info!("Pollux {}", env!("CARGO_PKG_VERSION"));
     memory::set_heap_reserve(HEAP_RESERVE);
-    let config = load_config(&system);
+    let chosen = load_config(&system.modules);
+    let config = &chosen.config;
     let cores = 1 + system.cores.len();
     let (adapter, card) = adapter::find(&mut system.pci, config.network.mac);
-    let is_exported = |serial: &str| kernel::may_export(&config, serial);
+    let is_exported = |serial: &str| kernel::may_export(config, serial);
+    let mut drives = drives::find(&mut system.pci, kernel::polling_cores(cores), is_exported);
+    let platform = BareMetal::new(&drives);
+    if !config.hosts.is_empty() && !platform.has_random_source() {
+        log::error!(
+            "no host with a key can connect: the CPU gives no random numbers; use one with RDRAND"
+        );
+    }
+    let saving = chosen.find_medium(&adapter, &mut drives);
     let hardware = Hardware {
         adapter,
         card,
-        drives: drives::find(&mut system.pci, kernel::polling_cores(cores), is_exported),
+        drives,
         cores,
         free_memory: (memory::free_frames().saturating_sub(HEAP_RESERVE) * PAGE_SIZE) as u64,
         boot_id: u128::from(random::u64()) << 64 | u128::from(random::u64()),
-        random: |_| false,
+        random: |bytes| random::fill_secret(bytes).is_ok(),
     };
-    let (control, workers) = Control::start(&config, hardware).unwrap_or_else(|error| fatal(error));
+    let (mut control, workers) =
+        Control::start(config, hardware).unwrap_or_else(|error| fatal(error));
+    control.use_platform(platform.clone(), saving);
     boot::finish_booting();
 
     watchdog::start(STUCK_AFTER);
     let spin = config.polling.spin;
+    drop(chosen);
     for (core, mut worker) in system.cores.into_iter().zip(workers) {
         core.run(move || {
             let mut pace = Pace::new(spin);
@@ -57,19 +71,22 @@ fn run(mut system: System) {
             }
         });
     }
-    control_until_power_off(control, Pace::new(spin));
+    control_until_power_off(control, Pace::new(spin), &platform);
 }
 
-fn load_config(system: &System) -> Config {
-    let Some(file) = system.modules.first() else {
+/// The first module is the boot file, and the second, if any, the configuration area.
+fn load_config(modules: &[Module]) -> Boot<'static> {
+    let Some(file) = modules.first() else {
         fatal("no configuration: load the TOML file as a boot module (-initrd, or GRUB's module2)");
     };
-    Config::parse(file.data).unwrap_or_else(|error| fatal(format_args!("configuration: {error}")))
+    let chosen = Boot::choose(file.data, modules.get(1).map(|area| area.data));
+    chosen.unwrap_or_else(|error| fatal(format_args!("configuration: {error}")))
 }
 
 fn control_until_power_off(
     mut control: Control<impl erdma::Machine, impl Card, impl DriveQueue>,
     mut pace: Pace,
+    platform: &BareMetal,
 ) -> ! {
     let button = power::Button::enable();
     let mut next_look = Duration::ZERO;
@@ -95,6 +112,7 @@ fn control_until_power_off(
             }
         }
     }
+    platform.shut_down_drives();
     log::info!("powering off");
     power::off()
 }

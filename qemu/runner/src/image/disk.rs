@@ -1,10 +1,12 @@
 //! A raw disk image with a GUID partition table.
 
 use std::fs::{self, File};
+use std::io::Read;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+use kernel::saved::{self, AREA_SIZE};
 
 use super::{BIOS_MODULES, MIB, Payload, SECTOR, Workshop};
 
@@ -25,13 +27,21 @@ const SYSTEM: Partition = Partition {
     name: "pollux-system",
     type_guid: "C12A7328-F81F-11D2-BA4B-00A0C93EC93B",
     start: BIOS.start + BIOS.size,
-    size: 53 * MIB,
+    size: 50 * MIB,
 };
+/// Where the firmware saves what is applied. It has no file system.
+const SAVED: Partition = Partition {
+    name: "pollux-saved",
+    type_guid: "6F1D3B53-9C47-4E0A-B8D5-706F6C6C7578",
+    start: SYSTEM.start + SYSTEM.size,
+    size: 3 * MIB,
+};
+const _: () = assert!(AREA_SIZE as u64 <= SAVED.size);
 /// Apart from all that boots the machine, so that rewriting it can harm none of that.
 const CONFIG: Partition = Partition {
     name: "pollux-config",
     type_guid: "6F1D3B52-9C47-4E0A-B8D5-706F6C6C7578",
-    start: SYSTEM.start + SYSTEM.size,
+    start: SAVED.start + SAVED.size,
     size: 8 * MIB,
 };
 /// The last MiB is for the table's second copy.
@@ -42,6 +52,7 @@ const DISK_SIZE: u64 = CONFIG.start + CONFIG.size + MIB;
 const PREFIX: &str = "(,gpt2)/";
 const FIND_OWN_DISK: &str = "regexp --set=disk '^([^,]+)' \"$root\"\n";
 const CONFIG_DEVICE: &str = "($disk,gpt3)";
+const SAVED_DEVICE: &str = "($disk,gpt4)";
 
 /// The boot sector's code ends where the disk's own data begins.
 const BOOT_CODE_LENGTH: usize = 440;
@@ -55,17 +66,29 @@ pub(super) fn build(workshop: &Workshop, payload: &Payload, image: &Path) -> Res
     disk.set_len(DISK_SIZE)?;
     write_table(workshop, image)?;
     install_for_bios(workshop, &disk)?;
+    disk.write_all_at(&saved::label(medium_id()?, SAVED.start), SAVED.start)?;
 
     let (system, config) = (workshop.path("system"), workshop.path("config"));
-    payload.write_boot_files(&system, FIND_OWN_DISK, CONFIG_DEVICE)?;
+    let area = format!(
+        "module2 --nounzip {SAVED_DEVICE}0+{}\n",
+        AREA_SIZE as u64 / SECTOR
+    );
+    payload.write_boot_files(&system, FIND_OWN_DISK, CONFIG_DEVICE, &area)?;
     workshop.grub_for_uefi(PREFIX, &system)?;
     SYSTEM.fill(&disk, &workshop.fat(&system, "POLLUX", SYSTEM.size)?)?;
     payload.write_config(&config)?;
     CONFIG.fill(&disk, &workshop.fat(&config, "POLLUX-CONF", CONFIG.size)?)
 }
 
+/// A host that could guess it could make an exported drive pose as the boot medium.
+fn medium_id() -> Result<[u8; 16]> {
+    let mut id = [0; 16];
+    File::open("/dev/urandom")?.read_exact(&mut id)?;
+    Ok(id)
+}
+
 fn write_table(workshop: &Workshop, image: &Path) -> Result<()> {
-    let entries = [BIOS, SYSTEM, CONFIG].map(
+    let entries = [BIOS, SYSTEM, CONFIG, SAVED].map(
         |Partition {
              name,
              type_guid,

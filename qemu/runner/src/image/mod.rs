@@ -70,13 +70,20 @@ impl<'a> Payload<'a> {
         }
     }
 
-    /// Writes the kernel and GRUB's script. `config_device` is where GRUB finds the configuration.
-    fn write_boot_files(&self, folder: &Path, preamble: &str, config_device: &str) -> Result<()> {
+    /// Writes the kernel and GRUB's script. `config_device` is where GRUB finds the configuration,
+    /// and `load_area` the command that loads what has been saved.
+    fn write_boot_files(
+        &self,
+        folder: &Path,
+        preamble: &str,
+        config_device: &str,
+        load_area: &str,
+    ) -> Result<()> {
         let words = self.command_line.split_whitespace();
         let arguments: String = words.map(|word| format!(" {}", quote(word))).collect();
         let mut script = format!("{preamble}multiboot2 /{KERNEL_FILE}{arguments}\n");
         if self.config.is_some() {
-            script += &format!("module2 {config_device}/{CONFIG_FILE}\n");
+            script += &format!("module2 {config_device}/{CONFIG_FILE}\n{load_area}");
         }
         fs::create_dir_all(folder)?;
         fs::write(folder.join("grub.cfg"), script + "boot\n")?;

@@ -1,0 +1,70 @@
+//! The machine's memory, console and drives, as the management service sees them.
+
+use alloc::string::String;
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+
+use boot::memory::{self, FRAME_SIZE};
+use kernel::drive::{Drive, DriveQueue, Monitor};
+use kernel::manage::{LogLine, Platform};
+
+/// The frames that queues and buffers leave to the heap. A connection that finds no frames is
+/// refused, whereas an exhausted heap would restart the machine.
+pub const HEAP_RESERVE: usize = (4 << 20) / FRAME_SIZE;
+/// What a file must leave of that, for the rest of the appliance.
+const HEAP_FLOOR: usize = HEAP_RESERVE / 2;
+
+#[derive(Clone)]
+pub struct BareMetal {
+    /// With each drive's description.
+    monitors: Vec<(String, Arc<Monitor>)>,
+}
+
+impl BareMetal {
+    pub fn new(drives: &[Drive<impl DriveQueue>]) -> Self {
+        let monitors = drives.iter().filter_map(|drive| {
+            Some((drive.description.clone(), drive.queues.first()?.monitor()?))
+        });
+        Self {
+            monitors: monitors.collect(),
+        }
+    }
+
+    /// Tells the drives that the power is about to go.
+    pub fn shut_down_drives(&self) {
+        for (_, monitor) in &self.monitors {
+            boot::watchdog::feed();
+            monitor.shut_down();
+        }
+    }
+}
+
+impl Platform for BareMetal {
+    fn free_memory(&self) -> u64 {
+        (memory::free_frames() * FRAME_SIZE) as u64
+    }
+
+    fn set_aside(&self, bytes: usize) -> bool {
+        let needed = HEAP_FLOOR + bytes.div_ceil(FRAME_SIZE);
+        // First, so that no other core takes the frames once they have been counted.
+        memory::set_heap_reserve(needed.max(HEAP_RESERVE));
+        let fits = memory::free_frames() >= needed;
+        if !fits {
+            memory::set_heap_reserve(HEAP_RESERVE);
+        }
+        fits
+    }
+
+    fn log_line(&self, from: u64) -> Option<LogLine> {
+        crate::recent::line(from)
+    }
+
+    fn has_random_source(&self) -> bool {
+        boot::random::fill_secret(&mut [0; 16]).is_ok()
+    }
+
+    fn monitor(&self, description: &str) -> Option<&Monitor> {
+        let found = self.monitors.iter().find(|(of, _)| of == description);
+        found.map(|(_, monitor)| &**monitor)
+    }
+}

@@ -1,0 +1,195 @@
+//! What a new configuration changes, in words for the operator.
+
+use alloc::collections::{BTreeMap, BTreeSet};
+use alloc::format;
+use alloc::string::{String, ToString};
+use alloc::vec::Vec;
+use core::fmt::Display;
+
+use super::json::{Json, object};
+use crate::config::{Config, Part, Secrets, Subsystem, UNCHANGED};
+
+/// Further changes are only counted.
+const MAX_TEXT: usize = 128 << 10;
+
+pub(super) struct Change {
+    action: &'static str,
+    what: String,
+    details: String,
+}
+
+impl Json for Change {
+    fn write(&self, out: &mut String) {
+        object! { "action": self.action, "what": self.what, "details": self.details }.write(out);
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Difference {
+    pub listed: Vec<Change>,
+    pub unlisted: usize,
+    text: usize,
+}
+
+impl Difference {
+    pub fn between(old: &Config, new: &Config) -> Self {
+        let mut all = Self::default();
+        all.table(
+            "network",
+            Some(Part::Network(&old.network)),
+            Some(Part::Network(&new.network)),
+        );
+        for (service, old, new) in pairs(&old.ports, &new.ports, |port| port.service) {
+            all.table(
+                format_args!("port {service}"),
+                old.map(Part::Port),
+                new.map(Part::Port),
+            );
+        }
+        for (nqn, old, new) in pairs(&old.subsystems, &new.subsystems, |it| it.nqn.as_str()) {
+            all.subsystem(nqn, old, new);
+        }
+        for (nqn, old, new) in pairs(&old.hosts, &new.hosts, |host| host.nqn.as_str()) {
+            all.table(
+                format_args!("keys of host {nqn}"),
+                old.map(Part::Host),
+                new.map(Part::Host),
+            );
+        }
+        for ((ip, port), old, _) in pairs(&old.referrals, &new.referrals, |to| {
+            (to.address, to.service)
+        }) {
+            all.member(format_args!("referral to {ip}:{port}"), old.is_some());
+        }
+        all.table(
+            "pool",
+            Some(Part::Pool(&old.pool)),
+            Some(Part::Pool(&new.pool)),
+        );
+        all.table(
+            "polling",
+            Some(Part::Polling(&old.polling)),
+            Some(Part::Polling(&new.polling)),
+        );
+        let [old, new] = [old, new].map(|it| it.management.as_ref().map(Part::Management));
+        all.table("management", old, new);
+        all
+    }
+
+    fn subsystem(&mut self, nqn: &str, old: Option<&Subsystem>, new: Option<&Subsystem>) {
+        self.table(
+            format_args!("subsystem {nqn}"),
+            old.map(Part::Settings),
+            new.map(Part::Settings),
+        );
+        let both = [old, new];
+        let [was_open, is_open] = both.map(|it| it.is_some_and(|it| it.allow_any_host));
+        if was_open != is_open {
+            self.member(format_args!("access of any host to {nqn}"), was_open);
+        }
+        let [old, new] = both.map(|it| it.map_or(&[][..], |it| &it.allowed_hosts));
+        for (host, old, _) in pairs(old, new, String::as_str) {
+            self.member(format_args!("access of {host} to {nqn}"), old.is_some());
+        }
+        let [old, new] = both.map(|it| it.map_or(&[][..], |it| &it.ana_groups));
+        for (id, old, new) in pairs(old, new, |group| group.id) {
+            self.table(
+                format_args!("ANA group {id} of {nqn}"),
+                old.map(Part::AnaGroup),
+                new.map(Part::AnaGroup),
+            );
+        }
+        let [old, new] = both.map(|it| it.map_or(&[][..], |it| &it.namespaces));
+        for (id, old, new) in pairs(old, new, |namespace| namespace.id) {
+            self.table(
+                format_args!("namespace {id} of {nqn}"),
+                old.map(Part::Namespace),
+                new.map(Part::Namespace),
+            );
+        }
+    }
+
+    /// Something that is either there or not.
+    fn member(&mut self, what: impl Display, was_there: bool) {
+        self.add(
+            if was_there { "remove" } else { "add" },
+            what,
+            String::new(),
+        );
+    }
+
+    fn table(&mut self, what: impl Display, old: Option<Part<'_>>, new: Option<Part<'_>>) {
+        let action = match (old, new) {
+            (None, _) => "add",
+            (_, None) => "remove",
+            _ => "change",
+        };
+        let secrets = [old, new].map(|part| settings(part, Secrets::Hidden));
+        let is_secret = |key: &String| {
+            let mut values = secrets.iter().filter_map(|settings| settings.get(key));
+            values.any(|value| value.trim_matches('"') == UNCHANGED)
+        };
+        let [old, new] = [old, new].map(|part| settings(part, Secrets::Shown));
+        if old == new {
+            return;
+        }
+        let keys: BTreeSet<_> = old.keys().chain(new.keys()).collect();
+        let describe = |key: &String| match (old.get(key), new.get(key)) {
+            (old, new) if old == new => None,
+            (_, None) if action == "remove" => None,
+            (_, None) => Some(format!("no {key}")),
+            _ if is_secret(key) => Some(format!("a new {key}")),
+            // The name has them, or they say nothing.
+            (None, Some(new))
+                if new == "false" || ["id", "nqn", "service"].contains(&key.as_str()) =>
+            {
+                None
+            }
+            (None, Some(new)) => Some(format!("{key} = {new}")),
+            (Some(old), Some(new)) => Some(format!("{key} = {new} (was {old})")),
+        };
+        let details: Vec<_> = keys.into_iter().filter_map(describe).collect();
+        self.add(action, what, details.join(", "));
+    }
+
+    fn add(&mut self, action: &'static str, what: impl Display, details: String) {
+        if self.text >= MAX_TEXT {
+            self.unlisted += 1;
+            return;
+        }
+        let what = what.to_string();
+        self.text += size_of::<Change>() + what.len() + details.len();
+        self.listed.push(Change {
+            action,
+            what,
+            details,
+        });
+    }
+}
+
+/// A table's keys and values, as the canonical form spells them.
+fn settings(part: Option<Part<'_>>, secrets: Secrets) -> BTreeMap<String, String> {
+    let mut text = String::new();
+    part.map(|part| part.write(&mut text, secrets));
+    let pairs = text.lines().filter_map(|line| line.split_once(" = "));
+    pairs
+        .map(|(key, value)| (key.into(), value.into()))
+        .collect()
+}
+
+/// Matches the members of two lists by name, and gives those that differ.
+fn pairs<'a, T: PartialEq, N: Ord>(
+    old: &'a [T],
+    new: &'a [T],
+    name: impl Fn(&'a T) -> N,
+) -> impl Iterator<Item = (N, Option<&'a T>, Option<&'a T>)> {
+    let mut both: BTreeMap<N, (Option<&T>, Option<&T>)> = BTreeMap::new();
+    if old != new {
+        old.iter()
+            .for_each(|it| both.entry(name(it)).or_default().0 = Some(it));
+        new.iter()
+            .for_each(|it| both.entry(name(it)).or_default().1 = Some(it));
+    }
+    let differing = both.into_iter().filter(|(_, (old, new))| old != new);
+    differing.map(|(name, (old, new))| (name, old, new))
+}
