@@ -74,6 +74,16 @@ pub(crate) enum Command {
         #[arg(long)]
         quick: bool,
     },
+    /// Change a running appliance to a configuration, and show the difference
+    Apply(Apply),
+    /// Show a running appliance's hosts, namespaces, drives and recent log
+    Status {
+        #[command(flatten)]
+        remote: Remote,
+        /// Print the appliance's own JSON
+        #[arg(long)]
+        json: bool,
+    },
     /// Print the completions for a shell
     Completions {
         /// The shell
@@ -187,6 +197,32 @@ pub(crate) struct RunKernel {
     pub(crate) gdb: bool,
     #[command(flatten)]
     pub(crate) hardware: Hardware,
+}
+
+/// The flags that reach a running appliance.
+#[derive(Args)]
+pub(crate) struct Remote {
+    /// The appliance: HOST, HOST:PORT or its URL [default port: the file's, or 8080]
+    #[arg(long, value_name = "ADDR")]
+    pub(crate) to: String,
+    /// A file that holds the token, or a configuration that does [default: $POLLUX_TOKEN, or
+    /// the file that is applied]
+    #[arg(long, value_name = "FILE", visible_alias = "config")]
+    pub(crate) token_file: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub(crate) struct Apply {
+    /// The whole configuration
+    pub(crate) file: PathBuf,
+    #[command(flatten)]
+    pub(crate) remote: Remote,
+    /// Check it on the appliance and show the difference, but change nothing
+    #[arg(long)]
+    pub(crate) dry_run: bool,
+    /// Apply it even if a RAM namespace loses data, or management ends
+    #[arg(long)]
+    pub(crate) force: bool,
 }
 
 fn parse_memory(text: &str) -> Result<u64, String> {

@@ -8,6 +8,7 @@ mod image;
 mod import;
 mod interrupt;
 mod lab;
+mod manage;
 mod plan;
 mod process;
 mod shell;

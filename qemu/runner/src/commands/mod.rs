@@ -32,6 +32,8 @@ pub(crate) fn run(command: Command) -> Result<ExitCode> {
         Command::Import { file, map } => crate::import::run(&file, &map),
         Command::RunKernel(flags) => run_kernel::run(&flags),
         Command::Bench { json, quick } => crate::bench::run(json.as_deref(), quick),
+        Command::Apply(flags) => crate::manage::apply(&flags),
+        Command::Status { remote, json } => crate::manage::status(&remote, json),
         Command::Completions { shell } => completions(shell),
         Command::BareQemu { arguments } => {
             let mut qemu = lab::qemu_program(&Cache::open_tools()?);

@@ -1,0 +1,180 @@
+//! Requests to an appliance, and what their failures mean.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Error, Result, anyhow, ensure};
+use kernel::config::Token;
+use serde_json::Value;
+use ureq::http::{Response, Uri};
+use ureq::{Agent, Body};
+
+use super::report::text;
+use super::token::Access;
+
+const DEFAULT_PORT: u16 = 8080;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const STATUS_TIMEOUT: Duration = Duration::from_secs(20);
+/// The appliance answers within a minute of having the file.
+const APPLY_TIMEOUT: Duration = Duration::from_secs(90);
+/// How long to wait for another operator's change to end.
+const BUSY_PATIENCE: Duration = Duration::from_secs(10);
+const MAX_REPLY: u64 = 64 << 20;
+
+pub(super) struct Client {
+    /// A host and a port.
+    address: String,
+    token: Token,
+}
+
+impl Client {
+    pub fn new(to: &str, access: Access) -> Result<Self> {
+        let address = address(to, access.port.unwrap_or(DEFAULT_PORT))?;
+        let token = access.token.context(
+            "no token: set POLLUX_TOKEN, or give --token-file the appliance's configuration",
+        )?;
+        Ok(Self { address, token })
+    }
+
+    /// The reply as it came, and parsed.
+    pub fn status(&self) -> Result<(String, Value)> {
+        let request = agent(STATUS_TIMEOUT).get(format!("http://{}/api/v1/status", self.address));
+        let reply = request.header("Authorization", self.credentials()).call();
+        let (json, status) = self.read(reply, "try again")?;
+        ensure!(status.get("error").is_none(), complaint(&status));
+        Ok((json, status))
+    }
+
+    /// Gives a refusal of the file as a reply too.
+    pub fn apply(&self, file: &[u8], dry_run: bool, force: bool) -> Result<Value> {
+        let url = format!(
+            "http://{}/api/v1/config?dry_run={dry_run}&force={force}",
+            self.address
+        );
+        let start = Instant::now();
+        loop {
+            let request = agent(APPLY_TIMEOUT)
+                .put(&url)
+                .content_type("application/toml");
+            let request = request.header("Expect", "100-continue");
+            let reply = request
+                .header("Authorization", self.credentials())
+                .send(file);
+            let (_, reply) = self.read(reply, "see with --dry-run whether the change was made")?;
+            if reply["error"] != "busy" || start.elapsed() > BUSY_PATIENCE {
+                return Ok(reply);
+            }
+            std::thread::sleep(Duration::from_millis(500));
+        }
+    }
+
+    fn credentials(&self) -> String {
+        format!("Bearer {}", self.token.reveal())
+    }
+
+    fn read(
+        &self,
+        reply: Result<Response<Body>, ureq::Error>,
+        if_cut_off: &str,
+    ) -> Result<(String, Value)> {
+        let address = &self.address;
+        let mut reply = reply.map_err(|error| self.explain(error, if_cut_off))?;
+        let json = reply
+            .body_mut()
+            .with_config()
+            .limit(MAX_REPLY)
+            .read_to_string();
+        let json = json.map_err(|error| self.explain(error, if_cut_off))?;
+        let is_ours = |it: &Value| {
+            ["cure", "applied", "namespaces"]
+                .iter()
+                .any(|key| it.get(key).is_some())
+        };
+        let value = serde_json::from_str(&json).ok().filter(is_ours).with_context(|| {
+            format!("what answers at {address} is not Pollux ({}): check the address and management.service", reply.status())
+        })?;
+        ensure!(
+            value["error"] != "unauthorized",
+            "{address} refuses the token: put the one that it has now in POLLUX_TOKEN or --token-file"
+        );
+        Ok((json, value))
+    }
+
+    fn explain(&self, error: ureq::Error, if_cut_off: &str) -> Error {
+        use std::io::ErrorKind::{ConnectionRefused, HostUnreachable, NetworkUnreachable};
+        let address = &self.address;
+        let never_connected = match &error {
+            ureq::Error::Io(error) => {
+                matches!(
+                    error.kind(),
+                    ConnectionRefused | HostUnreachable | NetworkUnreachable
+                ) || error.to_string().contains("lookup")
+            }
+            ureq::Error::Timeout(during) => {
+                matches!(during, ureq::Timeout::Connect | ureq::Timeout::Resolve)
+            }
+            error => matches!(
+                error,
+                ureq::Error::HostNotFound | ureq::Error::ConnectionFailed
+            ),
+        };
+        if never_connected {
+            return anyhow!(
+                "cannot reach {address} ({error}): check the address, and that the appliance has [management] with this port"
+            );
+        }
+        anyhow!(
+            "no whole reply from {address} ({error}): check that it is the management port, and {if_cut_off}"
+        )
+    }
+}
+
+/// The token goes to the address that the user gave, and to no proxy or redirection.
+fn agent(timeout: Duration) -> Agent {
+    let config = Agent::config_builder().proxy(None).max_redirects(0);
+    let config = config.http_status_as_error(false);
+    let config = config
+        .timeout_connect(Some(CONNECT_TIMEOUT))
+        .timeout_global(Some(timeout));
+    config.build().into()
+}
+
+/// A refusal's cause and cure.
+pub(super) fn complaint(reply: &Value) -> String {
+    format!("{}; {}", text(&reply["cause"]), text(&reply["cure"]))
+}
+
+/// The text is not repeated, since the page's URL may have the token in it.
+fn address(to: &str, default_port: u16) -> Result<String> {
+    let to = to.trim();
+    let rest = to.strip_prefix("http://").unwrap_or(to);
+    ensure!(
+        !rest.contains("://"),
+        "the appliance speaks plain HTTP: give --to an address or an http:// URL"
+    );
+    let wrong = "--to is not an address: write it as 192.0.2.10 or 192.0.2.10:8080";
+    let authority = rest.split(['/', '#', '?']).next().unwrap_or_default();
+    let uri: Uri = format!("http://{authority}/").parse().ok().context(wrong)?;
+    let host = uri.host().filter(|host| !host.is_empty()).context(wrong)?;
+    let port = match authority.strip_prefix(host).context(wrong)? {
+        "" => Some(default_port),
+        _ => uri.port_u16(),
+    };
+    Ok(format!("{host}:{}", port.context(wrong)?))
+}
+
+#[test]
+fn addresses_come_in_many_forms() {
+    for (to, expected) in [
+        ("192.0.2.10", Some("192.0.2.10:81")),
+        (" shelf:9000 ", Some("shelf:9000")),
+        ("http://127.0.0.1:9000/#token=a", Some("127.0.0.1:9000")),
+        ("[::1]:9000", Some("[::1]:9000")),
+        ("https://shelf", None),
+        ("shelf:99999", None),
+        ("me@shelf", None),
+        ("a b", None),
+        ("", None),
+    ] {
+        assert_eq!(address(to, 81).ok().as_deref(), expected, "{to}");
+    }
+}

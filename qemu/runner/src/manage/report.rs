@@ -1,0 +1,231 @@
+//! An appliance's status, as tables.
+
+use kernel::config::Size;
+use serde_json::Value;
+
+const LOG_LINES: usize = 10;
+
+pub(super) fn of(status: &Value) -> String {
+    let mut lines = summary(status);
+    lines.extend(table(
+        "Hosts",
+        [
+            "NQN",
+            "ADDRESS",
+            "SUBSYSTEM",
+            "CONTROLLER",
+            "QUEUES",
+            "AUTHENTICATED",
+        ],
+        &status["hosts"],
+        |host| {
+            [
+                "nqn",
+                "address",
+                "subsystem",
+                "controller",
+                "io_queues",
+                "authenticated",
+            ]
+            .map(|key| text(&host[key]))
+        },
+    ));
+    lines.extend(table(
+        "Namespaces",
+        [
+            "SUBSYSTEM",
+            "ID",
+            "ON",
+            "SIZE",
+            "READS",
+            "WRITES",
+            "ERRORS",
+            "STATE",
+        ],
+        &status["namespaces"],
+        |it| {
+            let [subsystem, id, reads, writes, errors] =
+                ["subsystem", "id", "reads", "writes", "errors"].map(|key| text(&it[key]));
+            let on = match &it["drive"] {
+                Value::Null => "RAM".into(),
+                serial => format!("drive {}", text(serial)),
+            };
+            [
+                subsystem,
+                id,
+                on,
+                size(&it["bytes"]),
+                reads,
+                writes,
+                errors,
+                state(it),
+            ]
+        },
+    ));
+    lines.extend(table(
+        "Drives",
+        [
+            "SERIAL",
+            "NAMESPACE",
+            "SIZE",
+            "USE",
+            "HEALTH",
+            "DESCRIPTION",
+        ],
+        &status["drives"],
+        |drive| {
+            let usage = match (drive["exported"] == true, drive["boot_medium"] == true) {
+                (true, _) => "exported",
+                (_, true) => "boot medium",
+                _ => "not exported",
+            };
+            let [serial, namespace, health, description] =
+                ["serial", "namespace", "health", "description"].map(|key| text(&drive[key]));
+            [
+                serial,
+                namespace,
+                size(&drive["bytes"]),
+                usage.into(),
+                health,
+                description,
+            ]
+        },
+    ));
+    lines.push("\nRecent log".into());
+    let log = items(&status["log"]);
+    lines.extend(
+        log[log.len().saturating_sub(LOG_LINES)..]
+            .iter()
+            .map(|line| {
+                let level = match text(&line["level"]) {
+                    level if level == "info" => String::new(),
+                    level => level + ": ",
+                };
+                let seconds = line["seconds"].as_f64().unwrap_or(0.0);
+                format!("  [{seconds:12.6}] {level}{}", text(&line["text"]))
+            }),
+    );
+    lines.join("\n") + "\n"
+}
+
+fn summary(status: &Value) -> Vec<String> {
+    let seconds = status["uptime_seconds"].as_f64().unwrap_or(0.0) as u64;
+    let (hours, minutes, seconds) = (seconds / 3600, seconds / 60 % 60, seconds % 60);
+    let (version, address) = (text(&status["version"]), text(&status["address"]));
+    let config = &status["configuration"];
+    let standing = match config["booted_from"].as_str() {
+        _ if config["changing"] == true => "a change is under way",
+        _ if config["unsaved"] == true => "UNSAVED changes, which a restart undoes",
+        Some("rescue") => "saved; the one before could not be read at the boot",
+        _ => "as it will be after a restart",
+    };
+    let standing = match items(&status["subsystems"]) {
+        [] if config["booted_from"] == "rescue" => {
+            "the saved one cannot be read, so NOTHING IS SERVED: apply it again"
+        }
+        _ => standing,
+    };
+    let mut lines = vec![
+        format!("Pollux {version} at {address}, up {hours}:{minutes:02}:{seconds:02}"),
+        format!("Configuration: {standing}"),
+    ];
+    if !config["cannot_save"].is_null() {
+        lines.push(format!(
+            "  changes cannot be saved: {}",
+            text(&config["cannot_save"])
+        ));
+    }
+    let waiting = items(&config["awaiting_restart"]).iter();
+    lines
+        .extend(waiting.map(|part| format!("  [{}] takes effect at the next restart", text(part))));
+    let [free, pool, most] = ["/memory/free_bytes", "/pool/bytes", "/pool/max_bytes"]
+        .map(|path| size(status.pointer(path).unwrap_or(&Value::Null)));
+    lines.push(format!(
+        "Memory: {free} free; the pool has {pool} of at most {most}"
+    ));
+    lines
+}
+
+fn state(namespace: &Value) -> String {
+    if namespace["served"] == false {
+        return format!("NOT SERVED: {}", text(&namespace["problem"]));
+    }
+    let mut words = vec![text(&namespace["ana_state"])];
+    words.extend((namespace["read_only"] == true).then(|| "read-only".into()));
+    words.extend((namespace["write_back"] == true).then(|| "write-back".into()));
+    words.extend(
+        namespace["max_iops"]
+            .as_u64()
+            .map(|most| format!("at most {most} IOPS")),
+    );
+    words.extend(
+        namespace["max_bandwidth"]
+            .as_u64()
+            .map(|most| format!("at most {}/s", Size(most))),
+    );
+    words.join(", ")
+}
+
+fn table<const N: usize>(
+    title: &str,
+    headings: [&str; N],
+    list: &Value,
+    cells: impl Fn(&Value) -> [String; N],
+) -> Vec<String> {
+    if items(list).is_empty() {
+        return vec![format!("\n{title}: none")];
+    }
+    let mut rows = vec![headings.map(String::from)];
+    rows.extend(items(list).iter().map(cells));
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
+    // A format's width must fit 16 bits.
+    let widths: [_; N] = std::array::from_fn(|column| width(column).unwrap_or(0).min(256));
+    let line = |row: &[String; N]| {
+        let cells = row
+            .iter()
+            .zip(widths)
+            .map(|(cell, width)| format!("  {cell:width$}"));
+        cells.collect::<String>().trim_end().to_owned()
+    };
+    [format!("\n{title}")]
+        .into_iter()
+        .chain(rows.iter().map(line))
+        .collect()
+}
+
+pub(super) fn items(list: &Value) -> &[Value] {
+    list.as_array().map_or(&[], Vec::as_slice)
+}
+
+/// A value as one line of plain text. Hosts choose their own names, so none may steer a terminal.
+pub(super) fn text(value: &Value) -> String {
+    let escape = |character: char| match character {
+        '"' | '\'' | '\\' => character.to_string(),
+        _ => character.escape_debug().to_string(),
+    };
+    match value {
+        Value::String(text) => text.chars().map(escape).collect(),
+        Value::Number(number) => number.to_string(),
+        Value::Bool(truth) => if *truth { "yes" } else { "no" }.into(),
+        _ => "-".into(),
+    }
+}
+
+fn size(bytes: &Value) -> String {
+    let bytes = bytes.as_u64().unwrap_or(0);
+    let power = bytes.checked_ilog(1024).unwrap_or(0).min(4);
+    let amount = format!("{:.1}", bytes as f64 / 1024f64.powi(power as i32));
+    let unit = ["B", "KiB", "MiB", "GiB", "TiB"][power as usize];
+    format!("{} {unit}", amount.trim_end_matches(".0"))
+}
+
+#[test]
+fn a_name_cannot_steer_the_terminal() {
+    let name = "größe\n\u{1b}[2J\u{202e}\"";
+    let report = of(&serde_json::json!({"hosts": [{"nqn": name}], "log": [{"text": name}]}));
+    assert_eq!(
+        report.matches("größe\\n\\u{1b}[2J\\u{202e}\"").count(),
+        2,
+        "{report}"
+    );
+}
