@@ -317,7 +317,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         let destroying = self.device.as_ref().map(|device| link.destroy(device));
         connection.stage = destroying.map_or(Stage::AwaitingReset, Stage::Destroying);
         self.connections.watch(id);
-        self.target.close_queue(id);
+        self.target.queue_stopped(id);
     }
 
     /// The adapter has let go of everything.

@@ -255,9 +255,13 @@ impl Job {
         }
     }
 
+    pub fn has_begun(&self) -> bool {
+        self.current.is_some()
+    }
+
     /// From now on the job ends only when all that it has changed is durable.
     pub fn make_durable(&mut self) {
-        self.needs_flush |= !self.durable && self.current.is_some();
+        self.needs_flush |= !self.durable && self.has_begun();
         self.durable = true;
     }
 

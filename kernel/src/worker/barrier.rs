@@ -1,20 +1,30 @@
-//! Tells the control core when a queue has ended every command that had reached it.
+//! Tells the control core when every write that had reached a queue has ended, or gone to its drive.
 //!
 //! A host that connects again may have given its old queues up, and sends their writes once more.
-//! Its new queues wait for this, so an old copy cannot land after what follows.
+//! Its new queues wait for this, and a fence covers what the drives hold. So an old copy cannot
+//! land after what follows, and a drive that stalls need not keep the host from other namespaces.
 
 use erdma::Machine;
 use nvmf::QueueId;
+use nvmf::io::Operation;
 
-use super::queue::Work;
+use super::queue::{Io, Work};
 use super::{Worker, batch};
 use crate::drive::DriveQueue;
 use crate::message::Event;
+use crate::storage::Store;
 
 pub(super) struct Barrier {
     queue: QueueId,
     /// How many more turns may find completions from before it. `None` once none can.
     turns_behind: Option<usize>,
+}
+
+impl Io {
+    fn holds_barrier(&self, store: &Store<impl DriveQueue>) -> bool {
+        let is_fenced = self.job.has_begun() && !store.volumes[self.volume as usize].is_ram();
+        self.is_awaited && !is_fenced && !matches!(self.job.operation, Operation::Read(_))
+    }
 }
 
 impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
@@ -36,7 +46,7 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
     #[cold]
     pub(super) fn watch_barriers(&mut self, is_caught_up: bool) {
         self.barriers.retain_mut(|barrier| {
-            // The control core hears of a stopped queue when it has closed.
+            // The control core has heard that it stopped.
             let Some(queue) = self
                 .queues
                 .get(barrier.queue)
@@ -58,7 +68,7 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
                     barrier.turns_behind = None;
                     ios.for_each(|io| io.is_awaited = true);
                 }
-                None if ios.any(|io| io.is_awaited) => {}
+                None if ios.any(|io| io.holds_barrier(&self.core.store)) => {}
                 None => {
                     self.core.control.send(Event::Passed(barrier.queue));
                     return false;

@@ -43,10 +43,10 @@ fn the_controller_passes_every_check_of_linux() {
         ("CQES", 513, 1, 0x44),
         ("MAXCMD", 514, 2, 128),
         (
-            "ONCS: Compare, DSM, Write Zeroes, Verify, Copy",
+            "ONCS: Compare, DSM, Write Zeroes, Reservations, Verify, Copy",
             520,
             2,
-            0x18d,
+            0x1ad,
         ),
         ("FUSES", 522, 2, 1),
         ("OCFS", 534, 2, 1),
@@ -57,7 +57,7 @@ fn the_controller_passes_every_check_of_linux() {
     ] {
         assert_eq!(data.number(offset, width), value, "{name}");
     }
-    assert_eq!(data[76] & 0b1010, 0b10, "CMIC: several controllers, no ANA");
+    assert_eq!(data[76] & 0b1010, 0b1010, "CMIC: several controllers, ANA");
     assert_eq!(data[525] & 1, 1, "VWC");
     assert!(
         data.number(320, 2) > 0 && data.number(516, 4) >= 9,

@@ -65,7 +65,7 @@ pub enum Action {
     /// Once earlier actions have taken effect on every queue, and every command that had started
     /// on this volume by then has ended, call [`settled`](crate::Target::settled) with the ticket.
     Settle(u32, u64),
-    /// Call [`passed`](crate::Target::passed) once every write that has reached this queue by now has ended,
-    /// unless the queue closes first.
+    /// Call [`passed`](crate::Target::passed) once every write that has reached this queue by now has ended
+    /// or is one that a fence waits for, unless the queue closes first.
     Barrier(QueueId),
 }

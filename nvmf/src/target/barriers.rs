@@ -1,6 +1,6 @@
 //! A host that makes another controller may have given its earlier connections up without our
 //! hearing of it, and will send their writes again. The new controller gets no I/O queue until the
-//! old copies have landed.
+//! old copies have landed, or are behind a fence.
 
 use alloc::vec::Vec;
 
@@ -12,6 +12,7 @@ use super::{Action, QueueId, Target};
 pub(super) struct Barriers {
     raised: u64,
     passed: u64,
+    has_stopped: bool,
 }
 
 impl Target {
@@ -20,7 +21,7 @@ impl Target {
         let earlier: Vec<QueueId> = (self.controllers.values())
             .filter(|it| it.subsystem == key.subsystem && it.host.nqn == *host)
             .flat_map(|it| it.io_queues.values().copied())
-            .filter(|id| self.queues[id].is_trusted)
+            .filter(|id| self.queues[id].is_trusted && !self.queues[id].barriers.has_stopped)
             .collect();
         for id in earlier {
             let queue = self.queue(id);
@@ -38,7 +39,19 @@ impl Target {
         if let Some(queue) = self.queues.get_mut(&id) {
             queue.barriers.passed += 1;
             let number = queue.barriers.passed;
+            if let Some(member) = queue.member {
+                self.fence(member.controller);
+            }
             self.lift_barriers(id, number);
+        }
+    }
+
+    /// Reports that the queue starts nothing more, and closes it. What the drives hold is fenced.
+    pub fn queue_stopped(&mut self, id: QueueId) {
+        self.close_queue(id);
+        if let Some(queue) = self.queues.get_mut(&id) {
+            queue.barriers.has_stopped = true;
+            self.lift_barriers(id, u64::MAX);
         }
     }
 

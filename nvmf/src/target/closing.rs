@@ -74,7 +74,7 @@ impl Target {
 
     /// Only the queue's worker knows whether it was idle, and by the time that it has said so the
     /// host may have sent its writes again on another path.
-    fn fence(&mut self, key: ControllerKey) {
+    pub(super) fn fence(&mut self, key: ControllerKey) {
         let Some(served) = key.subsystem.and_then(|it| self.subsystems.get(&it)) else {
             return;
         };
