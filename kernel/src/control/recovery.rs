@@ -10,6 +10,8 @@ use crate::drive::DriveQueue;
 /// How often the adapter is started after a reset before the machine restarts, and how far apart.
 const ATTEMPTS: u8 = 5;
 const ATTEMPT_GAP: Duration = Duration::from_secs(1);
+/// How often an idle adapter is asked for a sign of life.
+const HEARTBEAT: Duration = Duration::from_secs(2);
 
 pub(super) enum Recovery {
     /// Workers may still ring the adapter's doorbells.
@@ -21,7 +23,9 @@ pub(super) enum Recovery {
 }
 
 pub(super) fn open<M: Machine>(adapter: &M, mtu: u32) -> erdma::Result<Device<M>> {
-    let mut device = Device::open(adapter.clone(), DeviceOptions::default())?;
+    let mut options = DeviceOptions::default();
+    options.heartbeat = Some(HEARTBEAT);
+    let mut device = Device::open(adapter.clone(), options)?;
     device.wait(device.set_mtu(mtu))?;
     Ok(device)
 }

@@ -1,1 +1,76 @@
-//! recovery
+//! An adapter that fails is reset, and the appliance serves again.
+
+use erdma_model::Crash;
+
+use crate::harness::*;
+
+#[test]
+fn a_crashed_adapter_is_reset_and_nothing_is_lost_or_leaked() {
+    for cores in [1, 3] {
+        let lab = Setup::standard(cores, "").start();
+        let before = lab.holdings();
+        for (round, crash) in (0..).zip([Crash::Reported, Crash::Silent, Crash::Reported]) {
+            let mut controller = lab.connect_queues(2, 32);
+            for namespace in [RAM, FULL] {
+                controller.io[0].ok(namespace.write(round, &namespace.pattern(round, 1)));
+                for queue in &mut controller.io {
+                    (queue.submit(namespace.write(100, &namespace.pattern(9, 64)))).unwrap();
+                    queue.submit(namespace.read(100, 64)).unwrap();
+                }
+            }
+            lab.turns(round as usize);
+            lab.adapter.crash(crash);
+            while lab.control().adapter_resets() == round {
+                assert!(lab.fabric.time() < seconds(60));
+                lab.pass(seconds(1));
+            }
+            lab.assert_returns_to(before);
+        }
+        let mut controller = lab.connect();
+        for (namespace, round) in [RAM, FULL]
+            .into_iter()
+            .flat_map(|it| (0..3).map(move |n| (it, n)))
+        {
+            let data = controller.io[0].data(namespace.read(round, 1));
+            assert_same(&data, &namespace.pattern(round, 1));
+        }
+    }
+}
+
+#[test]
+fn a_write_that_a_drive_holds_across_the_reset_lands_before_its_successor() {
+    let lab = Lab::standard();
+    let mut old = lab.connect();
+    lab.full_drive().stall();
+    old.io[0]
+        .submit(FULL.write(0, &FULL.pattern(1, 1)))
+        .unwrap();
+    lab.until(|| lab.full_drive().outstanding() == 1);
+    lab.full_drive().let_new_requests_pass();
+    lab.adapter.crash(Crash::Reported);
+    lab.pass(seconds(1));
+    assert_eq!(lab.control().adapter_resets(), 1);
+
+    let mut options = lab.options();
+    options.host = "nqn.2026-12.example.host:other".into();
+    let mut new = lab.connect_with(options);
+    new.io[0].ok(RAM.read(0, 1));
+    let id = new.io[0]
+        .submit(FULL.write(0, &FULL.pattern(2, 1)))
+        .unwrap();
+    lab.pass(seconds(1));
+    lab.full_drive().resume();
+    new.io[0].wait(id).unwrap().ok().unwrap();
+    assert_same(&new.io[0].data(FULL.read(0, 1)), &FULL.pattern(2, 1));
+}
+
+#[test]
+fn an_adapter_that_will_not_reset_asks_for_a_restart() {
+    let lab = Lab::standard();
+    let controller = lab.connect();
+    lab.adapter.ignore_control();
+    lab.fabric.set_tick(Duration::from_micros(100));
+    lab.adapter.crash(Crash::Reported);
+    lab.until(|| matches!(lab.control().state(), kernel::State::Failed(_)));
+    drop(controller);
+}
