@@ -11,7 +11,7 @@ use core::time::Duration;
 use erdma::{Machine, PAGE_SIZE, Page, Pool, PoolOptions};
 
 use crate::drive::DriveQueue;
-use crate::storage::{MAX_SCRATCH, Store};
+use crate::storage::{Gauges, MAX_SCRATCH, Store};
 use crate::{Span, config};
 
 /// The most pages that one command holds.
@@ -125,8 +125,13 @@ impl<M: Machine> BufferPool<M> {
         unsafe { Span::new(&self.pages) }
     }
 
-    #[inline]
     pub fn shrink(&mut self, now: Duration) {
         self.pool.shrink(now);
+    }
+
+    pub fn report(&self, gauges: &Gauges) {
+        gauges.pool_pages.set(self.pool.size() as u64);
+        gauges.pool_pages_in_use.set(self.pool.in_use() as u64);
+        gauges.pool_pages_max.set(self.pool.max_size() as u64);
     }
 }

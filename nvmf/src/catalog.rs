@@ -149,7 +149,7 @@ impl Namespace {
 
     /// Looks `id` up in a sorted list, in one step where ids count up from 1.
     #[inline]
-    pub(crate) fn find(namespaces: &[Self], id: u32) -> Option<&Self> {
+    pub fn find(namespaces: &[Self], id: u32) -> Option<&Self> {
         match namespaces.get(id.wrapping_sub(1) as usize) {
             Some(namespace) if namespace.id == id => Some(namespace),
             _ => Self::search(namespaces, id),

@@ -74,6 +74,16 @@ pub(crate) struct Histogram {
 }
 
 impl Latency {
+    #[inline]
+    fn note(&self, micros: u32) {
+        self.micros.add(micros.into());
+        if micros > LATENCY_BOUNDS[0] {
+            // Each bound is four times the last.
+            let bucket = ((micros - 1).ilog2() - LATENCY_BOUNDS[0].ilog2()) as usize / 2;
+            self.slower[bucket.min(LATENCY_BOUNDS.len() - 1)].add(1);
+        }
+    }
+
     fn read(&self, count: &Counter) -> Histogram {
         let mut buckets = [0; _];
         for (bucket, counter) in buckets[1..].iter_mut().zip(&self.slower) {
@@ -109,6 +119,23 @@ impl Counters {
         self.bytes_written.add(bytes.into());
     }
 
+    /// A read that was not answered in the turn that took it.
+    #[inline]
+    pub fn count_timed_read(&self, bytes: u32, micros: u32) {
+        self.count_read(bytes);
+        self.read_latency.note(micros);
+    }
+
+    #[inline]
+    pub fn count_timed_write(&self, bytes: u32, micros: u32) {
+        self.count_write(bytes);
+        self.write_latency.note(micros);
+    }
+
+    pub fn count_error(&self) {
+        self.errors.add(1);
+    }
+
     pub fn count_failure(&self, error: DriveError) {
         if matches!(error, DriveError::Failed | DriveError::Medium) {
             self.media_errors.add(1);
@@ -136,5 +163,23 @@ impl Counters {
 
     pub fn write_latency(&self) -> Histogram {
         self.write_latency.read(&self.writes)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_latency_falls_in_the_first_bucket_whose_bound_it_does_not_pass() {
+        let near_bounds = LATENCY_BOUNDS.iter().flat_map(|it| it - 1..=it + 1);
+        for micros in near_bounds.chain([0, u32::MAX]) {
+            let counters = Counters::default();
+            counters.count_timed_read(512, micros);
+            let mut expected = [0; LATENCY_BOUNDS.len() + 1];
+            expected[LATENCY_BOUNDS.partition_point(|&bound| bound < micros)] = 1;
+            let found = counters.read_latency();
+            assert_eq!((found.buckets, found.micros), (expected, micros.into()));
+        }
     }
 }

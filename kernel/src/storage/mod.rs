@@ -15,8 +15,8 @@ use alloc::vec::Vec;
 use core::time::Duration;
 
 use erdma::{Memory, PAGE_SIZE};
-use nvmf::Namespace;
 use nvmf::io::Extent;
+use nvmf::{Namespace, QueueId};
 
 pub(crate) use counters::{Counters, Gauges, Histogram, LATENCY_BOUNDS};
 pub(crate) use job::{Buffers, Job, MAX_SCRATCH, Piece};
@@ -84,7 +84,13 @@ impl Setting {
 pub(crate) struct Volume {
     setting: Setting,
     /// Another command has, or is about to have, the volume to itself.
-    pub paused: bool,
+    paused: bool,
+    /// Neither paused nor limited, so that the shortcuts have one thing to check.
+    is_open: bool,
+    /// The commands that wait for the limit, oldest first.
+    pub throttled: VecDeque<Tag>,
+    /// When the oldest of them may run, once it has been charged.
+    booked: Option<Duration>,
     /// The commands that wait for the pause to end.
     pub parked: Vec<Tag>,
     /// The commands that have started and not finished.
@@ -101,6 +107,42 @@ impl core::ops::Deref for Volume {
 }
 
 impl Volume {
+    #[inline]
+    pub fn is_open(&self) -> bool {
+        self.is_open
+    }
+
+    #[inline]
+    pub fn is_paused(&self) -> bool {
+        self.paused
+    }
+
+    pub fn set_paused(&mut self, paused: bool) {
+        (self.paused, self.is_open) = (paused, !paused && self.limit.is_none());
+    }
+
+    /// When the oldest throttled command may run. It is charged the first time.
+    pub fn book_oldest(&mut self, length: u32, now: Duration) -> Duration {
+        let Some(limit) = &self.setting.limit else {
+            return now;
+        };
+        *self.booked.get_or_insert_with(|| limit.book(length, now))
+    }
+
+    pub fn pop_oldest(&mut self) {
+        self.throttled.pop_front();
+        self.booked = None;
+    }
+
+    /// Drops a stopped queue's waiting commands.
+    pub fn forget_queue(&mut self, id: QueueId) {
+        self.parked.retain(|tag| tag.queue != id);
+        if self.throttled.front().is_some_and(|tag| tag.queue == id) {
+            self.booked = None;
+        }
+        self.throttled.retain(|tag| tag.queue != id);
+    }
+
     /// The blocks themselves, if they are in memory.
     #[inline]
     pub fn in_memory(&self, extent: Extent) -> Option<Span<'_>> {
@@ -206,6 +248,9 @@ impl<Q: DriveQueue> Store<Q> {
         let vacant = || Volume {
             setting: Setting::vacant(),
             paused: false,
+            is_open: true,
+            throttled: VecDeque::new(),
+            booked: None,
             parked: Vec::new(),
             running: 0,
         };
@@ -219,6 +264,10 @@ impl<Q: DriveQueue> Store<Q> {
         self.lane_volumes[volume.lane()] -= in_use(volume);
         let old = core::mem::replace(&mut volume.setting, setting);
         self.lane_volumes[volume.lane()] += in_use(volume);
+        volume.set_paused(volume.paused);
+        if old.limit.as_ref().map(Arc::as_ptr) != volume.limit.as_ref().map(Arc::as_ptr) {
+            volume.booked = None;
+        }
         old
     }
 

@@ -56,7 +56,7 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
             Work::Io(io) => match (io.pairing, &mut self.store.volumes[io.volume as usize]) {
                 (Pairing::Compare { .. }, _) => self.half_has_data(queue, slot),
                 (Pairing::Write { compare }, _) => self.half_has_data(queue, compare),
-                (Pairing::Alone, volume) if volume.paused => volume.parked.push(tag),
+                (Pairing::Alone, volume) if volume.is_paused() => volume.parked.push(tag),
                 (Pairing::Alone, _) => self.execute(queue, slot),
             },
         }
@@ -216,7 +216,7 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
         let volume = &mut self.store.volumes[index as usize];
         queue.running -= 1;
         volume.running -= 1;
-        if volume.paused && volume.running == 0 && alone {
+        if volume.is_paused() && volume.running == 0 && alone {
             self.control.send(Event::Drained(index));
         }
     }
@@ -234,12 +234,12 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
         };
         let (index, pairing) = (io.volume, io.pairing);
         let volume = &self.store.volumes[index as usize];
-        let counters = &self.store.volumes[index as usize].counters;
+        let (counters, micros) = (&volume.counters, self.pulse.micros_since(io.arrived));
         let mut payload = Payload::None;
         match io.job.operation {
             _ if status != Status::SUCCESS => {}
             Operation::Read(extent) => {
-                counters.count_read(data.length());
+                counters.count_timed_read(data.length(), micros);
                 payload = if volume.is_ram() {
                     Payload::Lent {
                         volume: index,
@@ -249,8 +249,8 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
                     Payload::Lease
                 };
             }
-            Operation::Compare(_) => counters.count_read(data.length()),
-            Operation::Write(_) => counters.count_write(data.length()),
+            Operation::Compare(_) => counters.count_timed_read(data.length(), micros),
+            Operation::Write(_) => counters.count_timed_write(data.length(), micros),
             _ => {}
         }
         self.leave_volume(queue, index, pairing == Pairing::Alone);

@@ -30,14 +30,15 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
         if fuse != Fuse::Second {
             self.fail_first_half(queue);
         }
-        queue.commands[usize::from(slot)] = Some(Command::io(capsule.id.get(), data, decoded));
+        let command = Command::io(capsule.id.get(), data, decoded, self.pulse.stamp());
+        queue.commands[usize::from(slot)] = Some(command);
         let half = decoded.and_then(
             |Decoded {
                  volume, operation, ..
              }| { io::check_fused_half(fuse, operation).map(|()| (volume, operation)) },
         );
         match (fuse, queue.first_half.take()) {
-            (Fuse::None, _) => self.seek_buffers(queue, slot),
+            (Fuse::None, _) => self.seek_allowance(queue, slot),
             (Fuse::First, _) => {
                 let deadline = self.now + PARTNER_TIMEOUT;
                 queue.first_half = Some(FirstHalf {
@@ -92,7 +93,7 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
             if let Some(io) = queue.io(slot) {
                 io.pairing = pairing;
             }
-            self.seek_buffers(queue, slot);
+            self.seek_allowance(queue, slot);
         }
     }
 

@@ -6,6 +6,7 @@ use nvmf::wire::{self, Data, Direction, Fuse, Status};
 
 use super::Core;
 use super::batch::Batch;
+use super::pulse::Stamp;
 use super::queue::{Command, Io, Pairing, Queue, Work};
 use crate::drive::DriveQueue;
 use crate::rdma::Sent;
@@ -33,7 +34,12 @@ pub(super) struct Need {
 impl Command {
     /// A command that does what `decoded` says, or else fails with its error.
     #[inline]
-    pub(super) fn io(id: u16, data: Data, decoded: Result<Decoded, Status>) -> Self {
+    pub(super) fn io(
+        id: u16,
+        data: Data,
+        decoded: Result<Decoded, Status>,
+        arrived: Stamp,
+    ) -> Self {
         let work = match decoded {
             Ok(Decoded {
                 volume,
@@ -42,6 +48,7 @@ impl Command {
             }) => Work::Io(Io {
                 volume,
                 job: Job::new(operation, durable),
+                arrived,
                 pairing: Pairing::Alone,
                 refusal: None,
                 is_awaited: false,
@@ -156,12 +163,16 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
         if decoded.is_ok_and(|it| self.serve_from_memory(queue, (slot, id), data, it)) {
             return;
         }
-        self.admit(queue, slot, Command::io(id, data, decoded));
+        self.admit(
+            queue,
+            slot,
+            Command::io(id, data, decoded, self.pulse.stamp()),
+        );
     }
 
     pub(super) fn admit(&mut self, queue: &mut Queue<M>, slot: u16, command: Command) {
         queue.commands[usize::from(slot)] = Some(command);
-        self.seek_buffers(queue, slot);
+        self.seek_allowance(queue, slot);
     }
 
     /// Moves a stored command on, unless it needs buffers that earlier ones are waiting for.

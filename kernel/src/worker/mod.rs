@@ -1,8 +1,8 @@
 //! The polling loop: one core's queues, each command run from arrival to response.
 //!
 //! A command passes through [`intake`], [`execute`] and [`transmit`]. Wherever it lacks
-//! something (buffers, a key, ring space, room on a drive, an unpaused volume) it waits in a list
-//! of that name. The commonest commands take a [`shortcut`] when they lack nothing.
+//! something (allowance, buffers, a key, ring space, room on a drive, an unpaused volume) it waits
+//! in a list. The commonest commands take a [`shortcut`] when they lack nothing.
 
 mod barrier;
 mod batch;
@@ -11,9 +11,11 @@ mod flush;
 mod fused;
 mod intake;
 mod orders;
+mod pulse;
 mod queue;
 mod review;
 mod shortcut;
+mod throttle;
 mod transmit;
 
 use alloc::boxed::Box;
@@ -33,6 +35,7 @@ use crate::storage::{Finished, Gauges, Store, Turn};
 use barrier::Barrier;
 use batch::Batch;
 use flush::Flushes;
+use pulse::Pulse;
 use queue::Queue;
 
 /// One core's share of the I/O.
@@ -58,8 +61,10 @@ struct Core<M: Machine, Q> {
     touched: Vec<QueueId>,
     /// The queues whose latest command is the first half of a fused pair.
     half_fused: Vec<QueueId>,
+    /// The volumes on which commands may wait for a limit.
+    throttling: Vec<u32>,
     flushes: Flushes,
-    gauges: Arc<Gauges>,
+    pulse: Pulse,
     now: Duration,
 }
 
@@ -105,7 +110,8 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
                 touched: Vec::new(),
                 half_fused: Vec::new(),
                 flushes: Flushes::default(),
-                gauges,
+                throttling: Vec::new(),
+                pulse: Pulse::new(gauges),
                 now: Duration::ZERO,
             },
         }
@@ -114,9 +120,13 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
     /// Takes one bounded turn. Returns whether there was anything to do.
     pub fn step(&mut self, now: Duration) -> bool {
         self.core.now = now;
+        self.core.pulse.begin_turn(now, &mut self.core.pool);
         let busy = self.obey() | self.poll_adapter();
         if !self.barriers.is_empty() {
             self.watch_barriers(!busy);
+        }
+        if !self.core.throttling.is_empty() {
+            self.release_throttled();
         }
         self.serve_waiting_buffers();
         let busy = busy | self.poll_volumes();
@@ -125,7 +135,7 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
         if !self.released.is_empty() {
             self.close_drained();
         }
-        self.core.pool.shrink(now);
+        self.core.pulse.was_busy = busy;
         busy
     }
 

@@ -51,7 +51,7 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
             Order::Synchronise => self.core.control.send(Event::Synchronised),
             Order::Pause(volume) => {
                 let paused = &mut self.core.store.volumes[volume as usize];
-                paused.paused = true;
+                paused.set_paused(true);
                 if paused.running == 0 {
                     self.core.control.send(Event::Drained(volume));
                 }
@@ -83,7 +83,7 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
 
     fn resume(&mut self, volume: u32) {
         let volume = &mut self.core.store.volumes[volume as usize];
-        volume.paused = false;
+        volume.set_paused(false);
         for tag in core::mem::take(&mut volume.parked) {
             if let Some(queue) = self.queues.get(tag.queue) {
                 self.core.execute(queue, tag.slot);
@@ -101,7 +101,7 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
             lane.retain(|tag| tag.queue != id);
         }
         for volume in &mut self.core.store.volumes {
-            volume.parked.retain(|tag| tag.queue != id);
+            volume.forget_queue(id);
         }
         self.core.control.send(Event::Stopped(id, Box::new(link)));
     }

@@ -11,6 +11,7 @@ use nvmf::io::{Extent, FusedHalf};
 use nvmf::wire::{Data, Status};
 use nvmf::{Namespace, QueueId, Responder};
 
+use super::pulse::Stamp;
 use crate::buffers::Lease;
 use crate::message::Tag;
 use crate::rdma::{Inbox, Link};
@@ -33,6 +34,7 @@ pub(super) enum Work {
     Reading {
         volume: u32,
         bus: u64,
+        arrived: Stamp,
     },
     Reply(Reply),
 }
@@ -40,6 +42,7 @@ pub(super) enum Work {
 pub(super) struct Io {
     pub volume: u32,
     pub job: Job,
+    pub arrived: Stamp,
     pub pairing: Pairing,
     /// Set when a change has overtaken it. It then ends so, and touches no more blocks.
     pub refusal: Option<Status>,

@@ -103,7 +103,7 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
     #[inline(always)]
     pub(super) fn read_at_once(&mut self, queue: &mut Queue<M>, read: Read) -> bool {
         let source = &self.store.volumes[read.volume as usize];
-        if source.paused {
+        if !source.is_open() {
             return false;
         }
         if !source.is_ram() {
@@ -136,7 +136,7 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
             return false;
         };
         let volume = &self.store.volumes[decoded.volume as usize];
-        let Some(blocks) = volume.in_memory(extent).filter(|_| !volume.paused) else {
+        let Some(blocks) = volume.in_memory(extent).filter(|_| volume.is_open()) else {
             return false;
         };
         let Some(outlet) = queue.outlet(blocks.pages().len()) else {
@@ -206,6 +206,7 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
             work: Work::Reading {
                 volume,
                 bus: page.bus,
+                arrived: self.pulse.stamp(),
             },
         });
         true
@@ -222,7 +223,12 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
         let Some(&mut Command {
             id,
             data: Data::Keyed(target),
-            work: Work::Reading { volume, bus },
+            work:
+                Work::Reading {
+                    volume,
+                    bus,
+                    arrived,
+                },
             ..
         }) = queue.command(slot)
         else {
@@ -237,7 +243,7 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
             self.finish(queue, slot, status.into());
             return true;
         }
-        counters.count_read(target.length);
+        counters.count_timed_read(target.length, self.pulse.micros_since(arrived));
         if let Some(outlet) = queue.outlet(1) {
             outlet.link.count_lease();
             // SAFETY: the page is the lease's, which stays in `sending` until the reply has

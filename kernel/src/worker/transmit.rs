@@ -2,8 +2,9 @@
 #![allow(unsafe_code)]
 
 use erdma::Machine;
-use nvmf::Failure;
+use nvmf::wire::codes::FABRICS;
 use nvmf::wire::{Data, Status};
+use nvmf::{Failure, Namespace};
 
 use super::queue::{Command, Payload, Queue, Reply, Work};
 use super::{Core, Worker};
@@ -94,6 +95,14 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
                     let capsule = queue.inbox.command(slot);
                     let failure = Failure::of(&capsule, status, queue.namespaces.is_some());
                     self.control.offer(Event::Failed(queue.id, failure));
+                    let namespaces = queue.namespaces.as_deref().unwrap_or_default();
+                    if capsule.opcode != FABRICS
+                        && let Some(it) = Namespace::find(namespaces, capsule.namespace.get())
+                    {
+                        self.store.volumes[it.volume as usize]
+                            .counters
+                            .count_error();
+                    }
                 }
                 let is_read_from = matches!(payload, Payload::Lease);
                 if is_read_from {
