@@ -18,6 +18,8 @@ mod access;
 mod canonical;
 mod document;
 mod error;
+#[cfg(test)]
+mod memory_tests;
 mod sections;
 mod size;
 mod subsystems;
