@@ -97,13 +97,12 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
             result,
             data,
         } = outcome;
-        command
-            .buffers(slot, &queue.inbox, &mut self.pool)
-            .data
-            .write(0, &data);
         let payload = if data.is_empty() {
             Payload::None
         } else {
+            let room = command.buffers(slot, &queue.inbox, &mut self.pool).data;
+            room.write(0, &data);
+            room.slice(data.len(), room.len() - data.len()).zero();
             Payload::Lease
         };
         self.finish(

@@ -14,7 +14,8 @@ pub struct Outcome {
     pub status: Status,
     /// The result of the response.
     pub result: u64,
-    /// What to send first: nothing, or exactly as many bytes as the SGL describes.
+    /// What to send first. Unless it is empty, zeroes follow it to the length that the SGL
+    /// describes.
     pub data: Vec<u8>,
 }
 

@@ -113,11 +113,10 @@ impl Target {
         let (id, room) = (submission.queue, submission.length as usize);
         let exchange = (self.queue(id).authentication.as_mut()).ok_or(Status::SEQUENCE_ERROR)?;
         let had_failed = exchange.verdict().is_some();
-        let mut message = exchange.fetch(room).ok_or(Status::INVALID_FIELD)?;
+        let message = exchange.fetch(room).ok_or(Status::INVALID_FIELD)?;
         if !had_failed {
             self.follow_exchange(id, key);
         }
-        message.resize(room, 0);
         Ok(Some(Outcome::data(message)))
     }
 

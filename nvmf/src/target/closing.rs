@@ -18,16 +18,6 @@ impl Target {
         }
         let is_overdue =
             |queue: &Queue| !queue.closing && queue.deadline.is_some_and(|it| now >= it);
-        for queue in self.queues.values().filter(|queue| is_overdue(queue)) {
-            let has_failed =
-                (queue.authentication.as_ref()).is_some_and(|it| it.verdict().is_some());
-            if let Some(member) = queue.member.filter(|_| !has_failed) {
-                let controller = &self.controllers[&member.controller];
-                let line =
-                    format_args!("{controller}: did not authenticate in time; give it its key");
-                self.journal.write(now, Level::Warn, line);
-            }
-        }
         self.journal.catch_up(now);
         self.close_where(|target, queue| {
             is_overdue(queue)
@@ -56,7 +46,8 @@ impl Target {
         let Some(queue) = self.queues.get_mut(&id).filter(|queue| !queue.closing) else {
             return;
         };
-        (queue.closing, queue.authentication) = (true, None);
+        queue.closing = true;
+        let has_failed = (queue.authentication.take()).is_some_and(|it| it.verdict().is_some());
         self.actions.push_back(Action::Close(id));
         self.waiting_connects.retain(|it| it.queue != id);
         self.settling.retain(|_, (waiter, _)| *waiter != id);
@@ -64,6 +55,12 @@ impl Target {
         let Some(key) = queue.member.map(|member| member.controller) else {
             return;
         };
+        // A host without a key gives up at once, and one that has failed has had its line.
+        let controller = &self.controllers[&key];
+        if !queue.is_trusted && !has_failed && controller.key.is_some() && !controller.has_ended() {
+            let line = format_args!("{controller}: did not authenticate; give it its key");
+            self.journal.write(self.now, Level::Warn, line);
+        }
         if queue.plan.queue_id == 0 {
             self.controller(key).end();
             self.close_io_queues(key);

@@ -240,7 +240,9 @@ impl Target {
     fn must_wait(&self, request: &Request) -> bool {
         self.controllers
             .get(&request.controller())
-            .filter(|controller| controller.is_running() && controller.host.nqn == request.host.nqn)
+            .filter(|controller| {
+                controller.is_running() && controller.may_be_joined_by(&request.host)
+            })
             .is_some_and(|controller| {
                 let predecessor = controller.io_queues.get(&request.plan.queue_id);
                 predecessor.is_some_and(|id| self.queues[id].closing)
@@ -257,7 +259,7 @@ impl Target {
         let controller = self
             .controllers
             .get_mut(&key)
-            .filter(|controller| controller.host.nqn == request.host.nqn)
+            .filter(|controller| controller.may_be_joined_by(&request.host))
             .ok_or(Parameter::CONTROLLER_ID)?;
         let queue_id = request.plan.queue_id;
         if controller.subsystem.is_none() || queue_id > controller.io_queue_limit() {

@@ -145,6 +145,12 @@ impl Controller {
         !self.ended && self.registers.is_running()
     }
 
+    /// A queue takes its id before it authenticates. From another address, anyone who knew the
+    /// host's name could keep the host from its own queues.
+    pub fn may_be_joined_by(&self, host: &Host) -> bool {
+        self.host.nqn == host.nqn && (self.key.is_none() || self.host.address == host.address)
+    }
+
     pub fn has_ended(&self) -> bool {
         self.ended
     }

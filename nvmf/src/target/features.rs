@@ -6,9 +6,9 @@ use core::time::Duration;
 use super::controller::{Controller, ControllerKey};
 use super::events::{ANA_NOTICES, DISCOVERY_NOTICES, NAMESPACE_NOTICES};
 use super::{Handled, Outcome, Submission, Target};
-use crate::MAX_IO_QUEUES;
 use crate::wire::codes::feature;
 use crate::wire::{Command, Status};
+use crate::{Access, MAX_IO_QUEUES};
 
 const SAVE: u32 = 1 << 31;
 /// Anything but the current value: the default, the saved one, or what can be changed.
@@ -71,11 +71,15 @@ impl Target {
             ) => !self.subsystems[&subsystem].offer.shared,
             (_, subsystem) => subsystem.is_some(),
         };
-        if present {
-            Ok(id)
-        } else {
-            Err(Status::INVALID_FIELD)
+        if !present {
+            return Err(Status::INVALID_FIELD);
         }
+        if let feature::RESERVATION_NOTIFICATION_MASK | feature::RESERVATION_PERSISTENCE = id
+            && let Ok(namespace) = self.controllers[&key].namespace(command.namespace.get())
+        {
+            namespace.access.allows(Access::Reserved)?;
+        }
+        Ok(id)
     }
 
     pub(super) fn get_feature(

@@ -40,7 +40,7 @@ pub use logs::{Failure, Usage, UsageSource};
 use crate::auth::{Exchange, Random};
 use crate::io::RESERVATION_COMMANDS;
 use crate::reservation::Reservations;
-use crate::wire::codes::fabrics;
+use crate::wire::codes::{fabrics, nvm};
 use crate::wire::{Command, Direction, Fuse, Status};
 use crate::{Catalog, Namespace, Subsystem};
 use ana::ChangeCounts;
@@ -221,7 +221,10 @@ impl Target {
             Ok(None) => return,
             Ok(Some(outcome)) if outcome.data.is_empty() => outcome,
             Ok(Some(outcome)) => {
-                let fits = outcome.data.len() == length as usize
+                // An I/O queue can ask for far more of these than the heap could pad.
+                let may_be_short = command.opcode == nvm::RESERVATION_REPORT
+                    || command.fabrics_type() == Some(fabrics::AUTHENTICATION_RECEIVE);
+                let fits = (may_be_short || outcome.data.len() == length as usize)
                     && command.direction() == Direction::ToHost;
                 if fits {
                     outcome

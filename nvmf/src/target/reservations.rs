@@ -179,7 +179,7 @@ impl Target {
                 .finish();
             report.extend(entry);
         }
-        report.resize(submission.length as usize, 0);
+        report.truncate(submission.length as usize);
         Ok(report)
     }
 }
