@@ -2,7 +2,7 @@
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
-    // `boot` sets this, and is a dependency only of the image.
+    // `boot` sets this, and is a dependency only with the `virtio` feature.
     if let Ok(link) = std::env::var("DEP_BOOT_LINK") {
         println!("cargo::rustc-link-arg-bins={link}");
     }

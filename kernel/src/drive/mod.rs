@@ -4,7 +4,7 @@ mod monitor;
 pub mod nvme;
 mod recovery;
 mod slots;
-#[cfg(feature = "image")]
+#[cfg(feature = "virtio")]
 pub mod virtio;
 mod watch;
 
@@ -151,7 +151,7 @@ pub trait DriveQueue: Send + 'static {
 }
 
 /// Lets a drive reach memory or not. Returns whether that took effect.
-#[cfg(feature = "image")]
+#[cfg(feature = "virtio")]
 pub fn set_bus_mastering(function: &mut boot::pci::Function, on: bool) -> bool {
     const COMMAND: u16 = 0x04;
     const BUS_MASTER: u32 = 1 << 2;

@@ -50,9 +50,30 @@ pub(super) struct Limits {
     features: Features,
 }
 
+/// Where a drive's configuration is read.
+trait Source {
+    fn config<const N: usize>(&self, offset: usize) -> [u8; N];
+}
+
+impl Source for Transport {
+    fn config<const N: usize>(&self, offset: usize) -> [u8; N] {
+        Transport::config(self, offset)
+    }
+}
+
+impl Source for &[u8] {
+    fn config<const N: usize>(&self, offset: usize) -> [u8; N] {
+        core::array::from_fn(|index| self.get(offset + index).copied().unwrap_or(0))
+    }
+}
+
 impl Limits {
     pub(super) fn read(transport: &Transport) -> Self {
-        let features = Features::from_bits_truncate(transport.features());
+        Self::parse(transport.features(), transport)
+    }
+
+    fn parse(features: u64, transport: &impl Source) -> Self {
+        let features = Features::from_bits_truncate(features);
         let field = |feature, offset| {
             let read = || u32::from_le_bytes(transport.config(offset));
             features.contains(feature).then(read)
@@ -105,4 +126,24 @@ impl Limits {
             read_only: self.features.contains(Features::READ_ONLY),
         })
     }
+}
+
+/// Parses `bytes` as a drive's features, queue size and configuration, two bytes for each of the
+/// first two. Panics if what comes out cannot be served, and otherwise says whether anything did.
+#[doc(hidden)]
+pub fn fuzz_configuration(bytes: &[u8]) -> bool {
+    let [features, descriptors] = [0, 2].map(|offset| u16::from_le_bytes(bytes.config(offset)));
+    let limits = Limits::parse(features.into(), &bytes.get(4..).unwrap_or_default());
+    let Ok(geometry) = limits.geometry(descriptors) else {
+        return false;
+    };
+    let shift = geometry.block_shift;
+    assert!(BLOCK_SHIFTS.contains(&shift) && geometry.blocks.checked_mul(1 << shift).is_some());
+    let pages = (geometry.max_transfer_blocks << shift).div_ceil(PAGE_SIZE as u32) + 1;
+    assert!((2..=limits.segments).contains(&pages));
+    assert!(pages + u32::from(FRAMING_DESCRIPTORS) <= descriptors.into());
+    for blocks in [geometry.max_zero_blocks, geometry.max_discard_blocks] {
+        assert!(blocks.checked_mul(1 << (shift - SECTOR_SHIFT)).is_some());
+    }
+    true
 }

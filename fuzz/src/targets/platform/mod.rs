@@ -1,10 +1,18 @@
-//! What the machine tells `boot`. The first byte picks the parser, which holds its own invariants.
+//! What the machine and its drives say. The first byte picks the parser, which holds its own
+//! invariants.
 
-const PARSERS: [fn(&[u8]); 4] = [
+mod nvme_drive;
+
+use kernel::drive::{nvme, virtio};
+
+const PARSERS: [fn(&[u8]); 7] = [
     boot::fuzz::aml,
     boot::fuzz::memory_map,
     boot::fuzz::pci_capabilities,
     boot::fuzz::virtio_ring,
+    |bytes| _ = virtio::fuzz_configuration(bytes),
+    nvme::fuzz_identify,
+    nvme_drive::run,
 ];
 
 pub fn run(bytes: &[u8]) -> Option<bool> {
@@ -20,10 +28,19 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let mut function = [0; 256];
     (function[6], function[0x34]) = (0x10, 0x40);
     function[0x40..0x46].copy_from_slice(&[0x09, 0x44, 0, 0, 0x11, 0]);
+    let mut virtio_drive = [0; 56];
+    virtio_drive[..6].copy_from_slice(&[0x66, 0x72, 0, 1, 0, 8]);
+    virtio_drive[4 + 21] = 0x10;
+    assert!(virtio::fuzz_configuration(&virtio_drive));
+    let mut identify = [0; 528];
+    (identify[96], identify[129], identify[258], identify[520]) = (1, 8, 9, 0x0c);
     vec![
         b"\x00\x08_S5_\x12\x08\x04\x0a\x05\x0a\x05\x00\x00".to_vec(),
         [vec![1], area(0, 1 << 30, 1), area(0xa_0000, 0x6_0000, 0)].concat(),
         [&[2], &function[..]].concat(),
         vec![3, 0, 0, 2, 4, 0, 0, 5, 0, 1, 7, 0, 0],
+        [&[4], &virtio_drive[..]].concat(),
+        [&[5], &identify[..]].concat(),
+        [&[6], nvme_drive::SEED].concat(),
     ]
 }
