@@ -1,11 +1,14 @@
 //! The memory that one function can reach, by bus address.
 
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use vm_memory::{Bytes, MmapRegion, VolatileMemory, VolatileSlice};
+use vm_memory::{MmapRegion, VolatileMemory, VolatileSlice};
+use zerocopy::IntoBytes;
 
 use crate::local::FramePool;
 use crate::violation::{Breach, Checked, breach, require};
+
+const WORD: usize = size_of::<u64>();
 
 /// A run of bytes that is contiguous on the bus.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,6 +46,9 @@ impl Memory {
 
     /// As much of `extent`, from its start, as lies in one window.
     fn prefix(&self, Extent { bus, len }: Extent) -> Checked<VolatileSlice<'_>> {
+        if let Some(slice) = self.in_largest_window(bus, len) {
+            return Ok(slice);
+        }
         let slice = self.windows.iter().find_map(|window| {
             let offset = usize::try_from(bus.checked_sub(window.bus)?).ok()?;
             let room = window.map.size().checked_sub(offset).filter(|&n| n > 0)?;
@@ -55,7 +61,23 @@ impl Memory {
         Ok(slice)
     }
 
+    /// Nearly every access lies in the largest window. The benchmark's rates depend on this path.
+    #[inline(always)]
+    fn in_largest_window(&self, bus: u64, len: usize) -> Option<VolatileSlice<'_>> {
+        let window = self.windows.first().filter(|_| len > 0)?;
+        let offset = usize::try_from(bus.checked_sub(window.bus)?).ok()?;
+        let is_held = |frames: &FramePool| frames.holds(bus, len);
+        let slice = window.map.get_slice(offset, len).ok()?;
+        self.frames.as_ref().is_none_or(is_held).then_some(slice)
+    }
+
+    #[inline(always)]
     fn slice(&self, bus: u64, len: usize) -> Checked<VolatileSlice<'_>> {
+        (self.in_largest_window(bus, len)).map_or_else(|| self.search(bus, len), Ok)
+    }
+
+    #[cold]
+    fn search(&self, bus: u64, len: usize) -> Checked<VolatileSlice<'_>> {
         let slice = self.prefix(Extent { bus, len })?;
         require!(
             slice.len() == len,
@@ -70,8 +92,16 @@ impl Memory {
         self.slice(bus, len).map(drop)
     }
 
+    #[inline(always)]
     pub fn read(&self, bus: u64, bytes: &mut [u8]) -> Checked {
-        self.slice(bus, bytes.len())?.copy_to(bytes);
+        let slice = self.slice(bus, bytes.len())?;
+        // A work queue's entry is not worth a call.
+        match slice.get_ref::<[u64; 4]>(0) {
+            Ok(entry) if entry.len() == bytes.len() => {
+                bytes.copy_from_slice(entry.load().as_bytes())
+            }
+            _ => _ = slice.copy_to(bytes),
+        }
         Ok(())
     }
 
@@ -81,22 +111,31 @@ impl Memory {
     }
 
     /// Reads an aligned little-endian word in one access.
+    #[inline]
     pub fn load(&self, bus: u64) -> Checked<u64> {
-        let word = self
-            .slice(bus, size_of::<u64>())?
-            .load(0, Ordering::Acquire);
-        word.map(u64::from_le).map_err(|_| misaligned(bus))
+        let slice = self.slice(bus, WORD)?;
+        let word = slice
+            .get_atomic_ref::<AtomicU64>(0)
+            .map_err(|_| misaligned(bus))?;
+        Ok(u64::from_le(word.load(Ordering::Acquire)))
     }
 
     /// Writes a ring entry. Its first word holds the owner bit, so that word lands last.
     pub fn publish(&self, bus: u64, entry: &[u8]) -> Checked {
-        let (owner, rest) = entry
-            .split_first_chunk()
-            .expect("entries are 16 bytes or more");
+        let ([owner, rest @ ..], []) = entry.as_chunks() else {
+            unreachable!("entries are 16 or 32 bytes");
+        };
         let slot = self.slice(bus, entry.len())?;
-        slot.write_slice(rest, owner.len())
-            .and_then(|()| slot.store(u64::from_ne_bytes(*owner), 0, Ordering::Release))
-            .map_err(|_| misaligned(bus))
+        let store = |index: usize, word: &[u8; WORD], order| {
+            let place = slot.get_atomic_ref::<AtomicU64>(index * WORD);
+            let place = place.map_err(|_| misaligned(bus))?;
+            place.store(u64::from_ne_bytes(*word), order);
+            Ok(())
+        };
+        for (index, word) in (1..).zip(rest) {
+            store(index, word, Ordering::Relaxed)?;
+        }
+        store(0, owner, Ordering::Release)
     }
 }
 

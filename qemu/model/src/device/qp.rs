@@ -376,7 +376,10 @@ impl Device {
         self.complete(cqn, (qpn, QueueType::Receive, index), delivery);
     }
 
+    #[inline]
     pub fn note_on_qp(&mut self, qpn: u32, result: Checked) {
-        self.note(result.map_err(|breach| breach.on(format_args!("QP {qpn}"))));
+        if let Err(breach) = result {
+            self.report(breach.on(format_args!("QP {qpn}")));
+        }
     }
 }

@@ -18,6 +18,7 @@ pub(super) fn is_page(address: u64) -> bool {
     address != 0 && address.is_multiple_of(1 << MIN_PAGE_SHIFT)
 }
 
+#[inline(always)]
 pub(super) fn table_entry(memory: &Memory, table: u64, index: u64) -> Checked<u64> {
     memory.load(table.wrapping_add(index * MTT_ENTRY_SIZE))
 }
@@ -143,6 +144,7 @@ impl Ring {
     }
 
     /// The address of the entry that a free-running index stands for.
+    #[inline(always)]
     pub fn slot(&self, memory: &Memory, index: u32) -> Checked<u64> {
         let slot = u64::from(index & (self.depth - 1));
         self.locate(
@@ -151,6 +153,7 @@ impl Ring {
         )
     }
 
+    #[inline(always)]
     fn locate(&self, memory: &Memory, offset: u64) -> Checked<u64> {
         let index = offset >> self.page_shift;
         let page = self.pages[index as usize];

@@ -41,13 +41,17 @@ pub(super) fn check_record(memory: &Memory, ring: &Ring, qpn: u32, producer: u16
 
 /// Checks that the ring still holds `posted` at `index`.
 fn check_unchanged(memory: &Memory, ring: &Ring, index: u16, posted: &[u8]) -> Checked {
-    let current = &mut [0; MAX_WQE_SIZE][..posted.len()];
-    ring.read(memory, index, current)?;
-    require!(
-        current == posted,
-        Overwritten,
-        "entry {index} changed before its completion"
-    );
+    const { assert!(size_of::<Rqe>() == WQEBB_SIZE) };
+    // Blocks of a fixed size are compared in registers.
+    for (at, block) in (u32::from(index)..).zip(posted.as_chunks().0) {
+        let mut current = [0; WQEBB_SIZE];
+        memory.read(ring.slot(memory, at)?, &mut current)?;
+        require!(
+            current == *block,
+            Overwritten,
+            "entry {index} changed before its completion"
+        );
+    }
     Ok(())
 }
 

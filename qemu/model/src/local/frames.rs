@@ -85,6 +85,7 @@ impl FramePool {
     }
 
     /// Whether the driver holds every frame of a range.
+    #[inline(always)]
     pub fn holds(&self, bus: u64, len: usize) -> bool {
         let last = self.index(bus.saturating_add(len.saturating_sub(1) as u64));
         let is_held = |frame: &Frame| matches!(frame, Frame::Head(_) | Frame::Tail);
