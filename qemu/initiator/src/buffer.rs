@@ -8,8 +8,9 @@ use crate::Result;
 
 pub(crate) struct Buffer {
     pub memory: Memory,
-    /// For sending the memory as a capsule.
-    pub local: Region,
+    /// For sending the memory as a capsule, and for the target too if `is_open`.
+    pub region: Region,
+    is_open: bool,
     /// For opening it to the target, for the length of one command.
     pub window: FastRegion,
 }
@@ -23,24 +24,31 @@ impl Buffers {
         &mut self,
         endpoint: &mut Endpoint<M, C>,
         bytes: usize,
+        is_open: bool,
     ) -> Result<Buffer> {
         let size = bytes.next_power_of_two().max(PAGE_SIZE);
-        if let Some(index) = self.0.iter().rposition(|spare| spare.memory.size() == size) {
+        let fits = |spare: &Buffer| spare.memory.size() == size && spare.is_open == is_open;
+        if let Some(index) = self.0.iter().rposition(fits) {
             return Ok(self.0.swap_remove(index));
         }
-        let (memory, local) = endpoint.create_buffer(size, Access::empty())?;
+        let access = match is_open {
+            true => Access::REMOTE_READ | Access::REMOTE_WRITE | Access::LOCAL_WRITE,
+            false => Access::empty(),
+        };
+        let (memory, region) = endpoint.create_buffer(size, access)?;
         let pending = endpoint
             .device
             .create_fast_region(&endpoint.pd, size / PAGE_SIZE);
         let window = endpoint.device.wait(pending)?;
         Ok(Buffer {
             memory,
-            local,
+            region,
+            is_open,
             window,
         })
     }
 
-    pub fn give_back(&mut self, buffer: Buffer) {
-        self.0.push(buffer);
+    pub fn give_back(&mut self, buffer: Option<Buffer>) {
+        self.0.extend(buffer);
     }
 }

@@ -1,12 +1,13 @@
 //! One connection, and the commands outstanding on it.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::net::SocketAddrV4;
 
 use erdma::cm::ConnectionId;
 use erdma::smoltcp::phy;
 use erdma::{Access, Completion, Cq, Machine, Memory, Payload, Qp, Region, Request as Work};
 use nvmf::wire::{Command, Direction, Keyed, RdmaRequest, Response, Sgl};
+use rustc_hash::FxHashMap;
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::buffer::{Buffer, Buffers};
@@ -74,11 +75,13 @@ pub struct Queue<M: Machine, C> {
     connection: ConnectionId,
     qp: Qp<M>,
     cq: Cq<M>,
+    /// The completion that [`has_news`](Self::has_news) found.
+    news: Option<Completion>,
     entries: usize,
     responses: Memory,
     responses_region: Region,
     buffers: Buffers,
-    outstanding: HashMap<u16, Outstanding>,
+    outstanding: FxHashMap<u16, Outstanding>,
     replies: VecDeque<Reply>,
     last_id: u16,
 }
@@ -95,11 +98,12 @@ impl<M: Machine, C: phy::Device> Queue<M, C> {
             connection: host.dial(qp.handle(), target, &options.private_data)?,
             qp,
             cq,
+            news: None,
             entries,
             responses,
             responses_region,
             buffers: Buffers::default(),
-            outstanding: HashMap::new(),
+            outstanding: FxHashMap::default(),
             replies: VecDeque::new(),
             last_id: 0,
         };
@@ -141,6 +145,16 @@ impl<M: Machine, C: phy::Device> Queue<M, C> {
 
     /// Adds a command to the next [`ring`](Self::ring), and gives its id.
     pub fn post(&mut self, request: Request) -> Result<u16> {
+        self.post_in_place(request, |_, _| Ok(()))
+    }
+
+    /// As [`post`](Self::post), but `fill` may first write [scratch](Request::scratch) bytes. It
+    /// gets the command's buffer, and the offset at which they start.
+    pub fn post_in_place(
+        &mut self,
+        request: Request,
+        fill: impl FnOnce(&mut Memory, usize) -> Result<()>,
+    ) -> Result<u16> {
         if self.room() == 0 {
             return Err(Error::QueueFull);
         }
@@ -155,8 +169,14 @@ impl<M: Machine, C: phy::Device> Queue<M, C> {
                 self.post_raw(Command { sgl, ..command }.as_bytes())?;
                 Outstanding::default()
             }
-            (_, Carriage::InCapsule) => self.post_in_capsule(command, &request)?,
-            _ => self.post_keyed(command, &request)?,
+            (_, Carriage::InCapsule) => {
+                let buffer = self.fill(&request, Command::SIZE, fill)?;
+                self.post_in_capsule(command, &request, buffer)?
+            }
+            _ => {
+                let buffer = self.fill(&request, 0, fill)?;
+                self.post_keyed(command, &request, buffer)?
+            }
         };
         self.outstanding.insert(id, outstanding);
         Ok(id)
@@ -179,26 +199,38 @@ impl<M: Machine, C: phy::Device> Queue<M, C> {
     }
 
     /// A buffer with the request's data at `offset`.
-    fn fill(&mut self, request: &Request, offset: usize) -> Result<Buffer> {
-        let mut buffer = self
-            .buffers
-            .take(&mut self.host.endpoint(), offset + request.length())?;
+    fn fill(
+        &mut self,
+        request: &Request,
+        offset: usize,
+        fill_scratch: impl FnOnce(&mut Memory, usize) -> Result<()>,
+    ) -> Result<Buffer> {
+        let mut buffer = self.buffers.take(
+            &mut self.host.endpoint(),
+            offset + request.length(),
+            request.carriage == Carriage::LastingKey,
+        )?;
         match &request.data {
             Data::Send(bytes) => buffer.memory.write(offset, bytes)?,
             Data::Receive(length) => buffer
                 .memory
                 .write(offset, &vec![Reply::UNTOUCHED; *length])?,
-            Data::None | Data::Scratch(_) => {}
+            Data::Scratch(_) => fill_scratch(&mut buffer.memory, offset)?,
+            Data::None => {}
         }
         Ok(buffer)
     }
 
-    fn post_in_capsule(&mut self, mut command: Command, request: &Request) -> Result<Outstanding> {
+    fn post_in_capsule(
+        &mut self,
+        mut command: Command,
+        request: &Request,
+        mut buffer: Buffer,
+    ) -> Result<Outstanding> {
         let length = request.claimed_length.unwrap_or(request.length() as u32);
         command.sgl = request.forged_sgl.unwrap_or(Sgl::in_capsule(0, length));
-        let mut buffer = self.fill(request, Command::SIZE)?;
         buffer.memory.write(0, command.as_bytes())?;
-        let capsule = buffer.local.sge(..Command::SIZE + request.length())?;
+        let capsule = buffer.region.sge(..Command::SIZE + request.length())?;
         self.qp.post(Work::send(&capsule).signalled())?;
         Ok(Outstanding {
             buffer: Some(buffer),
@@ -206,7 +238,12 @@ impl<M: Machine, C: phy::Device> Queue<M, C> {
         })
     }
 
-    fn post_keyed(&mut self, mut command: Command, request: &Request) -> Result<Outstanding> {
+    fn post_keyed(
+        &mut self,
+        mut command: Command,
+        request: &Request,
+        mut buffer: Buffer,
+    ) -> Result<Outstanding> {
         let (access, read_back) = match (&request.data, command.direction()) {
             (Data::Receive(length), _) => (Access::REMOTE_WRITE | Access::LOCAL_WRITE, *length),
             (Data::Scratch(_), Direction::ToHost) => {
@@ -214,22 +251,24 @@ impl<M: Machine, C: phy::Device> Queue<M, C> {
             }
             _ => (Access::REMOTE_READ, 0),
         };
-        let mut buffer = self.fill(request, 0)?;
-        buffer
-            .window
-            .map(&buffer.memory, ..request.length(), access)?;
-        let remote = buffer.window.remote();
+        let window = Some(request.carriage).filter(|&how| how != Carriage::LastingKey);
+        let remote = if window.is_some() {
+            (buffer.window).map(&buffer.memory, ..request.length(), access)?;
+            self.qp.post(Work::register(&buffer.window))?;
+            buffer.window.remote()
+        } else {
+            buffer.region.remote()
+        };
         command.sgl = request.forged_sgl.unwrap_or(Sgl::keyed(Keyed {
             address: remote.address,
             length: request.claimed_length.unwrap_or(request.length() as u32),
             key: remote.key,
             invalidate: request.carriage == Carriage::KeyedInvalidate,
         }));
-        self.qp.post(Work::register(&buffer.window))?;
         self.post_raw(command.as_bytes())?;
         Ok(Outstanding {
             buffer: Some(buffer),
-            window: Some(request.carriage),
+            window,
             read_back,
         })
     }
@@ -251,6 +290,26 @@ impl<M: Machine, C: phy::Device> Queue<M, C> {
         self.poll_for(|_| true)
     }
 
+    /// Whether the adapter has reported anything since the last poll.
+    pub fn has_news(&mut self) -> bool {
+        self.news = self.news.take().or_else(|| self.cq.poll());
+        self.news.is_some()
+    }
+
+    /// Takes the next reply from the adapter, and lends `inspect` its command's buffer, in which
+    /// keyed data starts at 0. It passes over the replies that other calls have kept for later.
+    pub fn poll_in_place<T>(
+        &mut self,
+        inspect: impl FnOnce(Reply, Option<&Memory>) -> T,
+    ) -> Result<Option<T>> {
+        let Some((reply, buffer)) = self.next_reply()? else {
+            return self.is_open().map(|_| None);
+        };
+        let finding = inspect(reply, buffer.as_ref().map(|buffer| &buffer.memory));
+        self.buffers.give_back(buffer);
+        Ok(Some(finding))
+    }
+
     /// Waits for the reply to command `id`. Other replies are kept for later.
     pub fn wait(&mut self, id: u16) -> Result<Reply> {
         let host = self.host.clone();
@@ -269,12 +328,9 @@ impl<M: Machine, C: phy::Device> Queue<M, C> {
     }
 
     fn poll_for(&mut self, wanted: impl Fn(&Reply) -> bool) -> Result<Option<Reply>> {
-        while let Some(completion) = self.cq.poll() {
-            let slot = self.qp.complete(&completion)?;
-            // A failure stops the QP, which the connection's state soon shows.
-            if completion.queue() == erdma::Queue::Receive && completion.status().is_ok() {
-                self.take_response(slot as usize, &completion)?;
-            }
+        while let Some((reply, buffer)) = self.next_reply()? {
+            self.replies.push_back(reply);
+            self.buffers.give_back(buffer);
         }
         match self.replies.iter().position(wanted) {
             Some(index) => Ok(self.replies.remove(index)),
@@ -282,7 +338,22 @@ impl<M: Machine, C: phy::Device> Queue<M, C> {
         }
     }
 
-    fn take_response(&mut self, slot: usize, completion: &Completion) -> Result<()> {
+    fn next_reply(&mut self) -> Result<Option<(Reply, Option<Buffer>)>> {
+        while let Some(completion) = self.news.take().or_else(|| self.cq.poll()) {
+            let slot = self.qp.complete(&completion)?;
+            // A failure stops the QP, which the connection's state soon shows.
+            if completion.queue() == erdma::Queue::Receive && completion.status().is_ok() {
+                return self.take_response(slot as usize, &completion).map(Some);
+            }
+        }
+        Ok(None)
+    }
+
+    fn take_response(
+        &mut self,
+        slot: usize,
+        completion: &Completion,
+    ) -> Result<(Reply, Option<Buffer>)> {
         if completion.length() as usize != Response::SIZE {
             return Err(Error::Protocol("a response of the wrong length"));
         }
@@ -293,16 +364,15 @@ impl<M: Machine, C: phy::Device> Queue<M, C> {
         let invalidated = completion.invalidated_key();
         self.close_window(&command, invalidated)?;
         let mut data = vec![0; command.read_back];
-        if let Some(buffer) = command.buffer {
+        if let Some(buffer) = &command.buffer {
             buffer.memory.read(0, &mut data)?;
-            self.buffers.give_back(buffer);
         }
-        self.replies.push_back(Reply {
+        let reply = Reply {
             response,
             data,
             invalidated,
-        });
-        Ok(())
+        };
+        Ok((reply, command.buffer))
     }
 
     /// Makes sure that the command's key is dead before any later command starts.

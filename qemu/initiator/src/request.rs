@@ -13,6 +13,8 @@ pub enum Carriage {
     Keyed,
     /// By RDMA, under a key that the response is asked to invalidate. This is the default.
     KeyedInvalidate,
+    /// By RDMA, under a key that lasts as long as the queue. It costs the host least.
+    LastingKey,
 }
 
 #[derive(Clone, Debug)]
@@ -20,7 +22,7 @@ pub(crate) enum Data {
     None,
     Send(Vec<u8>),
     Receive(usize),
-    /// Bytes that nobody fills in or looks at.
+    /// Bytes that only the caller fills in or looks at.
     Scratch(usize),
 }
 
@@ -82,7 +84,8 @@ impl Request {
         }
     }
 
-    /// Offers a buffer of `length` bytes that is neither filled nor read back. For load.
+    /// Offers a buffer of `length` bytes that is not copied in or out. For load: see
+    /// [`Queue::post_in_place`](crate::Queue::post_in_place).
     pub fn scratch(self, length: usize) -> Self {
         Self {
             data: Data::Scratch(length),

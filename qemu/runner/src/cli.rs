@@ -66,14 +66,10 @@ pub(crate) enum Command {
     /// Boot a test kernel with an erdma function; its verdict is the exit status
     RunKernel(RunKernel),
     /// Measure Pollux against Linux's nvmet, and print a table
-    Bench {
-        /// Write the figures here, and their chart beside it, ending in .svg
-        #[arg(long, value_name = "FILE")]
-        json: Option<PathBuf>,
-        /// Make fewer and shorter runs
-        #[arg(long)]
-        quick: bool,
-    },
+    Bench(crate::bench::Flags),
+    /// Send the same commands to Pollux and to nvmet, and check how their answers differ
+    #[command(hide = true)]
+    Compare(crate::compare::Flags),
     /// Change a running appliance to a configuration, and show the difference
     Apply(Apply),
     /// Show a running appliance's hosts, namespaces, drives and recent log

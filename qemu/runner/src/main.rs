@@ -4,6 +4,7 @@ mod bench;
 mod cache;
 mod cli;
 mod commands;
+mod compare;
 mod image;
 mod import;
 mod interrupt;

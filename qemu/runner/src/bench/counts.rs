@@ -8,8 +8,8 @@ use std::process::{Command, Stdio};
 
 use anyhow::Result;
 
+use super::Stage;
 use super::figures::Figures;
-use super::stage::Stage;
 use crate::cli::Target;
 
 const OUTPUT: &str = "meter.out";
@@ -19,14 +19,15 @@ pub(super) fn run(stage: &Stage, figures: &mut Figures) -> Result<()> {
     cargo.current_dir(env!("CARGO_MANIFEST_DIR"));
     cargo.args(["run", "--quiet", "--package", "meter", "--profile", "image"]);
     cargo.stdin(Stdio::null());
-    cargo.stdout(File::create(stage.path(OUTPUT))?);
+    cargo.stdout(File::create(stage.stand.path(OUTPUT))?);
     let name = "the meter, which needs Pollux's checkout,";
     let mut meter = stage
+        .stand
         .group
         .spawn_redirected(name, "meter.log", &mut cargo)?;
     let outcome = meter.finish(|| Ok(()));
 
-    let output = fs::read_to_string(stage.path(OUTPUT))?;
+    let output = fs::read_to_string(stage.stand.path(OUTPUT))?;
     for (name, value) in output.lines().filter_map(figure) {
         figures.add(name, Target::Pollux, value);
     }

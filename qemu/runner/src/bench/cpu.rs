@@ -2,9 +2,15 @@
 
 use std::fmt::Display;
 use std::fs;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use rustix::time::{ClockId, clock_gettime};
+
+/// The processor time that the calling thread has used.
+pub(super) fn thread_time() -> Duration {
+    Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default()
+}
 
 /// `/proc` counts in hundredths of a second, so ticks for each second are percent of a core.
 pub(super) struct CpuMeter {

@@ -19,6 +19,7 @@ pub(super) struct Spread {
     pub(super) highest: f64,
 }
 
+#[derive(Clone)]
 pub(super) struct Measure {
     pub(super) name: String,
     /// One for each round, by target.
@@ -62,7 +63,7 @@ impl Measure {
 }
 
 /// The measures, in the order in which they were first taken.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Figures(pub(super) Vec<Measure>);
 
 impl Figures {
@@ -80,10 +81,6 @@ impl Figures {
 
     pub(super) fn get(&self, name: &str) -> Option<&Measure> {
         self.0.iter().find(|measure| measure.name == name)
-    }
-
-    pub(super) fn spread(&self, name: &str, target: Target) -> Option<Spread> {
-        self.get(name)?.spread(target)
     }
 
     pub(super) fn to_json(&self) -> Value {

@@ -5,8 +5,9 @@ use std::fs;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
+use super::Stage;
 use super::figures::Figures;
-use super::stage::{DRIVE_NAMESPACE, RAM_NAMESPACE, Stage};
+use super::stand::{DRIVE_NAMESPACE, RAM_NAMESPACE};
 use crate::cli::Target;
 use crate::lab::Lab;
 use crate::plan::Host;
@@ -16,7 +17,7 @@ const SCRIPT: &str = include_str!("../../guest/bench.sh");
 const REPORT: &str = "fio.json";
 
 pub(super) fn run(stage: &Stage, target: Target, figures: &mut Figures) -> Result<()> {
-    let share = stage.path("share");
+    let share = stage.stand.path("share");
     fs::create_dir_all(&share)?;
     let (warm_up, measured) = (stage.timing.warm_up, stage.timing.measured);
     let arguments = format!(
@@ -28,7 +29,7 @@ pub(super) fn run(stage: &Stage, target: Target, figures: &mut Figures) -> Resul
         script: Some((arguments + SCRIPT).into()),
         share: Some(share.clone()),
     };
-    let plan = stage.plan(target, Some(host))?;
+    let plan = stage.stand.plan(target, Some(host))?;
     let status = Lab::run(&plan, &|_, _| {}, |lab| lab.run_script())?;
     ensure!(status == 0, "fio's script failed with status {status}");
 

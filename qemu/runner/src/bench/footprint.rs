@@ -2,16 +2,17 @@
 
 use std::fs;
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
+use super::Stage;
 use super::contents::Contents;
 use super::figures::Figures;
 use super::load::Access;
-use super::native::Session;
+use super::native::{BOOT_PATIENCE, Session};
 use super::round::sweep;
-use super::stage::{DRIVE_NAMESPACE, Stage};
+use super::stand::DRIVE_NAMESPACE;
 use crate::cli::Target;
 use crate::image::FIRMWARE;
 use crate::interrupt;
@@ -27,28 +28,27 @@ const EXTRA_PATIENCE: Duration = Duration::from_secs(2);
 
 /// A machine serves if a host can connect to it and read the whole drive.
 pub(super) fn smallest_machine(stage: &Stage, target: Target, figures: &mut Figures) -> Result<()> {
-    let boot = figures.spread("boot_ms", target);
-    let boot = Duration::from_secs_f64(boot.context("no boot was timed")?.highest / 1e3);
-    let patience = boot.mul_f64(BOOTS_OF_PATIENCE) + EXTRA_PATIENCE;
-    let serve = |mebibytes: u64| {
+    let serve = |mebibytes: u64, patience| {
         interrupt::check()?;
-        let plan = stage.small_plan(target, mebibytes << 20)?;
+        let plan = stage.stand.small_plan(target, mebibytes << 20)?;
         Session::run(plan, patience, |session| {
             let mut drive = Contents::new(DRIVE_NAMESPACE);
             sweep(&mut session.connect("first")?, Access::Read, &mut drive)
         })
     };
-    let too_small = SIZES.partition_point(|&size| serve(size).is_err());
+    // The largest must serve, so that no other failure passes for a lack of memory.
+    let [smaller @ .., largest] = SIZES;
+    let start = Instant::now();
+    serve(largest, BOOT_PATIENCE)?;
+    let patience = start.elapsed().mul_f64(BOOTS_OF_PATIENCE) + EXTRA_PATIENCE;
+    let too_small = smaller.partition_point(|&size| serve(size, patience).is_err());
     interrupt::check()?;
-    let smallest = SIZES
-        .get(too_small)
-        .context("no machine served the drive")?;
-    figures.add("smallest_machine_mib", target, *smallest as f64);
+    figures.add("smallest_machine_mib", target, SIZES[too_small] as f64);
     Ok(())
 }
 
 pub(super) fn firmware(stage: &Stage, figures: &mut Figures) -> Result<()> {
-    let file = stage.path("firmware");
+    let file = stage.stand.path("firmware");
     fs::write(&file, FIRMWARE)?;
     let status = Command::new("strip").arg(&file).status();
     let status = status.context("cannot run strip: install binutils")?;

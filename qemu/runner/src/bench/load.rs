@@ -1,25 +1,27 @@
 //! Keeps queues full of commands, checks what they read, and times them.
 
-use std::collections::HashMap;
 use std::ops::Range;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use initiator::{Carriage, Request};
+use nvmf::wire::codes::nvm;
+use rustc_hash::FxHashMap;
 
-use super::contents::{Contents, PAGE, PAGES};
+use super::contents::{Contents, PAGE, PAGES, Page};
+use super::cpu::thread_time;
 use super::figures::percentile;
 use super::native::Link;
 
 const BLOCK: usize = 512;
-const BLOCKS_PER_PAGE: usize = PAGE / BLOCK;
+pub(super) const BLOCKS_PER_PAGE: usize = PAGE / BLOCK;
 const LARGE_PAGES: usize = (128 << 10) / PAGE;
 /// A doorbell follows this much at the latest, so that the target works while the host does.
 const BATCH_PAGES: usize = 8;
 /// How long a target may leave every command unanswered.
-const PATIENCE: Duration = Duration::from_secs(10);
-const SEED: u64 = 0x706f_6c6c_7578;
+pub(super) const PATIENCE: Duration = Duration::from_secs(10);
+pub(super) const SEED: u64 = 0x706f_6c6c_7578;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Access {
@@ -71,9 +73,14 @@ pub(super) struct Stream<'a> {
     posted: usize,
     /// How many commands it may post in all.
     limit: usize,
-    /// The first page of each, and when it was posted.
-    outstanding: HashMap<u16, (usize, Instant)>,
+    /// The first page of each.
+    outstanding: FxHashMap<u16, usize>,
+    completed: usize,
+    /// When the command was posted, at depth 1. Deeper queues are spared the clock.
+    posted_at: Option<Instant>,
     latencies_us: Vec<f64>,
+    /// The page on its way to or from a command's buffer.
+    page: Box<Page>,
 }
 
 impl<'a> Stream<'a> {
@@ -84,8 +91,11 @@ impl<'a> Stream<'a> {
             random: fastrand::Rng::with_seed(SEED),
             posted: 0,
             limit: usize::MAX,
-            outstanding: HashMap::new(),
+            outstanding: FxHashMap::default(),
+            completed: 0,
+            posted_at: None,
             latencies_us: Vec::new(),
+            page: Box::new([0; PAGE]),
         }
     }
 
@@ -104,26 +114,43 @@ impl<'a> Stream<'a> {
         Ok(worked)
     }
 
+    /// A buffer still holds an earlier command's pages, so a read that moved nothing fails too.
     fn take_reply(&mut self, contents: &Contents) -> Result<bool> {
-        let Some(reply) = self.link.queue().poll()? else {
-            return Ok(false);
-        };
-        let command = self.outstanding.remove(&reply.id());
-        let (page, posted) = command.context("a reply to no command")?;
-        self.latencies_us.push(posted.elapsed().as_secs_f64() * 1e6);
-        contents.check(page, &reply.ok()?.data)?;
-        Ok(true)
+        let checked = self.link.queue().poll_in_place(|reply, buffer| {
+            if let Some(posted) = self.posted_at {
+                self.latencies_us.push(posted.elapsed().as_secs_f64() * 1e6);
+            }
+            let first = self.outstanding.remove(&reply.ok()?.id());
+            let (first, buffer) = first.zip(buffer).context("a reply to no command")?;
+            self.completed += 1;
+            if self.workload.access == Access::Read {
+                for page in 0..self.workload.pages {
+                    buffer.read(page * PAGE, &mut *self.page)?;
+                    contents.check(first + page, &self.page)?;
+                }
+            }
+            anyhow::Ok(())
+        })?;
+        Ok(checked.transpose()?.is_some())
     }
 
     fn post(&mut self, contents: &mut Contents) -> Result<bool> {
         if self.outstanding.len() == self.workload.depth || self.posted == self.limit {
             return Ok(false);
         }
-        let page = self.next_page();
-        let request = self.request(page, contents);
-        let now = Instant::now();
-        let id = self.link.queue().post(request)?;
-        self.outstanding.insert(id, (page, now));
+        let first = self.next_page();
+        let request = self.request(contents.namespace, first);
+        self.posted_at = (self.workload.depth == 1).then(Instant::now);
+        let id = self.link.queue().post_in_place(request, |buffer, start| {
+            if self.workload.access == Access::Write {
+                for page in 0..self.workload.pages {
+                    contents.rewrite(first + page, &mut self.page);
+                    buffer.write(start + page * PAGE, &*self.page)?;
+                }
+            }
+            Ok(())
+        })?;
+        self.outstanding.insert(id, first);
         self.posted += 1;
         Ok(true)
     }
@@ -139,19 +166,18 @@ impl<'a> Stream<'a> {
         area.start + place * pages
     }
 
-    fn request(&self, page: usize, contents: &mut Contents) -> Request {
-        let (namespace, pages) = (contents.namespace, self.workload.pages);
-        let first = (page * BLOCKS_PER_PAGE) as u64;
-        if self.workload.access == Access::Read {
-            return Request::read(namespace, first, (pages * BLOCKS_PER_PAGE) as u32, BLOCK);
-        }
-        let data = contents.rewrite(page..page + pages);
-        let write = Request::write(namespace, first, &data, BLOCK);
-        // As Linux's host chooses.
-        if data.len() <= self.link.in_capsule {
-            write.carried(Carriage::InCapsule)
-        } else {
-            write
+    fn request(&self, namespace: u32, page: usize) -> Request {
+        let (first, bytes) = ((page * BLOCKS_PER_PAGE) as u64, self.workload.pages * PAGE);
+        let request = |opcode| {
+            Request::on_blocks(opcode, namespace, first, (bytes / BLOCK) as u32).scratch(bytes)
+        };
+        match self.workload.access {
+            Access::Read => request(nvm::READ).carried(Carriage::LastingKey),
+            // As Linux's host chooses.
+            Access::Write if bytes <= self.link.in_capsule => {
+                request(nvm::WRITE).carried(Carriage::InCapsule)
+            }
+            Access::Write => request(nvm::WRITE).carried(Carriage::LastingKey),
         }
     }
 
@@ -163,15 +189,16 @@ impl<'a> Stream<'a> {
 /// What the first of some streams achieved.
 pub(super) struct Outcome {
     latencies_us: Vec<f64>,
+    commands: usize,
     pages: usize,
     elapsed: Duration,
-    /// The time in which the initiator had nothing to do but wait for the target.
-    waited: Duration,
+    /// The processor time that the initiator spent on waiting, as no other thread wanted it.
+    spare: Duration,
 }
 
 impl Outcome {
     pub(super) fn iops(&self) -> f64 {
-        self.latencies_us.len() as f64 / self.elapsed.as_secs_f64()
+        self.commands as f64 / self.elapsed.as_secs_f64()
     }
 
     pub(super) fn mib_per_second(&self) -> f64 {
@@ -182,8 +209,8 @@ impl Outcome {
         percentile(&self.latencies_us, percent).context("no command was completed in time")
     }
 
-    pub(super) fn initiator_busy_percent(&self) -> f64 {
-        100.0 * (1.0 - self.waited.div_duration_f64(self.elapsed))
+    pub(super) fn spare_percent(&self) -> f64 {
+        100.0 * self.spare.div_duration_f64(self.elapsed)
     }
 }
 
@@ -202,14 +229,16 @@ impl<'a> Load<'a> {
     /// Runs for `time`, and leaves the queues full.
     pub(super) fn run(&mut self, time: Duration) -> Result<Outcome> {
         self.streams[0].latencies_us.clear();
+        self.streams[0].completed = 0;
         let start = Instant::now();
-        let waited = self.turn_until(|_, now| now - start >= time)?;
+        let spare = self.turn_until(|_, now| now - start >= time)?;
         let first = &mut self.streams[0];
         Ok(Outcome {
             elapsed: start.elapsed(),
             latencies_us: std::mem::take(&mut first.latencies_us),
+            commands: first.completed,
             pages: first.workload.pages,
-            waited,
+            spare,
         })
     }
 
@@ -231,28 +260,30 @@ impl<'a> Load<'a> {
         Ok(())
     }
 
-    /// Gives the time that went into turns without work.
+    /// Gives the processor time that went into turns without work.
     fn turn_until(&mut self, is_over: impl Fn(&[Stream], Instant) -> bool) -> Result<Duration> {
-        let mut waited = Duration::ZERO;
-        let mut now = Instant::now();
-        let mut last_work = now;
-        while !is_over(&self.streams, now) {
-            let mut worked = false;
-            for stream in &mut self.streams {
-                worked |= stream.turn(self.contents)?;
-            }
-            if !worked {
-                // The model's thread and QEMU's may need this core.
-                thread::yield_now();
-            }
-            let began = std::mem::replace(&mut now, Instant::now());
-            if worked {
-                last_work = now;
-            } else {
-                waited += now - began;
-                ensure!(now - last_work < PATIENCE, "the target stopped answering");
+        let mut spare = Duration::ZERO;
+        while !is_over(&self.streams, Instant::now()) {
+            if !self.turn()? {
+                spare += self.await_reply()?;
             }
         }
-        Ok(waited)
+        Ok(spare)
+    }
+
+    fn turn(&mut self) -> Result<bool> {
+        let mut streams = self.streams.iter_mut();
+        streams.try_fold(false, |worked, each| Ok(worked | each.turn(self.contents)?))
+    }
+
+    /// Gives the processor time that the wait took.
+    fn await_reply(&mut self) -> Result<Duration> {
+        let (start, used) = (Instant::now(), thread_time());
+        while !(self.streams.iter_mut()).any(|stream| stream.link.queue().has_news()) {
+            // The model's thread and QEMU's may need this core.
+            thread::yield_now();
+            ensure!(start.elapsed() < PATIENCE, "the target stopped answering");
+        }
+        Ok(thread_time() - used)
     }
 }

@@ -1,17 +1,20 @@
 //! `pollux bench`: Pollux against Linux's nvmet. `docs/performance.md` gives the method.
 
+mod bare_drive;
 mod chart;
 mod contents;
 mod counts;
 mod cpu;
 mod figures;
 mod fio;
+mod flags;
 mod footprint;
 mod load;
 mod native;
 mod placement;
+mod progress;
 mod round;
-mod stage;
+mod stand;
 mod table;
 
 use std::fmt::Display;
@@ -22,10 +25,14 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
+pub(crate) use self::contents::NAMESPACE_BYTES;
 use self::figures::Figures;
-use self::stage::Stage;
+pub(crate) use self::flags::Flags;
+use self::flags::Topic;
+pub(crate) use self::native::{BOOT_PATIENCE, Session};
+use self::progress::Progress;
+pub(crate) use self::stand::{ADDRESS, DRIVE_NAMESPACE, NQN, RAM_NAMESPACE, Stand};
 use crate::cache::Cache;
 use crate::cli::Target;
 use crate::{interrupt, note};
@@ -64,10 +71,25 @@ const QUICK: Effort = Effort {
     },
 };
 
+/// What every part of a run works with.
+struct Stage {
+    stand: Stand,
+    timing: Timing,
+    /// What to measure. None means all.
+    topics: Vec<Topic>,
+}
+
+impl Stage {
+    fn wants(&self, topic: Topic) -> bool {
+        self.topics.is_empty() || self.topics.contains(&topic)
+    }
+}
+
 /// Measures something about one target, and adds it to the figures.
 type Part = fn(&Stage, Target, &mut Figures) -> Result<()>;
 
-pub(crate) fn run(json: Option<&Path>, quick: bool) -> Result<ExitCode> {
+pub(crate) fn run(flags: &Flags) -> Result<ExitCode> {
+    let json = flags.json.as_deref();
     let chart = json.map(chart_beside).transpose()?;
     if cfg!(debug_assertions) {
         note("this build is not optimised, which slows the model down: use --release");
@@ -75,49 +97,78 @@ pub(crate) fn run(json: Option<&Path>, quick: bool) -> Result<ExitCode> {
     interrupt::catch()?;
     // Setting up has its own account of progress.
     Cache::open()?;
-    let figures = measure(if quick { &QUICK } else { &FULL })?;
-    let printed = write!(io::stdout(), "{}", table::Table(&figures));
-    if let Some((json, chart)) = json.zip(chart) {
-        save(json, format_args!("{:#}\n", figures.to_json()))?;
-        save(&chart, chart::Chart(&figures))?;
-    }
-    printed.context("cannot print the table")?;
-    Ok(ExitCode::SUCCESS)
-}
-
-fn measure(effort: &Effort) -> Result<Figures> {
-    let parts: [(&str, usize, Part); 3] = [
-        ("the native initiator", effort.native_rounds, round::run),
-        ("Linux with fio", effort.fio_rounds, fio::run),
-        ("the smallest machine", 1, footprint::smallest_machine),
-    ];
-    let rounds: usize = parts.iter().map(|(_, rounds, _)| rounds).sum();
-    let progress = Progress::new(rounds * TARGETS.len() + 1)?;
-    let stage = Stage::new(effort.timing)?;
     let mut figures = Figures::default();
-    for (title, rounds, part) in parts {
-        for round in 1..=rounds {
-            for target in TARGETS {
-                let step = format!("{}: {title}, round {round} of {rounds}", name(target));
-                progress.step(step, || part(&stage, target, &mut figures))?;
-            }
+    let outcome = measure(flags, &mut figures);
+    if !figures.0.is_empty() {
+        let printed = write!(io::stdout(), "{}", table::Table(&figures));
+        if let Some((json, chart)) = json.zip(chart) {
+            save(json, format_args!("{:#}\n", figures.to_json()))?;
+            save(&chart, chart::Chart(&figures))?;
         }
+        printed.context("cannot print the table")?;
     }
-    progress.step("Pollux: the counted figures".into(), || {
-        let counted = footprint::firmware(&stage, &mut figures)
-            .and_then(|()| counts::run(&stage, &mut figures));
-        interrupt::check()?;
-        // A missing tool must not cost the user the rest.
-        if let Err(error) = counted {
-            let explain = || note(format_args!("some figures are left out: {error:#}"));
-            progress.0.suspend(explain);
-        }
-        Ok(())
-    })?;
-    Ok(figures)
+    outcome.map(|()| ExitCode::SUCCESS)
 }
 
-fn name(target: Target) -> &'static str {
+fn measure(flags: &Flags, figures: &mut Figures) -> Result<()> {
+    let effort = if flags.quick { &QUICK } else { &FULL };
+    let rounds = |usual| flags.rounds.map_or(usual, usize::from);
+    let stage = Stage {
+        stand: Stand::new()?,
+        timing: effort.timing,
+        topics: flags.only.clone(),
+    };
+    let is_native = Topic::NATIVE.iter().any(|&topic| stage.wants(topic));
+    let parts: [(bool, &str, usize, Part); 3] = [
+        (
+            is_native,
+            "the native initiator",
+            rounds(effort.native_rounds),
+            round::run,
+        ),
+        (
+            stage.wants(Topic::Fio),
+            "Linux with fio",
+            rounds(effort.fio_rounds),
+            fio::run,
+        ),
+        (
+            stage.wants(Topic::Smallest),
+            "the smallest machine",
+            1,
+            footprint::smallest_machine,
+        ),
+    ];
+    let mut steps = Vec::new();
+    for (_, title, rounds, part) in parts.into_iter().filter(|(is_wanted, ..)| *is_wanted) {
+        for round in 1..=rounds {
+            steps.extend(TARGETS.map(|target| {
+                let title = format!("{}: {title}, round {round} of {rounds}", name(target));
+                (title, target, part)
+            }));
+        }
+    }
+    let wants_counts = stage.wants(Topic::Counts);
+    let mut progress = Progress::new(steps.len() + usize::from(wants_counts))?;
+    for (title, target, part) in steps {
+        progress.step(&title, figures, |figures| part(&stage, target, figures))?;
+    }
+    if wants_counts {
+        let bar = progress.bar();
+        progress.step("Pollux: the counted figures", figures, |figures| {
+            let counted = [footprint::firmware, counts::run].map(|part| part(&stage, figures));
+            interrupt::check()?;
+            // A missing tool is no failure of the targets.
+            for error in counted.into_iter().filter_map(Result::err) {
+                bar.suspend(|| note(format_args!("some figures are left out: {error:#}")));
+            }
+            Ok(())
+        })?;
+    }
+    progress.finish()
+}
+
+pub(crate) fn name(target: Target) -> &'static str {
     match target {
         Target::Pollux => "Pollux",
         Target::Linux => "nvmet",
@@ -141,28 +192,6 @@ fn save(path: &Path, text: impl Display) -> Result<()> {
     fs::write(path, text.to_string()).with_context(|| format!("cannot write {path:?}"))?;
     note(format_args!("wrote {path:?}"));
     Ok(())
-}
-
-/// A bar on a terminal, and elsewhere a line for each step. It never draws during a step.
-struct Progress(ProgressBar);
-
-impl Progress {
-    fn new(steps: usize) -> Result<Self> {
-        let style = ProgressStyle::with_template("[{bar:30}] {pos}/{len} {wide_msg}")?;
-        let bar = ProgressBar::new(steps as u64).with_style(style.progress_chars("=> "));
-        Ok(Self(bar.with_finish(ProgressFinish::AndClear)))
-    }
-
-    fn step(&self, title: String, work: impl FnOnce() -> Result<()>) -> Result<()> {
-        if self.0.is_hidden() {
-            let (step, steps) = (self.0.position() + 1, self.0.length().unwrap_or_default());
-            note(format_args!("[{step}/{steps}] {title}"));
-        }
-        self.0.set_message(title.clone());
-        work().context(title)?;
-        self.0.inc(1);
-        Ok(())
-    }
 }
 
 #[cfg(test)]

@@ -1,5 +1,6 @@
 //! The native initiator in the host's place, on a model in the runner's own process.
 
+use std::cell::Cell;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -8,25 +9,30 @@ use erdma_model::{Fabric, Function};
 use initiator::{Controller, ControllerOptions, Host, Queue, Request};
 use nvmf::wire::{Command, codes::identify};
 
-use super::stage::{ADDRESS, NQN};
+use super::stand::{ADDRESS, NQN};
 use crate::lab::{Card, Lab, State};
 use crate::plan::{Model, Plan, Station};
 
 /// The deepest queue that nvmet grants by default.
 pub(super) const QUEUE_ENTRIES: u16 = 128;
+pub(crate) const BOOT_PATIENCE: Duration = Duration::from_secs(300);
 const HOST_MEMORY: usize = 128 << 20;
 /// How often the console is read during a boot, which bounds the error in its time.
 const BOOT_POLL: Duration = Duration::from_millis(2);
+/// The host's clock stands still during a boot or a workload. Were it to catch up afterwards, the
+/// next connection would time out at once.
+const LONGEST_TICK: Duration = Duration::from_millis(10);
 
 /// Where Identify Controller has IOCCSZ, the size of a capsule in units of 16 bytes.
 const CAPSULE_SIZE_AT: usize = 1792;
 const CAPSULE_UNIT: usize = 16;
 
 /// An appliance that has booted, and a host that can reach it.
-pub(super) struct Session<'a, 'plan> {
-    pub(super) lab: &'a mut Lab<'plan>,
+pub(crate) struct Session<'a, 'plan> {
+    pub(crate) lab: &'a mut Lab<'plan>,
     pub(super) powered_on: Instant,
-    host: Host<Function, Card>,
+    pub(crate) host: Host<Function, Card>,
+    pub(crate) fabric: Fabric,
 }
 
 /// A controller with one I/O queue.
@@ -46,20 +52,22 @@ impl Link {
 
 impl Session<'_, '_> {
     /// Boots the plan's appliance within `patience`, and lets `work` use it.
-    pub(super) fn run<T>(
+    pub(crate) fn run<T>(
         mut plan: Plan,
         patience: Duration,
         work: impl FnOnce(&mut Session) -> Result<T>,
     ) -> Result<T> {
         let fabric = Fabric::new();
+        fabric.configure(|settings| settings.remote_fault_is_violation = true);
         plan.model = Model::Fabric(fabric.clone());
         Lab::run(&plan, &|_, _| {}, |lab| {
-            let host = open_host(fabric, lab.plug_in()?)?;
+            let host = open_host(fabric.clone(), lab.plug_in()?)?;
             let powered_on = boot(lab, patience)?;
             work(&mut Session {
                 lab,
                 powered_on,
                 host,
+                fabric,
             })
         })
     }
@@ -93,10 +101,11 @@ fn open_host(fabric: Fabric, card: Card) -> Result<Host<Function, Card>> {
     let station = Station::HOST;
     let function = fabric.add_function(station.mac, HOST_MEMORY);
     let host = Host::open(function, card, station.ip, station.prefix_len)?;
-    let start = Instant::now();
+    let last_step = Cell::new(Instant::now());
     // The fabric's clock moves only when told to, and TCP's timers run on it.
     host.while_waiting(move || {
-        fabric.advance(start.elapsed().saturating_sub(fabric.time()));
+        let passed = last_step.replace(Instant::now()).elapsed();
+        fabric.advance(passed.min(LONGEST_TICK));
         thread::yield_now();
     });
     Ok(host)

@@ -6,7 +6,7 @@
 use std::fs;
 
 use anyhow::{Context, Result};
-use rustix::thread::{CpuSet, Pid, sched_getaffinity, sched_setaffinity};
+use rustix::thread::{CpuSet, Pid, gettid, sched_getaffinity, sched_setaffinity};
 
 /// How QEMU's name for the thread of the first core starts.
 const CORE_THREAD: &str = "CPU 0/";
@@ -28,7 +28,15 @@ impl Placement {
         };
         let core = threads(qemu).find(is_core);
         let core = core.context("cannot find the thread of the appliance's core")?;
+        Self::pin(qemu, core, task(core))
+    }
 
+    /// The same, with the calling thread in the place of the appliance's core.
+    pub(super) fn separate_self(qemu: u32) -> Result<Self> {
+        Self::pin(qemu, gettid(), "thread-self".into())
+    }
+
+    fn pin(qemu: u32, thread: Pid, core: String) -> Result<Self> {
         let allowed = sched_getaffinity(None)?;
         let last = (0..CpuSet::MAX_CPU).rfind(|&cpu| allowed.is_set(cpu));
         if let Some(last) = last.filter(|_| allowed.count() > 1) {
@@ -37,9 +45,8 @@ impl Placement {
             rest.unset(last);
             confine(qemu, &rest);
             confine(std::process::id(), &rest);
-            sched_setaffinity(Some(core), &own).context("cannot pin the appliance's core")?;
+            sched_setaffinity(Some(thread), &own).context("cannot pin the appliance's core")?;
         }
-        let core = task(core);
         Ok(Self { allowed, core })
     }
 }

@@ -2,49 +2,68 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
-use super::Timing;
 use super::contents::{Contents, PAGES};
 use super::cpu::CpuMeter;
 use super::figures::Figures;
+use super::flags::Topic;
 use super::load::Access::{self, Read, Write};
 use super::load::{Load, Outcome, Stream, Workload};
-use super::native::{Link, QUEUE_ENTRIES, Session};
+use super::native::{BOOT_PATIENCE, Link, QUEUE_ENTRIES, Session};
 use super::placement::Placement;
-use super::stage::{DRIVE_NAMESPACE, RAM_NAMESPACE, Stage};
+use super::stand::{DRIVE_NAMESPACE, RAM_NAMESPACE};
+use super::{Stage, bare_drive};
 use crate::cli::Target;
 
 const DEPTH: usize = 32;
 /// A full queue keeps one entry empty.
 const FULL_DEPTH: usize = QUEUE_ENTRIES as usize - 1;
 const LARGE_DEPTH: usize = 8;
-const BOOT_PATIENCE: Duration = Duration::from_secs(300);
 
 pub(super) fn run(stage: &Stage, target: Target, figures: &mut Figures) -> Result<()> {
-    Session::run(stage.plan(target, None)?, BOOT_PATIENCE, |session| {
+    let mut drive_rate = None;
+    Session::run(stage.stand.plan(target, None)?, BOOT_PATIENCE, |session| {
         let mut link = session.connect("first")?;
         let boot = link.accepted - session.powered_on;
         let mut round = Round {
             placement: Placement::separate(session.process_id()?)?,
             session,
-            timing: stage.timing,
+            stage,
             target,
             figures,
         };
         let mut ram = Contents::new(RAM_NAMESPACE);
         sweep(&mut link, Write, &mut ram)?;
         round.on_ram(&mut link, &mut ram)?;
-        round.beside_writes(&mut link, &mut ram)?;
+        if stage.wants(Topic::Latency) {
+            let reader = Stream::new(&mut link, Workload::small(Read, 1));
+            round.latency("read_4k", vec![reader], &mut ram)?;
+            round.beside_writes(&mut link, &mut ram)?;
+        }
         sweep(&mut link, Read, &mut ram)?;
-
-        let stream = Stream::new(&mut link, Workload::small(Read, DEPTH));
-        let mut drive = Contents::new(DRIVE_NAMESPACE);
-        round.throughput("drive_read_4k_iops", stream, &mut drive, Outcome::iops)?;
-        round.idle()?;
+        if stage.wants(Topic::Drive) {
+            let stream = Stream::new(&mut link, Workload::small(Read, DEPTH));
+            let mut drive = Contents::new(DRIVE_NAMESPACE);
+            let rate = round.throughput("drive_read_4k_iops", stream, &mut drive, Outcome::iops)?;
+            drive_rate = Some(rate);
+        }
+        if stage.wants(Topic::Idle) {
+            round.idle()?;
+        }
         round.add("boot_ms", boot.as_secs_f64() * 1e3);
         Ok(())
-    })
+    })?;
+    if let (Target::Pollux, Some(served)) = (target, drive_rate) {
+        let bare = bare_drive::iops(stage, DEPTH).context("the drive by itself")?;
+        figures.add("bare_drive_read_4k_iops", target, bare);
+        figures.add(
+            "drive_read_4k_percent_of_bare",
+            target,
+            100.0 * served / bare,
+        );
+    }
+    Ok(())
 }
 
 /// Writes or checks a whole namespace.
@@ -56,7 +75,7 @@ pub(super) fn sweep(link: &mut Link, access: Access, contents: &mut Contents) ->
 struct Round<'a, 'lab, 'plan> {
     session: &'a mut Session<'lab, 'plan>,
     placement: Placement,
-    timing: Timing,
+    stage: &'a Stage,
     target: Target,
     figures: &'a mut Figures,
 }
@@ -65,6 +84,8 @@ struct Round<'a, 'lab, 'plan> {
 struct Shares {
     /// The appliance's core.
     target: f64,
+    /// Its work, without its waiting.
+    initiator: f64,
     /// The adapter model's thread, and QEMU's threads for devices.
     devices: f64,
 }
@@ -76,21 +97,24 @@ impl Round<'_, '_, '_> {
 
     /// Each read follows a write, and so checks it.
     fn on_ram(&mut self, link: &mut Link, ram: &mut Contents) -> Result<()> {
-        for (name, access, depth) in [
-            ("write_4k_iops", Write, DEPTH),
-            ("read_4k_iops", Read, DEPTH),
-            ("write_4k_deep_iops", Write, FULL_DEPTH),
-            ("read_4k_deep_iops", Read, FULL_DEPTH),
+        for (topic, name, access, depth) in [
+            (Topic::Write, "write_4k_iops", Write, DEPTH),
+            (Topic::Read, "read_4k_iops", Read, DEPTH),
+            (Topic::Write, "write_4k_deep_iops", Write, FULL_DEPTH),
+            (Topic::Read, "read_4k_deep_iops", Read, FULL_DEPTH),
         ] {
-            let stream = Stream::new(link, Workload::small(access, depth));
-            self.throughput(name, stream, ram, Outcome::iops)?;
+            if self.stage.wants(topic) {
+                let stream = Stream::new(link, Workload::small(access, depth));
+                self.throughput(name, stream, ram, Outcome::iops)?;
+            }
         }
-        for (name, access) in [("write_128k_mib_s", Write), ("read_128k_mib_s", Read)] {
-            let stream = Stream::new(link, Workload::large(access, LARGE_DEPTH));
-            self.throughput(name, stream, ram, Outcome::mib_per_second)?;
+        if self.stage.wants(Topic::Large) {
+            for (name, access) in [("write_128k_mib_s", Write), ("read_128k_mib_s", Read)] {
+                let stream = Stream::new(link, Workload::large(access, LARGE_DEPTH));
+                self.throughput(name, stream, ram, Outcome::mib_per_second)?;
+            }
         }
-        let reader = Stream::new(link, Workload::small(Read, 1));
-        self.latency("read_4k", vec![reader], ram)
+        Ok(())
     }
 
     /// The two hosts keep to their own halves, so that the reader knows what it must find.
@@ -109,25 +133,25 @@ impl Round<'_, '_, '_> {
         Ok(())
     }
 
-    /// Adds a rate, with the shares that show where its limit lies.
+    /// Adds and gives a rate, with the shares that show where its limit lies.
     fn throughput(
         &mut self,
         name: &str,
         stream: Stream,
         contents: &mut Contents,
         rate: fn(&Outcome) -> f64,
-    ) -> Result<()> {
+    ) -> Result<f64> {
         let (outcome, shares) = self.time(vec![stream], contents)?;
         self.add(name, rate(&outcome));
         let stem = name.trim_end_matches("_iops").trim_end_matches("_mib_s");
         for (part, percent) in [
             ("target", shares.target),
-            ("initiator", outcome.initiator_busy_percent()),
+            ("initiator", shares.initiator),
             ("devices", shares.devices),
         ] {
             self.add(&format!("{stem}_{part}_busy_percent"), percent);
         }
-        Ok(())
+        Ok(rate(&outcome))
     }
 
     fn time(&mut self, streams: Vec<Stream>, contents: &mut Contents) -> Result<(Outcome, Shares)> {
@@ -138,15 +162,16 @@ impl Round<'_, '_, '_> {
     }
 
     fn time_unattended(&self, mut load: Load) -> Result<(Outcome, Shares)> {
-        load.run(self.timing.warm_up)?;
+        load.run(self.stage.timing.warm_up)?;
         let qemu = CpuMeter::start(self.session.process_id()?)?;
-        let (runner, initiator) = (CpuMeter::start("self")?, CpuMeter::start("thread-self")?);
+        let (runner, own) = (CpuMeter::start("self")?, CpuMeter::start("thread-self")?);
         let core = CpuMeter::start(&self.placement.core)?;
-        let outcome = load.run(self.timing.measured)?;
-        let target = core.percent()?;
-        let devices = qemu.percent()? - target + runner.percent()? - initiator.percent()?;
+        let outcome = load.run(self.stage.timing.measured)?;
+        let (target, own) = (core.percent()?, own.percent()?);
+        let devices = qemu.percent()? - target + runner.percent()? - own;
         let shares = Shares {
             target,
+            initiator: (own - outcome.spare_percent()).max(0.0),
             devices: devices.max(0.0),
         };
         load.finish()?;
@@ -155,9 +180,9 @@ impl Round<'_, '_, '_> {
 
     /// With a host connected, but silent.
     fn idle(&mut self) -> Result<()> {
-        self.rest(self.timing.warm_up)?;
+        self.rest(self.stage.timing.warm_up)?;
         let qemu = CpuMeter::start(self.session.process_id()?)?;
-        self.rest(self.timing.measured)?;
+        self.rest(self.stage.timing.measured)?;
         self.add("idle_cpu_percent", qemu.percent()?);
         Ok(())
     }

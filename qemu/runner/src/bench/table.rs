@@ -10,6 +10,7 @@ enum Goal {
     /// This many times better than nvmet.
     Times(f64),
     AtMost(f64),
+    AtLeast(f64),
 }
 
 impl Goal {
@@ -20,6 +21,7 @@ impl Goal {
             "read_4k_latency_us" | "read_4k_latency_p99_us" => &[Self::Times(4.0)],
             "read_128k_mib_s" | "write_128k_mib_s" | "drive_read_4k_iops" => &[Self::Times(3.0)],
             "smallest_machine_mib" => &[Self::Times(3.0), Self::AtMost(32.0)],
+            "drive_read_4k_percent_of_bare" => &[Self::AtLeast(90.0)],
             "idle_cpu_percent" => &[Self::AtMost(15.0)],
             "firmware_kib" => &[Self::AtMost(2048.0)],
             "read_4k_instructions" => &[Self::AtMost(400.0)],
@@ -39,6 +41,10 @@ impl Goal {
             Self::AtMost(most) => (
                 format!("at most {}", readable(most)),
                 own.is_some_and(|own| own.median <= most),
+            ),
+            Self::AtLeast(least) => (
+                format!("at least {}", readable(least)),
+                own.is_some_and(|own| own.median >= least),
             ),
         };
         format!("{goal}: {}", if is_met { "met" } else { "MISSED" })

@@ -27,7 +27,7 @@ pub(crate) use self::appliance::State;
 pub(crate) use self::card::Card;
 use self::forward::Forwarder;
 use self::host::Host;
-pub(crate) use self::qemu::program as qemu_program;
+pub(crate) use self::qemu::{add_drive, program as qemu_program};
 use self::rack::{Model, Rack};
 use crate::interrupt;
 use crate::plan::{Plan, Station};

@@ -64,7 +64,7 @@ pub(super) fn attachment(rack: &Rack, station: &Station, memory: u64) -> Vec<Str
 }
 
 /// Adds a drive. Its back end has the id `driveN`, and its device `diskN`.
-pub(super) fn add_drive(qemu: &mut Command, number: usize, drive: &Drive, is_shared: bool) {
+pub(crate) fn add_drive(qemu: &mut Command, number: usize, drive: &Drive, is_shared: bool) {
     let nodes = format!("node-name=raw{number},file.node-name=file{number}");
     let back_end = format!("if=none,id=drive{number},format=raw,discard=unmap,{nodes},file=");
     qemu.arg("-drive").arg(ending_in(back_end, &drive.file));

@@ -6,43 +6,57 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
-use super::Timing;
-use super::contents::{Contents, NAMESPACE_BYTES, PAGES};
+use super::contents::{Contents, NAMESPACE_BYTES};
 use crate::cli::{Appliances, Boot, Hardware, Target};
 use crate::plan::{Bus, Drive, Host, Plan, Station};
 use crate::process::Group;
 
-pub(super) const NQN: &str = "nqn.2026-12.example.pollux:bench";
-pub(super) const ADDRESS: SocketAddrV4 = SocketAddrV4::new(Station::appliance(0).ip, 4420);
-pub(super) const RAM_NAMESPACE: u32 = 1;
-pub(super) const DRIVE_NAMESPACE: u32 = 2;
+pub(crate) const NQN: &str = "nqn.2026-12.example.pollux:bench";
+pub(crate) const ADDRESS: SocketAddrV4 = SocketAddrV4::new(Station::appliance(0).ip, 4420);
+pub(crate) const RAM_NAMESPACE: u32 = 1;
+pub(crate) const DRIVE_NAMESPACE: u32 = 2;
 
 const CORES: u8 = 1;
 const MEMORY: u64 = 512 << 20;
 const SERIAL: &str = "bench";
 const DRIVE_FILE: &str = "drive.img";
 
-pub(super) struct Stage {
-    pub(super) timing: Timing,
+pub(crate) struct Stand {
     pub(super) group: Group,
 }
 
-impl Stage {
-    pub(super) fn new(timing: Timing) -> Result<Self> {
+impl Stand {
+    pub(crate) fn new() -> Result<Self> {
         let group = Group::new()?;
-        let data = Contents::new(DRIVE_NAMESPACE).expected(0..PAGES);
+        let (contents, mut data) = (Contents::new(DRIVE_NAMESPACE), vec![0; NAMESPACE_BYTES]);
+        for (page, bytes) in data.as_chunks_mut().0.iter_mut().enumerate() {
+            contents.expected(page, bytes);
+        }
         fs::write(group.path(DRIVE_FILE), data).context("cannot make the drive's file")?;
-        Ok(Self { timing, group })
+        Ok(Self { group })
     }
 
     pub(super) fn path(&self, name: &str) -> PathBuf {
         self.group.path(name)
     }
 
+    pub(super) fn drive(&self) -> Drive {
+        Drive {
+            file: self.path(DRIVE_FILE),
+            serial: SERIAL.into(),
+            bus: Bus::Nvme,
+            appliance: 0,
+        }
+    }
+
     /// An appliance that serves the drive and RAM.
     pub(super) fn plan(&self, target: Target, host: Option<Host>) -> Result<Plan> {
-        let ram = namespace(RAM_NAMESPACE, &format!("ram = {NAMESPACE_BYTES}"));
-        self.plan_with(target, MEMORY, &ram, host)
+        self.plan_with(target, MEMORY, &ram(), host)
+    }
+
+    /// The same in another size, with `more` at the end of its configuration.
+    pub(crate) fn plan_and(&self, target: Target, memory: u64, more: &str) -> Result<Plan> {
+        self.plan_with(target, memory, &(ram() + more), None)
     }
 
     /// An appliance that serves only the drive.
@@ -54,25 +68,20 @@ impl Stage {
         &self,
         target: Target,
         memory: u64,
-        more_namespaces: &str,
+        more: &str,
         host: Option<Host>,
     ) -> Result<Plan> {
         let (address, port) = (Station::appliance(0), ADDRESS.port());
         let drive = namespace(DRIVE_NAMESPACE, &format!("drive = {SERIAL:?}"));
         let text = format!(
             "[network]\naddress = \"{address}\"\n[[port]]\nservice = {port}\n\
-             [[subsystem]]\nnqn = {NQN:?}\nallow_any_host = true\n{more_namespaces}{drive}"
+             [[subsystem]]\nnqn = {NQN:?}\nallow_any_host = true\n{drive}{more}"
         );
         let config = self.path("config.toml");
         fs::write(&config, text)?;
         let flags = Appliances {
             config: vec![config],
-            drive: vec![Drive {
-                file: self.path(DRIVE_FILE),
-                serial: SERIAL.into(),
-                bus: Bus::Nvme,
-                appliance: 0,
-            }],
+            drive: vec![self.drive()],
             target,
             hardware: Hardware {
                 cores: CORES,
@@ -89,4 +98,8 @@ impl Stage {
 
 fn namespace(id: u32, backing: &str) -> String {
     format!("[[subsystem.namespace]]\nid = {id}\n{backing}\n")
+}
+
+fn ram() -> String {
+    namespace(RAM_NAMESPACE, &format!("ram = {NAMESPACE_BYTES}"))
 }
