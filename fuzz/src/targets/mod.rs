@@ -15,7 +15,8 @@ mod adapter;
 mod config;
 mod host;
 pub mod import;
+mod management;
 mod network;
 mod platform;
 
-targets!(adapter, config, host, import, network, platform);
+targets!(adapter, config, host, import, management, network, platform);
