@@ -4,6 +4,7 @@
 mod allocation;
 pub(crate) mod mtt;
 pub(crate) mod record;
+pub(crate) mod records;
 pub(crate) mod ring;
 
 use crate::{Error, Frames, Machine, PAGE_SIZE, Result};

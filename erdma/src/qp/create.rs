@@ -10,7 +10,6 @@ use crate::doorbell::Doorbell;
 use crate::lifecycle::{Command, Object};
 use crate::memory::mtt::Mtt;
 use crate::memory::ring::Ring;
-use crate::memory::try_defaults;
 use crate::{CqHandle, Device, Error, Machine, Memory, Pd, Pending, Result};
 use alloc::sync::Arc;
 
@@ -216,7 +215,7 @@ impl<M: Machine> Device<M> {
                 self.check_own(&shared.context)?;
                 let seat = Some(shared.seat(qp_number));
                 Ok((
-                    SendQueue::new(shared.ring, Slots::default(), seat),
+                    SendQueue::new(shared.ring, Slots::new(1)?, seat),
                     shared.mtt,
                 ))
             }
@@ -231,7 +230,7 @@ impl<M: Machine> Device<M> {
         Error::check_limit("WQEBBs in a send ring", wqebbs, MAX_SQ_WQEBBS)?;
         let ring = Ring::new(self.machine(), send_depth(wqebbs), memory)?;
         let mtt = Mtt::for_ring(self.machine(), ring.pages(), MAX_INLINE_PAGES)?;
-        let slots = try_defaults(ring.depth())?;
+        let slots = Slots::new(ring.depth())?;
         Ok((ring, Arc::new(mtt), slots))
     }
 

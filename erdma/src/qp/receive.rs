@@ -3,21 +3,20 @@
 use super::cursor::Cursor;
 use crate::abi::doorbell::RqDoorbell;
 use crate::abi::work::Rqe;
+use crate::memory::records::Records;
 use crate::memory::ring::Ring;
-use crate::memory::try_defaults;
 use crate::{Error, Result, Sge};
-use alloc::boxed::Box;
 
 pub(super) struct ReceiveQueue {
     pub ring: Ring,
     pub cursor: Cursor,
-    tokens: Box<[u32]>,
+    tokens: Records<u32>,
 }
 
 impl ReceiveQueue {
     pub fn new(ring: Ring) -> Result<Self> {
         Ok(Self {
-            tokens: try_defaults(ring.depth())?,
+            tokens: Records::new(ring.depth())?,
             ring,
             cursor: Cursor::default(),
         })
@@ -42,7 +41,7 @@ impl ReceiveQueue {
             buffer: buffer.raw,
         };
         self.ring.store(index, zerocopy::transmute!(rqe));
-        self.tokens[self.ring.slot(index)] = token;
+        self.tokens[index] = token;
         self.cursor.posted = posted;
         Ok(())
     }
@@ -54,6 +53,6 @@ impl ReceiveQueue {
             return None;
         }
         self.cursor.retired = index.wrapping_add(1);
-        self.tokens.get(self.ring.slot(index.into())).copied()
+        Some(self.tokens[index.into()])
     }
 }

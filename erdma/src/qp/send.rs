@@ -3,11 +3,11 @@
 use super::cursor::Cursor;
 use super::shared::Seat;
 use crate::abi::work::WqeHeader;
+use crate::memory::records::Records;
 use crate::memory::ring::Ring;
 use crate::region::Hold;
 use crate::{Error, Request, Result};
-use alloc::{boxed::Box, collections::VecDeque, sync::Arc};
-use core::mem;
+use alloc::{collections::VecDeque, sync::Arc};
 use spin::Mutex;
 
 /// What is known of the WQE that starts at a WQEBB. The ring is never read back.
@@ -18,7 +18,7 @@ pub(super) struct Slot {
     end: u16,
 }
 
-pub(super) type Slots = Box<[Slot]>;
+pub(super) type Slots = Records<Slot>;
 
 /// The region of each unretired registration, with its place in the ring, oldest first.
 type Registrations = Mutex<VecDeque<(u16, Hold)>>;
@@ -28,7 +28,7 @@ pub(super) struct SendQueue {
     pub cursor: Cursor,
     /// How far the cursor may post: a ringful past what is retired.
     limit: u16,
-    /// Empty while a shared ring is not held.
+    /// A stand-in while a shared ring is not held.
     slots: Slots,
     /// The header of the newest WQE.
     newest: WqeHeader,
@@ -78,7 +78,7 @@ impl SendQueue {
         let header = WqeHeader::from_bits(header.into_bits() | identity.into_bits());
         let first = u32::from(start);
         let token = request.token;
-        self.slots[self.ring.slot(first)] = Slot { token, start, end };
+        self.slots[first] = Slot { token, start, end };
         self.newest = header;
         self.cursor.posted = end;
         self.ring.store(first, request.first_block(header));
@@ -87,7 +87,7 @@ impl SendQueue {
             let at = first + index as u32;
             self.ring.store(at, block);
             // What an older WQE left here would pass for a start once its index came round again.
-            self.slots[self.ring.slot(at)].start = start;
+            self.slots[at].start = start;
         }
         Ok(())
     }
@@ -108,7 +108,7 @@ impl SendQueue {
     /// Retires the WQE that starts at `index`, and those before it. Gives its token.
     #[inline]
     pub fn retire(&mut self, index: u16) -> Option<u32> {
-        let slot = *self.slots.get(self.ring.slot(index.into()))?;
+        let slot = self.slots[index.into()];
         let last = slot.end.wrapping_sub(1);
         if slot.start != index || !self.cursor.is_rung(index) || !self.cursor.is_rung(last) {
             return None;
@@ -147,7 +147,7 @@ impl SendQueue {
         if let Some(seat) = &self.seat
             && self.cursor.used() == 0
         {
-            seat.end_turn(mem::take(&mut self.slots));
+            seat.end_turn(&mut self.slots);
         }
     }
 }
@@ -155,7 +155,7 @@ impl SendQueue {
 impl Drop for SendQueue {
     fn drop(&mut self) {
         if let Some(seat) = &self.seat {
-            seat.leave(mem::take(&mut self.slots));
+            seat.leave(&mut self.slots);
         }
     }
 }

@@ -15,7 +15,7 @@ use spin::Mutex;
 struct Turns {
     holder: Option<u32>,
     waiting: VecDeque<u32>,
-    /// They go with the ring to its holder.
+    /// They go with the ring to its holder, which leaves a stand-in.
     slots: Slots,
 }
 
@@ -86,7 +86,7 @@ impl Seat {
         if turns.holder.is_none() && next.is_none_or(|next| next == me) {
             turns.waiting.pop_front();
             turns.holder = Some(me);
-            *slots = mem::take(&mut turns.slots);
+            mem::swap(slots, &mut turns.slots);
             return Ok(());
         }
         if !turns.waiting.contains(&me) {
@@ -95,9 +95,11 @@ impl Seat {
         Err(Error::Busy)
     }
 
-    pub fn end_turn(&self, slots: Slots) {
+    pub fn end_turn(&self, slots: &mut Slots) {
         let mut turns = self.turns.lock();
-        (turns.holder, turns.slots) = (None, slots);
+        if turns.holder.take_if(|it| *it == self.qp_number).is_some() {
+            mem::swap(slots, &mut turns.slots);
+        }
     }
 
     pub fn withdraw(&self) {
@@ -106,10 +108,11 @@ impl Seat {
     }
 
     /// The QP was dropped. If it holds the ring, it goes on doing so until it is destroyed.
-    pub fn leave(&self, slots: Slots) {
+    pub fn leave(&self, slots: &mut Slots) {
         self.withdraw();
-        if !slots.is_empty() {
-            self.turns.lock().slots = slots;
+        let mut turns = self.turns.lock();
+        if turns.holder == Some(self.qp_number) {
+            mem::swap(slots, &mut turns.slots);
         }
     }
 }
