@@ -103,7 +103,6 @@ impl<M: Machine> BufferPool<M> {
     }
 
     /// The same for one page, which it names.
-    #[inline(always)]
     pub fn attach_page(&mut self, lane: usize) -> Option<(Lease, Page)> {
         let lease = self.attach(lane, PAGE_SIZE)?;
         let page = self.pool.pages(&lease.pages).next();

@@ -49,6 +49,20 @@ impl<'a> Span<'a> {
         }
     }
 
+    /// The first `len` bytes of `page`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`new`](Self::new), and `len` is from 1 to a page.
+    #[inline]
+    pub(crate) unsafe fn in_page(page: &'a Page, len: usize) -> Self {
+        Self {
+            pages: core::slice::from_ref(page),
+            offset: 0,
+            len,
+        }
+    }
+
     /// All of `memory`.
     #[inline]
     pub fn of(memory: &'a Memory) -> Self {

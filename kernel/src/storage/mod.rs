@@ -14,7 +14,7 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::time::Duration;
 
-use erdma::{Memory, PAGE_SIZE};
+use erdma::Memory;
 use nvmf::io::Extent;
 use nvmf::{Namespace, QueueId};
 
@@ -80,13 +80,34 @@ impl Setting {
     }
 }
 
+/// Where the short ways lead, so that they have one thing to check.
+pub(crate) enum Shortcut {
+    /// The volume is paused, limited or vacant.
+    Closed,
+    Ram(Arc<Memory>),
+    Disk(DiskAddress),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct DiskAddress {
+    drive: usize,
+    disk: u32,
+}
+
+impl DiskAddress {
+    /// As [`Volume::lane`].
+    #[inline]
+    pub fn lane(self) -> usize {
+        2 + self.drive
+    }
+}
+
 /// The storage behind one namespace, and this core's commands on it.
 pub(crate) struct Volume {
     setting: Setting,
     /// Another command has, or is about to have, the volume to itself.
     paused: bool,
-    /// Neither paused nor limited, so that the shortcuts have one thing to check.
-    is_open: bool,
+    shortcut: Shortcut,
     /// The commands that wait for the limit, oldest first.
     pub throttled: VecDeque<Tag>,
     /// When the oldest of them may run, once it has been charged.
@@ -108,8 +129,8 @@ impl core::ops::Deref for Volume {
 
 impl Volume {
     #[inline]
-    pub fn is_open(&self) -> bool {
-        self.is_open
+    pub fn shortcut(&self) -> &Shortcut {
+        &self.shortcut
     }
 
     #[inline]
@@ -118,7 +139,13 @@ impl Volume {
     }
 
     pub fn set_paused(&mut self, paused: bool) {
-        (self.paused, self.is_open) = (paused, !paused && self.limit.is_none());
+        self.paused = paused;
+        self.shortcut = match self.backing {
+            _ if paused || self.limit.is_some() => Shortcut::Closed,
+            Backing::Vacant => Shortcut::Closed,
+            Backing::Ram(ref memory) => Shortcut::Ram(memory.clone()),
+            Backing::Disk { drive, disk } => Shortcut::Disk(DiskAddress { drive, disk }),
+        };
     }
 
     /// When the oldest throttled command may run. It is charged the first time.
@@ -156,26 +183,12 @@ impl Volume {
         ))
     }
 
-    /// The bus address of `length` bytes from block `start`, if they lie in one page of memory.
-    #[inline]
-    pub fn within_page(&self, start: u64, length: u32) -> Option<u64> {
-        let Backing::Ram(ram) = &self.backing else {
-            return None;
-        };
-        let start = (start as usize) << self.geometry.block_shift;
-        let (page, offset) = (ram.pages().get(start / PAGE_SIZE)?, start % PAGE_SIZE);
-        if offset + length as usize > PAGE_SIZE {
-            return None;
-        }
-        Some(page.bus + offset as u64)
-    }
-
     /// The lane of the buffer pool that its commands use. Lane 0 is for Fabrics commands.
     #[inline]
     pub fn lane(&self) -> usize {
         match self.backing {
             Backing::Vacant | Backing::Ram(_) => 1,
-            Backing::Disk { drive, .. } => 2 + drive,
+            Backing::Disk { drive, disk } => DiskAddress { drive, disk }.lane(),
         }
     }
 
@@ -248,7 +261,7 @@ impl<Q: DriveQueue> Store<Q> {
         let vacant = || Volume {
             setting: Setting::vacant(),
             paused: false,
-            is_open: true,
+            shortcut: Shortcut::Closed,
             throttled: VecDeque::new(),
             booked: None,
             parked: Vec::new(),
@@ -327,7 +340,7 @@ impl<Q: DriveQueue> Store<Q> {
         Submitted::Pending
     }
 
-    /// Gives `piece` to the volume's drive, if it has room and nothing waits for it.
+    /// Gives `piece` to a drive, if it has room and nothing waits for it.
     ///
     /// # Safety
     ///
@@ -337,12 +350,9 @@ impl<Q: DriveQueue> Store<Q> {
     pub unsafe fn submit_at_once(
         &mut self,
         name: u32,
-        volume: u32,
+        DiskAddress { drive, disk }: DiskAddress,
         (piece, data): (Piece, Span<'_>),
     ) -> bool {
-        let Backing::Disk { drive, disk } = self.volumes[volume as usize].backing else {
-            return false;
-        };
         let DriveAccess { route, waiting, .. } = &mut self.drives[drive];
         // SAFETY: the caller's promise.
         waiting.is_empty() && unsafe { route.submit(&piece.request(name, disk), data) }.is_ok()

@@ -51,7 +51,6 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
         };
         match &command.work {
             &Work::Reply(reply) => self.finish(queue, slot, reply),
-            Work::Reading { .. } => {}
             Work::Control => self.pass_to_control(queue, slot),
             Work::Io(io) => match (io.pairing, &mut self.store.volumes[io.volume as usize]) {
                 (Pairing::Compare { .. }, _) => self.half_has_data(queue, slot),

@@ -8,6 +8,7 @@ use super::Core;
 use super::batch::Batch;
 use super::pulse::Stamp;
 use super::queue::{Command, Io, Pairing, Queue, Work};
+use crate::buffers::Lease;
 use crate::drive::DriveQueue;
 use crate::rdma::Sent;
 use crate::storage::Job;
@@ -160,7 +161,10 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
         if capsule.fuse() != Fuse::None || queue.first_half.is_some() {
             return self.take_fused(queue, slot, &capsule, data, decoded);
         }
-        if decoded.is_ok_and(|it| self.serve_from_memory(queue, (slot, id), data, it)) {
+        if let Ok(it) = decoded
+            && (self.serve_from_memory(queue, (slot, id), data, it)
+                || matches!(it.operation, Operation::Read(_)) && self.read_on_new_page(queue, slot))
+        {
             return;
         }
         self.admit(
@@ -191,7 +195,7 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
             return Need::default();
         };
         match &command.work {
-            Work::Reply(_) | Work::Reading { .. } => Need::default(),
+            Work::Reply(_) => Need::default(),
             Work::Control => Need {
                 size: command.scratch_offset(),
                 ..Need::default()
@@ -210,6 +214,14 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
         }
     }
 
+    #[inline]
+    fn attach(&mut self, lane: usize, size: usize) -> Option<Lease> {
+        self.pool.attach(lane, size).or_else(|| {
+            self.readings.release_spares(&mut self.pool);
+            self.pool.attach(lane, size)
+        })
+    }
+
     /// Returns false, with nothing changed, if the pool is short of pages.
     #[inline]
     pub(super) fn attach_and_continue(
@@ -220,7 +232,7 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
     ) -> bool {
         let lease = match need.size {
             0 => None,
-            size => match self.pool.attach(need.lane, size) {
+            size => match self.attach(need.lane, size) {
                 None => return false,
                 lease => lease,
             },
@@ -230,7 +242,7 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
         };
         command.lease = lease;
         let takes_data = match &command.work {
-            Work::Reply(_) | Work::Reading { .. } => false,
+            Work::Reply(_) => false,
             Work::Control => takes_control_input(&queue.inbox.command(slot), command.data),
             Work::Io(io) => !matches!(io.job.operation, Operation::Read(_)),
         };

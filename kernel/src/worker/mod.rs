@@ -13,6 +13,7 @@ mod intake;
 mod orders;
 mod pulse;
 mod queue;
+mod readings;
 mod review;
 mod shortcut;
 mod throttle;
@@ -37,6 +38,7 @@ use batch::Batch;
 use flush::Flushes;
 use pulse::Pulse;
 use queue::Queue;
+use readings::Readings;
 
 /// One core's share of the I/O.
 pub struct Worker<M: Machine, Q> {
@@ -57,6 +59,7 @@ struct Core<M: Machine, Q> {
     /// For each lane of the pool, the commands that wait for pages. They are served strictly in
     /// order, so a large one is never starved and the halves of a fused pair stay together.
     awaiting_buffers: Vec<VecDeque<Tag>>,
+    readings: Readings,
     /// The queues that may have something to transmit.
     touched: Vec<QueueId>,
     /// The queues whose latest command is the first half of a fused pair.
@@ -104,6 +107,7 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
             finished: Vec::new(),
             core: Core {
                 awaiting_buffers: alloc::vec![VecDeque::new(); store.lanes()],
+                readings: Readings::new(store.lanes()),
                 control,
                 store,
                 pool,
@@ -120,7 +124,10 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
     /// Takes one bounded turn. Returns whether there was anything to do.
     pub fn step(&mut self, now: Duration) -> bool {
         self.core.now = now;
-        self.core.pulse.begin_turn(now, &mut self.core.pool);
+        if self.core.pulse.begin_turn(now) {
+            self.core.readings.release_spares(&mut self.core.pool);
+            self.core.pulse.review(now, &mut self.core.pool);
+        }
         let busy = self.obey() | self.poll_adapter();
         if !self.barriers.is_empty() {
             self.watch_barriers(!busy);
@@ -191,10 +198,9 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
         for (name, result) in finished.drain(..) {
             match Name::decode(name) {
                 Name::Flush(number) => core.flush_finished(number, result),
+                Name::Reading(number) => core.end_read(queues, number, result),
                 Name::Command(tag) => {
-                    if let Some(queue) = queues.get(tag.queue)
-                        && !core.end_read(queue, tag.slot, result)
-                    {
+                    if let Some(queue) = queues.get(tag.queue) {
                         core.request_finished(queue, tag.slot, result);
                     }
                 }
@@ -209,6 +215,8 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
             busy = true;
             match Name::decode(name) {
                 Name::Flush(number) => core.submit_flush(number, Turn::Due),
+                // A drive takes one at once, or not at all.
+                Name::Reading(_) => {}
                 Name::Command(tag) => {
                     if let Some(queue) = queues.get(tag.queue) {
                         core.drive_job(queue, tag.slot, Turn::Due);
@@ -224,24 +232,31 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
 #[derive(Clone, Copy)]
 enum Name {
     Command(Tag),
+    /// A read by the short way, with the number of its record.
+    Reading(u32),
     /// One that the control core ordered.
     Flush(u32),
 }
 
 impl Name {
-    const FLUSH: u32 = 1 << 31;
+    const READING: u32 = 1 << 31;
+    const FLUSH: u32 = 1 << 30;
     const SLOT_BITS: u32 = 8;
 
     #[inline]
     fn encode(self) -> u32 {
         match self {
             Self::Command(tag) => u32::from(tag.queue.0) << Self::SLOT_BITS | u32::from(tag.slot),
+            Self::Reading(number) => Self::READING | number,
             Self::Flush(number) => Self::FLUSH | number,
         }
     }
 
     #[inline]
     fn decode(name: u32) -> Self {
+        if name & Self::READING != 0 {
+            return Self::Reading(name & !Self::READING);
+        }
         if name & Self::FLUSH != 0 {
             return Self::Flush(name & !Self::FLUSH);
         }

@@ -110,15 +110,15 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
     pub(super) fn close_drained(&mut self) {
         self.released.retain(|&id| {
             let entry = &mut self.queues.by_id[usize::from(id.0)];
-            let Some(queue) = entry.take_if(|queue| queue.running == 0) else {
+            let Some(mut queue) = entry.take_if(|queue| queue.running == 0) else {
                 return true;
             };
+            self.core.reclaim(&mut queue, usize::MAX);
             let held = queue
                 .commands
                 .into_iter()
                 .filter_map(|command| command?.lease);
-            held.chain(queue.sending)
-                .for_each(|lease| self.core.pool.detach(lease));
+            held.for_each(|lease| self.core.pool.detach(lease));
             self.core.control.send(Event::Closed(id));
             false
         });

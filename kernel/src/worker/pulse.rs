@@ -9,7 +9,7 @@ use crate::buffers::BufferPool;
 use crate::storage::Gauges;
 
 /// How often the pool is looked at and the gauges are set.
-const PERIOD_MICROS: u64 = 10_000;
+const PERIOD_MICROS: u64 = 100_000;
 
 /// A time in microseconds, narrow enough to keep with each command.
 #[derive(Clone, Copy)]
@@ -36,19 +36,18 @@ impl Pulse {
         }
     }
 
+    /// Returns whether a [`review`](Self::review) is due.
     #[inline]
-    pub fn begin_turn(&mut self, now: Duration, pool: &mut BufferPool<impl Machine>) {
+    pub fn begin_turn(&mut self, now: Duration) -> bool {
         let last = core::mem::replace(&mut self.micros, now.as_micros() as u64);
         if self.was_busy {
             self.busy_micros += self.micros.wrapping_sub(last);
         }
-        if self.micros >= self.next_review {
-            self.review(now, pool);
-        }
+        self.micros >= self.next_review
     }
 
     #[cold]
-    fn review(&mut self, now: Duration, pool: &mut BufferPool<impl Machine>) {
+    pub fn review(&mut self, now: Duration, pool: &mut BufferPool<impl Machine>) {
         self.next_review = self.micros + PERIOD_MICROS;
         pool.shrink(now);
         pool.report(&self.gauges);

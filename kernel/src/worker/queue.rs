@@ -30,12 +30,6 @@ pub(super) enum Work {
     /// The control core executes it.
     Control,
     Io(Io),
-    /// A drive has the whole read, as one request for the page at `bus`.
-    Reading {
-        volume: u32,
-        bus: u64,
-        arrived: Stamp,
-    },
     Reply(Reply),
 }
 
@@ -94,6 +88,13 @@ impl From<Status> for Reply {
     }
 }
 
+/// The pages that a reply is sent from.
+pub(super) enum Held {
+    Lease(Lease),
+    /// That of the record with this number.
+    Reading(u32),
+}
+
 /// The first half of a fused pair, until the next command arrives.
 pub(super) struct FirstHalf {
     pub slot: u16,
@@ -118,7 +119,7 @@ pub(super) struct Queue<M: Machine> {
     /// The slots that wait for ring space to send their reply.
     pub awaiting_reply: VecDeque<u16>,
     /// The pages of answered commands that the adapter may still be reading, oldest first.
-    pub sending: VecDeque<Lease>,
+    pub sending: VecDeque<Held>,
     /// Memory that RAM volumes have given up, until the sends before each mark have completed.
     pub lent: Vec<(u64, Arc<Memory>)>,
     /// How many commands a volume is working on. Their memory must stay.

@@ -3,21 +3,21 @@
 #![allow(unsafe_code)]
 
 use core::hint::cold_path;
-use core::slice;
 
-use erdma::{Machine, PAGE_SIZE};
+use erdma::{Machine, Memory, PAGE_SIZE};
 use nvmf::Responder;
 use nvmf::io::{self, Extent, Operation};
 use nvmf::wire::codes::nvm;
 use nvmf::wire::{self, Data, Direction, Keyed, Status};
 
 use super::intake::Decoded;
-use super::queue::{Command, Payload, Queue, Reply, Work};
-use super::{Core, Name};
+use super::queue::{Command, Held, Payload, Queue, Reply, Work};
+use super::readings::Reading;
+use super::{Core, Name, Queues};
 use crate::Span;
 use crate::drive::{DriveError, DriveQueue};
 use crate::rdma::{Inbox, Link};
-use crate::storage::Piece;
+use crate::storage::{DiskAddress, Piece, Shortcut, Volume};
 
 /// A read that has been checked.
 #[derive(Clone, Copy)]
@@ -27,6 +27,15 @@ pub(super) struct Read {
     target: Keyed,
     volume: u32,
     extent: Extent,
+}
+
+impl Read {
+    /// Whether it fits one page, and one request to the volume's drive.
+    #[inline(always)]
+    fn is_one_request(&self, volume: &Volume) -> bool {
+        self.target.length as usize <= PAGE_SIZE
+            && self.extent.blocks <= volume.geometry.max_transfer_blocks
+    }
 }
 
 impl<M: Machine> Queue<M> {
@@ -103,21 +112,21 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
     #[inline(always)]
     pub(super) fn read_at_once(&mut self, queue: &mut Queue<M>, read: Read) -> bool {
         let source = &self.store.volumes[read.volume as usize];
-        if !source.is_open() {
-            return false;
-        }
-        if !source.is_ram() {
-            return self.submit_read(queue, read);
-        }
-        let Some(bus) = source.within_page(read.extent.start, read.target.length) else {
+        let memory = match source.shortcut() {
+            Shortcut::Ram(memory) => memory,
+            &Shortcut::Disk(disk) if read.is_one_request(source) => {
+                return self.submit_read(queue, read, disk);
+            }
+            _ => return false,
+        };
+        let start = (read.extent.start as usize) << source.geometry.block_shift;
+        let Some(bus) = within_page(memory, start, read.target.length) else {
             return false;
         };
         let Some(outlet) = queue.outlet(1) else {
             return false;
         };
-        self.store.volumes[read.volume as usize]
-            .counters
-            .count_read(read.target.length);
+        source.counters.count_read(read.target.length);
         // SAFETY: when a RAM volume gives pages up, the queue holds them in `lent`.
         unsafe { outlet.reply_from(bus, read.slot, read.id, read.target) };
         true
@@ -136,7 +145,8 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
             return false;
         };
         let volume = &self.store.volumes[decoded.volume as usize];
-        let Some(blocks) = volume.in_memory(extent).filter(|_| volume.is_open()) else {
+        let is_open = matches!(volume.shortcut(), Shortcut::Ram(_));
+        let Some(blocks) = volume.in_memory(extent).filter(|_| is_open) else {
             return false;
         };
         let Some(outlet) = queue.outlet(blocks.pages().len()) else {
@@ -165,103 +175,132 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
         true
     }
 
-    /// Gives a read of one page to its drive, unless it would overtake a command that waits.
-    #[inline(always)]
-    fn submit_read(&mut self, queue: &mut Queue<M>, read: Read) -> bool {
-        let Read {
-            slot,
-            id,
-            target,
-            volume,
-            extent,
-        } = read;
-        let source = &self.store.volumes[volume as usize];
-        let (lane, size) = (source.lane(), target.length as usize);
-        if size > PAGE_SIZE
-            || extent.blocks > source.geometry.max_transfer_blocks
-            || !self.awaiting_buffers[lane].is_empty()
-        {
-            return false;
-        }
-        let Some((lease, page)) = self.pool.attach_page(lane) else {
+    /// Takes a drive's read that found no spare record, if that was all that it lacked.
+    #[inline(never)]
+    pub(super) fn read_on_new_page(&mut self, queue: &mut Queue<M>, slot: u16) -> bool {
+        let Some(read) = queue.plain_read(slot) else {
             return false;
         };
-        let name = Name::Command(queue.tag(slot)).encode();
-        // SAFETY: the page is the lease's. The command keeps that until the drive has reported it,
-        // and its queue is not closed while any command is running.
-        let submitted = unsafe {
-            let buffer = Span::new(slice::from_ref(&page)).slice(0, size);
-            (self.store).submit_at_once(name, volume, (Piece::read(extent), buffer))
-        };
-        if !submitted {
-            self.pool.detach(lease);
-            return false;
+        let source = &self.store.volumes[read.volume as usize];
+        match *source.shortcut() {
+            Shortcut::Disk(disk) if read.is_one_request(source) && self.is_clear(disk) => {
+                let reading = self.reading(queue, read);
+                self.readings.provide(disk.lane(), reading, &mut self.pool);
+                self.submit_read(queue, read, disk)
+            }
+            _ => false,
         }
-        self.store.volumes[volume as usize].running += 1;
-        queue.running += 1;
-        queue.commands[usize::from(slot)] = Some(Command {
-            id,
-            data: Data::Keyed(target),
-            lease: Some(lease),
-            work: Work::Reading {
-                volume,
-                bus: page.bus,
-                arrived: self.pulse.stamp(),
-            },
-        });
-        true
     }
 
-    /// Ends the command in `slot`, if [`submit_read`](Self::submit_read) began it.
+    /// Whether taking a page would overtake no command.
+    #[inline(always)]
+    fn is_clear(&self, disk: DiskAddress) -> bool {
+        self.awaiting_buffers[disk.lane()].is_empty()
+    }
+
+    #[inline(always)]
+    fn reading(&self, queue: &Queue<M>, read: Read) -> Reading {
+        Reading {
+            tag: queue.tag(read.slot),
+            id: read.id,
+            target: read.target,
+            volume: read.volume,
+            arrived: self.pulse.stamp(),
+        }
+    }
+
+    /// Gives a read of one page to its drive, unless it would overtake a command that waits.
+    #[inline(always)]
+    fn submit_read(&mut self, queue: &mut Queue<M>, read: Read, disk: DiskAddress) -> bool {
+        if !self.is_clear(disk) {
+            return false;
+        }
+        let reading = self.reading(queue, read);
+        let submitted = self.readings.begin(
+            disk.lane(),
+            reading,
+            #[inline(always)]
+            |number, page| {
+                let name = Name::Reading(number).encode();
+                // SAFETY: the read fits the page, which its record keeps until the drive has
+                // reported it.
+                unsafe {
+                    let buffer = Span::in_page(page, read.target.length as usize);
+                    (self.store).submit_at_once(name, disk, (Piece::read(read.extent), buffer))
+                }
+            },
+        );
+        if submitted {
+            self.store.volumes[read.volume as usize].running += 1;
+            queue.running += 1;
+        }
+        submitted
+    }
+
+    /// Ends a read that [`submit_read`](Self::submit_read) began.
     #[inline(always)]
     pub(super) fn end_read(
         &mut self,
-        queue: &mut Queue<M>,
-        slot: u16,
+        queues: &mut Queues<M>,
+        number: u32,
         result: Result<(), DriveError>,
-    ) -> bool {
-        let Some(&mut Command {
-            id,
-            data: Data::Keyed(target),
-            work:
-                Work::Reading {
-                    volume,
-                    bus,
-                    arrived,
-                },
-            ..
-        }) = queue.command(slot)
-        else {
-            return false;
+    ) {
+        let (reading, bus) = self.readings.get(number);
+        // A queue is not closed while any of its commands is running.
+        let Some(queue) = queues.get(reading.tag.queue) else {
+            return;
         };
-        self.leave_volume(queue, volume, true);
-        let counters = &self.store.volumes[volume as usize].counters;
-        if let Err(error) = result {
-            cold_path();
-            counters.count_failure(error);
-            let status = Piece::read(Extent::default()).status_for(error);
-            self.finish(queue, slot, status.into());
-            return true;
-        }
-        counters.count_timed_read(target.length, self.pulse.micros_since(arrived));
-        if let Some(outlet) = queue.outlet(1) {
-            outlet.link.count_lease();
-            // SAFETY: the page is the lease's, which stays in `sending` until the reply has
-            // completed or the link has been destroyed.
-            unsafe { outlet.reply_from(bus, slot, id, target) };
-            let command = queue.commands[usize::from(slot)].take();
-            if let Some(lease) = command.and_then(|command| command.lease) {
-                queue.sending.push_back(lease);
-            }
-            self.touch(queue);
-        } else {
-            cold_path();
-            let reply = Reply {
-                payload: Payload::Lease,
-                ..Status::SUCCESS.into()
-            };
-            self.finish(queue, slot, reply);
-        }
-        true
+        let volume = &mut self.store.volumes[reading.volume as usize];
+        let is_plain = result.is_ok() && !volume.is_paused();
+        let Some(outlet) = queue.outlet(1).filter(|_| is_plain) else {
+            return self.end_read_in_turn(queue, number, result);
+        };
+        volume.running -= 1;
+        let micros = self.pulse.micros_since(reading.arrived);
+        (volume.counters).count_timed_read(reading.target.length, micros);
+        outlet.link.count_lease();
+        // SAFETY: the page is the record's, which stays in `sending` until the reply has
+        // completed or the link has been destroyed.
+        unsafe { outlet.reply_from(bus, reading.tag.slot, reading.id, reading.target) };
+        queue.running -= 1;
+        queue.sending.push_back(Held::Reading(number));
+        self.touch(queue);
     }
+
+    /// Hands the read's reply to the general way.
+    #[cold]
+    #[inline(never)]
+    fn end_read_in_turn(
+        &mut self,
+        queue: &mut Queue<M>,
+        number: u32,
+        result: Result<(), DriveError>,
+    ) {
+        let reading = *self.readings.get(number).0;
+        self.leave_volume(queue, reading.volume, true);
+        let counters = &self.store.volumes[reading.volume as usize].counters;
+        let mut reply = Reply::from(Status::SUCCESS);
+        if let Err(error) = result {
+            counters.count_failure(error);
+            reply.status = Piece::read(Extent::default()).status_for(error);
+        } else {
+            let micros = self.pulse.micros_since(reading.arrived);
+            counters.count_timed_read(reading.target.length, micros);
+            reply.payload = Payload::Lease;
+        }
+        queue.commands[usize::from(reading.tag.slot)] = Some(Command {
+            id: reading.id,
+            data: Data::Keyed(reading.target),
+            lease: self.readings.strip(number),
+            work: Work::Reply(reply),
+        });
+        self.finish(queue, reading.tag.slot, reply);
+    }
+}
+
+/// The bus address of `length` bytes from `start`, if they lie in one page.
+#[inline(always)]
+fn within_page(memory: &Memory, start: usize, length: u32) -> Option<u64> {
+    let (page, offset) = (memory.pages().get(start / PAGE_SIZE)?, start % PAGE_SIZE);
+    (offset + length as usize <= PAGE_SIZE).then_some(page.bus + offset as u64)
 }

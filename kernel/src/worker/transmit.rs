@@ -6,7 +6,7 @@ use nvmf::wire::codes::FABRICS;
 use nvmf::wire::{Data, Status};
 use nvmf::{Failure, Namespace};
 
-use super::queue::{Command, Payload, Queue, Reply, Work};
+use super::queue::{Command, Held, Payload, Queue, Reply, Work};
 use super::{Core, Worker};
 use crate::Span;
 use crate::drive::DriveQueue;
@@ -35,8 +35,11 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
     /// Takes back the oldest `leases` that replies were sent from.
     #[inline]
     pub(super) fn reclaim(&mut self, queue: &mut Queue<M>, leases: usize) {
-        for lease in (0..leases).map_while(|_| queue.sending.pop_front()) {
-            self.pool.detach(lease);
+        for held in queue.sending.drain(..leases.min(queue.sending.len())) {
+            match held {
+                Held::Lease(lease) => self.pool.detach(lease),
+                Held::Reading(number) => self.readings.end(number),
+            }
         }
     }
 
@@ -113,7 +116,7 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
                 // the reply has completed or the link has been destroyed.
                 unsafe { link.reply(&queue.inbox, slot, (bytes, command.data), response) };
                 match stored.take().and_then(|command| command.lease) {
-                    Some(lease) if is_read_from => queue.sending.push_back(lease),
+                    Some(lease) if is_read_from => queue.sending.push_back(Held::Lease(lease)),
                     Some(lease) => self.pool.detach(lease),
                     None => {}
                 }
