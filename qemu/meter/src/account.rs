@@ -5,9 +5,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
 use crate::callgrind;
-
-/// The firmware's heap hands out whole cache lines.
-const HEAP_GRAIN: usize = 64;
+use crate::lines::{self, LINE};
 
 thread_local! {
     static IS_APPLIANCE: Cell<bool> = const { Cell::new(false) };
@@ -58,10 +56,21 @@ pub(crate) fn heap_bytes() -> usize {
 
 fn note_heap(freed: usize, taken: usize) {
     if IS_APPLIANCE.get() {
-        let [freed, taken] = [freed, taken].map(|size| size.next_multiple_of(HEAP_GRAIN));
+        let [freed, taken] = [freed, taken].map(|size| size.next_multiple_of(LINE));
         ALLOCATIONS.set(ALLOCATIONS.get() + u64::from(taken != 0));
         HEAP_BYTES.set(HEAP_BYTES.get().wrapping_add(taken).wrapping_sub(freed));
     }
+}
+
+/// # Safety
+///
+/// `block` is null, or has just been allocated from the heap with `size` bytes.
+unsafe fn noted(block: *mut u8, size: usize) -> *mut u8 {
+    if IS_APPLIANCE.get() && !block.is_null() {
+        // SAFETY: the heap forgets a block before it frees or moves it.
+        exempt(|| unsafe { lines::note(block, size) });
+    }
+    block
 }
 
 struct WatchedHeap;
@@ -74,23 +83,25 @@ unsafe impl GlobalAlloc for WatchedHeap {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         note_heap(0, layout.size());
         // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
+        unsafe { noted(System.alloc(layout), layout.size()) }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         note_heap(0, layout.size());
         // SAFETY: the caller's promise.
-        unsafe { System.alloc_zeroed(layout) }
+        unsafe { noted(System.alloc_zeroed(layout), layout.size()) }
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
         note_heap(layout.size(), size);
+        exempt(|| lines::forget(block));
         // SAFETY: the caller's promise.
-        unsafe { System.realloc(block, layout, size) }
+        unsafe { noted(System.realloc(block, layout, size), size) }
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         note_heap(layout.size(), 0);
+        exempt(|| lines::forget(block));
         // SAFETY: the caller's promise.
         unsafe { System.dealloc(block, layout) }
     }

@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use erdma::smoltcp::phy::{self, RxToken as _};
 use erdma::smoltcp::time::Instant;
-use erdma::{Frames, Machine};
+use erdma::{Frames, Machine, PAGE_SIZE};
 use erdma_model::{Function, Port};
 
 use crate::account::exempt;
+use crate::lines;
 
 /// A modelled PCI function.
 #[derive(Clone)]
@@ -32,10 +33,16 @@ unsafe impl<M: Machine> Machine for Exempt<M> {
     }
 
     fn allocate(&self, count: usize) -> Option<Frames> {
-        exempt(|| self.0.allocate(count))
+        exempt(|| {
+            let frames = self.0.allocate(count)?;
+            // SAFETY: `release` forgets them.
+            unsafe { lines::note(frames.cpu.as_ptr(), count * PAGE_SIZE) };
+            Some(frames)
+        })
     }
 
     unsafe fn release(&self, frames: Frames) {
+        exempt(|| lines::forget(frames.cpu.as_ptr()));
         // SAFETY: the caller's promise.
         exempt(|| unsafe { self.0.release(frames) });
     }

@@ -6,6 +6,7 @@
 mod account;
 mod callgrind;
 mod hardware;
+mod lines;
 mod rig;
 mod scenario;
 
@@ -30,6 +31,9 @@ pub fn measure(rerun: impl Fn() -> Command) -> Result<Vec<(&'static str, f64)>> 
     let (idle_queues, namespaces) = (idle_queues?, namespaces?);
     let cores = ["cores-1", "cores-2", "cores-4", "cores-8"].map(run);
     let cores = cores.into_iter().collect::<Result<Vec<_>>>()?;
+
+    let shared = ["read", "write", "drive"].map(|name| Scenario::named(name)?.shared_lines(8));
+    let shared_lines = shared.into_iter().sum::<Result<usize>>()?;
 
     let all = [&read, &write, &drive, &idle_queues, &namespaces];
     let worst = |count: fn(&Run) -> f64| most(all.into_iter().chain(&cores).map(count));
@@ -56,6 +60,7 @@ pub fn measure(rerun: impl Fn() -> Command) -> Result<Vec<(&'static str, f64)>> 
         ("idle_queue_kib", idle_queues.tally.queue_bytes / 1024.0),
         ("cores_cost_ratio", most(cores.iter().map(cores_ratio))),
         ("cores_queue_spread", worst(|it| it.tally.queue_spread)),
+        ("cores_shared_lines", shared_lines as f64),
     ])
 }
 

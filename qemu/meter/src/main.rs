@@ -6,11 +6,10 @@ use std::process::{Command, ExitCode};
 use anyhow::{Context, Result, ensure};
 
 /// The most that each figure may be. A write has no limit, since most of it is the C library's
-/// copy, which differs from one workstation to the next. A drive's read is held to what it has
-/// reached, short of its goal of 700.
-const LIMITS: [(&str, f64); 14] = [
+/// copy, which differs from one workstation to the next.
+const LIMITS: [(&str, f64); 15] = [
     ("read_4k_instructions", 400.0),
-    ("drive_read_4k_instructions", 800.0),
+    ("drive_read_4k_instructions", 700.0),
     ("doorbells_per_io", 0.125),
     ("drive_doorbells_per_io", 0.125),
     ("wqes_per_io", 2.0),
@@ -23,6 +22,7 @@ const LIMITS: [(&str, f64); 14] = [
     ("idle_queue_kib", 96.0),
     ("cores_cost_ratio", 1.02),
     ("cores_queue_spread", 1.0),
+    ("cores_shared_lines", 0.0),
 ];
 
 fn main() -> Result<ExitCode> {

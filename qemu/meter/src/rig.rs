@@ -17,6 +17,7 @@ use kernel::{Control, Hardware, Worker};
 
 use crate::account::{self, charged};
 use crate::hardware::{Card, Exempt, SharedFrames};
+use crate::lines::{self, Writers};
 
 pub(crate) const SUBSYSTEM: &str = "nqn.2026-12.example.pollux:meter";
 pub(crate) const DRIVE: &str = "METER";
@@ -35,7 +36,14 @@ type DriveQueue = NvmeQueue<Exempt<NvmeModel>>;
 
 struct Appliance {
     control: Control<Exempt<Function>, Card, DriveQueue>,
-    workers: Vec<Worker<Exempt<Function>, DriveQueue>>,
+    #[expect(
+        clippy::vec_box,
+        reason = "each has lines of its own, as on its core's stack"
+    )]
+    workers: Vec<Box<Worker<Exempt<Function>, DriveQueue>>>,
+    /// Whether the control core is charged: when it serves I/O, or its blocks are tracked.
+    charges_control: bool,
+    writers: Option<Writers>,
     fabric: Fabric,
     drive: NvmeModel,
 }
@@ -48,14 +56,17 @@ impl Appliance {
         let held = self.drive.controller().held().len();
         (0..held).for_each(|_| self.drive.controller().finish(0));
         let now = self.fabric.time();
-        // The cores that serve I/O are charged. The control core is one only when it is alone.
-        if self.workers.is_empty() {
-            charged(|| self.control.step(now));
+        let mut on_core = |core, step: &mut dyn FnMut() -> bool| match &mut self.writers {
+            Some(writers) => writers.watch(core, || _ = step()),
+            None => _ = step(),
+        };
+        if self.charges_control {
+            on_core(0, &mut || charged(|| self.control.step(now)));
         } else {
             self.control.step(now);
         }
-        for worker in &mut self.workers {
-            charged(|| worker.step(now));
+        for (core, worker) in (1..).zip(&mut self.workers) {
+            on_core(core, &mut || charged(|| worker.step(now)));
         }
         self.fabric.run();
     }
@@ -114,7 +125,9 @@ impl Rig {
         let host = Host::open(host_adapter, fabric.port(mac(HOST)), HOST, PREFIX_LENGTH)?;
         let appliance = Rc::new(RefCell::new(Appliance {
             control,
-            workers,
+            charges_control: workers.is_empty() || lines::is_tracking(),
+            workers: charged(|| workers.into_iter().map(Box::new).collect()),
+            writers: None,
             fabric,
             drive,
         }));
@@ -145,6 +158,14 @@ impl Rig {
 
     pub fn turn(&self) {
         self.appliance.borrow_mut().turn();
+    }
+
+    /// How many cache lines more than one core changes in the turns that `work` takes.
+    pub fn shared_lines(&self, work: impl FnOnce() -> Result<()>) -> Result<usize> {
+        self.appliance.borrow_mut().writers = Some(Writers::default());
+        work()?;
+        let writers = self.appliance.borrow_mut().writers.take();
+        Ok(writers.unwrap_or_default().shared_lines())
     }
 
     pub fn counts(&self) -> Counts {

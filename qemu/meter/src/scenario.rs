@@ -8,8 +8,8 @@ use anyhow::{Context, Result, bail, ensure};
 use fastrand::Rng;
 use initiator::{Carriage, Request};
 
-use crate::callgrind;
 use crate::rig::{Counts, DRIVE, Queue, Rig, SUBSYSTEM};
+use crate::{callgrind, lines};
 
 const IO_BYTES: usize = 4096;
 const BLOCK_BYTES: usize = 512;
@@ -36,6 +36,8 @@ enum Direction {
 pub(crate) struct Scenario {
     direction: Direction,
     on_drive: bool,
+    /// Whether the namespace has a limit, too high to hold anything back.
+    is_limited: bool,
     namespaces: usize,
     idle_queues: usize,
     /// With the control core.
@@ -47,6 +49,7 @@ impl Scenario {
         let mut scenario = Self {
             direction: Direction::Read,
             on_drive: false,
+            is_limited: false,
             namespaces: 1,
             idle_queues: 0,
             cores: 1,
@@ -55,6 +58,7 @@ impl Scenario {
             "read" => {}
             "write" => scenario.direction = Direction::Write,
             "drive" => scenario.on_drive = true,
+            "limited" => scenario.is_limited = true,
             "idle-queues" => scenario.idle_queues = 1000,
             "namespaces" => scenario.namespaces = 1000,
             "cores-1" => scenario.cores += 1,
@@ -72,8 +76,13 @@ impl Scenario {
         } else {
             format!("ram = {}", PLACES.div_ceil(self.namespaces) * IO_BYTES)
         };
+        let limit = if self.is_limited {
+            "max_iops = 1000000\n"
+        } else {
+            ""
+        };
         let namespaces: String = (1..=self.namespaces)
-            .map(|id| format!("[[subsystem.namespace]]\nid = {id}\n{backing}\n"))
+            .map(|id| format!("[[subsystem.namespace]]\nid = {id}\n{backing}\n{limit}"))
             .collect();
         let pool = match self.idle_queues {
             0 => "",
@@ -98,10 +107,7 @@ impl Scenario {
 
         // Queues go to the cores in turn, so these are one on each.
         let busy = &mut controller.io[..polling_cores];
-        for first in (0..PLACES).step_by(READY) {
-            let mut places = first..;
-            self.exchange(&rig, &mut busy[..1], Direction::Write, &mut places)?;
-        }
+        self.fill(&rig, busy)?;
         let mut random = Rng::with_seed(1);
         let mut places = std::iter::repeat_with(|| random.usize(..PLACES));
         let mut batches = |count: usize| {
@@ -115,6 +121,31 @@ impl Scenario {
         let tally = Tally::of(&before, &rig, queue_bytes);
         rig.assert_clean();
         Ok(tally)
+    }
+
+    /// The cache lines that more than one of `polling_cores` and the control core change, while
+    /// each has one busy queue, and no two commands go to the same place.
+    pub fn shared_lines(mut self, polling_cores: usize) -> Result<usize> {
+        lines::track();
+        self.cores = 1 + polling_cores;
+        let rig = Rig::start(&self.config(), self.cores)?;
+        let mut controller = rig.connect(polling_cores as u16)?;
+        let busy = &mut controller.io[..];
+        if self.direction == Direction::Read {
+            self.fill(&rig, busy)?;
+        }
+        let mut places = 0..;
+        rig.shared_lines(|| {
+            (0..2).try_for_each(|_| self.exchange(&rig, busy, self.direction, &mut places))
+        })
+    }
+
+    fn fill(self, rig: &Rig, queues: &mut [Queue]) -> Result<()> {
+        let mut places = 0..PLACES;
+        while !places.is_empty() {
+            self.exchange(rig, &mut queues[..1], Direction::Write, &mut places)?;
+        }
+        Ok(())
     }
 
     /// Makes a batch ready on each of `queues`, and takes turns until all have been answered well.
@@ -234,5 +265,18 @@ impl FromStr for Tally {
             queue_bytes: number("queue_bytes")?,
             queue_spread: number("queue_spread")?,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_counter_that_cores_share_is_found() {
+        let unlimited = Scenario::named("read").unwrap();
+        assert_eq!(unlimited.shared_lines(2).unwrap(), 0);
+        let limited = Scenario::named("limited").unwrap();
+        assert_eq!(limited.shared_lines(2).unwrap(), 1);
     }
 }
