@@ -129,7 +129,8 @@ fn drive(function: &Function, mut input: Input) -> Result<bool> {
                 }
             }
             RECEIVE => {
-                if queues.qp.post_receive(Sge::EMPTY, token).is_ok() {
+                let posted = queues.qp.post_receive(Sge::EMPTY, token);
+                if posted.is_ok() {
                     queues.receives.post(1, token);
                 }
             }
