@@ -16,25 +16,40 @@ fail() {
     exit 1
 }
 
+# What a failed check does. A script of several parts puts another in its place.
+complain() {
+    fail "$@"
+}
+
 # expect WHAT ACTUAL WANTED
 expect() {
-    [[ $2 == "$3" ]] || fail "$1 is '$2', not '$3'"
+    [[ $2 == "$3" ]] || complain "$1 is '$2', not '$3'"
 }
 
 # refused TEXT COMMAND...: the command must fail, and print TEXT.
 refused() {
     local output
-    if output=$("${@:2}" 2>&1); then fail "this should have failed: ${*:2}"; fi
-    [[ $output == *"$1"* ]] || fail "${*:2} printed '$output', without '$1'"
+    if output=$("${@:2}" 2>&1); then complain "this should have failed: ${*:2}"; fi
+    [[ $output == *"$1"* ]] || complain "${*:2} printed '$output', without '$1'"
 }
 
-# eventually COMMAND...: retries for two minutes.
-eventually() {
-    local deadline=$((SECONDS + 120))
-    until "$@"; do
-        ((SECONDS < deadline)) || fail "this never succeeded: $*"
-        sleep 0.2
+# Starting a program is slow under emulation, so this waits for a pipe that stays silent.
+exec {silence}<> <(:)
+sleep() {
+    read -rt "$1" -u "$silence" || true
+}
+
+# within SECONDS COMMAND...: retries until it succeeds.
+within() {
+    local deadline=$((SECONDS + $1))
+    until "${@:2}"; do
+        ((SECONDS <= deadline)) || fail "this did not succeed within $1 s: ${*:2}"
+        sleep 0.1
     done
+}
+
+eventually() {
+    within 120 "$@"
 }
 
 # connect [OPTION...]: connects to the first subsystem, and waits for its first namespace.

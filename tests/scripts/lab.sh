@@ -37,5 +37,5 @@ printf 'one\r\n\0two' >/dev/stdout
 head -c 300000 /dev/zero | tr '\0' x
 echo "to standard error" >/dev/stderr
 # A process that is left behind must not hold up the end.
-sleep 1000 &
+command sleep 1000 &
 exit 7

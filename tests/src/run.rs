@@ -18,10 +18,15 @@ const MONITOR_SOCKET: &str = "monitor";
 
 /// Polls until `condition` holds, and panics if it never does.
 #[track_caller]
-pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+pub fn wait_until(what: &str, condition: impl FnMut() -> bool) {
+    wait_at_most(TIMEOUT, what, condition);
+}
+
+#[track_caller]
+fn wait_at_most(timeout: Duration, what: &str, mut condition: impl FnMut() -> bool) {
     let start = Instant::now();
     while !condition() {
-        assert!(start.elapsed() < TIMEOUT, "gave up waiting until {what}");
+        assert!(start.elapsed() < timeout, "gave up waiting until {what}");
         thread::sleep(Duration::from_millis(20));
     }
 }
@@ -179,8 +184,15 @@ impl Running {
 
     /// Waits for its end.
     #[track_caller]
-    pub fn finish(mut self) -> Outcome {
-        wait_until("pollux ends", || self.child.try_wait().unwrap().is_some());
+    pub fn finish(self) -> Outcome {
+        self.finish_within(TIMEOUT)
+    }
+
+    /// The same for a run that may take longer.
+    #[track_caller]
+    pub fn finish_within(mut self, timeout: Duration) -> Outcome {
+        let has_ended = || self.child.try_wait().unwrap().is_some();
+        wait_at_most(timeout, "pollux ends", has_ended);
         self.outcome()
     }
 

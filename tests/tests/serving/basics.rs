@@ -1,4 +1,4 @@
-//! A stock Linux host against the firmware: the main job, and the network around it.
+//! The main job, and the network around it.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;

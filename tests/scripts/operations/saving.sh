@@ -1,0 +1,24 @@
+# shellcheck shell=bash disable=SC2154 # See parts/ for the variables.
+# The boot file admits this host. A change shuts it out, and a power cut does not let it back in.
+
+saving() {
+    local boots
+    boots=$(console_count "] serving on ")
+    attach live --reconnect-delay 1
+    find_disk 1
+    write_sample "$disk"
+    edit "/^allowed_hosts/ s/$HOST_NQN/$PREFIX:host2/"
+    [[ $(apply 2>&1) == *"applied and saved"* ]] || complain "the change was not saved"
+    appliance cut "$unit"
+    appliance start "$unit"
+    eventually console_has "] serving on " $((boots + 1))
+    expect_shut_out
+    refused "" dial live
+    console_has "add it to allowed_hosts" || complain "the host was not refused by name"
+    expect "the source of the configuration" \
+        "$(api /api/v1/status | jq -c '.configuration | [.booted_from, .unsaved]')" '["saved",false]'
+    # shellcheck disable=SC2046 # The options are two words.
+    attach live $(as_host 2)
+    find_disk 1
+    has_sample "$disk"
+}

@@ -1,0 +1,44 @@
+//! A stock Linux host against the firmware.
+
+mod basics;
+mod suite;
+
+use suite::{Form, Suite};
+
+/// Two polling cores enforce reservations and limits together, and a boot disk takes the changes.
+fn operations() -> Suite {
+    Suite::new("operations").flags(&["--cores", "3", "--boot", "bios"])
+}
+
+#[test]
+fn faults_lose_no_data_and_leak_nothing() {
+    Suite::new("reliability").run(Form::Short);
+}
+
+#[test]
+#[ignore = "takes ten minutes"]
+fn faults_at_their_full_counts() {
+    Suite::new("reliability").run(Form::Full);
+}
+
+#[test]
+fn operations_change_and_guard_an_appliance_while_it_serves() {
+    operations().run(Form::Short);
+}
+
+#[test]
+#[ignore = "takes two minutes"]
+fn operations_in_every_variant() {
+    operations().run(Form::Full);
+}
+
+#[test]
+fn pairs_of_appliances_fail_over_mirror_and_refer() {
+    Suite::new("pairs").run(Form::Short);
+}
+
+#[test]
+#[ignore = "takes two minutes"]
+fn pairs_fail_over_again_and_again() {
+    Suite::new("pairs").run(Form::Full);
+}
