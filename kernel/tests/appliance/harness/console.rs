@@ -20,7 +20,7 @@ impl log::Log for Console {
     fn flush(&self) {}
 }
 
-pub(super) fn attach() {
+pub fn attach() {
     if log::set_logger(&Console).is_ok() {
         log::set_max_level(log::LevelFilter::Info);
     }

@@ -150,32 +150,30 @@ impl SimulatedDrive {
     pub fn durable_block(&self, disk: u32, block: u64) -> Option<Vec<u8>> {
         self.state().durable.get(&(disk, block)).cloned()
     }
+}
 
-    /// Holds the appliance to the terms of [`DriveQueue`].
-    fn check(&self, request: &Request, data: Span<'_>) {
-        let Self { geometry, .. } = self;
-        let (most_blocks, moves_data) = match request.action {
-            Action::Read | Action::Write => (geometry.max_transfer_blocks, true),
-            Action::WriteZeroes { .. } => (geometry.max_zero_blocks, false),
-            Action::Discard => (geometry.max_discard_blocks, false),
-            Action::Flush => (0, false),
-        };
-        let blocks = request.extent.blocks;
-        let bytes = usize::from(moves_data) * ((blocks as usize) << geometry.block_shift);
-        let allowed = DISKS.contains(&request.disk)
-            && blocks <= most_blocks
-            && (blocks == 0) == (request.action == Action::Flush)
-            && request.extent.start + u64::from(blocks) <= geometry.blocks
-            && (geometry.force_unit_access || !request.force_unit_access)
-            && data.len() == bytes
-            && data.offset().is_multiple_of(4);
-        assert!(
-            allowed,
-            "{} cannot take {request:?} with {} bytes",
-            self.serial,
-            data.len()
-        );
-    }
+/// Holds the appliance to the terms of [`DriveQueue`].
+pub fn check_request(geometry: &Geometry, request: &Request, data: Span<'_>) {
+    let (most_blocks, moves_data) = match request.action {
+        Action::Read | Action::Write => (geometry.max_transfer_blocks, true),
+        Action::WriteZeroes { .. } => (geometry.max_zero_blocks, false),
+        Action::Discard => (geometry.max_discard_blocks, false),
+        Action::Flush => (0, false),
+    };
+    let blocks = request.extent.blocks;
+    let bytes = usize::from(moves_data) * ((blocks as usize) << geometry.block_shift);
+    let allowed = DISKS.contains(&request.disk)
+        && blocks <= most_blocks
+        && (blocks == 0) == (request.action == Action::Flush)
+        && request.extent.start + u64::from(blocks) <= geometry.blocks
+        && (geometry.force_unit_access || !request.force_unit_access)
+        && data.len() == bytes
+        && data.offset().is_multiple_of(4);
+    assert!(
+        allowed,
+        "a drive cannot take {request:?} with {} bytes",
+        data.len()
+    );
 }
 
 /// A request that has not finished.
@@ -267,7 +265,7 @@ pub struct SimulatedQueue {
 #[expect(unsafe_code, reason = "the trait's method is unsafe")]
 impl DriveQueue for SimulatedQueue {
     unsafe fn submit(&mut self, request: &Request, data: Span<'_>) -> Result<(), QueueFull> {
-        self.drive.check(request, data);
+        check_request(&self.drive.geometry, request, data);
         if self.accepted.len() == self.drive.depth {
             return Err(QueueFull);
         }

@@ -5,7 +5,6 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use std::rc::Rc;
 use std::time::Duration;
 
-use erdma::smoltcp::{phy, time::Instant};
 use erdma_model::{Fabric, Function, Objects, Port};
 use fastrand::Rng;
 use initiator::{ControllerOptions, QueueOptions};
@@ -13,6 +12,7 @@ use kernel::config::Config;
 use kernel::{Control, Hardware, StartError, Worker};
 
 use super::drive::{SimulatedDrive, SimulatedQueue};
+use super::machine::{Card, hardware, mac};
 use super::tcp::Stack;
 use super::{Ask, STANDARD, SUBSYSTEM, console, identify_controller, seconds};
 
@@ -26,10 +26,6 @@ const HOST_MEMORY: usize = 512 << 20;
 pub type Host = initiator::Host<Function, Port>;
 pub type Queue = initiator::Queue<Function, Port>;
 pub type Controller = initiator::Controller<Function, Port>;
-
-fn mac(last_byte: u8) -> [u8; 6] {
-    [0x52, 0x54, 0, 0, 0, last_byte]
-}
 
 /// What a lab is built from.
 #[derive(Clone)]
@@ -78,28 +74,15 @@ impl Setup {
             settings.cq_must_hold_a_flush = true;
         });
         let adapter = fabric.add_function(mac(10), self.memory);
-        let card = Card {
-            port: fabric.port(mac(10)),
-            link_is_up: Rc::new(self.link_is_up.into()),
-        };
-        card.port.set_link(self.link_is_up);
+        let card = Card::new(fabric.port(mac(10)));
+        card.set_link(self.link_is_up);
         let config = format!("network.address = {:?}\n{}", self.address, self.config);
         let polling_cores = kernel::polling_cores(self.cores);
+        let drives = self.drives.iter().map(|drive| drive.attach(polling_cores));
         let hardware = Hardware {
-            adapter: adapter.clone(),
-            card: card.clone(),
-            drives: self
-                .drives
-                .iter()
-                .map(|drive| drive.attach(polling_cores))
-                .collect(),
             cores: self.cores,
-            free_memory: self.memory as u64,
             boot_id: self.seed.into(),
-            random: |bytes| {
-                fastrand::fill(bytes);
-                true
-            },
+            ..hardware(&adapter, self.memory, card.clone(), drives.collect())
         };
         let (control, workers) =
             Control::start(&Config::parse(config.as_bytes()).unwrap(), hardware)?;
@@ -122,44 +105,6 @@ impl Setup {
         };
         lab.add_host(1);
         Ok(lab)
-    }
-}
-
-/// The appliance's network card.
-#[derive(Clone)]
-pub struct Card {
-    port: Port,
-    link_is_up: Rc<std::cell::Cell<bool>>,
-}
-
-impl phy::Device for Card {
-    type RxToken<'a> = <Port as phy::Device>::RxToken<'a>;
-    type TxToken<'a> = <Port as phy::Device>::TxToken<'a>;
-
-    fn receive(&mut self, now: Instant) -> Option<(Self::RxToken<'_>, Self::TxToken<'_>)> {
-        self.port.receive(now)
-    }
-
-    fn transmit(&mut self, now: Instant) -> Option<Self::TxToken<'_>> {
-        self.port.transmit(now)
-    }
-
-    fn capabilities(&self) -> phy::DeviceCapabilities {
-        self.port.capabilities()
-    }
-}
-
-impl kernel::Card for Card {
-    fn mac(&self) -> [u8; 6] {
-        self.port.mac()
-    }
-
-    fn link_is_up(&self) -> bool {
-        self.link_is_up.get()
-    }
-
-    fn frame_waiting(&self) -> bool {
-        self.port.has_frame()
     }
 }
 
@@ -283,8 +228,7 @@ impl Lab {
     }
 
     pub fn plug_in(&self) {
-        self.card.link_is_up.set(true);
-        self.card.port.set_link(true);
+        self.card.set_link(true);
     }
 
     pub fn options(&self) -> ControllerOptions {

@@ -5,17 +5,19 @@ mod console;
 mod dhcp;
 mod drive;
 mod lab;
+mod machine;
 mod namespaces;
 mod tcp;
 mod wire;
 
 pub use std::time::Duration;
 
-pub use console::console;
+pub use console::{attach as attach_console, console};
 pub use dhcp::DhcpServer;
-pub use drive::SimulatedDrive;
+pub use drive::{SimulatedDrive, check_request};
 pub use initiator::{Carriage, ControllerOptions, Error, QueueOptions, Reply, Request, State};
 pub use lab::{Controller, Host, Lab, Queue, Setup, TARGET};
+pub use machine::{Card, hardware, mac};
 pub use namespaces::*;
 pub use tcp::{TcpClient, TcpStream};
 pub use wire::*;

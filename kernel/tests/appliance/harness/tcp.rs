@@ -37,7 +37,7 @@ pub struct TcpClient<'a> {
 impl<'a> TcpClient<'a> {
     /// Boots a machine at 192.0.2.`number`.
     pub fn new(lab: &'a Lab, number: u8) -> Self {
-        let mac = [0x52, 0x54, 0, 0, 0, number];
+        let mac = super::mac(number);
         let mut port = lab.fabric.port(mac);
         let config = Config::new(EthernetAddress(mac).into());
         let mut interface = Interface::new(config, &mut port, Instant::ZERO);

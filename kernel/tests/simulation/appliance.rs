@@ -1,0 +1,218 @@
+//! The appliance of one run: a machine and a configuration of any shape, and its cores' turns.
+
+use std::time::Duration;
+
+use erdma_model::{Fabric, Function, Objects};
+use fastrand::Rng;
+
+use kernel::{Card as _, Control, Hardware, State, Worker};
+
+use crate::drive::{DISK_BLOCKS, DISKS, Defect, Disk, Drive, Queue};
+use crate::harness::{Card, Namespace, hardware, mac};
+use crate::memory::machine;
+use crate::reference::{BLOCKS, Volume};
+use crate::scene::{Checked, Promise, Scene, tell};
+use crate::shape::Shape;
+use crate::tally::Count;
+
+const MEMORY: usize = 48 << 20;
+/// No core is held up for longer.
+pub const LONGEST_CORE_DELAY: Duration = Duration::from_millis(1);
+
+struct Cores {
+    control: Control<Function, Card, Queue>,
+    workers: Vec<Worker<Function, Queue>>,
+    booted_as: Shape,
+    changing_to: Option<Shape>,
+    adapter_resets: u64,
+}
+
+pub struct Appliance {
+    pub adapter: Function,
+    pub drives: [Drive; 2],
+    /// For each core, when it next gets a turn.
+    pub awake_at: Vec<Duration>,
+    card: Card,
+    shape: Shape,
+    cores: Option<Cores>,
+    /// The adapter's objects and the frames of the appliance without hosts.
+    when_idle: (Objects, usize),
+}
+
+impl Appliance {
+    /// An appliance that is switched off, and the reference for its namespaces.
+    pub fn new(fabric: &Fabric, defect: Option<Defect>, rng: &mut Rng) -> (Self, Vec<Volume>) {
+        let adapter = machine(fabric, 10, MEMORY);
+        let drives = ["A", "B"].map(|serial| Drive::new(serial, &adapter, defect, rng));
+        let block = [512, 512, 4096][rng.usize(..3)];
+        let ram = Namespace::new(1, block, BLOCKS * block as u64);
+        let mut volumes = vec![Volume::new(ram, None, false)];
+        for drive in &drives {
+            let block = 1 << drive.state().geometry.block_shift;
+            for id in DISKS {
+                let number = volumes.len() as u32 + 1;
+                let namespace = Namespace::new(number, block, DISK_BLOCKS * block as u64);
+                let drive = drive.clone();
+                volumes.push(Volume::new(namespace, Some(Disk { drive, id }), id == 2));
+            }
+        }
+        let appliance = Self {
+            adapter,
+            drives,
+            awake_at: vec![Duration::ZERO; [1, 1, 2, 2, 3, 3, 3, 4][rng.usize(..8)]],
+            card: Card::new(fabric.port(mac(10))),
+            shape: Shape::of(&volumes),
+            cores: None,
+            when_idle: Default::default(),
+        };
+        (appliance, volumes)
+    }
+
+    pub fn boot(&mut self, scene: &mut Scene) -> Checked {
+        let cores = self.awake_at.len();
+        let attach = |drive: &Drive| drive.attach(kernel::polling_cores(cores));
+        let drives = self.drives.iter().map(attach).collect();
+        self.card.set_link(true);
+        let hardware = Hardware {
+            cores,
+            boot_id: scene.rng.u128(..),
+            ..hardware(&self.adapter, MEMORY, self.card.clone(), drives)
+        };
+        let volumes = &mut scene.reference.volumes;
+        for (volume, &write_back) in volumes.iter_mut().zip(&self.shape.write_back) {
+            (volume.write_back, volume.may_be_stranded) = (write_back, false);
+        }
+        let (control, workers) = Control::start(&self.shape.config(volumes), hardware)
+            .map_err(|error| Promise::NoCrash.broken(error))?;
+        self.cores = Some(Cores {
+            control,
+            workers,
+            booted_as: self.shape.clone(),
+            changing_to: None,
+            adapter_resets: 0,
+        });
+        self.when_idle = self.holdings();
+        Ok(())
+    }
+
+    pub fn is_on(&self) -> bool {
+        self.cores.is_some()
+    }
+
+    /// Starts a live change, unless one is under way. Without `alters`, it undoes all since the boot.
+    pub fn begin_change(&mut self, alters: bool, scene: &mut Scene) -> Checked<bool> {
+        let Some(cores) = self.cores.as_mut().filter(|it| it.changing_to.is_none()) else {
+            return Ok(false);
+        };
+        let shape = match alters {
+            true => self.shape.changed(&mut scene.rng),
+            false if self.shape == cores.booted_as => return Ok(false),
+            false => cores.booted_as.clone(),
+        };
+        tell!(scene.now, "the configuration becomes {shape:?}");
+        let volumes = &mut scene.reference.volumes;
+        let begun = cores.control.begin_change(shape.config(volumes), true);
+        begun.map_err(|refusal| Promise::NoDisturbance.broken(refusal))?;
+        for (volume, write_back) in volumes.iter_mut().zip(&shape.write_back) {
+            volume.write_back |= write_back;
+        }
+        cores.changing_to = Some(shape);
+        Ok(true)
+    }
+
+    pub fn is_changing(&self) -> bool {
+        self.cores
+            .as_ref()
+            .is_some_and(|it| it.changing_to.is_some())
+    }
+
+    /// Follows what the control loop has done by itself.
+    fn observe(&mut self, scene: &mut Scene) -> Checked {
+        let Some(cores) = &mut self.cores else {
+            return Ok(());
+        };
+        if let State::Failed(error) = cores.control.state() {
+            return Err(Promise::NoHang.broken(format_args!("the appliance gave up: {error}")));
+        }
+        if cores.adapter_resets != cores.control.adapter_resets() {
+            cores.adapter_resets += 1;
+            scene.tally[Count::AdapterReset] += 1;
+            self.adapter.clear_faults();
+        }
+        let Some(outcome) = cores.control.change_outcome() else {
+            return Ok(());
+        };
+        let shape = cores.changing_to.take().unwrap();
+        match outcome {
+            Ok(()) => self.shape = shape,
+            Err(_) if scene.tally[Count::NoMemory] > 0 => {}
+            Err(refusal) => return Err(Promise::NoDisturbance.broken(refusal)),
+        }
+        let mut volumes = scene
+            .reference
+            .volumes
+            .iter_mut()
+            .zip(&self.shape.write_back);
+        volumes.try_for_each(|(volume, &on)| volume.set_write_back(on, &mut scene.tally))
+    }
+
+    pub fn cut_power(&mut self) -> Checked {
+        self.card.set_link(false);
+        for drive in &self.drives {
+            drive.state().cut_power();
+        }
+        self.clear_faults();
+        // The adapter forgets all first, so that no destructor can tell a host anything.
+        self.adapter.power_off();
+        self.adapter.power_on();
+        self.cores = None;
+        match self.adapter.frames_in_use() {
+            0 => Ok(()),
+            frames => Err(Promise::NoLeak.broken(format_args!("{frames} frames have no owner"))),
+        }
+    }
+
+    pub fn clear_faults(&self) {
+        self.adapter.clear_faults();
+        self.adapter.fail_allocation(None);
+    }
+
+    /// Gives the cores their turns, from any one on. While there is work, some miss theirs.
+    pub fn turn(&mut self, scene: &mut Scene, all_run: bool) -> Checked {
+        let Some(Cores {
+            control, workers, ..
+        }) = &mut self.cores
+        else {
+            return Ok(());
+        };
+        let count = self.awake_at.len();
+        let first = scene.rng.usize(..count);
+        for core in (first..count).chain(0..first) {
+            if scene.now < self.awake_at[core] || !all_run && scene.one_in(4) {
+                continue;
+            }
+            // A core counts some kinds of waiting as work, so its word on that is not taken.
+            scene.active |= core == 0 && self.card.frame_waiting();
+            match core.checked_sub(1) {
+                None => control.step(scene.now),
+                Some(worker) => workers[worker].step(scene.now),
+            };
+        }
+        self.observe(scene)
+    }
+
+    fn holdings(&self) -> (Objects, usize) {
+        (self.adapter.objects(), self.adapter.frames_in_use())
+    }
+
+    /// What it holds beyond what it held when it had booted, if anything.
+    pub fn surplus(&self) -> Option<String> {
+        let control = &self.cores.as_ref()?.control;
+        if self.is_changing() {
+            return Some("a live change has not ended".into());
+        }
+        let now = (self.holdings(), control.io_queues().sum::<usize>());
+        let before = (self.when_idle, 0);
+        (now != before).then(|| format!("objects, frames and queues are {now:?}, not {before:?}"))
+    }
+}

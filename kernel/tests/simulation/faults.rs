@@ -1,0 +1,171 @@
+//! Brings faults upon a world.
+
+use std::time::Duration;
+
+use erdma::abi::command::RdmaOpcode::{self, *};
+use erdma_model::{CommandFault, Commands, Crash};
+use kernel::drive::DriveError;
+
+use crate::appliance::LONGEST_CORE_DELAY;
+use crate::drive::Spell;
+use crate::harness::seconds;
+use crate::scene::{Checked, tell};
+use crate::tally::Count::{self, *};
+use crate::world::World;
+
+/// Those that leave the hardest cases are here more than once.
+pub const FAULTS: &[Count] = &[
+    Disconnect,
+    Disconnect,
+    QueueDisconnect,
+    SilentDeath,
+    SilentDeath,
+    Failover,
+    Failover,
+    ControllerReset,
+    Shutdown,
+    HostPowerCut,
+    DriveError,
+    SlowRequest,
+    SlowRequest,
+    SlowRequest,
+    DriveStall,
+    DriveTimeout,
+    EmptyPool,
+    NoMemory,
+    SlowCore,
+    QpError,
+    CqError,
+    AdapterRefusal,
+    AdapterTimeout,
+    AdapterCrash,
+    LiveChange,
+    LiveChange,
+    EmptyPool,
+    PowerCut,
+    PowerCut,
+];
+
+const ERRORS: &[DriveError] = &[
+    DriveError::Failed,
+    DriveError::Medium,
+    DriveError::Refused,
+    DriveError::Full,
+];
+/// Those that the driver does not block on. A blocking wait would never end on this clock.
+const POLLED_COMMANDS: &[RdmaOpcode] = &[
+    CreateQp,
+    ModifyQp,
+    DestroyQp,
+    RegisterMr,
+    DeregisterMr,
+    CreateCq,
+    DestroyCq,
+];
+const LONGEST_HOLD: Duration = seconds(6);
+
+impl World {
+    /// Counts the fault only if the world was in a state for it.
+    pub fn inject(&mut self, fault: Count) -> Checked {
+        tell!(self.scene.now, "fault: {}", fault.label());
+        let host = self.scene.rng.usize(..self.hosts.len());
+        let struck = match fault {
+            DriveError | SlowRequest | DriveStall | DriveTimeout => {
+                self.afflict_drive(fault);
+                true
+            }
+            EmptyPool => self.empty_pool(),
+            SlowCore => {
+                let core = self.scene.rng.usize(..self.appliance.awake_at.len());
+                let awake_at = &mut self.appliance.awake_at[core];
+                let was_awake = *awake_at + LONGEST_CORE_DELAY < self.scene.now;
+                if was_awake {
+                    *awake_at = self.scene.now + LONGEST_CORE_DELAY;
+                }
+                was_awake
+            }
+            LiveChange => self.appliance.begin_change(true, &mut self.scene)?,
+            NoMemory | QpError | CqError | AdapterRefusal | AdapterTimeout | AdapterCrash => {
+                self.appliance.is_on() && self.afflict_adapter(fault)
+            }
+            PowerCut => self.appliance.is_on() && self.cut_power().map(|()| true)?,
+            _ => self.hosts[host].suffer(fault, &mut self.scene)?,
+        };
+        self.scene.tally[fault] += u64::from(struck);
+        Ok(())
+    }
+
+    fn afflict_drive(&mut self, fault: Count) {
+        let scene = &mut self.scene;
+        let (requests, lasts) = match fault {
+            DriveError => (scene.pick(&[1, 3, usize::MAX]), scene.span(seconds(10))),
+            SlowRequest => (
+                scene.rng.usize(1..4),
+                LONGEST_HOLD / scene.pick(&[1, 4, 100, 2000]),
+            ),
+            DriveStall => (usize::MAX, scene.span(LONGEST_HOLD)),
+            _ => (usize::MAX, LONGEST_HOLD),
+        };
+        let error = match fault {
+            DriveError => Some(scene.pick(ERRORS)),
+            DriveTimeout => Some(DriveError::Failed),
+            _ => None,
+        };
+        let mut drive = self.appliance.drives[scene.rng.usize(..2)].state();
+        drive.may_fail |= error.is_some();
+        drive.spell = Spell {
+            requests,
+            until: scene.now + lasts,
+            holds: fault != DriveError,
+            error,
+        };
+    }
+
+    /// A stalled drive keeps the pages of its commands, until its lane has none for the rest.
+    fn empty_pool(&mut self) -> bool {
+        let scene = &mut self.scene;
+        let volume = scene.rng.usize(1..scene.reference.volumes.len());
+        let mut hosts = self.hosts.iter_mut();
+        let flooded = hosts.any(|host| host.flood(volume, scene).is_some());
+        let until = scene.now + 5 * LONGEST_CORE_DELAY + scene.span(LONGEST_HOLD);
+        if let (true, Some(disk)) = (flooded, &scene.reference.volumes[volume].disk) {
+            disk.drive.state().spell = Spell {
+                requests: usize::MAX,
+                until,
+                holds: true,
+                error: None,
+            };
+        }
+        flooded
+    }
+
+    fn afflict_adapter(&mut self, fault: Count) -> bool {
+        let (scene, adapter) = (&mut self.scene, &self.appliance.adapter);
+        let nth = scene.rng.u64(..8);
+        match fault {
+            QpError => match scene.rng.choice(adapter.qp_numbers()) {
+                Some(number) => adapter.break_qp(number),
+                None => return false,
+            },
+            CqError => match scene.rng.choice(adapter.cq_numbers()) {
+                Some(number) => adapter.break_cq(number),
+                None => return false,
+            },
+            NoMemory => adapter.fail_allocation(Some(nth * nth)),
+            AdapterRefusal => adapter.fail_commands(Commands::Nth(nth), CommandFault::Refuse),
+            AdapterTimeout => adapter.fail_commands(
+                Commands::Rdma(scene.pick(POLLED_COMMANDS)),
+                scene.pick(&[CommandFault::Ignore, CommandFault::LoseAnswer]),
+            ),
+            _ => adapter.crash(scene.pick(&[Crash::Reported, Crash::Silent])),
+        }
+        let until = match fault {
+            QpError => scene.now,
+            // Its event is seen by the next timer.
+            CqError => scene.now + seconds(1),
+            _ => Duration::MAX,
+        };
+        scene.troubled_until = scene.troubled_until.max(Some(until));
+        true
+    }
+}

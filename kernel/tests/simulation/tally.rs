@@ -1,0 +1,98 @@
+//! What a run did, so that a pass shows what it is worth.
+
+use std::fmt;
+use std::ops::{Index, IndexMut};
+
+macro_rules! counts {
+    ($($name:ident: $label:literal,)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Count {
+            $($name,)*
+        }
+
+        impl Count {
+            pub const ALL: &[Self] = &[$(Self::$name,)*];
+
+            pub fn label(self) -> &'static str {
+                match self {
+                    $(Self::$name => $label,)*
+                }
+            }
+        }
+    };
+}
+
+counts! {
+    Turn: "turns",
+    Controller: "controllers connected",
+    Write: "writes acknowledged",
+    FusedWrite: "of those, halves of a fused pair",
+    Flush: "flushes acknowledged",
+    BlockRead: "blocks read and checked",
+    BlockDurable: "blocks checked for durability at an acknowledgement",
+    BlockAfterCut: "written blocks checked after a power cut",
+    Unanswered: "writes left unanswered by a dead connection",
+    Rewritten: "blocks of those, written again by a successor",
+    FailedCommand: "commands that ended with an error",
+    Reordered: "drive completions out of order",
+    Disconnect: "disconnects of a controller",
+    QueueDisconnect: "disconnects of one I/O queue",
+    SilentDeath: "controllers that died without a word",
+    Failover: "deaths with another path left to take over",
+    ControllerReset: "controller resets",
+    Shutdown: "controller shutdowns",
+    HostPowerCut: "power cuts of a host",
+    DriveError: "bursts of drive errors",
+    SlowRequest: "drive requests held while later ones pass",
+    DriveStall: "drive stalls",
+    DriveTimeout: "drive time-outs",
+    EmptyPool: "empty pools",
+    NoMemory: "allocations set to fail",
+    SlowCore: "cores held up",
+    QpError: "QP errors",
+    CqError: "CQ errors",
+    AdapterRefusal: "adapter commands set to be refused",
+    AdapterTimeout: "adapter commands set to time out",
+    AdapterCrash: "adapter crashes",
+    AdapterReset: "adapter resets that followed",
+    LiveChange: "live changes",
+    PowerCut: "power cuts of the appliance",
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Tally([u64; Count::ALL.len()]);
+
+impl Default for Tally {
+    fn default() -> Self {
+        Self([0; Count::ALL.len()])
+    }
+}
+
+impl Tally {
+    pub fn add(&mut self, other: &Self) {
+        for &count in Count::ALL {
+            self[count] += other[count];
+        }
+    }
+}
+
+impl Index<Count> for Tally {
+    type Output = u64;
+
+    fn index(&self, count: Count) -> &u64 {
+        &self.0[count as usize]
+    }
+}
+
+impl IndexMut<Count> for Tally {
+    fn index_mut(&mut self, count: Count) -> &mut u64 {
+        &mut self.0[count as usize]
+    }
+}
+
+impl fmt::Display for Tally {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut counts = Count::ALL.iter();
+        counts.try_for_each(|&count| writeln!(f, "{:>12} {}", self[count], count.label()))
+    }
+}

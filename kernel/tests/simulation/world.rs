@@ -1,0 +1,231 @@
+//! One run: a storm of faults, a calm in which every host must be served, and the hosts' leaving.
+
+use std::time::Duration;
+
+use erdma_model::Fabric;
+use fastrand::Rng;
+
+use crate::appliance::Appliance;
+use crate::drive::Defect;
+use crate::faults::FAULTS;
+use crate::harness::seconds;
+use crate::host::Host;
+use crate::reference::{MOST_HOSTS, Reference};
+use crate::scene::{Checked, Promise, Scene, tell};
+use crate::tally::{Count, Tally};
+use crate::workload::Workload;
+
+/// How far the clock moves in a turn. After some quiet turns it grows eightfold with each.
+const BUSY_TURN: Duration = Duration::from_micros(10);
+const QUIET_TURNS: u32 = 4;
+const LONG_TURN: Duration = Duration::from_millis(10);
+const LONGEST_TURN: Duration = Duration::from_millis(500);
+/// Longer than any time-out of the appliance.
+const PATIENCE: Duration = seconds(150);
+const MOST_TURNS_TO_SETTLE: u32 = 50_000;
+
+pub struct World {
+    pub scene: Scene,
+    pub hosts: Vec<Host>,
+    pub appliance: Appliance,
+    fabric: Fabric,
+    boot_at: Duration,
+    quiet_turns: u32,
+}
+
+impl World {
+    pub fn new(seed: u64, defect: Option<Defect>) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let fabric = Fabric::new();
+        fabric.configure(|settings| {
+            settings.defer_work_requests = true;
+            settings.cq_must_hold_a_flush = true;
+            settings.remote_fault_is_violation = true;
+            settings.quiet = true;
+        });
+        let (appliance, volumes) = Appliance::new(&fabric, defect, &mut rng);
+        let favourite = rng.usize(..volumes.len());
+        let hosts = (0..rng.u64(2..=MOST_HOSTS)).map(|index| {
+            let workload = Workload::new(index, favourite, volumes.len());
+            Host::new(
+                &fabric,
+                index as u8 + 1,
+                workload,
+                1 + usize::from(rng.bool()),
+            )
+        });
+        Self {
+            hosts: hosts.collect(),
+            scene: Scene {
+                now: Duration::ZERO,
+                rng,
+                reference: Reference::new(volumes),
+                tally: Tally::default(),
+                active: true,
+                troubled_until: None,
+                last_power_cut: None,
+            },
+            appliance,
+            fabric,
+            boot_at: Duration::ZERO,
+            quiet_turns: 0,
+        }
+    }
+
+    pub fn run(mut self) -> Checked<Tally> {
+        self.storm()?;
+        self.calm()?;
+        self.leave()?;
+        for drive in &self.appliance.drives {
+            self.scene.tally[Count::Reordered] += drive.state().reordered;
+        }
+        self.cut_power()?;
+        self.check_rules()?;
+        Ok(self.scene.tally)
+    }
+
+    /// Each run has its own few kinds of fault, so that those of a kind come close together.
+    fn storm(&mut self) -> Checked {
+        let rng = &mut self.scene.rng;
+        let kinds =
+            Vec::from_iter((0..rng.usize(3..12)).map(|_| FAULTS[rng.usize(..FAULTS.len())]));
+        for round in 0..=self.scene.rng.u32(6..16) {
+            if round > 0 {
+                let fault = self.scene.pick(&kinds);
+                self.inject(fault)?;
+            }
+            for host in &mut self.hosts {
+                host.credit = host.credit.max(self.scene.rng.u32(..20));
+            }
+            let most = self.scene.pick(&[8, 25, 60, 140]);
+            for _ in 0..=self.scene.rng.u32(..most) + 40 * u32::from(round == 0) {
+                self.turn()?;
+            }
+            self.check_rules()?;
+        }
+        Ok(())
+    }
+
+    fn calm(&mut self) -> Checked {
+        tell!(self.scene.now, "the faults stop");
+        self.appliance.clear_faults();
+        self.settle(Promise::NoHang, |world| {
+            let is_done = |host: &Host| host.credit == 0 && host.is_done();
+            (!world.hosts.iter().all(is_done)).then(|| "a host waits to be served".into())
+        })?;
+        for host in &mut self.hosts {
+            host.workload.plan_last_reads(&self.scene.reference.volumes);
+        }
+        self.settle(Promise::NoHang, |world| {
+            (!world.hosts.iter().all(Host::is_done)).then(|| "a host waits for a read".into())
+        })
+    }
+
+    fn leave(&mut self) -> Checked {
+        self.settle(Promise::NoHang, |world| {
+            world
+                .appliance
+                .is_changing()
+                .then(|| "a live change does not end".into())
+        })?;
+        self.appliance.begin_change(false, &mut self.scene)?;
+        tell!(self.scene.now, "the hosts leave");
+        for host in &mut self.hosts {
+            host.leave(&mut self.scene);
+        }
+        self.settle(Promise::NoLeak, |world| world.appliance.surplus())
+    }
+
+    /// Takes turns until there is no `complaint`.
+    fn settle(&mut self, promise: Promise, complaint: impl Fn(&Self) -> Option<String>) -> Checked {
+        const TURNS_PER_LOOK: u32 = 12;
+        let deadline = self.scene.now + PATIENCE;
+        let mut turns = 0;
+        while let Some(complaint) = complaint(self) {
+            if self.scene.now > deadline || turns > MOST_TURNS_TO_SETTLE {
+                self.check_rules()?;
+                return Err(promise.broken(complaint));
+            }
+            (0..TURNS_PER_LOOK).try_for_each(|_| self.turn())?;
+            turns += TURNS_PER_LOOK;
+        }
+        Ok(())
+    }
+
+    fn turn(&mut self) -> Checked {
+        let is_long = self.advance_clock() >= LONG_TURN;
+        let Self {
+            scene, appliance, ..
+        } = self;
+        scene.tally[Count::Turn] += 1;
+        if !appliance.is_on() && scene.now >= self.boot_at {
+            appliance.boot(scene)?;
+        }
+        for (drive, volumes) in appliance
+            .drives
+            .iter()
+            .zip(scene.reference.volumes[1..].chunks(2))
+        {
+            let changed = {
+                let mut state = drive.state();
+                scene.active |= state.advance(scene.now);
+                std::mem::take(&mut state.changed)
+            };
+            for (disk, block) in changed {
+                volumes[disk as usize - 1].check_drive(block)?;
+            }
+        }
+        appliance.turn(scene, self.quiet_turns > 0)?;
+        for _ in 0..scene.pick(&[1, 4, 16, 64]) {
+            if !self.fabric.step() {
+                break;
+            }
+            scene.active = true;
+        }
+        let mut hosts = self.hosts.iter_mut();
+        hosts.try_for_each(|host| host.turn(is_long, scene))
+    }
+
+    /// Returns how far it moved.
+    fn advance_clock(&mut self) -> Duration {
+        let now = self.scene.now;
+        let was_active = std::mem::take(&mut self.scene.active);
+        self.quiet_turns = if was_active { 0 } else { self.quiet_turns + 1 };
+        let growth = self.quiet_turns.saturating_sub(QUIET_TURNS);
+        let mut length = LONGEST_TURN.min(BUSY_TURN * 8u32.pow(growth.min(6)));
+        let drives = self.appliance.drives.iter();
+        let events = drives.filter_map(|drive| drive.state().next_event());
+        for event in events.chain(self.appliance.awake_at.iter().copied()) {
+            if event > now && event <= now + length {
+                length = BUSY_TURN.max(event - now);
+                self.scene.active = true;
+            }
+        }
+        self.fabric.advance(length);
+        self.scene.now = self.fabric.time();
+        length
+    }
+
+    pub fn cut_power(&mut self) -> Checked {
+        // A response that has reached a host's memory is an acknowledgement.
+        for host in &mut self.hosts {
+            host.take_replies(&mut self.scene)?;
+            host.stop_joining(&mut self.scene);
+        }
+        tell!(self.scene.now, "the appliance loses its power");
+        self.appliance.cut_power()?;
+        let scene = &mut self.scene;
+        scene.last_power_cut = Some(scene.now);
+        self.boot_at = scene.now + scene.span(seconds(2));
+        scene.troubled_until = scene.troubled_until.max(Some(self.boot_at + LONGEST_TURN));
+        let mut volumes = scene.reference.volumes.iter_mut();
+        volumes.try_for_each(|volume| volume.power_was_cut(&mut scene.tally))
+    }
+
+    fn check_rules(&self) -> Checked {
+        match self.fabric.take_violations().first() {
+            Some(violation) => Err(Promise::NoCrash.broken(violation)),
+            None => Ok(()),
+        }
+    }
+}
