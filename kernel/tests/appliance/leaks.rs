@@ -143,18 +143,6 @@ fn an_adapter_that_refuses_any_command() {
 }
 
 #[test]
-fn more_discoveries_than_the_appliance_has_connections() {
-    let lab = Lab::standard();
-    let before = lab.holdings();
-    for _ in 0..2100 {
-        let mut discovery =
-            Controller::connect(&lab.host(), ControllerOptions::new(TARGET, DISCOVERY)).unwrap();
-        discovery.admin.ok(Request::log(0x70, 0, 1024));
-    }
-    lab.assert_returns_to(before);
-}
-
-#[test]
 fn a_host_that_lost_power_connects_again_and_its_old_controller_goes() {
     let lab = Lab::standard();
     let before = lab.holdings();

@@ -1,0 +1,145 @@
+//! As many connections as are allowed, and one more.
+
+use crate::bystander::Bystander;
+use crate::harness::*;
+use crate::raw::RawQueue;
+
+const MOST_CONNECTIONS: usize = 2048;
+const MOST_CONNECTIONS_PER_HOST: usize = 1280;
+const MOST_IO_QUEUES: u16 = 128;
+const NO_RESOURCES: [u8; 4] = [0, 0, 6, 0];
+
+fn without_in_capsule_data() -> Lab {
+    Setup::standard(3, "[pool]\nin_capsule = 0").start()
+}
+
+/// Opens `count` admin queues, a hundred at a time.
+fn open_many(lab: &Lab, host: &Host, count: usize) -> Vec<Queue> {
+    let dial = |_| Queue::dial(host, TARGET, &QueueOptions::new(0, 2, 0)).unwrap();
+    let mut queues = Vec::new();
+    while queues.len() < count {
+        let batch = Vec::from_iter((queues.len()..count).take(100).map(dial));
+        lab.until(|| batch.iter().all(|it| it.state() != State::Connecting));
+        assert!(batch.iter().all(|it| matches!(it.state(), State::Open(_))));
+        queues.extend(batch);
+    }
+    queues
+}
+
+#[track_caller]
+fn assert_refused(lab: &Lab, host: &Host) {
+    let (asked, before) = (lab.fabric.time(), lab.holdings());
+    let refusal = Queue::open(host, TARGET, &QueueOptions::new(0, 2, 0)).err();
+    assert_eq!(refusal, Some(Error::Rejected(NO_RESOURCES.into())));
+    assert!(lab.fabric.time() - asked < Duration::from_millis(50));
+    assert_eq!(lab.holdings(), before);
+}
+
+#[test]
+fn connections_are_limited_for_each_host_and_in_all() {
+    let lab = without_in_capsule_data();
+    let mut bystander = Bystander::new(&lab);
+    let before = lab.holdings();
+    let (first, second) = (lab.host(), lab.add_host(2));
+    let mut queues = open_many(&lab, &first, MOST_CONNECTIONS_PER_HOST);
+    assert_refused(&lab, &first);
+    let left = MOST_CONNECTIONS - lab.adapter.objects().qps;
+    queues.extend(open_many(&lab, &second, left));
+    assert_refused(&lab, &second);
+    assert_refused(&lab, &lab.add_host(3));
+
+    // Every completion queue takes all that its connections can send at once.
+    for queue in &mut queues {
+        queue.post(keep_alive()).unwrap();
+        queue.submit(keep_alive()).unwrap();
+    }
+    lab.fabric.run();
+    lab.until(|| {
+        lab.fabric.run();
+        queues.iter_mut().all(|queue| {
+            while queue.poll().unwrap().is_some() {}
+            queue.room() == 2
+        })
+    });
+    bystander.assert_undisturbed(&lab);
+
+    queues.pop();
+    lab.turns(30);
+    queues.extend(open_many(&lab, &second, 1));
+    drop(queues);
+    lab.until(|| lab.holdings() == before);
+}
+
+#[test]
+fn a_controller_gets_no_more_queues_than_the_limit() {
+    let lab = without_in_capsule_data();
+    let mut controller = lab.connect_queues(u16::MAX, 2);
+    assert_eq!(controller.io.len(), usize::from(MOST_IO_QUEUES));
+    let refusal = controller.connect_io_queue(MOST_IO_QUEUES + 1);
+    assert_eq!(refusal, Err(Error::Rejected(vec![0, 0, 3, 0])));
+    controller.io.last_mut().unwrap().ok(RAM.read(0, 1));
+}
+
+#[test]
+fn a_thousand_queues_work_with_memory_in_proportion() {
+    const QUEUES_EACH: u16 = 125;
+    let lab = without_in_capsule_data();
+    let before = lab.holdings();
+    let mut options = lab.options();
+    options.io_queues = QUEUES_EACH;
+    let (mut controllers, mut frames) = (Vec::new(), Vec::new());
+    for number in 20..28 {
+        controllers.push(Lab::connect_from(&lab.add_host(number), options.clone()));
+        frames.push(lab.adapter.frames_in_use() - before.1);
+    }
+    let mut queues = Vec::from_iter(controllers.iter_mut().flat_map(|it| &mut it.io));
+    assert_eq!(lab.control().io_queues().collect::<Vec<_>>(), [500, 500]);
+    println!("frames after each {QUEUES_EACH} queues: {frames:?}");
+    // Completion queues come in doubling sizes, so the share of each queue wavers.
+    for (count, used) in (1..).zip(&frames) {
+        let share = used * 8 * 100 / count / frames[7];
+        assert!((75..=125).contains(&share), "{frames:?}");
+    }
+    assert!(frames[7] * 4096 <= 1000 * (40 << 10), "{frames:?}");
+
+    for writes in [true, false] {
+        for (block, queue) in (0..).zip(&mut queues) {
+            let write = || FULL.write(block, &FULL.pattern(block, 1));
+            (queue.submit(if writes { write() } else { FULL.read(block, 1) })).unwrap();
+        }
+        let mut answered = 0;
+        lab.until(|| {
+            lab.fabric.run();
+            for (block, queue) in (0..).zip(&mut queues) {
+                if let Some(reply) = queue.poll().unwrap() {
+                    let data = reply.ok().unwrap().data;
+                    assert!(writes || data == FULL.pattern(block, 1));
+                    answered += 1;
+                }
+            }
+            answered == queues.len()
+        });
+    }
+    drop(controllers);
+    lab.assert_returns_to(before);
+}
+
+#[test]
+fn more_discoveries_than_the_adapter_has_queue_pairs() {
+    let lab = Setup::standard(1, "").start();
+    let before = lab.holdings();
+    // Every adapter of the model is alike.
+    let qps = RawQueue::connect(&lab, 20, 0).max_qps();
+    for _ in 0..qps + 100 {
+        let options = ControllerOptions::new(TARGET, DISCOVERY);
+        let mut discovery = Controller::connect(&lab.host(), options).unwrap();
+        assert!(
+            discovery
+                .admin
+                .data(Request::log(0x70, 0, 1024))
+                .number(8, 8)
+                > 0
+        );
+    }
+    lab.assert_returns_to(before);
+}
