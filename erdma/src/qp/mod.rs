@@ -16,7 +16,7 @@ use crate::abi::doorbell::{RqDoorbell, SqDoorbell};
 use crate::abi::work::WqeHeader;
 use crate::cq::Reservation;
 use crate::doorbell::Doorbell;
-use crate::lifecycle::{Object, Reply, Sealed};
+use crate::lifecycle::{Object, Sealed};
 use crate::request::Needs;
 use crate::{BatchError, Completion, DmaKey, Error, Machine, Request, Resource, Result, Sge};
 use alloc::sync::Arc;
@@ -206,7 +206,7 @@ impl<M: Machine> Qp<M> {
     #[inline]
     fn flush_if_stopped(&self) {
         if self.handle.is_stopped() {
-            self.handle.flush(Reply::default());
+            self.handle.flush_late_work();
         }
     }
 

@@ -89,6 +89,8 @@ pub(crate) struct Status {
     state: Mutex<QpState>,
     /// Whether `state` is stopped, for the core that must not lock.
     stopped: AtomicBool,
+    /// Whether the adapter has said that it is stopped. The lock of `state` guards it.
+    stop_confirmed: AtomicBool,
     /// Whether a connection manager has the QP.
     pub booked: AtomicBool,
     pub sends_rung: AtomicU16,
@@ -204,7 +206,12 @@ impl QpHandle {
 
     fn modified(&self, previous: QpState, next: QpState, outcome: Result<Answer>, reply: Reply) {
         match outcome {
-            Ok(_) if next.is_stopped() => return self.flush(reply),
+            Ok(_) if next.is_stopped() => {
+                let state = self.status.state.lock();
+                self.status.stop_confirmed.store(true, Ordering::Relaxed);
+                drop(state);
+                return self.flush(reply);
+            }
             Err(Error::Refused { .. }) => {
                 let mut state = self.status.state.lock();
                 if *state == next {
@@ -216,9 +223,19 @@ impl QpHandle {
         reply.send(outcome);
     }
 
+    /// The adapter may yet fail to stop the QP. If it does stop it, a flush follows anyway.
+    #[cold]
+    pub(super) fn flush_late_work(&self) {
+        let state = self.status.state.lock();
+        if self.status.stop_confirmed.load(Ordering::Relaxed) {
+            drop(state);
+            self.flush(Reply::default());
+        }
+    }
+
     /// Asks for a completion for everything that has been rung.
     #[cold]
-    pub(super) fn flush(&self, reply: Reply) {
+    fn flush(&self, reply: Reply) {
         let object = match self.object() {
             Ok(object) => object,
             Err(error) => return reply.send(Err(error)),
