@@ -242,6 +242,16 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         Change::Draining(leftovers, draining.len())
     }
 
+    /// Whether a change has turned the volume's cache off, and has yet to flush it.
+    pub(super) fn awaits_last_flush(&self, volume: u32) -> bool {
+        match &self.change {
+            Some(Change::Draining(leftovers, _) | Change::Flushing(leftovers)) => {
+                leftovers.uncached.contains(&volume)
+            }
+            _ => false,
+        }
+    }
+
     pub(super) fn on_drained_for_change(&mut self) {
         if let Some(Change::Draining(_, volumes)) = &mut self.change {
             *volumes -= 1;

@@ -270,7 +270,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
                 Action::Bind(id, binding) => self.order_queue(id, QueueOrder::Bind(binding)),
                 Action::Close(id) => self.close(id),
                 Action::Flush(number, namespaces) => {
-                    self.flush(FlushFor::Target(number), volumes::cached(&*namespaces))
+                    self.flush(FlushFor::Target(number), self.cached(&*namespaces))
                 }
                 Action::Barrier(id) => self.order_queue(id, QueueOrder::Barrier),
                 Action::Fence(namespaces) => self.fence(&namespaces),

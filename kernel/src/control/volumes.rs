@@ -1,5 +1,7 @@
 //! What the control core does to volumes on all workers at once: pauses and flushes.
 
+use alloc::vec::Vec;
+
 use erdma::Machine;
 use nvmf::Namespace;
 use nvmf::wire::Status;
@@ -75,8 +77,14 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
 
     pub(super) fn flush_for_power_off(&mut self) {
         let namespaces = self.layout.exports().map(|(_, export)| &export.namespace);
-        let volumes: alloc::vec::Vec<_> = cached(namespaces).collect();
-        self.flush(FlushFor::PowerOff, volumes);
+        self.flush(FlushFor::PowerOff, self.cached(namespaces));
+    }
+
+    /// The volumes that may hold writes that are not durable.
+    pub(super) fn cached<'a>(&self, all: impl IntoIterator<Item = &'a Namespace>) -> Vec<u32> {
+        let is_cached = |it: &&Namespace| it.write_back || self.awaits_last_flush(it.volume);
+        let cached = all.into_iter().filter(is_cached);
+        cached.map(|it| it.volume).collect()
     }
 
     /// Every worker flushes, so the answers also show that each has seen the orders before.
@@ -123,12 +131,4 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             self.target.flushed(number, status);
         }
     }
-}
-
-/// The volumes that may hold writes that are not durable.
-pub(super) fn cached<'a>(
-    namespaces: impl IntoIterator<Item = &'a Namespace>,
-) -> impl Iterator<Item = u32> {
-    let cached = namespaces.into_iter().filter(|it| it.write_back);
-    cached.map(|it| it.volume)
 }

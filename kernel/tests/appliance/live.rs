@@ -177,6 +177,22 @@ fn a_drive_is_drained_and_flushed_before_its_removal_is_reported() {
 
 /// The model would report a read of a page that has been freed.
 #[test]
+fn a_shutdown_flushes_a_cache_that_a_change_is_still_turning_off() {
+    let lab = start(3, "{ id = 3, drive = 'FULL', write_back = true }");
+    let (mut leaving, mut other) = (lab.connect(), lab.connect());
+    leaving.io[0].ok(FULL.write(0, &[1; 4096]));
+    lab.full_drive().stall();
+    other.io[0].submit(FULL.read(9, 1)).unwrap();
+    lab.until(|| lab.full_drive().outstanding() == 1);
+    lab.full_drive().let_new_requests_pass();
+    begin(&lab, "{ id = 3, drive = 'FULL' }", false).unwrap();
+    lab.turns(50);
+    assert!(lab.full_drive().is_dirty());
+    leaving.shut_down().unwrap();
+    assert!(!lab.full_drive().is_dirty());
+}
+
+#[test]
 fn commands_in_flight_meet_changes_with_their_own_data_or_an_error() {
     const STEADY: Namespace = Namespace::new(7, 512, MIB);
     for cores in [1, 3] {

@@ -1,7 +1,7 @@
 //! Controller properties: enable, reset and shutdown.
 
 use super::controller::ControllerKey;
-use super::{Action, Handled, Outcome, Served, Target};
+use super::{Action, Handled, Outcome, Target};
 use crate::MAX_QUEUE_DEPTH;
 use crate::wire::codes::property;
 use crate::wire::{Command, Status};
@@ -118,6 +118,10 @@ impl Target {
             self.close_io_queues(key);
             self.continue_shutdown(key);
         }
+        if !self.controller(key).is_running() {
+            // A Connect that still waits must fail now, or it would take a queue id afterwards.
+            self.retry_connects();
+        }
         Ok(Some(Outcome::result(0)))
     }
 
@@ -142,9 +146,9 @@ impl Target {
         if controller.registers.shutdown != Shutdown::Draining || !controller.io_queues.is_empty() {
             return;
         }
-        let has_cache = |served: &Served| served.offer.has_write_cache();
-        let cached = (key.subsystem).filter(|it| self.subsystems.get(it).is_some_and(has_cache));
-        self.controller(key).registers.shutdown = match cached {
+        // Even one that offers no cache may have had one until a moment ago.
+        let served = (key.subsystem).filter(|it| self.subsystems.contains_key(it));
+        self.controller(key).registers.shutdown = match served {
             Some(subsystem) => Shutdown::Flushing(self.request_flush(subsystem)),
             None => Shutdown::Complete,
         };
