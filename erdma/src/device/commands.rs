@@ -31,6 +31,8 @@ pub(super) struct CommandQueue<M> {
     pub timeout: Duration,
     /// Set for good once the adapter has failed.
     pub unresponsive: bool,
+    /// The adapter's first refusal to destroy an object.
+    pub refused_destroy: Option<Error>,
     interrupts: bool,
     event_count: u8,
     producer: u16,
@@ -48,6 +50,7 @@ impl<M: Machine> CommandQueue<M> {
             events: EventRing::new(machine, context, doorbell::EQ, SLOTS)?.rearming(true),
             timeout: options.command_timeout,
             unresponsive: false,
+            refused_destroy: None,
             interrupts: options.interrupts,
             event_count: 0,
             producer: 0,
@@ -134,7 +137,10 @@ impl<M: Machine> CommandQueue<M> {
                     status,
                 }),
             };
-            until_reset.extend(job.finish(outcome));
+            if let Some(held) = job.finish(outcome) {
+                self.refused_destroy = self.refused_destroy.or(outcome.err());
+                until_reset.push(held);
+            }
         }
         while let Some(None) = self.sent.front() {
             self.sent.pop_front();

@@ -129,6 +129,10 @@ impl<M: Machine> Adapter<M> {
         self.commands.is_busy() || self.context.has_jobs()
     }
 
+    pub fn refused_destroy(&self) -> Option<Error> {
+        self.commands.refused_destroy
+    }
+
     pub fn timeout(&self) -> Duration {
         self.commands.timeout
     }

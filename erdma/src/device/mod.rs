@@ -99,6 +99,12 @@ impl<M: Machine> Device<M> {
         self.adapter.is_busy() || !self.watchers.borrow().is_empty()
     }
 
+    /// The adapter's first refusal to destroy an object, even one that was only dropped. That
+    /// object's memory is held until the device is closed.
+    pub fn refused_destroy(&self) -> Option<Error> {
+        self.adapter.refused_destroy()
+    }
+
     /// Steps until `pending`, which must come from this device, has an outcome.
     pub fn wait<T>(&mut self, mut pending: Pending<T>) -> Result<T> {
         loop {

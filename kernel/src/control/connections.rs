@@ -360,8 +360,12 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             ));
             self.target.close_queue(id);
         }
-        if event == erdma::Event::Unresponsive {
-            self.on_adapter_failure(Error::Unresponsive);
+        match event {
+            erdma::Event::CqError { cq_number, .. } => {
+                (self.workers.iter_mut()).for_each(|worker| worker.retire_cq(cq_number));
+            }
+            erdma::Event::Unresponsive => self.on_adapter_failure(Error::Unresponsive),
+            _ => {}
         }
     }
 }

@@ -215,6 +215,10 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         while let Some(event) = self.device.as_mut().and_then(Device::poll_event) {
             self.on_adapter_event(event);
         }
+        // Only a reset frees what the adapter would not destroy.
+        if let Some(error) = self.device.as_ref().and_then(Device::refused_destroy) {
+            self.on_adapter_failure(error);
+        }
     }
 
     /// The admin worker comes last, so a failed command is in the error log before a host that

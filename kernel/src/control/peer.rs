@@ -18,6 +18,7 @@ const MOST_CQ_DOUBLINGS: usize = 5;
 struct SharedCq {
     handle: CqHandle,
     queues: usize,
+    has_failed: bool,
 }
 
 pub(super) struct Peer<M: Machine> {
@@ -53,10 +54,12 @@ impl<M: Machine> Peer<M> {
             self.cqs.push(SharedCq {
                 handle: cq.handle().clone(),
                 queues: 0,
+                has_failed: false,
             });
             self.channel.send(Order::AddCq(Box::new(cq)));
         }
-        if let Some(cq) = self.cqs.iter_mut().find(|cq| cq.handle.room() >= entries) {
+        let fits = |cq: &&mut SharedCq| !cq.has_failed && cq.handle.room() >= entries;
+        if let Some(cq) = self.cqs.iter_mut().find(fits) {
             cq.queues += 1;
             return Ok(Some(cq.handle.clone()));
         }
@@ -65,6 +68,15 @@ impl<M: Machine> Peer<M> {
         self.next_cq
             .get_or_insert_with(|| device.create_cq(CqOptions::new(size.max(entries))));
         Ok(None)
+    }
+
+    /// Gives no more places in a completion queue that has failed. It goes with its last queue.
+    pub fn retire_cq(&mut self, number: u32) {
+        // The one that is being made has no number yet, and may be it.
+        self.next_cq = None;
+        for cq in &mut self.cqs {
+            cq.has_failed |= cq.handle.number() == number;
+        }
     }
 
     /// Drops every completion queue, after the adapter's reset.

@@ -1,5 +1,6 @@
 //! However a connection ends, the appliance gets back all that it held.
 
+use erdma::abi::command::RdmaOpcode;
 use erdma_model::{CommandFault, Commands};
 
 use crate::harness::*;
@@ -140,6 +141,35 @@ fn an_adapter_that_refuses_any_command() {
             None => lab.adapter.clear_faults(),
         },
     );
+}
+
+#[test]
+fn a_completion_queue_that_the_adapter_will_not_destroy() {
+    let lab = Lab::standard();
+    let before = lab.holdings();
+    let controller = lab.connect();
+    let destroy = Commands::Rdma(RdmaOpcode::DestroyCq);
+    lab.adapter.fail_commands(destroy, CommandFault::Refuse);
+    drop(controller);
+    lab.until(|| lab.control().adapter_resets() == 1);
+    lab.adapter.clear_faults();
+    lab.assert_returns_to(before);
+    assert_serves(&lab);
+}
+
+#[test]
+fn a_broken_completion_queue_gets_no_new_connection_while_its_old_ones_drain() {
+    let lab = Setup::standard(2, "").start();
+    let mut lost = lab.connect();
+    lab.basic_drive().stall();
+    lost.io[0].submit(BASIC.read(0, 1)).unwrap();
+    lab.until(|| lab.basic_drive().outstanding() == 1);
+    lab.adapter.break_cq(lab.adapter.cq_numbers()[1]);
+    lab.until(|| lab.adapter.objects().qps == 1);
+
+    let mut options = lab.options();
+    options.host = "nqn.2026-12.example.host:other".into();
+    lab.connect_with(options).io[0].ok(RAM.read(0, 1));
 }
 
 #[test]
