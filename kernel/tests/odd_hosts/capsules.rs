@@ -1,6 +1,6 @@
 //! Messages that are no commands, and commands that are too many or come too soon.
 
-use erdma::{Payload, Request as Work};
+use erdma::{Payload, Remote, Request as Work};
 use erdma_model::Rule;
 use fastrand::Rng;
 use nvmf::wire::Command;
@@ -32,11 +32,10 @@ fn a_message_that_is_no_capsule_ends_its_connection_alone() {
         bystander.assert_undisturbed(&lab);
     }
     let mut queue = RawQueue::connect(&lab, 30, 1);
-    let flush = RAM.flush().command;
-    RawQueue::post(
-        &mut queue.qp,
-        Work::send_with_immediate(Payload::Inline(flush.as_bytes()), 1),
-    );
+    // It uses a receive up, and leaves in it the command that was there before.
+    let nowhere = Remote { address: 0, key: 0 };
+    let empty = Work::write_with_immediate(Payload::Inline(&[]), nowhere, 1);
+    RawQueue::post(&mut queue.qp, empty);
     assert_eq!(queue.status(), None);
     drop(queue);
     bystander.assert_undisturbed(&lab);

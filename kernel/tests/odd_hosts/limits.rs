@@ -6,6 +6,11 @@ use crate::raw::RawQueue;
 
 const MOST_CONNECTIONS: usize = 2048;
 const MOST_CONNECTIONS_PER_HOST: usize = 1280;
+const MOST_UNCONNECTED: usize = 1024;
+const MOST_UNCONNECTED_PER_HOST: usize = 512;
+const MOST_CONTROLLERS: usize = 1024;
+const MOST_CONTROLLERS_PER_HOST: usize = 640;
+const CONTROLLER_BUSY: u16 = 0x181;
 const MOST_IO_QUEUES: u16 = 128;
 const NO_RESOURCES: [u8; 4] = [0, 0, 6, 0];
 
@@ -36,37 +41,91 @@ fn assert_refused(lab: &Lab, host: &Host) {
 }
 
 #[test]
+fn connections_without_connect_are_limited_for_each_host_and_in_all() {
+    let lab = without_in_capsule_data();
+    let mut bystander = Bystander::new(&lab);
+    let before = lab.holdings();
+    let mut queues = Vec::new();
+    for number in (20..).take(MOST_UNCONNECTED / MOST_UNCONNECTED_PER_HOST) {
+        let host = lab.add_host(number);
+        queues.extend(open_many(&lab, &host, MOST_UNCONNECTED_PER_HOST));
+        assert_refused(&lab, &host);
+    }
+    assert_refused(&lab, &lab.host());
+    bystander.assert_undisturbed(&lab);
+    drop(queues);
+    lab.until(|| lab.holdings() == before);
+}
+
+#[test]
+fn controllers_are_limited_for_each_host_and_in_all() {
+    let lab = without_in_capsule_data();
+    let mut bystander = Bystander::new(&lab);
+    let connect = || lab.options().connect_command(0, 2, 0xffff);
+    let mut queues = Vec::new();
+    let left = MOST_CONTROLLERS - MOST_CONTROLLERS_PER_HOST - 1;
+    for (number, count) in [(20, MOST_CONTROLLERS_PER_HOST), (21, left), (22, 0)] {
+        let host = lab.add_host(number);
+        for first in (0..count).step_by(100) {
+            let mut batch = open_many(&lab, &host, (count - first).min(100));
+            assert_answered(&lab, &mut batch.iter_mut().collect::<Vec<_>>(), 1, connect);
+            queues.extend(batch);
+        }
+        let status = open_many(&lab, &host, 1)[0].status(connect());
+        assert_eq!(status, CONTROLLER_BUSY);
+    }
+    bystander.assert_undisturbed(&lab);
+}
+
+/// Sends `count` commands on every queue, all before the appliance's next turn.
+fn assert_answered(lab: &Lab, queues: &mut [&mut Queue], count: usize, make: impl Fn() -> Request) {
+    for queue in &mut *queues {
+        (0..count).for_each(|_| _ = queue.post(make()).unwrap());
+        queue.ring();
+    }
+    let mut unanswered = count * queues.len();
+    lab.fabric.run();
+    lab.until(|| {
+        lab.fabric.run();
+        for queue in &mut *queues {
+            while let Some(reply) = queue.poll().unwrap() {
+                reply.ok().unwrap();
+                unanswered -= 1;
+            }
+        }
+        unanswered == 0
+    });
+}
+
+#[test]
 fn connections_are_limited_for_each_host_and_in_all() {
     let lab = without_in_capsule_data();
     let mut bystander = Bystander::new(&lab);
     let before = lab.holdings();
-    let (first, second) = (lab.host(), lab.add_host(2));
-    let mut queues = open_many(&lab, &first, MOST_CONNECTIONS_PER_HOST);
-    assert_refused(&lab, &first);
-    let left = MOST_CONNECTIONS - lab.adapter.objects().qps;
-    queues.extend(open_many(&lab, &second, left));
-    assert_refused(&lab, &second);
-    assert_refused(&lab, &lab.add_host(3));
+    let left = MOST_CONNECTIONS - MOST_CONNECTIONS_PER_HOST - before.0.qps;
+    let mut controllers = Vec::new();
+    for (number, count) in [(20, MOST_CONNECTIONS_PER_HOST), (21, left), (22, 0)] {
+        let host = lab.add_host(number);
+        for first in (0..count).step_by(128) {
+            let mut options = lab.options();
+            options.host = format!("nqn.2026-12.example.host:{number}-{first}");
+            (options.io_queues, options.io_entries) = ((count - first).min(128) as u16 - 1, 4);
+            controllers.push(Lab::connect_from(&host, options));
+        }
+        assert_refused(&lab, &host);
+    }
+    assert_eq!(lab.adapter.objects().qps, MOST_CONNECTIONS);
 
     // Every completion queue takes all that its connections can send at once.
-    for queue in &mut queues {
-        queue.post(keep_alive()).unwrap();
-        queue.submit(keep_alive()).unwrap();
-    }
-    lab.fabric.run();
-    lab.until(|| {
-        lab.fabric.run();
-        queues.iter_mut().all(|queue| {
-            while queue.poll().unwrap().is_some() {}
-            queue.room() == 2
-        })
-    });
+    let mut queues = Vec::from_iter(controllers.iter_mut().flat_map(|it| &mut it.io));
+    let room = queues[0].room();
+    assert_answered(&lab, &mut queues, room, || RAM.read(0, 1));
     bystander.assert_undisturbed(&lab);
 
-    queues.pop();
+    controllers[0].io.pop();
+    lab.until(|| lab.adapter.objects().qps < MOST_CONNECTIONS);
     lab.turns(30);
-    queues.extend(open_many(&lab, &second, 1));
-    drop(queues);
+    drop((open_many(&lab, &lab.host(), 1), controllers));
     lab.until(|| lab.holdings() == before);
 }
 

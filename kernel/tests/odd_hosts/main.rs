@@ -2,6 +2,7 @@
 
 mod bystander;
 mod capsules;
+mod garbage;
 mod handshakes;
 #[path = "../appliance/harness/mod.rs"]
 mod harness;

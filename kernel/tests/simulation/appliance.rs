@@ -7,9 +7,10 @@ use fastrand::Rng;
 
 use kernel::{Card as _, Control, Hardware, State, Worker};
 
-use crate::drive::{DISK_BLOCKS, DISKS, Defect, Disk, Drive, Queue};
+use crate::drive::{DISK_BLOCKS, DISKS, Defect, Disk, Drive};
 use crate::harness::{Card, Namespace, hardware, mac};
 use crate::memory::machine;
+use crate::queue::Queue;
 use crate::reference::{BLOCKS, Volume};
 use crate::scene::{Checked, Promise, Scene, tell};
 use crate::shape::Shape;
@@ -116,6 +117,7 @@ impl Appliance {
         for (volume, write_back) in volumes.iter_mut().zip(&shape.write_back) {
             volume.write_back |= write_back;
         }
+        volumes[0].has_shrunk |= shape.spare_blocks < self.shape.spare_blocks;
         cores.changing_to = Some(shape);
         Ok(true)
     }
@@ -199,6 +201,13 @@ impl Appliance {
             };
         }
         self.observe(scene)
+    }
+
+    /// Whether a driver is bringing its drive back.
+    pub fn is_recovering(&self) -> bool {
+        let is_out =
+            |drive: &Drive| (drive.state().front.as_ref()).is_some_and(|it| !it.is_healthy());
+        self.drives.iter().any(is_out)
     }
 
     fn holdings(&self) -> (Objects, usize) {

@@ -6,10 +6,12 @@ use std::time::Duration;
 use erdma::{Machine, PAGE_SIZE};
 use erdma_model::Function;
 use fastrand::Rng;
-use kernel::drive::{self, Action, DriveError, DriveQueue, Geometry, QueueFull, Request};
+use kernel::drive::{self, Action, DriveError, Geometry, QueueFull, Request};
 use kernel::{Page, Span};
 
 use crate::content::Content;
+use crate::nvme::Front;
+use crate::queue::Queue;
 use crate::scene::tell;
 
 pub const DISKS: [u32; 2] = [1, 2];
@@ -26,6 +28,7 @@ pub enum Defect {
     KeepsAFrame,
     ForgetsAHeldRequest,
     FailsUnprovoked,
+    ScribblesOnAWritesBuffer,
 }
 
 /// What happens to the next `requests`, if they come before `until`.
@@ -76,6 +79,12 @@ pub struct State {
     pub may_fail: bool,
     pub changed: Vec<Address>,
     pub reordered: u64,
+    pub resets: u64,
+    /// While the appliance is on, if this is an NVMe drive.
+    pub front: Option<Front>,
+    /// By disk. A reset empties the cache of the others, for which the appliance has vouched.
+    pub keeps_cache: [bool; DISKS.len()],
+    is_nvme: bool,
     most_queues: usize,
     depth: usize,
     defect: Option<Defect>,
@@ -124,6 +133,11 @@ impl Drive {
             may_fail: false,
             changed: Vec::new(),
             reordered: 0,
+            resets: 0,
+            front: None,
+            keeps_cache: Default::default(),
+            // A driver's time-out would hide some of the defects.
+            is_nvme: rng.bool() && defect.is_none(),
             most_queues: [1, 2, 8][rng.usize(..3)],
             depth: [2, 8, 64][rng.usize(..3)],
             defect,
@@ -141,19 +155,26 @@ impl Drive {
     }
 
     pub fn attach(&self, polling_cores: usize) -> drive::Drive<Queue> {
-        let state = self.state();
-        let geometry = state.geometry;
-        let queue = |number| Queue {
-            drive: self.clone(),
-            number,
-        };
+        let state = &mut *self.state();
+        let (geometry, queues) = (state.geometry, polling_cores.min(state.most_queues));
+        if state.is_nvme {
+            let shape = (queues, state.depth);
+            let (front, drive) = Front::bring_up(state.serial, &geometry, shape, &state.memory);
+            state.front = Some(front);
+            let queues = drive.queues.into_iter();
+            return drive::Drive {
+                serial: drive.serial,
+                description: drive.description,
+                disks: drive.disks,
+                queues: queues.map(|it| Queue::Nvme(Box::new(it))).collect(),
+            };
+        }
+        let queue = |number| Queue::Direct(self.clone(), number);
         drive::Drive {
             serial: state.serial.into(),
             description: "simulated".into(),
             disks: DISKS.map(|id| drive::Disk { id, geometry }).into(),
-            queues: (0..polling_cores.min(state.most_queues))
-                .map(queue)
-                .collect(),
+            queues: (0..queues).map(queue).collect(),
         }
     }
 }
@@ -186,8 +207,8 @@ impl State {
     /// Carries out the requests whose time has come. Returns whether there were any.
     pub fn advance(&mut self, now: Duration) -> bool {
         self.now = now;
+        let mut acted = self.follow_driver();
         let mut jobs = std::mem::take(&mut self.jobs);
-        let mut acted = false;
         for job in &mut jobs {
             if job.acts_at.take_if(|at| *at <= now).is_some() {
                 self.act(job);
@@ -196,7 +217,113 @@ impl State {
         }
         jobs.retain(|job| job.queue.is_some() || job.acts_at.is_some());
         self.jobs = jobs;
+        if let Some(front) = self.front.take_if(|it| !it.is_fatal()) {
+            for queue in 1..=self.most_queues {
+                self.end_jobs(queue, |tag, result| {
+                    front.complete(queue, tag, result);
+                    acted = true;
+                });
+            }
+            self.front = Some(front);
+        }
         acted
+    }
+
+    /// Does what an NVMe driver has ordered since the last call. Returns whether there was any.
+    fn follow_driver(&mut self) -> bool {
+        let Some(mut front) = self.front.take() else {
+            return false;
+        };
+        let mut acted = front.was_reset();
+        if acted || front.is_cut_off() {
+            // A write whose data has been fetched may still land.
+            self.jobs.retain(|job| job.request.action != Action::Read);
+            (self.jobs.iter_mut()).for_each(|job| (job.queue, job.pages) = (None, Vec::new()));
+        }
+        if acted {
+            self.reset();
+        }
+        front.heal(self.now);
+        while let Some(fetched) = front.fetch() {
+            let blocks = fetched.request.extent.blocks as usize;
+            let bytes =
+                (usize::from(!fetched.pages.is_empty()) * blocks) << self.geometry.block_shift;
+            #[expect(unsafe_code, reason = "stands in for a drive's DMA")]
+            // SAFETY: `fetch` found the frames allocated.
+            let data = unsafe { Span::new(&fetched.pages) }.slice(fetched.offset, bytes);
+            self.accept(fetched.queue, &fetched.request, data);
+            acted = true;
+        }
+        self.front = Some(front);
+        acted
+    }
+
+    fn reset(&mut self) {
+        tell!(self.now, "{} is reset", self.serial);
+        self.resets += 1;
+        self.spell = Spell::default();
+        self.abort_jobs();
+        for (disk, keeps_cache) in DISKS.into_iter().zip(self.keeps_cache) {
+            for block in (0..DISK_BLOCKS).filter(|_| !keeps_cache) {
+                let cell = &mut self.cells[index((disk, block))];
+                if cell.current.number != cell.durable.number {
+                    cell.current = cell.durable;
+                    self.changed.push((disk, block));
+                }
+            }
+        }
+    }
+
+    /// Any of the blocks on their way to the medium may have got there.
+    fn abort_jobs(&mut self) {
+        for mut job in std::mem::take(&mut self.jobs) {
+            if job.acts_at.is_some() {
+                job.error = Some(DriveError::Failed);
+                self.act(&job);
+            }
+        }
+    }
+
+    /// Whether a driver is timing it, and so must be polled often.
+    pub fn is_timed(&self) -> bool {
+        let is_late = |front: &Front| !self.jobs.is_empty() || !front.is_healthy();
+        self.front.as_ref().is_some_and(is_late)
+    }
+
+    pub fn submit(
+        &mut self,
+        queue: usize,
+        request: &Request,
+        data: Span<'_>,
+    ) -> Result<(), QueueFull> {
+        crate::harness::check_request(&self.geometry, request, data);
+        let ours = self.jobs.iter().filter(|it| it.queue == Some(queue));
+        if ours.count() == self.depth {
+            return Err(QueueFull);
+        }
+        self.accept(queue, request, data);
+        Ok(())
+    }
+
+    /// Reports the requests of `queue` whose end has come.
+    pub fn end_jobs(
+        &mut self,
+        queue: usize,
+        mut finished: impl FnMut(u64, Result<(), DriveError>),
+    ) {
+        let mut overtakes = false;
+        self.jobs.retain(|job| {
+            if job.queue != Some(queue) {
+                return true;
+            }
+            let stays = job.acts_at.is_some() || self.now < job.ends_at;
+            overtakes |= stays;
+            if !stays {
+                self.reordered += u64::from(overtakes);
+                finished(job.request.tag, job.error.map_or(Ok(()), Err));
+            }
+            stays
+        });
     }
 
     /// When a request next takes effect or ends.
@@ -205,13 +332,12 @@ impl State {
         events.min()
     }
 
-    /// Any of the blocks on their way to the medium may have got there.
     pub fn cut_power(&mut self) {
-        for mut job in std::mem::take(&mut self.jobs) {
-            if job.acts_at.is_some() {
-                job.error = Some(DriveError::Failed);
-                self.act(&job);
-            }
+        self.follow_driver();
+        self.abort_jobs();
+        if let Some(front) = self.front.take() {
+            // So that the driver's destructor can give its frames back.
+            front.heal(Duration::MAX);
         }
         for cell in &mut self.cells {
             if let (Content::Whole(new), Content::Whole(old), Some(Defect::TearsAtPowerCut)) =
@@ -320,7 +446,7 @@ impl State {
                 job.acts_at = Some([acts_at, job.ends_at, job.ends_at][self.rng.usize(..3)]);
             }
         }
-        self.misbehave(&mut job);
+        self.misbehave(&mut job, data);
         self.jobs.push(job);
     }
 
@@ -344,7 +470,7 @@ impl State {
         Vec::from_iter(versions.filter(|(cell, it)| it.number > self.cells[*cell].durable.number))
     }
 
-    fn misbehave(&mut self, job: &mut Job) {
+    fn misbehave(&mut self, job: &mut Job, data: Span<'_>) {
         let is_held = job.ends_at > self.now + Duration::from_millis(1);
         match self.defect {
             Some(Defect::ReportsAHeldWriteAsFailed) if is_held && !job.contents.is_empty() => {
@@ -360,46 +486,11 @@ impl State {
             }
             Some(Defect::KeepsAFrame) if self.memory.allocate(1).is_some() => self.defect = None,
             Some(Defect::ForgetsAHeldRequest) if is_held => (job.queue, job.acts_at) = (None, None),
+            Some(Defect::ScribblesOnAWritesBuffer) if !job.contents.is_empty() => {
+                data.write(0, &[0xff; 8]);
+            }
             Some(Defect::FailsUnprovoked) => job.error = Some(DriveError::Medium),
             _ => {}
         }
-    }
-}
-
-pub struct Queue {
-    drive: Drive,
-    number: usize,
-}
-
-#[expect(unsafe_code, reason = "the trait's method is unsafe")]
-impl DriveQueue for Queue {
-    unsafe fn submit(&mut self, request: &Request, data: Span<'_>) -> Result<(), QueueFull> {
-        let mut state = self.drive.state();
-        crate::harness::check_request(&state.geometry, request, data);
-        let ours = state.jobs.iter().filter(|it| it.queue == Some(self.number));
-        if ours.count() == state.depth {
-            return Err(QueueFull);
-        }
-        state.accept(self.number, request, data);
-        Ok(())
-    }
-
-    fn poll(&mut self, now: Duration, mut finished: impl FnMut(u64, Result<(), DriveError>)) {
-        let State {
-            jobs, reordered, ..
-        } = &mut *self.drive.state();
-        let mut overtakes = false;
-        jobs.retain(|job| {
-            if job.queue != Some(self.number) {
-                return true;
-            }
-            let stays = job.acts_at.is_some() || now < job.ends_at;
-            overtakes |= stays;
-            if !stays {
-                *reordered += u64::from(overtakes);
-                finished(job.request.tag, job.error.map_or(Ok(()), Err));
-            }
-            stays
-        });
     }
 }

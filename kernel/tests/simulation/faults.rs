@@ -9,6 +9,7 @@ use kernel::drive::DriveError;
 use crate::appliance::LONGEST_CORE_DELAY;
 use crate::drive::Spell;
 use crate::harness::seconds;
+use crate::nvme::Ailment;
 use crate::scene::{Checked, tell};
 use crate::tally::Count::{self, *};
 use crate::world::World;
@@ -31,6 +32,9 @@ pub const FAULTS: &[Count] = &[
     SlowRequest,
     DriveStall,
     DriveTimeout,
+    DriveFatal,
+    DriveStuck,
+    DriveAbsent,
     EmptyPool,
     NoMemory,
     SlowCore,
@@ -63,6 +67,8 @@ const POLLED_COMMANDS: &[RdmaOpcode] = &[
     DestroyCq,
 ];
 const LONGEST_HOLD: Duration = seconds(6);
+/// A hold that only the driver's reset ends.
+const FOR_EVER: Duration = seconds(100_000);
 
 impl World {
     /// Counts the fault only if the world was in a state for it.
@@ -74,6 +80,9 @@ impl World {
                 self.afflict_drive(fault);
                 true
             }
+            DriveFatal => self.afflict_controller(Ailment::Fatal),
+            DriveStuck => self.afflict_controller(Ailment::Stuck),
+            DriveAbsent => self.afflict_controller(Ailment::Absent),
             EmptyPool => self.empty_pool(),
             SlowCore => {
                 let core = self.scene.rng.usize(..self.appliance.awake_at.len());
@@ -97,6 +106,7 @@ impl World {
 
     fn afflict_drive(&mut self, fault: Count) {
         let scene = &mut self.scene;
+        let mut drive = self.appliance.drives[scene.rng.usize(..2)].state();
         let (requests, lasts) = match fault {
             DriveError => (scene.pick(&[1, 3, usize::MAX]), scene.span(seconds(10))),
             SlowRequest => (
@@ -104,6 +114,7 @@ impl World {
                 LONGEST_HOLD / scene.pick(&[1, 4, 100, 2000]),
             ),
             DriveStall => (usize::MAX, scene.span(LONGEST_HOLD)),
+            _ if drive.front.is_some() => (scene.pick(&[1, usize::MAX]), FOR_EVER),
             _ => (usize::MAX, LONGEST_HOLD),
         };
         let error = match fault {
@@ -111,7 +122,6 @@ impl World {
             DriveTimeout => Some(DriveError::Failed),
             _ => None,
         };
-        let mut drive = self.appliance.drives[scene.rng.usize(..2)].state();
         drive.may_fail |= error.is_some();
         drive.spell = Spell {
             requests,
@@ -119,6 +129,17 @@ impl World {
             holds: fault != DriveError,
             error,
         };
+    }
+
+    fn afflict_controller(&mut self, ailment: Ailment) -> bool {
+        let scene = &mut self.scene;
+        let drive = &mut *self.appliance.drives[scene.rng.usize(..2)].state();
+        let Some(front) = &mut drive.front else {
+            return false;
+        };
+        front.afflict(ailment, scene.now + seconds(scene.rng.u64(..10)));
+        drive.may_fail = true;
+        true
     }
 
     /// A stalled drive keeps the pages of its commands, until its lane has none for the rest.

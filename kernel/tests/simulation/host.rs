@@ -13,6 +13,7 @@ use crate::workload::Workload;
 
 /// Enough for the stack to act on a frame or a call.
 const NETWORK_TURNS: u8 = 4;
+const HANDSHAKE_TIMEOUT: Duration = seconds(10);
 const MEMORY: usize = 32 << 20;
 /// This many of the largest Verify need more than the smallest lane of the pool.
 const VERIFIES_TO_EMPTY_A_LANE: usize = 19;
@@ -38,6 +39,8 @@ pub struct Host {
     network_turns: u8,
     /// How many its adapter had written at the last look.
     completions: u64,
+    /// Until then the appliance may hold a handshake from before the host's power cut.
+    haunted_until: Option<Duration>,
 }
 
 fn boot(fabric: &Fabric, port: &Port, number: u8) -> Station {
@@ -61,6 +64,7 @@ impl Host {
             port,
             network_turns: 0,
             completions: 0,
+            haunted_until: None,
         }
     }
 
@@ -145,6 +149,13 @@ impl Host {
         let is_troubled = |path: &Path| path.is_troubled(scene);
         match end {
             End::Breach(breach) => return Err(breach),
+            // Unlike Linux, this host's TCP does not reset a connection of its last life that
+            // sends it data, so it waits until the appliance gives that up.
+            End::Lost(Error::Disconnected(erdma::Error::Timeout(_)))
+                if self.slots[slot]
+                    .path
+                    .as_ref()
+                    .is_some_and(|path| Some(path.begun()) < self.haunted_until) => {}
             End::Lost(error @ (Error::Rejected(_) | Error::Disconnected(_))) => {
                 tell!(scene.now, "{}: {error}", self.name);
                 if !self.slots[slot].path.as_ref().is_some_and(is_troubled) {
@@ -212,6 +223,7 @@ impl Host {
         adapter.power_off();
         adapter.power_on();
         self.silent.clear();
+        self.haunted_until = Some(scene.now + HANDSHAKE_TIMEOUT);
         self.station = boot(adapter.fabric(), &self.port, self.number);
     }
 

@@ -109,6 +109,8 @@ pub struct Path {
     id: u16,
     begun: Duration,
     resets: u32,
+    /// One that it forgot at a reset may have been overtaken, and hold its queue's id.
+    left_a_connect: bool,
     in_capsule: bool,
     keep_alive_at: Duration,
     keep_alive_id: Option<u16>,
@@ -131,6 +133,7 @@ impl Path {
             id: 0,
             begun: scene.now,
             resets: 0,
+            left_a_connect: false,
             in_capsule: false,
             keep_alive_at: Duration::MAX,
             keep_alive_id: None,
@@ -171,16 +174,21 @@ impl Path {
         scene: &mut Scene,
     ) -> Result<(), End> {
         let is_troubled = self.is_troubled(scene);
-        if is_troubled
-            && self.keep_alive_at == Duration::MAX
-            && scene.now > self.begun + CONNECT_PATIENCE
-        {
+        let heard_by = match self.keep_alive_at {
+            Duration::MAX => self.begun + CONNECT_PATIENCE,
+            next if self.keep_alive_id.is_some() => next + KEEP_ALIVE,
+            _ => Duration::MAX,
+        };
+        if is_troubled && scene.now > heard_by {
             return Err(End::Left);
         }
         for connection in &mut self.io {
             while let Some(reply) = connection.poll(scene)? {
                 if !std::mem::replace(&mut connection.is_connected, true) {
-                    if is_troubled && status_of(&reply) != SUCCESS {
+                    let status = status_of(&reply);
+                    if is_troubled && status != SUCCESS
+                        || self.left_a_connect && status == SEQUENCE_ERROR
+                    {
                         return Err(End::Left);
                     }
                     expect_success(&reply)?;
@@ -384,6 +392,7 @@ impl Path {
             false => (Stage::Reset, DISABLED),
         };
         self.status_at = Some(Duration::MAX);
+        self.left_a_connect |= silence.is_some() && self.is_joining();
         self.admin
             .queue
             .submit(Request::set_property(CC, configuration))

@@ -71,6 +71,8 @@ pub struct Volume {
     pub write_back: bool,
     /// The cache was turned off while its drive may have failed the flush.
     pub may_be_stranded: bool,
+    /// A change has made it smaller, which tells the hosts to send its waiting commands again.
+    pub has_shrunk: bool,
     blocks: Vec<Block>,
 }
 
@@ -84,6 +86,7 @@ impl Volume {
             disk,
             write_back,
             may_be_stranded: false,
+            has_shrunk: false,
             blocks: vec![Block::holding(Stamp::ZEROES); BLOCKS as usize],
         }
     }

@@ -13,7 +13,9 @@ pub struct Shape {
     /// By volume.
     pub write_back: Vec<bool>,
     /// The RAM namespace's blocks past those of the hosts.
-    spare_blocks: u64,
+    pub spare_blocks: u64,
+    /// Low enough for commands to wait.
+    is_throttled: bool,
     has_idle_namespace: bool,
     has_idle_subsystem: bool,
 }
@@ -23,6 +25,7 @@ impl Shape {
         Self {
             write_back: volumes.iter().map(|volume| volume.write_back).collect(),
             spare_blocks: 0,
+            is_throttled: false,
             has_idle_namespace: false,
             has_idle_subsystem: false,
         }
@@ -34,6 +37,7 @@ impl Shape {
         Self {
             write_back,
             spare_blocks: 8 * rng.u64(..3),
+            is_throttled: rng.u8(..3) == 0,
             has_idle_namespace: rng.bool(),
             has_idle_subsystem: rng.bool(),
         }
@@ -65,6 +69,9 @@ impl Shape {
                 ),
             };
             writeln!(text, "[[subsystem.namespace]]\nid = {id}\n{backing}").unwrap();
+            if self.is_throttled {
+                text += "max_iops = 50\n";
+            }
         }
         Config::parse(text.as_bytes()).unwrap()
     }

@@ -9,6 +9,9 @@ use crate::reference::{BLOCKS, BLOCKS_PER_HOST, Volume};
 use crate::scene::{Checked, Promise, Scene};
 use crate::tally::Count;
 
+const FAILED_FUSED: u16 = 0x009 | crate::harness::DO_NOT_RETRY;
+const NAMESPACE_NOT_READY: u16 = 0x082;
+
 /// Names an I/O queue, to say which dead ones the appliance knows it to succeed.
 #[derive(Clone, Copy, Debug)]
 pub struct Lineage {
@@ -222,6 +225,8 @@ impl Workload {
                 )))
             }
             (_, SUCCESS) | (Kind::Compare { .. }, COMPARE_FAILURE) | (Kind::Doomed, _) => Ok(()),
+            (_, NAMESPACE_NOT_READY) if volume.has_shrunk => Ok(()),
+            (Kind::Write { fused: true, .. }, FAILED_FUSED) if volume.has_shrunk => Ok(()),
             _ if volume.may_fail() => {
                 tally[Count::FailedCommand] += 1;
                 Ok(())

@@ -20,6 +20,8 @@ const BUSY_TURN: Duration = Duration::from_micros(10);
 const QUIET_TURNS: u32 = 4;
 const LONG_TURN: Duration = Duration::from_millis(10);
 const LONGEST_TURN: Duration = Duration::from_millis(500);
+/// A driver ages its commands by this much in a turn at most.
+const LONGEST_TIMED_TURN: Duration = Duration::from_millis(250);
 /// Longer than any time-out of the appliance.
 const PATIENCE: Duration = seconds(150);
 const MOST_TURNS_TO_SETTLE: u32 = 50_000;
@@ -77,7 +79,9 @@ impl World {
         self.calm()?;
         self.leave()?;
         for drive in &self.appliance.drives {
-            self.scene.tally[Count::Reordered] += drive.state().reordered;
+            let state = drive.state();
+            self.scene.tally[Count::Reordered] += state.reordered;
+            self.scene.tally[Count::DriveReset] += state.resets;
         }
         self.cut_power()?;
         self.check_rules()?;
@@ -112,6 +116,9 @@ impl World {
         self.settle(Promise::NoHang, |world| {
             let is_done = |host: &Host| host.credit == 0 && host.is_done();
             (!world.hosts.iter().all(is_done)).then(|| "a host waits to be served".into())
+        })?;
+        self.settle(Promise::NoHang, |world| {
+            (world.appliance.is_recovering()).then(|| "a drive does not come back".into())
         })?;
         for host in &mut self.hosts {
             host.workload.plan_last_reads(&self.scene.reference.volumes);
@@ -168,6 +175,7 @@ impl World {
         {
             let changed = {
                 let mut state = drive.state();
+                state.keeps_cache = [0, 1].map(|disk| volumes[disk].write_back);
                 scene.active |= state.advance(scene.now);
                 std::mem::take(&mut state.changed)
             };
@@ -194,6 +202,9 @@ impl World {
         let growth = self.quiet_turns.saturating_sub(QUIET_TURNS);
         let mut length = LONGEST_TURN.min(BUSY_TURN * 8u32.pow(growth.min(6)));
         let drives = self.appliance.drives.iter();
+        if drives.clone().any(|drive| drive.state().is_timed()) {
+            length = length.min(LONGEST_TIMED_TURN);
+        }
         let events = drives.filter_map(|drive| drive.state().next_event());
         for event in events.chain(self.appliance.awake_at.iter().copied()) {
             if event > now && event <= now + length {

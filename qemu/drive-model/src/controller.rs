@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use erdma::Frames;
 
-use crate::io::Store;
+use crate::io::{Io, Store};
 use crate::{Memory, Spec};
 
 const CAP: usize = 0x00;
@@ -36,6 +36,8 @@ pub struct Counters {
     pub doorbells: u64,
     /// I/O commands fetched.
     pub commands: u64,
+    /// Resets that took effect.
+    pub resets: u64,
 }
 
 /// A submission queue entry.
@@ -55,7 +57,7 @@ impl Command {
         self.0[0]
     }
 
-    fn id(&self) -> u16 {
+    pub(crate) fn id(&self) -> u16 {
         (self.dword(0) >> 16) as u16
     }
 }
@@ -155,8 +157,15 @@ impl Controller {
     pub fn finish(&mut self, index: usize) {
         let (queue, command) = self.held.remove(index);
         let status = self.failures.pop_front();
-        let status = status.unwrap_or_else(|| self.execute_io(&command));
+        let status = status.unwrap_or_else(|| self.execute_io(queue, &command));
         self.complete(queue, command.id(), status, 0);
+    }
+
+    /// Hands the oldest command that waits to the caller, who has a medium of its own, and is to
+    /// [`complete`](Self::complete) it unless a reset comes first.
+    pub fn take(&mut self) -> Option<Io> {
+        let (queue, command) = (!self.held.is_empty()).then(|| self.held.remove(0))?;
+        Some(self.decode(queue, &command))
     }
 
     /// Posts a completion on `queue`, whether or not there is such a command.
@@ -223,6 +232,7 @@ impl Controller {
             CC if value & 1 == 0 => {
                 // The worst that a reset may do.
                 self.lose_cache();
+                self.counters.resets += 1;
                 (self.fatal, self.shut_down) = (false, false);
                 self.ready_at = None;
                 self.submissions.clear();

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::iter;
+use std::ops::Range;
 
 use erdma::PAGE_SIZE;
 
@@ -17,6 +18,36 @@ const FORCE_UNIT_ACCESS: u32 = 1 << 30;
 const DEALLOCATE: u32 = 1 << 2;
 const WRITE_PROTECTED: u16 = 0x4020;
 const PAGE: u64 = PAGE_SIZE as u64;
+
+/// What an I/O command does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(missing_docs, reason = "they are the specification's names")]
+pub enum Operation {
+    Flush,
+    Write,
+    Read,
+    WriteZeroes,
+    Deallocate,
+}
+
+/// An I/O command, from [`Controller::take`].
+#[derive(Clone, Debug)]
+pub struct Io {
+    /// The queue that it came by.
+    pub queue: u16,
+    /// Its id on that queue.
+    pub id: u16,
+    /// What it does.
+    pub operation: Operation,
+    /// The namespace's id.
+    pub namespace: u32,
+    /// Empty for a flush.
+    pub blocks: Range<u64>,
+    /// Whether it has FUA, and the drive honours that.
+    pub forced: bool,
+    /// For a read or write, the bus address of its data, then that of each further page.
+    pub data: Vec<u64>,
+}
 
 /// A namespace id and a block number.
 type Address = (u32, u64);
@@ -63,67 +94,87 @@ impl Controller {
         self.store.cached.clear();
     }
 
+    fn namespace(&self, id: u32) -> Namespace {
+        let found = self.spec.namespaces.iter().find(|it| it.id == id);
+        *found.expect("a command names an inactive namespace")
+    }
+
+    pub(crate) fn decode(&self, queue: u16, command: &Command) -> Io {
+        let namespace = self.namespace(command.dword(1));
+        let extent = (command.qword(10), u64::from(command.dword(12) as u16) + 1);
+        let has_more = self.spec.optional_commands;
+        let (operation, (start, count)) = match command.opcode() {
+            FLUSH => (Operation::Flush, (0, 0)),
+            READ => (Operation::Read, extent),
+            WRITE => (Operation::Write, extent),
+            WRITE_ZEROES if has_more => (Operation::WriteZeroes, extent),
+            DATASET_MANAGEMENT if has_more => (Operation::Deallocate, self.only_range(command)),
+            opcode => panic!("I/O command {opcode:#x}"),
+        };
+        assert!(start + count <= namespace.blocks, "beyond the namespace");
+        let bytes = (count as usize) << namespace.block_shift;
+        Io {
+            queue,
+            id: command.id(),
+            operation,
+            namespace: namespace.id,
+            blocks: start..start + count,
+            forced: command.dword(12) & FORCE_UNIT_ACCESS != 0 && !self.spec.ignores_fua,
+            data: match operation {
+                Operation::Read | Operation::Write => self.pages(command, bytes),
+                _ => Vec::new(),
+            },
+        }
+    }
+
     /// Returns the status.
-    pub(crate) fn execute_io(&mut self, command: &Command) -> u16 {
-        let mut namespaces = self.spec.namespaces.iter();
-        let found = namespaces.find(|namespace| namespace.id == command.dword(1));
-        let namespace = *found.expect("a command names an inactive namespace");
-        let forced = command.dword(12) & FORCE_UNIT_ACCESS != 0 && !self.spec.ignores_fua;
-        let count = u64::from(command.dword(12) as u16) + 1;
-        let addresses = || addresses(namespace, command.qword(10), count);
+    pub(crate) fn execute_io(&mut self, queue: u16, command: &Command) -> u16 {
+        let io = self.decode(queue, command);
+        let namespace = self.namespace(io.namespace);
+        let addresses = io.blocks.clone().map(|block| (namespace.id, block));
         let block_size = 1 << namespace.block_shift;
-        match command.opcode() {
-            FLUSH => self.store.flush(namespace.id),
-            READ => {
-                let mut data = vec![0; count as usize * block_size];
-                for (address, block) in addresses().zip(data.chunks_mut(block_size)) {
+        let buffer = || vec![0; io.blocks.clone().count() * block_size];
+        match io.operation {
+            Operation::Flush => self.store.flush(namespace.id),
+            Operation::Read => {
+                let mut data = buffer();
+                for (address, block) in addresses.zip(data.chunks_mut(block_size)) {
                     self.store.read(address, block);
                 }
                 self.transfer(command, &mut data, true);
             }
             _ if namespace.read_only => return WRITE_PROTECTED,
-            WRITE => {
-                let mut data = vec![0; count as usize * block_size];
+            Operation::Write => {
+                let mut data = buffer();
                 self.transfer(command, &mut data, false);
-                for (address, block) in addresses().zip(data.chunks(block_size)) {
-                    self.store.write(address, block, forced);
+                for (address, block) in addresses.zip(data.chunks(block_size)) {
+                    self.store.write(address, block, io.forced);
                 }
             }
-            WRITE_ZEROES if self.spec.optional_commands => {
-                addresses().for_each(|address| self.store.write(address, &[], forced));
+            Operation::WriteZeroes | Operation::Deallocate => {
+                addresses.for_each(|address| self.store.write(address, &[], io.forced));
             }
-            DATASET_MANAGEMENT if self.spec.optional_commands => self.discard(namespace, command),
-            opcode => panic!("I/O command {opcode:#x}"),
         }
         0
     }
 
-    fn discard(&mut self, namespace: Namespace, command: &Command) {
+    /// The first block and the count of a deallocation.
+    fn only_range(&self, command: &Command) -> (u64, u64) {
         assert_eq!(command.dword(11), DEALLOCATE);
-        let mut ranges = vec![0; (usize::from(command.dword(10) as u8) + 1) * 16];
-        self.transfer(command, &mut ranges, false);
-        for range in ranges
-            .as_chunks()
-            .0
-            .iter()
-            .copied()
-            .map(u128::from_le_bytes)
-        {
-            let (start, count) = ((range >> 64) as u64, range as u64 >> 32);
-            for address in addresses(namespace, start, count) {
-                self.store.write(address, &[], false);
-            }
-        }
+        assert_eq!(command.dword(10), 0, "the model takes one range");
+        let mut range = [0; 16];
+        self.transfer(command, &mut range, false);
+        let range = u128::from_le_bytes(range);
+        ((range >> 64) as u64, range as u64 >> 32)
     }
 
-    /// Moves `data` to or from the pages that the command's PRP entries name.
-    pub(crate) fn transfer(&self, command: &Command, data: &mut [u8], to_host: bool) {
+    /// The command's PRP entries for `length` bytes.
+    fn pages(&self, command: &Command, length: usize) -> Vec<u64> {
         let limit = self.spec.max_transfer;
-        assert!(limit == 0 || data.len() <= PAGE_SIZE << limit, "above MDTS");
+        assert!(limit == 0 || length <= PAGE_SIZE << limit, "above MDTS");
         let (first, second) = (command.qword(6), command.qword(8));
         assert!(first.is_multiple_of(4), "data is not dword-aligned");
-        let (head, rest) = data.split_at_mut(data.len().min((PAGE - first % PAGE) as usize));
-        let pages = match rest.len().div_ceil(PAGE_SIZE) as u64 {
+        let later = match (first % PAGE + length as u64).div_ceil(PAGE) - 1 {
             0 => Vec::new(),
             1 => vec![second],
             count => {
@@ -133,18 +184,20 @@ impl Controller {
                 (0..count).map(entry).collect()
             }
         };
-        assert!(pages.iter().all(|page| page % PAGE == 0), "a PRP offset");
-        let later = pages.into_iter().zip(rest.chunks_mut(PAGE_SIZE));
-        for (bus, part) in iter::once((first, head)).chain(later) {
+        assert!(later.iter().all(|page| page % PAGE == 0), "a PRP offset");
+        iter::once(first).chain(later).collect()
+    }
+
+    /// Moves `data` to or from the pages that the command's PRP entries name.
+    pub(crate) fn transfer(&self, command: &Command, data: &mut [u8], to_host: bool) {
+        let pages = self.pages(command, data.len());
+        let (head, rest) = data.split_at_mut(data.len().min((PAGE - pages[0] % PAGE) as usize));
+        let parts = iter::once(head).chain(rest.chunks_mut(PAGE_SIZE));
+        for (bus, part) in pages.into_iter().zip(parts) {
             match to_host {
                 true => self.memory.write(bus, part),
                 false => self.memory.read(bus, part),
             }
         }
     }
-}
-
-fn addresses(namespace: Namespace, start: u64, count: u64) -> impl Iterator<Item = Address> {
-    assert!(start + count <= namespace.blocks, "beyond the namespace");
-    (start..start + count).map(move |block| (namespace.id, block))
 }

@@ -14,6 +14,7 @@ use std::time::Duration;
 use erdma::{Frames, Machine};
 
 pub use controller::{Controller, Counters, Garble};
+pub use io::{Io, Operation};
 pub use memory::{Heap, Memory};
 pub use spec::{Namespace, Spec};
 
