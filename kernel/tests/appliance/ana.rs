@@ -232,3 +232,41 @@ fn a_shared_subsystem_offers_neither_reservations_nor_fused_commands() {
     assert_eq!(offers(&mut controller), [false; 7]);
     assert!(console().contains("its reservations have ended"));
 }
+
+#[test]
+fn namespaces_that_are_added_and_removed_are_announced_with_their_groups() {
+    const NAMESPACES_CHANGED: u64 = 0x0004_0002;
+    let ids = |page: Vec<u8>| {
+        let ids = page.chunks(4).map(|id| id.number(0, 4));
+        Vec::from_iter(ids.take_while(|&id| id != 0))
+    };
+    let before = first_group("optimized");
+    let added = before
+        .replace(
+            "ana_group = [",
+            "ana_group = [{ id = 3, state = 'optimized' }, ",
+        )
+        .replace(
+            "namespace = [",
+            "namespace = [{ id = 4, ram = 4096 }, { id = 5, ram = 8192 }, \
+             { id = 6, ram = 4096, ana_group = 3 },",
+        );
+    let removed = added.replace("{ id = 4, ram = 4096 },", "");
+    let lab = Setup::new(&before).start();
+    let mut host = lab.connect();
+    host.admin.ok(Request::set_feature(0x0b, 1 << 8));
+    for (text, changed, first) in [
+        (added, vec![4, 5, 6], vec![1, 3, 4, 5]),
+        (removed, vec![4], vec![1, 3, 5]),
+    ] {
+        host.admin.submit(event_request()).unwrap();
+        apply(&lab, &text);
+        assert_eq!(notice(&lab, &mut host), Some(NAMESPACES_CHANGED));
+        assert_eq!(ids(host.admin.data(Request::log(0x04, 0, 4096))), changed);
+        let active = ids(host.admin.data(Request::identify(0x02, 0)));
+        assert_eq!(active.len(), first.len() + 2);
+        let expected = [(1, 1, first), (2, 2, vec![2]), (3, 1, vec![6])];
+        assert_eq!(groups(&host.admin.data(log())), expected);
+        host.io[0].ok(Request::read(6, 0, 1, 512));
+    }
+}
