@@ -62,11 +62,14 @@ impl DriveFault {
             }
             // The layer is there only while it is needed, so that it slows no healthy drive.
             Self::Failing => {
+                // Not flushes: QEMU takes the layer out only after one has succeeded.
+                let errors = ["read", "write", "write-zeroes", "discard"]
+                    .map(|kind| json!({ "event": "none", "iotype": kind, "errno": EIO }));
                 let layer = json!({
                     "driver": "blkdebug",
                     "node-name": format!("fault{drive}"),
                     "image": format!("file{drive}"),
-                    "inject-error": [{ "event": "none", "errno": EIO }],
+                    "inject-error": errors,
                 });
                 vec![command("blockdev-add", layer), rest_on(drive, "fault")]
             }
