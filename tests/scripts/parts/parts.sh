@@ -15,6 +15,7 @@ in_form() {
 }
 
 # The shortest keep-alive that a part asks for. A busy workstation holds the host up for seconds.
+# shellcheck disable=SC2034 # The parts use it.
 KEEP_ALIVE=$(in_form 20 5)
 
 is_wanted() {

@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2154 # See parts/ for the variables.
+# shellcheck shell=bash disable=SC2153,SC2154 # See parts/ for the variables.
 # An NVMe drive and a virtio drive stall or fail. A third namespace of the controller must go on.
 
 # find_drives SUBSYSTEM: sets $victims and $bystander.

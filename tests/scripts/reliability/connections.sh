@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2154 # See parts/ for the variables.
+# shellcheck shell=bash disable=SC2153,SC2154 # See parts/ for the variables.
 # Connections come, go and compete.
 
 # A second path to a disk comes and goes, and each time carries some of fio's commands.
