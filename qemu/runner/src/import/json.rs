@@ -79,6 +79,11 @@ impl<'a> Object<'a> {
         Ok(Some(text).filter(|text| !text.is_empty()))
     }
 
+    pub fn number(&mut self, key: &str) -> Result<Option<u32>> {
+        let number = self.text(key)?.map(|text| text.parse()).transpose();
+        number.map_err(|_| self.wrong(key, "a whole number"))
+    }
+
     pub fn required(&mut self, key: &str) -> Result<String> {
         self.text(key)?.ok_or_else(|| self.wrong(key, "set"))
     }

@@ -29,6 +29,9 @@ pub(crate) fn run(path: &Path, mappings: &[Mapping]) -> Result<ExitCode> {
     for note in &import.notes {
         crate::note(format_args!("not carried over: {note}"));
     }
+    if !import.config.hosts.is_empty() {
+        crate::note("the result has the hosts' keys in it, so let nobody else read it");
+    }
     write!(io::stdout(), "{import}").context("cannot print the configuration")?;
     Ok(ExitCode::SUCCESS)
 }

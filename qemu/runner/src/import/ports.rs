@@ -14,7 +14,7 @@ const DEFAULT_SERVICE: u16 = 4420;
 pub(super) struct Link {
     pub subsystems: Vec<String>,
     /// The states of its ANA groups, by id.
-    pub ana_states: BTreeMap<String, String>,
+    pub ana_states: BTreeMap<u32, String>,
 }
 
 pub(super) type Links = Vec<Link>;
@@ -133,10 +133,15 @@ fn note_tuning(mut port: Object<'_>) -> Result<()> {
     Ok(())
 }
 
-fn ana_states(port: &mut Object<'_>) -> Result<BTreeMap<String, String>> {
+fn ana_states(port: &mut Object<'_>) -> Result<BTreeMap<u32, String>> {
     let mut states = BTreeMap::new();
     for mut group in port.objects("ana_groups")? {
         let id = group.identify("ANA group", "grpid")?;
+        let Ok(id) = id.parse() else {
+            return Err(
+                group.error("grpid must be a whole number; correct it, or save the file again")
+            );
+        };
         let mut ana = group.object("ana")?;
         let mut state = ana
             .text("state")?

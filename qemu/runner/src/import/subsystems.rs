@@ -53,22 +53,20 @@ pub(super) fn convert(
 
 /// nvmet keeps ANA states by port, and Pollux by subsystem. It lists none if all are optimized.
 fn ana_groups(subsystem: &Object<'_>, namespaces: &[Table], ports: &[&Link]) -> Vec<Table> {
-    let used = namespaces.iter().filter_map(|it| it["ana_group"].as_str());
+    let used = namespaces
+        .iter()
+        .filter_map(|it| it["ana_group"].as_integer());
     let mut groups = Vec::new();
-    for id in BTreeSet::from_iter(used) {
+    for id in BTreeSet::from_iter(used.flat_map(u32::try_from)) {
         // On a port that does not list it, only group 1 can be reached.
-        let unlisted = if id == "1" {
-            "optimized"
-        } else {
-            "inaccessible"
-        };
+        let unlisted = if id == 1 { "optimized" } else { "inaccessible" };
         let mut states = ports
             .iter()
-            .map(|port| port.ana_states.get(id).map_or(unlisted, String::as_str));
+            .map(|port| port.ana_states.get(&id).map_or(unlisted, String::as_str));
         let state = states.next().unwrap_or("optimized");
         if states.any(|other| other != state) {
             subsystem.note(format!(
-                "ANA group {id:?} differs from port to port; it is {state:?} on all"
+                "ANA group {id} differs from port to port; it is {state:?} on all"
             ));
         }
         if state != "optimized" {
@@ -113,8 +111,8 @@ fn namespace(mut namespace: Object<'_>, drives: &mut Drives<'_>) -> Result<Optio
     let mut table = device(namespace.object("device")?, drives)?;
     table.insert("id".into(), id.into());
     let mut ana = namespace.object("ana")?;
-    let group = ana.text("grpid")?.or(namespace.text("ana_grpid")?);
-    table.insert("ana_group".into(), group.unwrap_or("1".into()).into());
+    let group = ana.number("grpid")?.or(namespace.number("ana_grpid")?);
+    table.insert("ana_group".into(), group.unwrap_or(1).into());
     ana.finish();
     // Pollux offers reservations without being asked.
     let mut reservations = namespace.object("resv")?;

@@ -147,6 +147,10 @@ fn keys_and_ana_states_are_carried_over() {
         "{message}"
     );
 
+    let unnumbered = with("/ports/0/ana_groups/0", "grpid", json!("n/a"));
+    let message = import(&unnumbered, &[MAP]).err().unwrap().to_string();
+    assert!(message.contains("must be a whole number"), "{message}");
+
     for (file, group, state) in [
         (
             with("/ports/0/ana_groups/0/ana", "state", json!("non-optimized")),
@@ -154,7 +158,7 @@ fn keys_and_ana_states_are_carried_over() {
             "non-optimized",
         ),
         (
-            with(NAMESPACE, "ana", json!({"grpid": "7"})),
+            with(NAMESPACE, "ana", json!({"grpid": "07"})),
             7,
             "inaccessible",
         ),
