@@ -54,6 +54,11 @@ part() {
     sed -e "1i $part $verdict, after $((SECONDS - start)) s" -e 's/^/    /' "/share/$part.log" - <<<""
 }
 
+# The same, for a part that the short form runs only if it is named.
+long_part() {
+    if [[ -e /share/full || -n $wanted ]]; then part "$@"; fi
+}
+
 # So that the next part finds the host as this one did.
 clean_up() {
     local status=$?

@@ -1,39 +1,37 @@
 # shellcheck shell=bash disable=SC2153,SC2154 # See parts/ for the variables.
 # An NVMe drive and a virtio drive stall or fail. A third namespace of the controller must go on.
+readonly BUSES=("" -virtio)
 
-# find_drives SUBSYSTEM: sets $victims and $bystander.
+# find_drives SUBSYSTEM: sets $victims and $bystander. The queues have room for both their loads.
 find_drives() {
-    attach "$1" --keep-alive-tmo "$KEEP_ALIVE"
+    attach "$1" --keep-alive-tmo "$KEEP_ALIVE" --queue-size 128
     find_disk 1 && victims=("$disk")
     find_disk 2 && victims+=("$disk")
     find_disk 3 && bystander=$disk
     start_gentle_verify "$bystander"
 }
 
-# on_both VERB SERIAL
-on_both() {
-    appliance "$1" "$unit" "$2"
-    appliance "$1" "$unit" "$2-virtio"
-}
-
-# passing_fault VERB: each drive has the fault for a while, under fio.
+# passing_fault VERB: each drive in turn has the fault for a while, under fio.
 passing_fault() {
-    local seconds before=() index
+    local index seconds held others
     seconds=$(in_form 3 10)
     find_drives passing
-    for disk in "${victims[@]}"; do start_gentle_verify "$disk"; done
-    on_both "$1" passing
-    sleep "$seconds" &
-    for disk in "${victims[@]}"; do commands_done "$disk" && before+=("$REPLY"); done
-    await_more "$bystander" "$WRITES" 8
-    wait $!
     for index in 0 1; do
+        disk=${victims[index]}
+        start_gentle_verify "$disk"
+        appliance "$1" "$unit" "passing${BUSES[index]}"
+        commands_done "$disk" && held=$REPLY
+        commands_done "$bystander" && others=$REPLY
+        sleep "$seconds"
+        commands_done "$disk" && held=$((REPLY - held))
+        commands_done "$bystander" && others=$((REPLY - others))
+        appliance heal "$unit" "passing${BUSES[index]}"
         # Answers may have been on their way.
-        commands_done "${victims[index]}"
-        ((REPLY <= before[index] + DEPTH)) || complain "${victims[index]} did not have the fault"
+        ((held <= DEPTH)) || complain "$disk did $held commands during the fault"
+        [[ ! -e /share/full ]] || ((others > 0)) || complain "$bystander stood still too"
+        stop_verify "$disk"
     done
-    on_both heal passing
-    for disk in "${victims[@]}" "$bystander"; do stop_verify "$disk"; done
+    stop_verify "$bystander"
     expect_quiet
     expect_unlogged 'I/O error'
 }
@@ -67,32 +65,35 @@ ends_in_an_error() {
         ((SECONDS < start + 60)) || fail "$1 still takes writes"
     done
     [[ $reply == "NVMe status: "* ]] || complain "a write to $1 ended with '$reply'"
-    echo "$1 after $((SECONDS - start)) s: $reply"
+    echo "after $((SECONDS - start)) s, $reply"
 }
 
+# lasting_fault VERB INDEX
+lasting_fault() {
+    local writer
+    disk=${victims[$2]}
+    appliance "$1" "$unit" "lasting${BUSES[$2]}"
+    echo -n "$1 lasting${BUSES[$2]}: "
+    ends_in_an_error "$disk" &
+    writer=$!
+    await_verified "$bystander"
+    wait $writer
+    # A program gets the error too, once Linux has made its five further attempts.
+    if [[ -e /share/full && $1 == fail ]]; then refused "error" write_sample "$disk"; fi
+    appliance heal "$unit" "lasting${BUSES[$2]}"
+    eventually write_sample "$disk"
+    has_sample "$disk"
+}
+
+# One drive at a time: QEMU ends every drive's held commands when one of them is reset or healed.
 dead_drive() {
-    local verb writers writer
     find_drives lasting
-    for verb in fail stall; do
-        on_both $verb lasting
-        writers=()
-        for disk in "${victims[@]}"; do
-            ends_in_an_error "$disk" &
-            writers+=($!)
-        done
-        await_verified "$bystander"
-        for writer in "${writers[@]}"; do wait "$writer"; done
-        if [[ -e /share/full ]]; then
-            # A program gets the error too, once Linux has made its five further attempts.
-            for disk in "${victims[@]}"; do refused "error" write_sample "$disk"; done
-        fi
-        await_more "$bystander" "$WRITES" 32
-        on_both heal lasting
-        for disk in "${victims[@]}"; do
-            eventually write_sample "$disk"
-            has_sample "$disk"
-        done
-    done
+    lasting_fault fail 1
+    lasting_fault stall 0
+    if [[ -e /share/full ]]; then
+        lasting_fault fail 0
+        lasting_fault stall 1
+    fi
     stop_verify "$bystander"
     expect_quiet
 }

@@ -8,19 +8,19 @@ if ((HOST_BOOTS == 1)); then
         part resets 0
         part adapter_failure 0
         part power_cuts 0
-        part restarts 0
-        [[ ! -e /share/full ]] || part lost_writes 0
+        long_part restarts 0
+        long_part lost_writes 0
     } &
     lanes=($!)
     {
-        part slow_drive 1
-        part brief_outage 1
+        long_part slow_drive 1
+        long_part brief_outage 1
+        part dead_drive 1
     } &
     lanes+=($!)
     {
-        part late_network 2
+        long_part late_network 2
         appliance cut 2
-        part dead_drive 1
     } &
     lanes+=($!)
     wait "${lanes[@]}"

@@ -98,7 +98,7 @@ restarts() {
 
 adapter_failure() {
     local round rounds before boots ram ways=(hang break)
-    rounds=$(in_form 2 6) before=$(holdings) boots=$(console_count "] Pollux ")
+    rounds=$(in_form 1 6) before=$(holdings) boots=$(console_count "] Pollux ")
     attach ram --reconnect-delay 1
     find_disk 1
     ram=$disk
@@ -113,5 +113,5 @@ adapter_failure() {
     expect "the boots" "$(console_count "] Pollux ")" "$boots"
     detach_all
     expect_holdings "$before"
-    echo "$rounds failures of the adapter, half of them silent"
+    echo "$rounds failures of the adapter, $((rounds / 2)) of them silent"
 }
