@@ -46,3 +46,27 @@ fn a_write_that_still_waited_never_lands_on_its_successors() {
         assert_same(&lab.full_drive().durable_block(1, 0).unwrap(), &[0xb; 4096]);
     }
 }
+
+#[test]
+fn a_connect_that_waits_for_old_writes_does_not_outlive_a_reset() {
+    let lab = Lab::standard();
+    let mut old = lab.connect();
+    lab.full_drive().stall();
+    old.io[0].submit(FULL.read(7, 1)).unwrap();
+    for half in FULL.swap(8, &[0; 4096], &[1; 4096]) {
+        old.io[0].submit(half).unwrap();
+    }
+    lab.turns(50);
+    let mut new = Controller::connect_admin(&lab.host(), lab.options()).unwrap();
+    new.enable().unwrap();
+    let mut forgotten = lab.open(1, 32, new.id);
+    let connect = forgotten.submit(lab.options().connect_command(1, 32, new.id));
+    lab.turns(50);
+
+    new.reset().unwrap();
+    new.enable().unwrap();
+    lab.full_drive().resume();
+    let reply = forgotten.wait(connect.unwrap()).unwrap();
+    assert_eq!(status_of(&reply), SEQUENCE_ERROR);
+    new.connect_io_queue(1).unwrap();
+}
