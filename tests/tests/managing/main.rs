@@ -1,5 +1,7 @@
 //! The firmware's management service, with the tools that operators point at it.
 
+mod browser;
+mod page;
 mod saving;
 
 use std::process::Command;
