@@ -6,7 +6,7 @@ set -euo pipefail
 readonly FABRIC_CASES=(003 004 005 006 008 010 012 014 018 019 021 022 023 025 026 027 028 029 031 040 041 047 061)
 # These are given a namespace that is connected already.
 readonly DEVICE_CASES=(046 049 053 059 067)
-readonly RESULTS=/tmp/results
+readonly RESULTS=/tmp/results COPY=/tmp/blktests
 readonly LOG=/run/pollux-blktests/log
 export POLLUX_ADDR=$TARGET_ADDR NVME_TARGET_CONTROL=/usr/local/bin/control
 # The least that case 012 accepts.
@@ -50,9 +50,9 @@ report() {
         grep -qsx $'status\tpass' "$RESULTS"/*/nvme/"$number" || failed+=("$number")
     done
     appliance log >"$RESULTS/console"
-    rm -rf results/pollux
-    mkdir -p results
-    cp -r "$RESULTS" results/pollux
+    rm -rf /share/results/pollux
+    mkdir -p /share/results
+    cp -r "$RESULTS" /share/results/pollux
     if [[ -s $LOG ]]; then cat "$LOG"; fi
     echo "$(($# - ${#failed[@]})) passed, ${#failed[@]} failed${failed[*]:+: ${failed[*]}}"
     # A case can pass without noticing that its target was never set up.
@@ -69,7 +69,12 @@ if [[ ${on_device[*]} == *067* && ! -x src/nvme-passthru-admin-uring ]]; then
     echo "case 067 needs src/nvme-passthru-admin-uring: build blktests, with liburing-dev installed" >&2
     exit 2
 fi
-mkdir "$RESULTS"
+# Nothing in /share is cached, and a shell reads its scripts over and over.
+mkdir "$RESULTS" "$COPY"
+cp --parents check common/* tests/nvme/rc "$COPY"
+for number; do cp --parents "tests/nvme/$number"* "$COPY"; done
+ln -s /share/src "$COPY/src"
+cd "$COPY"
 prepare_host
 if ((${#on_fabric[@]})); then check "${on_fabric[@]}"; fi
 if ((${#on_device[@]})); then check_device "${on_device[@]}"; fi
