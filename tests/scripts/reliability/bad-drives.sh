@@ -11,24 +11,26 @@ find_drives() {
     start_gentle_verify "$bystander"
 }
 
-# passing_fault VERB: each drive in turn has the fault for a while, under fio.
+# passing_fault VERB: each drive in turn has the fault for 10 s, under fio.
 passing_fault() {
-    local index seconds held others
-    seconds=$(in_form 3 10)
+    local index start held others
     find_drives passing
     for index in 0 1; do
         disk=${victims[index]}
         start_gentle_verify "$disk"
+        start=$SECONDS
         appliance "$1" "$unit" "passing${BUSES[index]}"
         commands_done "$disk" && held=$REPLY
         commands_done "$bystander" && others=$REPLY
-        sleep "$seconds"
+        # The fault lasts 10 s even if the next `appliance` is as slow as that one was.
+        sleep $((SECONDS - start < 8 ? start + 10 - SECONDS : 2))
         commands_done "$disk" && held=$((REPLY - held))
         commands_done "$bystander" && others=$((REPLY - others))
         appliance heal "$unit" "passing${BUSES[index]}"
+        echo "passing${BUSES[index]} had the fault for at most $((SECONDS - start)) s"
         # Answers may have been on their way.
         ((held <= DEPTH)) || complain "$disk did $held commands during the fault"
-        [[ ! -e /share/full ]] || ((others > 0)) || complain "$bystander stood still too"
+        ((others > 0)) || complain "$bystander stood still too"
         stop_verify "$disk"
     done
     stop_verify "$bystander"
