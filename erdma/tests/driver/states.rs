@@ -112,3 +112,18 @@ fn a_full_flush_fills_the_cq_exactly() {
             if qp_number == near.qp.number()
     ));
 }
+
+#[test]
+fn no_flush_is_asked_for_while_the_adapter_may_yet_refuse_to_stop() {
+    let fabric = Strict::new();
+    let mut node = fabric.node(1);
+    let mut end = node.end(QpOptions::new(4, 4));
+    node.function
+        .fail_commands(Commands::Nth(0), CommandFault::Refuse);
+    let stop = end.qp.handle().stop(QpState::Error);
+    end.qp.post_receive(Sge::EMPTY, 9).unwrap();
+    end.qp.ring();
+    assert!(matches!(node.device.wait(stop), Err(Error::Refused { .. })));
+    node.settle();
+    assert!(node.function.take_violations().is_empty());
+}
