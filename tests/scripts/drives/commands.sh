@@ -60,8 +60,8 @@ check_read_only() {
 }
 
 check_identify() {
-    # Compare, Dataset Management, Write Zeroes, Verify and Copy, and no write cache.
-    expect "ONCS and VWC" "$(field '[.oncs, .vwc % 2]' id-ctrl /dev/nvme0)" "[$((0x18d)),0]"
+    # Compare, Dataset Management, Write Zeroes, reservations, Verify and Copy, and no write cache.
+    expect "ONCS and VWC" "$(field '[.oncs, .vwc % 2]' id-ctrl /dev/nvme0)" "[$((0x1ad)),0]"
     refused "$INVALID_FIELD" nvme set-feature /dev/nvme0 --feature-id 6 --value 1
     expect "the namespaces" "$(field '[.nsid_list[].nsid]' list-ns /dev/nvme0)" '[1,2,3,4]'
     expect "the namespaces from 3" "$(field '[.nsid_list[].nsid]' list-ns /dev/nvme0 -n 3)" '[3,4]'
@@ -100,7 +100,7 @@ check_logs() {
     nvme get-log /dev/nvme0 --log-id 4 --log-len 4096 --raw-binary | cmp - <(head -c 4096 /dev/zero)
     # The I/O opcodes that are supported, and 3 for those that also change blocks.
     expect "the effects" "$(nvme get-log /dev/nvme0 --log-id 5 --log-len 1024 --lpo 1024 --raw-binary |
-        od -An -v -tu4 -w4 | awk '$1 { printf "%x:%d ", NR - 1, $1 }')" '0:1 1:3 2:1 5:1 8:3 9:3 c:1 19:3 '
+        od -An -v -tu4 -w4 | awk '$1 { printf "%x:%d ", NR - 1, $1 }')" '0:1 1:3 2:1 5:1 8:3 9:3 c:1 d:1 e:1 11:1 15:1 19:3 '
     refused "$INVALID_OPCODE" nvme write-uncor "${disk[1]}" --start-block 0 --block-count 0
     refused "$INVALID_FIELD" nvme get-log /dev/nvme0 --log-id 0x7f --log-len 4
 }
