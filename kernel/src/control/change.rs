@@ -124,7 +124,14 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             let cause = "another change is under way, or the appliance is stopping";
             return Err(Refusal::new(RefusalKind::Busy, cause, "try again"));
         }
-        self.check_next_boot(config)?;
+        self.check_next_boot(config, 0)?;
+        if self.config.network.mac.is_some() && config.network.mac.is_none() && !force {
+            return Err(Refusal::new(
+                RefusalKind::NeedsForce,
+                "without network.mac, the next boot takes the first card, which may be another",
+                "keep it, or apply with --force",
+            ));
+        }
         let layout = self.layout.successor(config, &self.shelf);
         // A drive that has been missing since the boot must not hold up other changes.
         let is_known = |new: &LeftOut| {
@@ -146,16 +153,22 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
     }
 
     /// The file is saved, so one that cannot boot would leave the appliance out of reach.
-    fn check_next_boot(&self, config: &Config) -> Result<(), Refusal> {
+    /// The heap keeps the `parsing_bytes` that it takes to read it then.
+    pub(super) fn check_next_boot(
+        &self,
+        config: &Config,
+        parsing_bytes: u64,
+    ) -> Result<(), Refusal> {
         let mac = config.network.mac;
         if mac.is_some_and(|mac| mac != self.network.mac()) {
             return Err(Refusal::new(
                 RefusalKind::Impossible,
                 "network.mac is not the address of the card in use",
-                "leave it out, or change it in the boot medium's own file",
+                "to use another card, change it in the boot medium's own file",
             ));
         }
-        let fitted = start::fit_pool(config, self.booted.free_memory, self.admin_worker());
+        let free_memory = self.booted.free_memory.saturating_sub(parsing_bytes);
+        let fitted = start::fit_pool(config, free_memory, self.admin_worker());
         fitted.map(drop).map_err(|lack: Size| {
             Refusal::too_little_memory(format!("the machine is at least {lack} too small"))
         })

@@ -35,6 +35,10 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         }
     }
 
+    pub(super) fn is_changing(&self) -> bool {
+        (self.management.as_ref()).is_some_and(|it| it.0.is_changing())
+    }
+
     /// Takes one bounded turn. `polled` says whether the TCP/IP stack has just run.
     pub(super) fn serve_management(&mut self, now: Duration, polled: bool) -> bool {
         let Some(mut management) = self.management.take_if(|it| polled || it.0.is_due(now)) else {
@@ -57,6 +61,10 @@ impl<M: Machine, C: Card, Q: DriveQueue> Appliance for Control<M, C, Q> {
 
     fn config(&self) -> &Config {
         Self::config(self)
+    }
+
+    fn check_next_boot(&self, config: &Config, parsing_bytes: u64) -> Result<(), Refusal> {
+        Self::check_next_boot(self, config, parsing_bytes)
     }
 
     fn check_change(&self, config: &Config, force: bool) -> Result<(), Refusal> {

@@ -117,7 +117,10 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         if self.recovery.is_some() {
             self.continue_recovery(now);
         }
-        if self.state == State::Stopping && self.connections.count() == 0 && self.flushes.is_empty()
+        if self.state == State::Stopping
+            && self.connections.count() == 0
+            && self.flushes.is_empty()
+            && !self.is_changing()
         {
             // Writes that were never acknowledged may have landed since the first flush.
             if core::mem::replace(&mut self.has_drained, true) {

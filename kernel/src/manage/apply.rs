@@ -187,6 +187,8 @@ impl<Q: DriveQueue> Changes<Q> {
                     let cause = format!("written out in full, {}", failure.cause);
                     Failure::new(failure.status, cause, failure.cure)
                 })?;
+                let parsing = config::memory_to_parse(&plan.text);
+                appliance.check_next_boot(&plan.config, parsing as u64)?;
                 Stage::Comparing(plan)
             }
             Stage::Comparing(plan) => {
@@ -205,8 +207,7 @@ impl<Q: DriveQueue> Changes<Q> {
                     return Ok(self.begin_saving(*plan, now));
                 }
                 appliance.begin_change(plan.config.clone(), force)?;
-                // RAM namespaces need the memory now.
-                platform.set_aside(0);
+                // What was set aside for parsing stays so, for the copies that the change makes.
                 Stage::Changing(plan)
             }
             Stage::Changing(plan) => match appliance.change_outcome().transpose()? {
@@ -230,15 +231,10 @@ impl<Q: DriveQueue> Changes<Q> {
     }
 
     fn check_own_needs(&self, config: &Config) -> Result<(), Failure> {
-        if let Ok(medium) = &self.saving.medium
-            && config.names_drive(&medium.serial)
-        {
+        if let Some(serial) = (self.saving.labelled.iter()).find(|it| config.names_drive(it)) {
             return Err(Failure::new(
                 Status::Invalid,
-                format!(
-                    "drive {:?} is the boot medium, and holds the saved configuration",
-                    medium.serial
-                ),
+                format!("drive {serial:?} is the boot medium or a copy, and holds secrets"),
                 "export another drive",
             ));
         }

@@ -17,6 +17,7 @@ pub(crate) trait Appliance {
     fn wake_network(&mut self);
 
     fn config(&self) -> &Config;
+    fn check_next_boot(&self, config: &Config, parsing_bytes: u64) -> Result<(), Refusal>;
     fn check_change(&self, config: &Config, force: bool) -> Result<(), Refusal>;
     fn begin_change(&mut self, config: Config, force: bool) -> Result<(), Refusal>;
     fn change_outcome(&mut self) -> Option<Result<(), Refusal>>;

@@ -102,6 +102,11 @@ impl<Q: DriveQueue> Service<Q> {
         now >= self.due
     }
 
+    /// Whether a change has yet to be made or saved.
+    pub fn is_changing(&self) -> bool {
+        self.api.changes.is_under_way()
+    }
+
     /// Takes one bounded turn. Returns whether there was anything to do.
     pub fn step(&mut self, now: Duration, appliance: &mut dyn Appliance) -> bool {
         const DEADLINE_PERIOD: Duration = Duration::from_millis(100);

@@ -10,6 +10,8 @@ mod search;
 #[cfg(test)]
 mod tests;
 
+use alloc::string::String;
+use alloc::vec::Vec;
 use core::fmt;
 
 use erdma::Machine;
@@ -70,6 +72,8 @@ impl fmt::Display for Unsaved {
 pub struct Saving<Q> {
     pub(crate) source: Source,
     pub(crate) medium: Result<Medium<Q>, Unsaved>,
+    /// The serial numbers of the boot medium and its copies. They hold secrets.
+    pub(crate) labelled: Vec<String>,
 }
 
 impl<Q> Saving<Q> {
@@ -78,6 +82,7 @@ impl<Q> Saving<Q> {
         Self {
             source: Source::File,
             medium: Err(Unsaved::NoArea),
+            labelled: Vec::new(),
         }
     }
 }
@@ -104,7 +109,7 @@ impl<'a> Boot<'a> {
         let is_managed = boot.config.management.is_some();
         let Some(found) = boot.area else {
             if area.is_some() && is_managed {
-                boot.rescue("the configuration area's label is damaged or of a later release: write a new image");
+                boot.rescue("the configuration area cannot be read, or its label is damaged or of a later release: write a new image");
             }
             return Ok(boot);
         };
@@ -149,8 +154,13 @@ impl<'a> Boot<'a> {
         drives: &mut [Drive<Q>],
     ) -> Saving<Q> {
         let area = self.area.filter(|_| self.config.management.is_some());
+        let places = area.map_or_else(Vec::new, |it| search::labelled(it, machine, drives));
+        let serials = places
+            .iter()
+            .map(|&(index, _)| drives[index].serial.clone());
+        let labelled = serials.collect();
         let medium = area.ok_or(Unsaved::NoArea).and_then(|area| {
-            let medium = search::find(area, self.ancestor, &self.config, machine, drives);
+            let medium = search::find(area, &places, self.ancestor, &self.config, machine, drives);
             match &medium {
                 Ok(medium) => log::info!("changes are saved on drive {:?}", medium.serial),
                 Err(why) => log::warn!("changes cannot be saved: {why}"),
@@ -160,6 +170,7 @@ impl<'a> Boot<'a> {
         Saving {
             source: self.source,
             medium,
+            labelled,
         }
     }
 }

@@ -18,13 +18,12 @@ use crate::drive::{Action, Disk, Drive, DriveQueue};
 const SECTOR: usize = 512;
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub(super) fn find<Q: DriveQueue>(
+/// Each disk that has the area's label, with its drive's place in `drives`.
+pub(super) fn labelled<Q: DriveQueue>(
     area: Area<'_>,
-    ancestor: [u8; 32],
-    config: &Config,
     machine: &impl Machine,
     drives: &mut [Drive<Q>],
-) -> Result<Medium<Q>, Unsaved> {
+) -> Vec<(usize, Disk)> {
     let mut labelled = Vec::new();
     for (index, drive) in drives.iter_mut().enumerate() {
         for disk in drive.disks.clone() {
@@ -33,7 +32,18 @@ pub(super) fn find<Q: DriveQueue>(
             }
         }
     }
-    let (drive, disk) = match labelled[..] {
+    labelled
+}
+
+pub(super) fn find<Q: DriveQueue>(
+    area: Area<'_>,
+    labelled: &[(usize, Disk)],
+    ancestor: [u8; 32],
+    config: &Config,
+    machine: &impl Machine,
+    drives: &mut [Drive<Q>],
+) -> Result<Medium<Q>, Unsaved> {
+    let (drive, disk) = match *labelled {
         [] => return Err(Unsaved::NotFound),
         [(index, disk)] => (&mut drives[index], disk),
         _ => return Err(Unsaved::Several),

@@ -268,6 +268,15 @@ fn only_the_one_unexported_boot_medium_is_saved_to() {
         obstacle(&mut [stick.drive("boot"), unused_copy.drive("copy")]),
         Some(Unsaved::Several)
     );
+    let mut copies = [
+        stick.drive("boot"),
+        other.drive("other"),
+        unused_copy.drive("copy"),
+    ];
+    assert_eq!(
+        stick.boot_among(FILE, &mut copies).1.labelled,
+        ["boot", "copy"]
+    );
     let mut protected = stick.drive("boot");
     protected.disks[0].geometry.read_only = true;
     assert_eq!(obstacle(&mut [protected]), Some(Unsaved::ReadOnly));

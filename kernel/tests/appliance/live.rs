@@ -263,3 +263,11 @@ fn what_only_a_boot_acts_on_is_named() {
     let config = parse(&file(&ram(MIB), "polling.spin = true\npool.max = '32MiB'"));
     assert_eq!(lab.control().awaiting_restart(&config), ["pool", "polling"]);
 }
+
+#[test]
+fn dropping_the_cards_address_needs_force() {
+    let lab = Setup::new(&file(&ram(MIB), "network.mac = '52:54:00:00:00:0a'")).start();
+    let refusal = apply(&lab, &ram(MIB), false).unwrap_err();
+    assert_eq!(refusal.kind, RefusalKind::NeedsForce);
+    apply(&lab, &ram(MIB), true).unwrap();
+}

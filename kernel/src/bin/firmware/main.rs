@@ -74,12 +74,13 @@ fn run(mut system: System) {
     control_until_power_off(control, Pace::new(spin), &platform);
 }
 
-/// The first module is the boot file, and the second, if any, the configuration area.
+/// The first module is the boot file, and the last of any others the configuration area. A loader
+/// that cannot read the area adds another module, so that the boot file is not trusted in its place.
 fn load_config(modules: &[Module]) -> Boot<'static> {
     let Some(file) = modules.first() else {
         fatal("no configuration: load the TOML file as a boot module (-initrd, or GRUB's module2)");
     };
-    let chosen = Boot::choose(file.data, modules.get(1).map(|area| area.data));
+    let chosen = Boot::choose(file.data, modules[1..].last().map(|area| area.data));
     chosen.unwrap_or_else(|error| fatal(format_args!("configuration: {error}")))
 }
 

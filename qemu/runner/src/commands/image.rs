@@ -20,8 +20,10 @@ pub(super) fn run(config: Option<&Path>, out: &Path) -> Result<ExitCode> {
     check_replaceable(out, config)?;
     interrupt::catch()?;
     let cannot_write = || format!("cannot write {out:?}");
+    let has_secrets = file.config.management.is_some() || !file.config.hosts.is_empty();
+    let mode = if has_secrets { 0o600 } else { 0o666 };
     // Fail before the slow part, if at all.
-    file_beside(out).with_context(cannot_write)?;
+    file_beside(out, mode).with_context(cannot_write)?;
 
     let is_cd = out
         .extension()
@@ -35,7 +37,7 @@ pub(super) fn run(config: Option<&Path>, out: &Path) -> Result<ExitCode> {
     let (cache, group) = (Cache::open_tools()?, Group::new()?);
     let image = image::build(&cache, &group, "image", medium, &payload)?;
 
-    replace(out, &image).with_context(cannot_write)?;
+    replace(out, &image, mode).with_context(cannot_write)?;
     note(format_args!(
         "wrote {out:?}, a {kind} image for BIOS and UEFI"
     ));
@@ -61,9 +63,9 @@ fn check_replaceable(out: &Path, config: Option<&Path>) -> Result<()> {
 }
 
 /// An earlier image gives way only to a whole one, which takes over its mode.
-fn replace(out: &Path, image: &Path) -> io::Result<()> {
+fn replace(out: &Path, image: &Path, mode: u32) -> io::Result<()> {
     let out = fs::canonicalize(out).unwrap_or_else(|_| out.to_owned());
-    let mut unfinished = file_beside(&out)?;
+    let mut unfinished = file_beside(&out, mode)?;
     let file = unfinished.as_file_mut();
     if let Ok(earlier) = fs::metadata(&out) {
         file.set_permissions(earlier.permissions())?;
@@ -74,9 +76,9 @@ fn replace(out: &Path, image: &Path) -> io::Result<()> {
     Ok(())
 }
 
-fn file_beside(out: &Path) -> io::Result<NamedTempFile> {
+fn file_beside(out: &Path, mode: u32) -> io::Result<NamedTempFile> {
     let out = std::path::absolute(out)?;
     tempfile::Builder::new()
-        .permissions(Permissions::from_mode(0o666))
+        .permissions(Permissions::from_mode(mode))
         .tempfile_in(out.parent().unwrap_or(&out))
 }

@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use kernel::saved::{self, AREA_SIZE};
 
-use super::{BIOS_MODULES, MIB, Payload, SECTOR, Workshop};
+use super::{BIOS_MODULES, CONFIG_FILE, MIB, Payload, SECTOR, Workshop};
 
 struct Partition {
     name: &'static str,
@@ -69,8 +69,9 @@ pub(super) fn build(workshop: &Workshop, payload: &Payload, image: &Path) -> Res
     disk.write_all_at(&saved::label(medium_id()?, SAVED.start), SAVED.start)?;
 
     let (system, config) = (workshop.path("system"), workshop.path("config"));
+    // A module without a label tells the firmware that the area could not be read.
     let area = format!(
-        "module2 --nounzip {SAVED_DEVICE}0+{}\n",
+        "if ! module2 --nounzip {SAVED_DEVICE}0+{}; then module2 {CONFIG_DEVICE}/{CONFIG_FILE}; fi\n",
         AREA_SIZE as u64 / SECTOR
     );
     payload.write_boot_files(&system, FIND_OWN_DISK, CONFIG_DEVICE, &area)?;
