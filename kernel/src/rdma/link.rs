@@ -118,7 +118,7 @@ impl<M: Machine> Link<M> {
     /// The next [`ring`](Self::ring) reports it.
     #[cold]
     #[inline(never)]
-    fn fail(&mut self, error: Error) {
+    pub fn fail(&mut self, error: Error) {
         self.fault.get_or_insert(error);
     }
 
@@ -166,6 +166,11 @@ impl<M: Machine> Link<M> {
     pub fn mark_sends(&self) -> Option<u64> {
         let posted = self.qp.send_capacity() - self.qp.send_room();
         (posted > 0).then_some(self.sent + posted as u64)
+    }
+
+    /// A count that grows whenever a send completes.
+    pub fn sent(&self) -> u64 {
+        self.sent
     }
 
     /// Whether every send before `mark` has completed.

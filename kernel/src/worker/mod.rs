@@ -9,6 +9,7 @@ mod batch;
 mod execute;
 mod flush;
 mod fused;
+mod hoarding;
 mod intake;
 mod orders;
 mod pulse;
@@ -125,8 +126,7 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
     pub fn step(&mut self, now: Duration) -> bool {
         self.core.now = now;
         if self.core.pulse.begin_turn(now) {
-            self.core.readings.release_spares(&mut self.core.pool);
-            self.core.pulse.review(now, &mut self.core.pool);
+            self.look_after_buffers();
         }
         let busy = self.obey() | self.poll_adapter();
         if !self.barriers.is_empty() {
@@ -144,6 +144,13 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
         }
         self.core.pulse.was_busy = busy;
         busy
+    }
+
+    #[cold]
+    fn look_after_buffers(&mut self) {
+        self.drop_hoarders();
+        self.core.readings.release_spares(&mut self.core.pool);
+        self.core.pulse.review(self.core.now, &mut self.core.pool);
     }
 
     fn poll_adapter(&mut self) -> bool {

@@ -11,6 +11,7 @@ use nvmf::io::{Extent, FusedHalf};
 use nvmf::wire::{Data, Status};
 use nvmf::{Namespace, QueueId, Responder};
 
+use super::hoarding::Standstill;
 use super::pulse::Stamp;
 use crate::buffers::Lease;
 use crate::message::Tag;
@@ -122,6 +123,7 @@ pub(super) struct Queue<M: Machine> {
     pub sending: VecDeque<Held>,
     /// Memory that RAM volumes have given up, until the sends before each mark have completed.
     pub lent: Vec<(u64, Arc<Memory>)>,
+    pub standstill: Option<Standstill>,
     /// How many commands a volume is working on. Their memory must stay.
     pub running: u16,
     /// Whether the queue is on the worker's list of those to transmit for.
@@ -144,6 +146,7 @@ impl<M: Machine> Queue<M> {
             awaiting_reply: VecDeque::with_capacity(depth),
             sending: VecDeque::with_capacity(depth),
             lent: Vec::new(),
+            standstill: None,
             running: 0,
             touched: false,
         }

@@ -41,18 +41,18 @@ impl<M: Machine> Queue<M> {
         let namespaces = self.namespaces.as_deref().unwrap_or_default();
         for (slot, command) in (0..).zip(&mut self.commands) {
             let Some(command) = command else { continue };
-            let Work::Io(io) = &mut command.work else {
+            let Some(volume) = command.work.volume() else {
                 continue;
             };
             let (capsule, length) = (self.inbox.command(slot), command.data.length());
             match io::decode(&capsule, length, namespaces, self.write_cache) {
-                Err(status) => io.refusal = Some(status),
-                Ok(request) if request.namespace.volume != io.volume => {
-                    io.refusal = Some(OVERTAKEN);
-                }
-                // It would be acknowledged after the cache has been turned off.
-                Ok(request) if request.durable => io.job.make_durable(),
-                Ok(_) => {}
+                Err(status) => command.work.refuse(status),
+                Ok(request) if request.namespace.volume != volume => command.work.refuse(OVERTAKEN),
+                Ok(request) => match &mut command.work {
+                    // It would be acknowledged after the cache has been turned off.
+                    Work::Io(io) if request.durable => io.job.make_durable(),
+                    _ => {}
+                },
             }
         }
     }
