@@ -168,6 +168,25 @@ fn a_host_that_takes_no_responses_holds_up_only_itself() {
 }
 
 #[test]
+fn a_host_that_sits_on_the_pool_is_dropped_once_another_waits_for_it() {
+    let lab = Setup::new(&format!(
+        "pool = {{ min = '2MiB', max = '2MiB' }}\n{STANDARD}"
+    ));
+    let lab = Setup { cores: 1, ..lab }.start();
+    let mut other = lab.connect();
+    let mut deaf = RawQueue::connect(&lab, 20, 0);
+    deaf.command(FULL.read(0, 1), 4096);
+    lab.turns(100);
+    for _ in 0..3 {
+        deaf.command(FULL.read(0, 256), 1 << 20);
+    }
+    lab.pass(seconds(4));
+    assert_eq!(lab.control().io_queues().sum::<usize>(), 2);
+    other.io[0].ok(FULL.read(0, 256));
+    lab.until(|| lab.control().io_queues().sum::<usize>() == 1);
+}
+
+#[test]
 fn other_initiators_are_accepted_and_told_the_right_head() {
     let lab = Lab::standard();
     let mut controller = Controller::connect_admin(&lab.host(), lab.options()).unwrap();
