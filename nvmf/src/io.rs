@@ -25,6 +25,8 @@ const COPY_FORMAT: u32 = 0xf << 8;
 
 /// A run of blocks. One that this module returns lies within its namespace.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+// Each of a queue's slots has room for several.
+#[repr(C, packed(4))]
 pub struct Extent {
     /// The first block.
     pub start: u64,

@@ -35,7 +35,7 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
             .map(|cq| cq.handle().entries())
             .max()
             .unwrap_or(0);
-        let turns_behind = Some(entries / batch::MOST);
+        let turns_behind = Some(entries / batch::FEWEST);
         self.barriers.push(Barrier {
             queue,
             turns_behind,

@@ -3,7 +3,12 @@
 use erdma::{Completion, Cq, Machine};
 
 /// The most completions taken from one completion queue before the doorbells are rung.
-pub(super) const MOST: usize = 64;
+const MOST: usize = 64;
+/// How many completions one counts as if it brought data. Copying that takes longer than the rest,
+/// and meanwhile hosts and other queues wait for the doorbells.
+const DATA_WEIGHT: usize = 4;
+/// The fewest that a batch takes, if so many are there.
+pub(super) const FEWEST: usize = MOST / DATA_WEIGHT;
 
 pub(super) struct Batch<'a, M> {
     cq: &'a mut Cq<M>,
@@ -33,15 +38,17 @@ impl<'a, M: Machine> Batch<'a, M> {
         self.next.as_ref().map(Completion::qp_number)
     }
 
-    /// Hands each completion of the next run to `take`.
+    /// Hands each completion of the next run to `take`, which says whether it brought data.
     #[inline(always)]
-    pub fn for_run(&mut self, mut take: impl FnMut(Completion)) {
+    pub fn for_run(&mut self, mut take: impl FnMut(Completion) -> bool) {
         let Some(mut completion) = self.next.take() else {
             return;
         };
         self.qp_number = completion.qp_number();
         loop {
-            take(completion);
+            if take(completion) {
+                self.budget = self.budget.saturating_sub(DATA_WEIGHT - 1);
+            }
             let Some(next) = self.poll() else { return };
             if next.qp_number() != self.qp_number {
                 self.next = Some(next);

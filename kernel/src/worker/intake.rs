@@ -85,9 +85,12 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
         );
     }
 
+    /// Returns whether data came in a capsule.
     #[inline(always)]
-    fn take_completion(&mut self, queue: &mut Queue<M>, completion: Completion) {
-        let Some(link) = &mut queue.link else { return };
+    fn take_completion(&mut self, queue: &mut Queue<M>, completion: Completion) -> bool {
+        let Some(link) = &mut queue.link else {
+            return false;
+        };
         if completion.queue() == erdma::Queue::Send {
             core::hint::cold_path();
             if let Some(sent) = link.complete_sends(completion) {
@@ -99,9 +102,11 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
                 _ => {
                     core::hint::cold_path();
                     self.take_capsule(queue, slot, data_bytes);
+                    return data_bytes > 0;
                 }
             }
         }
+        false
     }
 
     #[inline(never)]
@@ -113,7 +118,7 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
             queue.lent.retain(|&(mark, _)| !link.has_sent(mark));
         }
         if let Some(slot) = sent.fetched {
-            self.start(queue, slot);
+            self.take_fetched(queue, slot);
         }
     }
 
@@ -161,9 +166,12 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
         if capsule.fuse() != Fuse::None || queue.first_half.is_some() {
             return self.take_fused(queue, slot, &capsule, data, decoded);
         }
+        let is_small_read = |it: Decoded| {
+            matches!(it.operation, Operation::Read(_)) && data.length() as usize <= PAGE_SIZE
+        };
         if let Ok(it) = decoded
             && (self.serve_from_memory(queue, (slot, id), data, it)
-                || matches!(it.operation, Operation::Read(_)) && self.read_on_new_page(queue, slot))
+                || is_small_read(it) && self.read_on_new_page(queue, slot))
         {
             return;
         }

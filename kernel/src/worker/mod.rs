@@ -7,6 +7,7 @@
 mod barrier;
 mod batch;
 mod execute;
+mod fetched;
 mod flush;
 mod fused;
 mod hoarding;
@@ -63,6 +64,8 @@ struct Core<M: Machine, Q> {
     readings: Readings,
     /// The queues that may have something to transmit.
     touched: Vec<QueueId>,
+    /// The queues that have not stopped, and whose `fetched` is not empty.
+    with_fetched: Vec<QueueId>,
     /// The queues whose latest command is the first half of a fused pair.
     half_fused: Vec<QueueId>,
     /// The volumes on which commands may wait for a limit.
@@ -113,6 +116,7 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
                 store,
                 pool,
                 touched: Vec::new(),
+                with_fetched: Vec::new(),
                 half_fused: Vec::new(),
                 flushes: Flushes::default(),
                 throttling: Vec::new(),
@@ -131,6 +135,9 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
         let busy = self.obey() | self.poll_adapter();
         if !self.barriers.is_empty() {
             self.watch_barriers(!busy);
+        }
+        if !self.core.with_fetched.is_empty() {
+            self.start_fetched();
         }
         if !self.core.throttling.is_empty() {
             self.release_throttled();
@@ -161,7 +168,7 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
                 match self.queues.of_qp(number) {
                     Some(queue) => self.core.take_run(queue, &mut batch),
                     // A stopped queue's flushed work needs no attention.
-                    None => batch.for_run(drop),
+                    None => batch.for_run(|_| false),
                 }
             }
         }

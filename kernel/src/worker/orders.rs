@@ -97,6 +97,7 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
             return;
         };
         self.queues.by_qp[link.handle().number() as usize] = None;
+        self.core.with_fetched.retain(|&it| it != id);
         for lane in &mut self.core.awaiting_buffers {
             lane.retain(|tag| tag.queue != id);
         }

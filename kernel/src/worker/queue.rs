@@ -117,6 +117,8 @@ pub(super) struct Queue<M: Machine> {
     pub first_half: Option<FirstHalf>,
     /// The slots that wait for a key or for ring space to fetch their data.
     pub awaiting_fetch: VecDeque<u16>,
+    /// The slots whose data has been fetched, and that wait for their turn.
+    pub fetched: VecDeque<u16>,
     /// The slots that wait for ring space to send their reply.
     pub awaiting_reply: VecDeque<u16>,
     /// The pages of answered commands that the adapter may still be reading, oldest first.
@@ -143,6 +145,7 @@ impl<M: Machine> Queue<M> {
             commands: (0..depth).map(|_| None).collect(),
             first_half: None,
             awaiting_fetch: VecDeque::with_capacity(depth),
+            fetched: VecDeque::with_capacity(depth),
             awaiting_reply: VecDeque::with_capacity(depth),
             sending: VecDeque::with_capacity(depth),
             lent: Vec::new(),

@@ -42,3 +42,22 @@ fn a_small_read_never_waits_for_a_whole_queue_of_large_writes() {
         assert!(writes < usize::from(DEPTH) / 2, "{namespace:?}: {writes}");
     }
 }
+
+#[test]
+fn a_turn_copies_one_large_write_of_a_queue_and_answers_it() {
+    let lab = Setup::standard(1, "").start();
+    let io = &mut lab.connect().io[0];
+    let write = || RAM_4K.write(0, &RAM_4K.pattern(1, 32));
+    // The connection gets its keys.
+    (0..4).for_each(|_| drop(io.together((0..8).map(|_| write()))));
+    (0..8).for_each(|_| _ = io.submit(write()).unwrap());
+    let mut replies = Vec::new();
+    while replies.iter().sum::<usize>() < 8 {
+        while lab.fabric.step() {}
+        lab.control().step(lab.fabric.time());
+        while lab.fabric.step() {}
+        replies.push(std::iter::from_fn(|| io.poll().unwrap()).count());
+        assert!(replies.len() < 100);
+    }
+    assert_eq!(replies.iter().max(), Some(&1), "{replies:?}");
+}
