@@ -4,7 +4,7 @@ use super::booking::Booking;
 use super::ingress::{Ends, Segment};
 use super::mpa::{Frame, Kind, MAX_FRAME_SIZE};
 use super::outbox::Outbox;
-use super::{ConnectionId, Event};
+use super::{ConnectionId, Event, timestamp};
 use crate::{Error, Path, Pending, QpHandle, Result};
 use alloc::{vec, vec::Vec};
 use core::time::Duration;
@@ -21,6 +21,7 @@ pub(super) fn new_socket() -> Socket<'static> {
     let mut socket = Socket::new(buffer(BUFFER_SIZE), buffer(MAX_FRAME_SIZE));
     socket.set_nagle_enabled(false);
     socket.set_ack_delay(None);
+    socket.set_tsval_generator(Some(timestamp::read));
     socket
 }
 

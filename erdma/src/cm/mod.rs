@@ -11,6 +11,7 @@ mod link;
 mod mpa;
 mod outbox;
 mod poll;
+mod timestamp;
 
 pub use endpoint::Endpoint;
 

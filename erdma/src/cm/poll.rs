@@ -2,7 +2,7 @@
 
 use super::ingress::{Ends, OneFrame, Received, Segment};
 use super::link::{Link, new_socket};
-use super::{ConnectionId, Dial, Event, Manager};
+use super::{ConnectionId, Dial, Event, Manager, timestamp};
 use crate::{Error, Result};
 use alloc::collections::VecDeque;
 use core::net::SocketAddrV4;
@@ -47,6 +47,7 @@ impl Manager {
         sockets: &mut SocketSet<'_>,
     ) {
         let time = instant(now);
+        timestamp::advance(now);
         interface.poll_maintenance(time);
         self.behind = (0..FRAMES_PER_POLL).all(|_| self.receive(time, interface, card, sockets));
         while let Some(dial) = self.dials.pop_front() {

@@ -6,6 +6,16 @@ expect "the discovered subsystem" \
     "$(jq -r '.records[] | select(.subtype == "nvme subsystem") | "\(.subnqn) \(.traddr) \(.trsvcid)"' /tmp/log)" \
     "$TARGET_NQN $TARGET_ADDR $TARGET_PORT"
 
+is_in_time_wait() {
+    [[ $(ss -Htn state time-wait sport "$1") ]]
+}
+
+# Linux may pick a port whose last connection it has just closed.
+for _ in 1 2; do
+    socat -u /dev/null "TCP4:$TARGET_ADDR:$TARGET_PORT,sourceport=20000,reuseaddr"
+    eventually is_in_time_wait 20000
+done
+
 connect --keep-alive-tmo 4
 disk=/dev/nvme0n1
 expect "the listed size" "$(nvme list -o json | jq '.Devices[0].PhysicalSize')" $((64 << 20))
