@@ -7,7 +7,7 @@ use core::mem;
 use core::net::Ipv4Addr;
 
 use erdma::cm::{self, ConnectionId};
-use erdma::{Error, Fault, Machine, Pd, Pending, QpHandle};
+use erdma::{Error, Fault, Machine, Pd, QpHandle};
 use nvmf::wire::{RdmaAccept, RdmaReject};
 use nvmf::{QueueId, QueuePlan};
 use zerocopy::IntoBytes;
@@ -15,7 +15,7 @@ use zerocopy::IntoBytes;
 use super::{Card, Control, State};
 use crate::drive::DriveQueue;
 use crate::message::{Order, QueueOrder};
-use crate::rdma::{Link, NewKeys, Setup};
+use crate::rdma::{Link, NewKeys, Setup, Teardown};
 
 /// The most connections at once, in all and from one address.
 const MAX_CONNECTIONS: u16 = 2048;
@@ -27,9 +27,9 @@ enum Stage<M> {
     /// A worker has the link. The adapter may be making more keys for it.
     Working(QpHandle, Option<NewKeys>),
     /// The worker has given the link back, and the adapter is destroying it.
-    Destroying(Vec<Pending<()>>),
+    Destroying(Teardown),
     /// The adapter failed to destroy it, and may use its buffers until it has been reset.
-    AwaitingReset,
+    AwaitingReset { _held: Option<Teardown> },
     /// Drives may still hold its commands.
     Draining,
 }
@@ -68,7 +68,7 @@ impl<M> Connections<M> {
     /// Whether no worker has a link, and none is about to get one.
     pub fn have_all_stopped(&self) -> bool {
         use Stage::{AwaitingReset, Destroying, Draining};
-        (self.by_id.values()).all(|it| matches!(it.stage, Destroying(_) | AwaitingReset | Draining))
+        (self.by_id.values()).all(|it| matches!(it.stage, Destroying(_) | AwaitingReset { .. } | Draining))
     }
 
     /// The lowest unused id, which keeps the workers' tables short.
@@ -207,23 +207,22 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
                 }
                 Ok(new_keys.is_some())
             }
-            Stage::Destroying(pending) => {
-                while let Some(outcome) = pending.last_mut().and_then(Pending::poll) {
-                    if let Err(error) = outcome {
-                        connection.stage = Stage::AwaitingReset;
-                        self.on_adapter_failure(error);
-                        return Ok(false);
-                    }
-                    pending.pop();
-                }
-                let waits = !pending.is_empty();
-                if !waits {
+            Stage::Destroying(teardown) => match teardown.advance(device) {
+                Ok(false) => Ok(true),
+                Ok(true) => {
                     connection.stage = Stage::Draining;
                     worker.channel.send(Order::Release(id));
+                    Ok(false)
                 }
-                Ok(waits)
-            }
-            Stage::AwaitingReset | Stage::Draining => Ok(false),
+                Err(error) => {
+                    if let Stage::Destroying(held) = mem::replace(&mut connection.stage, Stage::Draining) {
+                        connection.stage = Stage::AwaitingReset { _held: Some(held) };
+                    }
+                    self.on_adapter_failure(error);
+                    Ok(false)
+                }
+            },
+            Stage::AwaitingReset { .. } | Stage::Draining => Ok(false),
         }
     }
 
@@ -296,7 +295,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             Stage::Working(..) => self.workers[connection.worker]
                 .channel
                 .send(Order::Stop(id)),
-            Stage::Destroying(_) | Stage::AwaitingReset | Stage::Draining => {}
+            Stage::Destroying(_) | Stage::AwaitingReset { .. } | Stage::Draining => {}
         }
     }
 
@@ -315,7 +314,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         }
         self.network.manager().disconnect(connection.cm);
         let destroying = self.device.as_ref().map(|device| link.destroy(device));
-        connection.stage = destroying.map_or(Stage::AwaitingReset, Stage::Destroying);
+        connection.stage = destroying.map_or(Stage::AwaitingReset { _held: None }, Stage::Destroying);
         self.connections.watch(id);
         self.target.queue_stopped(id);
     }

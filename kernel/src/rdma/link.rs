@@ -3,17 +3,16 @@
 
 use alloc::collections::VecDeque;
 use alloc::vec::Vec;
-use core::iter::once;
 
 use erdma::{
-    Access, Completion, Device, Error, FastRegion, MAX_SGES, Machine, Operation, Payload, Pending,
+    Access, Completion, Device, Error, FastRegion, MAX_SGES, Machine, Operation, Payload,
     Qp, QpHandle, Remote, Request, Sge,
 };
 use nvmf::QueuePlan;
 use nvmf::wire::{Command, Data, Keyed, Response};
 use zerocopy::IntoBytes;
 
-use super::Inbox;
+use super::{Inbox, Teardown};
 use crate::Span;
 
 /// A registration and a read, of two WQEBBs each at most.
@@ -100,12 +99,8 @@ impl<M: Machine> Link<M> {
         self.fetching.reserve(self.keys.len());
     }
 
-    /// Once all of these have succeeded, the adapter touches none of the link's buffers.
-    pub fn destroy(self, device: &Device<M>) -> Vec<Pending<()>> {
-        let qp = device.destroy(self.qp);
-        once(qp)
-            .chain(self.keys.into_iter().map(|key| device.destroy(key)))
-            .collect()
+    pub fn destroy(self, device: &Device<M>) -> Teardown {
+        Teardown::start(device, self.qp, self.keys)
     }
 
     #[inline(always)]

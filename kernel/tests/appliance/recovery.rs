@@ -1,6 +1,7 @@
 //! An adapter that fails is reset, and the appliance serves again.
 
-use erdma_model::Crash;
+use erdma::abi::command::RdmaOpcode;
+use erdma_model::{CommandFault, Commands, Crash};
 
 use crate::harness::*;
 
@@ -73,4 +74,23 @@ fn an_adapter_that_will_not_reset_asks_for_a_restart() {
     lab.adapter.crash(Crash::Reported);
     lab.until(|| matches!(lab.control().state(), kernel::State::Failed(_)));
     drop(controller);
+}
+
+#[test]
+fn keys_outlast_a_queue_pair_that_the_adapter_fails_to_destroy() {
+    for fault in [CommandFault::Ignore, CommandFault::Refuse] {
+        let lab = Setup::standard(1, "").start();
+        let before = lab.holdings();
+        let controller = lab.connect();
+        let connected = lab.adapter.objects();
+        (lab.adapter).fail_commands(Commands::Rdma(RdmaOpcode::DestroyQp), fault);
+        drop(controller);
+        lab.until(|| {
+            let now = lab.adapter.objects();
+            assert!(now.qps == 0 || now.mrs == connected.mrs, "{fault:?}: {now:?}");
+            now.qps == 0
+        });
+        lab.adapter.clear_faults();
+        lab.assert_returns_to(before);
+    }
 }
