@@ -4,6 +4,7 @@
 //! under test comes before it in the boot order.
 
 use std::fs::{self, File};
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use end_to_end::{Pollux, tempdir};
@@ -97,6 +98,14 @@ fn boots_from_the_other_media() {
             "{firmware}, {device}:\n{console}"
         );
     }
+}
+
+#[test]
+fn an_image_with_a_secret_is_for_its_owner_alone() {
+    let folder = tempdir().unwrap();
+    let image = folder.path().join("pollux.img");
+    write_image(&image, "management.token = 'a-secret'");
+    assert_eq!(image.metadata().unwrap().permissions().mode() & 0o777, 0o600);
 }
 
 #[test]

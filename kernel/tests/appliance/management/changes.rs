@@ -175,3 +175,24 @@ fn a_change_that_waits_for_a_drive_outlasts_its_client_and_keeps_others_out() {
     lab.turns(300);
     assert_eq!(lines(&client.put("", &standard()).1).len(), 1);
 }
+
+#[test]
+fn a_file_is_refused_if_reading_it_would_leave_the_next_boot_short() {
+    let (lab, _) = start(Setup {
+        memory: 64 << 20,
+        cores: 1,
+        ..Setup::new(MANAGEMENT)
+    });
+    let client = TcpClient::new(&lab, 50);
+    let verdict = |kib: u64, hosts: usize| {
+        let hosts = Vec::from_iter((0..hosts).map(|number| format!("'host{number}'"))).join(",");
+        let subsystem = format!(
+            "[[subsystem]]\nnqn = 'n'\nallowed_hosts = [{hosts}]\nnamespace = [{{ id = 1, ram = '{kib}KiB' }}]"
+        );
+        client.put("?dry_run", &file(&format!("{MANAGEMENT}{subsystem}")))
+    };
+    let mut sizes = (48 << 10..64 << 10).rev().step_by(128);
+    let largest = sizes.find(|&kib| verdict(kib, 1).0 == 200).unwrap();
+    let (_, reply) = verdict(largest, 1000);
+    assert!(reply["cause"].as_str().unwrap().contains("too small"), "{reply}");
+}
