@@ -14,7 +14,7 @@ use crate::process::Group;
 use crate::shell::quote;
 
 /// The firmware's ELF file, which `build.rs` builds.
-pub(crate) const FIRMWARE: &[u8] = include_bytes!(env!("POLLUX_FIRMWARE"));
+pub(crate) static FIRMWARE: &[u8] = include_bytes!(env!("POLLUX_FIRMWARE"));
 const KERNEL_FILE: &str = "pollux.elf";
 const CONFIG_FILE: &str = "pollux.toml";
 const BIOS_MODULES: &str = "usr/lib/grub/i386-pc";
