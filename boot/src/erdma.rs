@@ -34,6 +34,9 @@ const MAC_HIGH: usize = 0x1c;
 pub struct Bar0(Registers);
 
 impl Bar0 {
+    /// The frame allocator and the clock alone. Its registers read as all ones.
+    pub const ABSENT: Self = Self(Registers::EMPTY);
+
     /// Maps the function's BAR 0, and lets the function reach memory. For an erdma function, use
     /// [`find`], which is safe.
     ///

@@ -12,12 +12,15 @@ mod channel;
 pub mod config;
 mod control;
 pub mod drive;
+mod inbox;
+mod link;
 pub mod manage;
 mod message;
 mod rdma;
 pub mod saved;
 mod span;
 mod storage;
+mod tcp;
 mod worker;
 
 pub use control::{

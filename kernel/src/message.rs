@@ -7,8 +7,10 @@ use erdma::{Cq, FastRegion, Machine};
 use nvmf::wire::{Command, Status};
 use nvmf::{Binding, Failure, Outcome, QueueId};
 
-use crate::rdma::{Inbox, Link};
+use crate::inbox::Inbox;
+use crate::link::Link;
 use crate::storage::Setting;
+use crate::tcp;
 
 /// Names a command while it is in the appliance.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,7 +39,7 @@ pub(crate) enum Order<M: Machine> {
     Queue(QueueId, QueueOrder),
     /// Post nothing more on the queue. Answered by [`Event::Stopped`].
     Stop(QueueId),
-    /// The adapter has let go of the stopped queue. Answered by [`Event::Closed`].
+    /// The transport has let go of the stopped queue. Answered by [`Event::Closed`].
     Release(QueueId),
     /// Replace what backs the volume. If that has fewer blocks, its waiting commands fail.
     SetVolume(u32, Box<Setting>),
@@ -62,6 +64,7 @@ pub(crate) enum QueueOrder {
     Forget(u16),
     /// Answered by [`Event::Passed`].
     Barrier,
+    Stream(tcp::News),
 }
 
 /// From a worker to the control core.
@@ -76,6 +79,7 @@ pub(crate) enum Event<M: Machine> {
         data: Vec<u8>,
     },
     Failed(QueueId, Failure),
+    Stream(QueueId, tcp::Work),
     /// A command waits for a key.
     WantKeys(QueueId),
     /// The queue has stopped, as ordered or after a fault, and its link is to be destroyed.

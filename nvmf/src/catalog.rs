@@ -11,15 +11,34 @@ use crate::AnaState;
 use crate::auth::{Group, Hash, Key};
 use crate::wire::Status;
 
+/// How capsules and data travel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Transport {
+    /// NVMe over RDMA.
+    Rdma,
+    /// NVMe/TCP.
+    Tcp,
+}
+
+impl Transport {
+    /// As nvme-cli and the configuration spell it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Rdma => "rdma",
+            Self::Tcp => "tcp",
+        }
+    }
+}
+
 /// Everything that a [`Target`](crate::Target) serves.
 #[derive(Clone, Debug, Default)]
 pub struct Catalog {
     /// The subsystems.
     pub subsystems: Vec<Subsystem>,
-    /// The service numbers of the RDMA ports.
-    pub ports: Vec<u16>,
+    /// The ports, with their service numbers.
+    pub ports: Vec<(Transport, u16)>,
     /// Other discovery services.
-    pub referrals: Vec<SocketAddrV4>,
+    pub referrals: Vec<(Transport, SocketAddrV4)>,
     /// The bytes that all queues together may set aside for in-capsule data.
     pub in_capsule_budget: u64,
     /// The hosts that must authenticate.

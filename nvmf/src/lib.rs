@@ -1,8 +1,9 @@
-//! The target side of NVMe over Fabrics, free of I/O, transports and drives.
+//! The target side of NVMe over Fabrics, free of I/O and drives.
 //!
 //! - [`wire`] holds the layouts and numbers that cross the network.
 //! - [`io`] checks an I/O command and turns it into an operation on blocks. It keeps no shared
 //!   state, so each polling core calls it directly.
+//! - [`tcp`] reads and builds the PDUs of NVMe/TCP.
 //! - [`Target`] holds everything else: controllers, admin commands, discovery and timers.
 #![no_std]
 #![forbid(unsafe_code)]
@@ -16,10 +17,11 @@ pub mod io;
 mod queue;
 mod reservation;
 mod target;
+pub mod tcp;
 pub mod wire;
 
 pub use ana::AnaState;
-pub use catalog::{Access, Catalog, KnownHost, Namespace, Subsystem};
+pub use catalog::{Access, Catalog, KnownHost, Namespace, Subsystem, Transport};
 pub use queue::{Binding, Responder};
 pub use target::{
     Action, ControllerView, Failure, Outcome, QueueId, QueuePlan, Target, Usage, UsageSource,

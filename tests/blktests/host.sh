@@ -14,7 +14,7 @@ export NVME_IMG_SIZE=350m
 
 prepare_host() {
     # Loaded now, they are not unloaded after every case.
-    modprobe -a configfs loop nvmet-rdma siw xfs
+    modprobe -a configfs loop nvmet-rdma nvmet-tcp siw xfs
     mount -t configfs configfs /sys/kernel/config
     # Case 046 becomes an ordinary user with su, and case 067 calls sudo though it is root.
     useradd --no-create-home tester
@@ -34,7 +34,8 @@ check_device() {
     nqn=$(control config --show-subsysnqn) uuid=$(control config --show-subsys-uuid)
     host=$(control config --show-hostnqn) device=/dev/disk/by-id/nvme-uuid.$uuid
     control setup --subsysnqn "$nqn" --subsys-uuid "$uuid" --hostnqn "$host"
-    nvme connect --transport rdma --traddr "$POLLUX_ADDR" --trsvcid "$(control config --show-trsvid)" \
+    nvme connect --transport "$(control config --show-trtype)" --traddr "$POLLUX_ADDR" \
+        --trsvcid "$(control config --show-trsvid)" \
         --nqn "$nqn" --hostnqn "$host" --hostid "$(control config --show-hostid)" >/dev/null
     udevadm wait --timeout 30 "$device"
     # Only here: in a case that is not timed, a time-out would cut fio's verification off.

@@ -54,7 +54,7 @@ eventually() {
 
 # connect [OPTION...]: connects to the first subsystem, and waits for its first namespace.
 connect() {
-    nvme connect -t rdma -a "$TARGET_ADDR" -s "$TARGET_PORT" -n "$TARGET_NQN" "$@" >/dev/null
+    nvme connect -t "$TARGET_TRANSPORT" -a "$TARGET_ADDR" -s "$TARGET_PORT" -n "$TARGET_NQN" "$@" >/dev/null
     eventually compgen -G '/dev/nvme*n1' >/dev/null
 }
 

@@ -30,6 +30,10 @@ pub fn seeds() -> Vec<Vec<u8>> {
 address = "192.0.2.10/24"
 gateway = "192.0.2.1"
 mac = "52:54:00:12:34:56"
+[[port]]
+[[port]]
+transport = "tcp"
+service = 4421
 [[subsystem]]
 nqn = "nqn.2026-12.example:disks"
 allowed_hosts = ["nqn.2026-12.example:db1"]

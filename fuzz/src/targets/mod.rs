@@ -18,5 +18,8 @@ pub mod import;
 mod management;
 mod network;
 mod platform;
+mod tcp;
 
-targets!(adapter, config, host, import, management, network, platform);
+targets!(
+    adapter, config, host, import, management, network, platform, tcp
+);

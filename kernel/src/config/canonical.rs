@@ -78,6 +78,7 @@ impl Part<'_> {
         match self {
             Self::Network(network) => write_network(f, network),
             Self::Port(Port { transport, service }) => {
+                let transport = transport.name();
                 writeln!(
                     f,
                     "\n[[port]]\ntransport = \"{transport}\"\nservice = {service}"
@@ -100,11 +101,17 @@ impl Part<'_> {
             }
             Self::Namespace(namespace) => write_namespace(f, namespace),
             Self::Host(host) => write_host(f, host, secrets),
-            Self::Referral(Referral { address, service }) => {
-                writeln!(
-                    f,
-                    "\n[[referral]]\naddress = \"{address}\"\nservice = {service}"
-                )
+            Self::Referral(Referral {
+                address,
+                service,
+                transport,
+            }) => {
+                writeln!(f, "\n[[referral]]\naddress = \"{address}\"")?;
+                // Left out for RDMA, so that every release can read such a saved file.
+                if *transport != Transport::Rdma {
+                    writeln!(f, "transport = \"{}\"", transport.name())?;
+                }
+                writeln!(f, "service = {service}")
             }
             Self::Pool(pool) => write_pool(f, pool),
             Self::Polling(Polling { spin }) => writeln!(f, "\n[polling]\nspin = {spin}"),
@@ -141,14 +148,6 @@ impl Display for Address {
         match self {
             Self::Dhcp => f.write_str("dhcp"),
             Self::Static { ip, prefix_len } => write!(f, "{ip}/{prefix_len}"),
-        }
-    }
-}
-
-impl Display for Transport {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Rdma => f.write_str("rdma"),
         }
     }
 }

@@ -38,6 +38,7 @@ pub(crate) use canonical::{Part, Secrets};
 pub use document::decode;
 pub(crate) use document::{memory_to_decode, memory_to_parse};
 pub use error::Error;
+pub use nvmf::Transport;
 pub use size::Size;
 
 /// The largest file that [`Config::parse`] accepts, in bytes.
@@ -122,14 +123,6 @@ pub struct Port {
     pub transport: Transport,
     /// The port number, never 0.
     pub service: u16,
-}
-
-/// An NVMe-oF transport.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Transport {
-    /// NVMe over RDMA.
-    Rdma,
 }
 
 /// A `[[subsystem]]` table.
@@ -243,6 +236,8 @@ pub struct Referral {
     pub address: Ipv4Addr,
     /// Its port number, never 0.
     pub service: u16,
+    /// How hosts reach that port.
+    pub transport: Transport,
 }
 
 /// The `[pool]` table. Sizes are in bytes, and multiples of 4 KiB.

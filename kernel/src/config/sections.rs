@@ -109,10 +109,13 @@ fn ports(root: Table<'_>) -> Result<Vec<Port>, Error> {
     let mut ports = Vec::new();
     let mut services = Unique::default();
     for table in root.tables("port", &PORT, MAX_PORTS)? {
-        let transport = table
-            .optional("transport", transport)?
-            .unwrap_or(DEFAULT_PORT.transport);
-        let service = service(table)?;
+        let (transport, service) = (transport(table)?, service(table)?);
+        if (ports.iter()).any(|it: &Port| it.service == service && it.transport != transport) {
+            return Err(table.place_of("service").error(
+                format!("RDMA and TCP cannot share port {service}, since iWARP connects over TCP"),
+                "give one of them another `service`, such as 4421",
+            ));
+        }
         services.insert(service, table.place_of("service"), "port number")?;
         ports.push(Port { transport, service });
     }
@@ -122,15 +125,14 @@ fn ports(root: Table<'_>) -> Result<Vec<Port>, Error> {
     Ok(ports)
 }
 
-fn transport(value: Value<'_>) -> Result<Transport, Error> {
-    let cure = "write transport = \"rdma\"";
-    match value.as_text().map(str::to_ascii_lowercase).as_deref() {
-        Some("rdma") => Ok(Transport::Rdma),
-        Some("tcp") => Err(value
-            .place
-            .error("transport = \"tcp\" is not served by this release", cure)),
-        _ => Err(value.invalid(cure)),
-    }
+fn transport(table: Table<'_>) -> Result<Transport, Error> {
+    let named = |text: &str| {
+        let mut all = [Transport::Rdma, Transport::Tcp].into_iter();
+        all.find(|it| text.eq_ignore_ascii_case(it.name()))
+    };
+    let cure = "write \"rdma\" or \"tcp\"";
+    let transport = table.optional("transport", |value| value.parsed(cure, named))?;
+    Ok(transport.unwrap_or(DEFAULT_PORT.transport))
 }
 
 fn service(table: Table<'_>) -> Result<u16, Error> {
@@ -144,8 +146,13 @@ fn referrals(root: Table<'_>) -> Result<Vec<Referral>, Error> {
     for table in root.tables("referral", &REFERRAL, MAX_REFERRALS)? {
         let address = table.required("address", "\"192.0.2.11\"")?.ip()?;
         let service = service(table)?;
-        targets.insert((address, service), table.place, "referral")?;
-        referrals.push(Referral { address, service });
+        let transport = transport(table)?;
+        targets.insert((address, service, transport), table.place, "referral")?;
+        referrals.push(Referral {
+            address,
+            service,
+            transport,
+        });
     }
     Ok(referrals)
 }

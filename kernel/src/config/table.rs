@@ -82,7 +82,7 @@ pub(super) const MANAGEMENT: Schema = Schema {
 };
 pub(super) const REFERRAL: Schema = Schema {
     header: "[[referral]]",
-    keys: &["address", "service"],
+    keys: &["address", "transport", "service"],
 };
 pub(super) const POOL: Schema = Schema {
     header: "[pool]",

@@ -248,11 +248,12 @@ fn mistakes_get_their_line_cause_and_cure() {
         (":0f", "", 4, "a card's address"),
         ("4421", "65536", 8, "from 1 to 65535"),
         ("4421", "1\n[[port]]\nservice = 1", 10, "already on line 8"),
+        ("rdma", "fc", 7, "write \"rdma\" or \"tcp\""),
         (
-            "rdma",
-            "tcp",
-            7,
-            "transport = \"tcp\" is not served by this release",
+            "4421",
+            "1\n[[port]]\ntransport = 'tcp'\nservice = 1",
+            11,
+            "RDMA and TCP cannot share port 1",
         ),
         (
             "2026-12.example:one",

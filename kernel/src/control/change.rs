@@ -13,7 +13,7 @@ use core::{fmt, mem};
 use erdma::Machine;
 
 use super::locks::Waiter;
-use super::{Card, Control, State, start};
+use super::{Card, Control, State, ports, start};
 use crate::config::{Config, Size};
 use crate::drive::DriveQueue;
 use crate::message::{FlushFor, Order};
@@ -167,6 +167,14 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
                 "to use another card, change it in the boot medium's own file",
             ));
         }
+        if ports::served(config, self.booted.has_adapter)
+            .next()
+            .is_none()
+        {
+            let cause = "the machine has no erdma adapter, and the file has no TCP port";
+            let cure = "add a [[port]] with transport = \"tcp\"";
+            return Err(Refusal::new(RefusalKind::Impossible, cause, cure));
+        }
         let free_memory = self.booted.free_memory.saturating_sub(parsing_bytes);
         let fitted = start::fit_pool(config, free_memory, self.admin_worker());
         fitted.map(drop).map_err(|lack: Size| {
@@ -245,7 +253,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
 
         self.config = config;
         self.follow_ports();
-        let catalog = start::catalog(&self.config, &self.layout, self.booted.in_capsule);
+        let catalog = self.booted.catalog(&self.config, &self.layout);
         self.target.replace_catalog(catalog);
         self.carry_out_actions();
         self.synchronise();

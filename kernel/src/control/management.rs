@@ -20,7 +20,7 @@ pub(super) struct Management<Q>(Box<Service<Q>>);
 
 impl<Q: DriveQueue> Management<Q> {
     /// `None` if the configuration asks for none.
-    pub fn new(config: &Config, network: &mut Network<impl Card>) -> Option<Self> {
+    pub fn new(config: &Config, network: &mut Network<impl Machine, impl Card>) -> Option<Self> {
         let port = config.management.as_ref()?.service;
         log::info!("management listens on port {port}");
         Some(Self(Box::new(Service::new(config, network.sockets()))))

@@ -6,13 +6,15 @@ mod locks;
 mod management;
 mod network;
 mod peer;
+mod ports;
+mod rdma;
 mod recovery;
 mod start;
+mod tcp;
 mod volumes;
 
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
-use core::net::{Ipv4Addr, SocketAddrV4};
 use core::time::Duration;
 
 use erdma::{Device, Machine};
@@ -24,7 +26,7 @@ pub use network::Card;
 pub use start::{Hardware, StartError, polling_cores};
 
 use crate::Worker;
-use crate::config::Config;
+use crate::config::{Config, Port};
 use crate::drive::DriveQueue;
 use crate::message::{Event, FlushFor, QueueOrder};
 use crate::storage::{Layout, Shelf};
@@ -58,7 +60,7 @@ pub enum State {
 /// The control core's loop.
 pub struct Control<M: Machine, C, Q> {
     // First, so that a dropped appliance resets the adapter before it frees any buffer.
-    // `None` while it is being reset.
+    // `None` while it is being reset, and on a machine without one.
     device: Option<Device<M>>,
     adapter: M,
     recovery: Option<Recovery>,
@@ -67,7 +69,7 @@ pub struct Control<M: Machine, C, Q> {
     booted: Booted,
     change: Option<Change<M>>,
     management: Option<Management<Q>>,
-    network: Network<C>,
+    network: Network<M, C>,
     target: Target,
     connections: Connections<M>,
     /// The I/O workers, and last the one for admin queues.
@@ -80,7 +82,7 @@ pub struct Control<M: Machine, C, Q> {
     layout: Layout<M>,
     locks: Locks,
     flushes: BTreeMap<FlushFor, Flush>,
-    ports: Vec<u16>,
+    ports: Vec<Port>,
     standing: Option<Standing>,
     next_timer: Duration,
     state: State,
@@ -106,6 +108,10 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             busy |= worker.step(now);
         }
         busy |= self.hear_workers() | self.target.work();
+        if self.network.transmit(now) {
+            self.hear_streams();
+            busy = true;
+        }
         if now >= self.next_timer {
             self.next_timer = now + TIMER_PERIOD;
             self.run_timers();
@@ -162,26 +168,6 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         self.workers.len() - 1
     }
 
-    /// Listens on the configuration's ports and no others, or on none on the way down.
-    fn follow_ports(&mut self) {
-        let wanted = self
-            .config
-            .ports
-            .iter()
-            .filter(|_| self.state == State::Running);
-        let old = core::mem::replace(&mut self.ports, wanted.map(|port| port.service).collect());
-        for &port in old.iter().filter(|port| !self.ports.contains(port)) {
-            self.network.manager().stop_listening(port);
-        }
-        for &port in self.ports.iter().filter(|port| !old.contains(port)) {
-            let listening = self.network.manager().listen(port);
-            listening.expect("a configuration names no port twice, and never port 0");
-            if let Some(Standing::Up(address)) = self.standing {
-                announce(address, port);
-            }
-        }
-    }
-
     fn serve_network(&mut self, now: Duration) -> bool {
         if !self.network.poll(now) {
             return false;
@@ -190,24 +176,8 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         while let Some(event) = self.network.next_event() {
             self.on_network_event(event);
         }
+        self.hear_streams();
         true
-    }
-
-    fn report_standing(&mut self) {
-        let standing = self.network.standing();
-        if self.standing.replace(standing) == Some(standing) {
-            return;
-        }
-        match standing {
-            Standing::NoLink => log::info!("waiting for the network link to come up"),
-            Standing::NoAddress => log::info!("waiting for an address from a DHCP server"),
-            Standing::Up(address) => {
-                self.target.set_address(address);
-                for &port in &self.ports {
-                    announce(address, port);
-                }
-            }
-        }
     }
 
     fn run_timers(&mut self) {
@@ -252,6 +222,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
                     .submit((tag.queue, tag.slot), command, length, data, &self.layout);
             }
             Event::Failed(id, failure) => self.target.record_failure(id, failure),
+            Event::Stream(id, work) => self.network.streams().post(id, work),
             Event::Opened(id) => self.on_opened(id),
             Event::WantKeys(id) => self.make_keys(id),
             Event::Stopped(id, link) => self.on_stopped(id, *link),
@@ -286,8 +257,4 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         }
         busy
     }
-}
-
-fn announce(address: Ipv4Addr, port: u16) {
-    log::info!("serving on {} over RDMA", SocketAddrV4::new(address, port));
 }

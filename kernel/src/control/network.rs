@@ -1,10 +1,11 @@
-//! The network card's TCP/IP stack: the address, DHCP, and the connection manager on top.
+//! The network card's TCP/IP stack: the address, DHCP, and both transports' connections on top.
 
 use alloc::vec;
 use alloc::vec::Vec;
 use core::net::Ipv4Addr;
 use core::time::Duration;
 
+use erdma::Machine;
 use erdma::cm::{self, Manager};
 use smoltcp::iface::{self, Interface, SocketHandle, SocketSet};
 use smoltcp::phy;
@@ -13,13 +14,14 @@ use smoltcp::time::Instant;
 use smoltcp::wire::{EthernetAddress, Ipv4Cidr};
 
 use crate::config::{self, Address};
+use crate::tcp::Server;
 
 const DHCP_RETRY: smoltcp::time::Duration = smoltcp::time::Duration::from_secs(2);
 /// Where the vendor's driver sends its connection requests when it poses as RoCEv2.
 const COMPATIBILITY_PORT: u16 = 4791;
 const COMPATIBILITY_WARNING_GAP: Duration = Duration::from_secs(10);
 
-/// The network card that has the adapter's MAC address.
+/// The network card. If there is an adapter, it is the one with that MAC address.
 pub trait Card: phy::Device {
     /// Its MAC address.
     fn mac(&self) -> [u8; 6];
@@ -53,11 +55,12 @@ pub(super) enum Standing {
     Up(Ipv4Addr),
 }
 
-pub(super) struct Network<C> {
+pub(super) struct Network<M: Machine, C> {
     card: C,
     interface: Interface,
     sockets: SocketSet<'static>,
     manager: Manager,
+    streams: Server<M>,
     dhcp: Option<SocketHandle>,
     compatibility: SocketHandle,
     next_compatibility_warning: Duration,
@@ -66,8 +69,14 @@ pub(super) struct Network<C> {
     due: Option<Duration>,
 }
 
-impl<C: Card> Network<C> {
-    pub fn new(mut card: C, config: &config::Network, seed: u64, now: Duration) -> Self {
+impl<M: Machine, C: Card> Network<M, C> {
+    pub fn new(
+        mut card: C,
+        streams: Server<M>,
+        config: &config::Network,
+        seed: u64,
+        now: Duration,
+    ) -> Self {
         let mut settings = iface::Config::new(EthernetAddress(card.mac()).into());
         settings.random_seed = seed;
         let interface = Interface::new(
@@ -81,6 +90,7 @@ impl<C: Card> Network<C> {
             card,
             interface,
             manager: Manager::new(cm::Options::default()),
+            streams,
             dhcp: (config.address == Address::Dhcp).then(|| sockets.add(dhcp_socket())),
             compatibility: sockets.add(compatibility_socket()),
             sockets,
@@ -126,6 +136,20 @@ impl<C: Card> Network<C> {
         &mut self.manager
     }
 
+    pub fn streams(&mut self) -> &mut Server<M> {
+        &mut self.streams
+    }
+
+    /// Sends a turn's share of what NVMe/TCP has to send. Returns whether it had any.
+    #[inline]
+    pub fn transmit(&mut self, now: Duration) -> bool {
+        let is_due = self.streams.is_due(now);
+        if is_due {
+            (self.streams).transmit(now, &mut self.interface, &mut self.card);
+        }
+        is_due
+    }
+
     pub fn next_event(&mut self) -> Option<cm::Event> {
         self.manager.next_event()
     }
@@ -136,11 +160,15 @@ impl<C: Card> Network<C> {
 
     /// Polls the stack if a frame has arrived or a timer is due. Returns whether it did.
     pub fn poll(&mut self, now: Duration) -> bool {
-        if !self.card.frame_waiting() && self.due.is_none_or(|due| now < due) {
-            return false;
+        let has_frame = self.card.frame_waiting();
+        if has_frame {
+            (self.streams).receive(now, &mut self.interface, &mut self.card);
         }
-        self.manager
-            .poll(now, &mut self.interface, &mut self.card, &mut self.sockets);
+        if !self.streams.has_rest() && self.due.is_none_or(|due| now < due) {
+            return has_frame;
+        }
+        let mut card = self.streams.rest(&mut self.card);
+        (self.manager).poll(now, &mut self.interface, &mut card, &mut self.sockets);
         self.follow_dhcp();
         self.warn_of_compatibility_mode(now);
         self.due = self

@@ -3,6 +3,7 @@
 use core::time::Duration;
 
 use erdma::{Device, DeviceOptions, Error, Machine};
+use nvmf::Transport;
 
 use super::{Card, Control, State};
 use crate::drive::DriveQueue;
@@ -40,14 +41,14 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         if self.recovery.is_none() {
             log::error!("the erdma adapter failed: {error}; resetting it");
             self.recovery = Some(Recovery::Stopping);
-            self.target.close_all();
+            self.target.close_all_of(Transport::Rdma);
         }
     }
 
     #[cold]
     pub(super) fn continue_recovery(&mut self, now: Duration) {
         match self.recovery {
-            Some(Recovery::Stopping) if self.connections.have_all_stopped() => self.reset(now),
+            Some(Recovery::Stopping) if self.connections.have_left_adapter() => self.reset(now),
             Some(Recovery::Starting { at, attempts_left }) if now >= at => {
                 self.recovery = match open(&self.adapter, self.network.mtu()) {
                     Ok(device) => {

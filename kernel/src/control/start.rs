@@ -9,13 +9,14 @@ use core::time::Duration;
 use erdma::Machine;
 use nvmf::{Catalog, KnownHost, Target};
 
-use super::{Card, Connections, Control, Locks, Management, Network, Peer, State, recovery};
+use super::{Card, Connections, Control, Locks, Management, Network, Peer, State, ports, recovery};
 use crate::Worker;
 use crate::buffers::BufferPool;
 use crate::channel::Channel;
 use crate::config::{self, Backing, Config, Size};
 use crate::drive::{Drive, DriveQueue};
 use crate::storage::{Layout, LeftOut, Shelf, Store};
+use crate::tcp::Server;
 
 /// What must be left beside the RAM namespaces: for the adapter's rings and a first host.
 const BASE_MEMORY: u64 = 3 << 20;
@@ -24,9 +25,11 @@ const MEMORY_PER_CORE: u64 = 2 << 20;
 
 /// The machine that an appliance runs on.
 pub struct Hardware<M, C, Q> {
-    /// The erdma function. All DMA memory comes from it too.
+    /// The erdma function. All DMA memory comes from it too, and the time.
     pub adapter: M,
-    /// The network card with the adapter's MAC address.
+    /// If not, `adapter` has no registers, and only TCP ports are served.
+    pub has_adapter: bool,
+    /// The network card.
     pub card: C,
     /// Every drive, exported or not.
     pub drives: Vec<Drive<Q>>,
@@ -49,6 +52,8 @@ pub enum StartError {
     Memory,
     /// The adapter did not come up.
     Adapter(erdma::Error),
+    /// There is none, and every port needs one.
+    NoAdapter,
 }
 
 impl fmt::Display for StartError {
@@ -62,6 +67,10 @@ impl fmt::Display for StartError {
                 )
             }
             Self::Memory => write!(f, "too little memory: give the machine more, {OR_SHRINK}"),
+            Self::NoAdapter => f.write_str(
+                "no erdma adapter: attach one, enable the machine's RDMA interface, \
+                 or add a [[port]] with transport = \"tcp\"",
+            ),
             Self::Adapter(error) => {
                 write!(
                     f,
@@ -108,38 +117,42 @@ impl BootSettings {
 /// What the boot found and decided.
 pub(super) struct Booted {
     pub settings: BootSettings,
+    pub has_adapter: bool,
     pub free_memory: u64,
     /// The budget for in-capsule data, as it was fitted to the machine.
     pub in_capsule: u64,
 }
 
-pub(super) fn catalog(config: &Config, layout: &Layout<impl Machine>, in_capsule: u64) -> Catalog {
-    let referrals = config.referrals.iter();
-    let known = |host: &config::Host| KnownHost {
-        nqn: host.nqn.clone(),
-        key: host.key.clone(),
-        controller_key: host.controller_key.clone(),
-        hash: host.hash,
-        dh_group: host.dh_group,
-    };
-    Catalog {
-        subsystems: layout.subsystems.clone(),
-        ports: config.ports.iter().map(|port| port.service).collect(),
-        referrals: referrals
-            .map(|to| SocketAddrV4::new(to.address, to.service))
-            .collect(),
-        in_capsule_budget: in_capsule,
-        hosts: config.hosts.iter().map(known).collect(),
+impl Booted {
+    pub fn catalog(&self, config: &Config, layout: &Layout<impl Machine>) -> Catalog {
+        let ports = ports::served(config, self.has_adapter);
+        let referrals = config.referrals.iter();
+        let known = |host: &config::Host| KnownHost {
+            nqn: host.nqn.clone(),
+            key: host.key.clone(),
+            controller_key: host.controller_key.clone(),
+            hash: host.hash,
+            dh_group: host.dh_group,
+        };
+        Catalog {
+            subsystems: layout.subsystems.clone(),
+            ports: ports.map(|port| (port.transport, port.service)).collect(),
+            referrals: referrals
+                .map(|to| (to.transport, SocketAddrV4::new(to.address, to.service)))
+                .collect(),
+            in_capsule_budget: self.in_capsule,
+            hosts: config.hosts.iter().map(known).collect(),
+        }
     }
 }
 
-/// The pool's sizes, lowered so that load alone cannot use up a small machine's memory. An error
-/// gives the memory that is lacking.
+/// The pool's sizes, lowered so that load alone cannot use up a small machine's memory, and the
+/// budget for TCP's sockets. An error gives the memory that is lacking.
 pub(super) fn fit_pool(
     config: &Config,
     free_memory: u64,
     cores: usize,
-) -> Result<config::Pool, Size> {
+) -> Result<(config::Pool, u64), Size> {
     let namespaces = config
         .subsystems
         .iter()
@@ -162,7 +175,7 @@ pub(super) fn fit_pool(
     };
     pool.max = pool.max.min(least_pool + spare / 2);
     pool.in_capsule = pool.in_capsule.min(spare / 4);
-    Ok(pool)
+    Ok((pool, spare / 8))
 }
 
 impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
@@ -175,6 +188,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
     ) -> Result<(Self, Vec<Worker<M, Q>>), StartError> {
         let Hardware {
             adapter,
+            has_adapter,
             card,
             drives,
             cores,
@@ -183,9 +197,23 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             random,
         } = hardware;
         let polling = polling_cores(cores);
-        let pool = fit_pool(config, free_memory, polling).map_err(StartError::TooLittleMemory)?;
-        let mut network = Network::new(card, &config.network, boot_id as u64, adapter.now());
-        let device = recovery::open(&adapter, network.mtu())?;
+        let (pool, socket_memory) =
+            fit_pool(config, free_memory, polling).map_err(StartError::TooLittleMemory)?;
+        if !has_adapter {
+            let served = ports::served(config, false).next();
+            served.ok_or(StartError::NoAdapter)?;
+            log::info!("no erdma adapter: serving TCP alone");
+        }
+        let streams = Server::new(adapter.clone(), socket_memory);
+        let mut network = Network::new(
+            card,
+            streams,
+            &config.network,
+            boot_id as u64,
+            adapter.now(),
+        );
+        let device = has_adapter.then(|| recovery::open(&adapter, network.mtu()));
+        let device = device.transpose()?;
         let (shelf, routes) = Shelf::new(config, drives, polling);
         let mut layout = Layout::empty(polling, boot_id).successor(config, &shelf);
         for LeftOut { name, serial, why } in &layout.left_out {
@@ -214,18 +242,20 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         workers.push(hire(Store::new(Vec::new()), admin_buffers));
         let local_workers = workers.split_off(cores.saturating_sub(1));
 
-        let catalog = catalog(config, &layout, pool.in_capsule);
+        let booted = Booted {
+            settings: BootSettings::of(config),
+            has_adapter,
+            free_memory,
+            in_capsule: pool.in_capsule,
+        };
+        let catalog = booted.catalog(config, &layout);
         let mut control = Self {
-            device: Some(device),
+            device,
             adapter,
             recovery: None,
             adapter_resets: 0,
             config: config.clone(),
-            booted: Booted {
-                settings: BootSettings::of(config),
-                free_memory,
-                in_capsule: pool.in_capsule,
-            },
+            booted,
             change: None,
             management: Management::new(config, &mut network),
             network,

@@ -7,6 +7,8 @@ use alloc::vec::Vec;
 use core::fmt::Display;
 
 use super::json::{Json, object};
+use nvmf::Transport;
+
 use crate::config::{Config, Part, Secrets, Subsystem, UNCHANGED};
 
 /// Further changes are only counted.
@@ -56,10 +58,14 @@ impl Difference {
                 new.map(Part::Host),
             );
         }
-        for ((ip, port), old, _) in pairs(&old.referrals, &new.referrals, |to| {
-            (to.address, to.service)
+        for ((ip, port, transport), old, _) in pairs(&old.referrals, &new.referrals, |to| {
+            (to.address, to.service, to.transport)
         }) {
-            all.member(format_args!("referral to {ip}:{port}"), old.is_some());
+            let over = match transport {
+                Transport::Rdma => "",
+                Transport::Tcp => " over TCP",
+            };
+            all.member(format_args!("referral to {ip}:{port}{over}"), old.is_some());
         }
         all.table(
             "pool",

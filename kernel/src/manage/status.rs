@@ -106,6 +106,7 @@ impl Report {
                 object! {
                     "nqn": host.host_nqn,
                     "address": host.address.to_string(),
+                    "transport": host.transport.name(),
                     "subsystem": host.subsystem.unwrap_or(DISCOVERY_NQN),
                     "controller": host.id,
                     "io_queues": host.io_queues,

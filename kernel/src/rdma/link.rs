@@ -5,15 +5,16 @@ use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 
 use erdma::{
-    Access, Completion, Device, Error, FastRegion, MAX_SGES, Machine, Operation, Payload,
-    Qp, QpHandle, Remote, Request, Sge,
+    Access, Completion, Device, Error, FastRegion, MAX_SGES, Machine, Operation, Payload, Qp,
+    QpHandle, Region, Remote, Request, Sge,
 };
 use nvmf::QueuePlan;
 use nvmf::wire::{Command, Data, Keyed, Response};
 use zerocopy::IntoBytes;
 
-use super::{Inbox, Teardown};
+use super::Teardown;
 use crate::Span;
+use crate::inbox::{Inbox, OWN_SLOTS};
 
 /// A registration and a read, of two WQEBBs each at most.
 const FETCH_WQEBBS: usize = 4;
@@ -42,6 +43,8 @@ pub(crate) enum Shortage {
 
 pub(crate) struct Link<M> {
     qp: Qp<M>,
+    /// The inbox, as the adapter knows it. No peer can reach it but by sending.
+    region: Region,
     plan: QueuePlan,
     /// A key opens one command's buffer to the host's adapter, for as long as the fetch takes.
     keys: Vec<FastRegion>,
@@ -58,9 +61,15 @@ pub(crate) struct Link<M> {
 
 impl<M: Machine> Link<M> {
     /// Posts a receive for every slot.
-    pub(super) fn new(qp: Qp<M>, plan: QueuePlan, inbox: &Inbox, keys: Vec<FastRegion>) -> Self {
+    pub(super) fn new(
+        qp: Qp<M>,
+        plan: QueuePlan,
+        (inbox, region): (&Inbox, Region),
+        keys: Vec<FastRegion>,
+    ) -> Self {
         let mut link = Self {
             qp,
+            region,
             plan,
             keys: Vec::new(),
             idle_keys: Vec::new(),
@@ -100,7 +109,7 @@ impl<M: Machine> Link<M> {
     }
 
     pub fn destroy(self, device: &Device<M>) -> Teardown {
-        Teardown::start(device, self.qp, self.keys)
+        Teardown::start(device, self.qp, (self.region, self.keys))
     }
 
     #[inline(always)]
@@ -157,25 +166,19 @@ impl<M: Machine> Link<M> {
         })
     }
 
-    /// A mark behind the sends that are under way, if any are.
-    pub fn mark_sends(&self) -> Option<u64> {
-        let posted = self.qp.send_capacity() - self.qp.send_room();
-        (posted > 0).then_some(self.sent + posted as u64)
+    /// The WQEBBs of all sends so far.
+    pub fn posted(&self) -> u64 {
+        self.sent + (self.qp.send_capacity() - self.qp.send_room()) as u64
     }
 
-    /// A count that grows whenever a send completes.
     pub fn sent(&self) -> u64 {
         self.sent
     }
 
-    /// Whether every send before `mark` has completed.
-    pub fn has_sent(&self, mark: u64) -> bool {
-        self.sent >= mark
-    }
-
     #[inline(always)]
     pub fn expect_capsule(&mut self, inbox: &Inbox, slot: u16) {
-        let posted = self.qp.post_receive(inbox.buffer(slot), slot.into());
+        let buffer = self.region.sge(inbox.range(slot)).expect(OWN_SLOTS);
+        let posted = self.qp.post_receive(buffer, slot.into());
         self.note(posted);
     }
 

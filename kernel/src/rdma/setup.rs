@@ -3,12 +3,12 @@
 use alloc::vec::Vec;
 
 use erdma::{
-    Access, CqHandle, Device, FastRegion, Machine, Memory, PAGE_SIZE, Pd, Pending, Qp, QpOptions,
-    Region,
+    Access, CqHandle, Device, FastRegion, Machine, PAGE_SIZE, Pd, Pending, Qp, QpOptions, Region,
 };
 use nvmf::{MAX_TRANSFER, QueuePlan};
 
-use super::{Inbox, Link};
+use super::Link;
+use crate::inbox::Inbox;
 
 /// An object on its way, and then the outcome.
 struct Awaited<T> {
@@ -68,7 +68,7 @@ const _: () = assert!(NewKeys::MOST <= erdma::MAX_OUTSTANDING_READS);
 /// A connection's objects, while the adapter makes them.
 pub(crate) struct Setup<M> {
     plan: QueuePlan,
-    memory: Memory,
+    inbox: Inbox,
     qp: Awaited<Qp<M>>,
     region: Awaited<Region>,
     keys: NewKeys,
@@ -92,14 +92,14 @@ impl<M: Machine> Setup<M> {
         cq: &CqHandle,
         plan: QueuePlan,
     ) -> erdma::Result<Self> {
-        let size = usize::from(plan.depth) * Inbox::capsule_size(&plan) as usize;
-        let memory = Memory::allocate(device.machine(), size)?;
+        let inbox = Inbox::new(device.machine(), &plan)?;
+        let size = inbox.range(plan.depth).start;
         Ok(Self {
             plan,
             qp: Awaited::new(device.create_qp(pd, cq, Self::qp_options(&plan))),
-            region: Awaited::new(device.register(pd, &memory, ..size, Access::LOCAL_WRITE)),
+            region: Awaited::new(device.register(pd, inbox.memory(), ..size, Access::LOCAL_WRITE)),
             keys: NewKeys::start(device, pd, NewKeys::FIRST),
-            memory,
+            inbox,
         })
     }
 
@@ -111,18 +111,13 @@ impl<M: Machine> Setup<M> {
     pub fn finish(self) -> erdma::Result<(Link<M>, Inbox)> {
         let Self {
             plan,
-            memory,
+            inbox,
             qp,
             region,
             keys,
         } = self;
         let (qp, region) = (qp.into_result()?, region.into_result()?);
         let keys = keys.into_keys().collect::<erdma::Result<_>>()?;
-        let inbox = Inbox {
-            memory,
-            region,
-            capsule_size: Inbox::capsule_size(&plan),
-        };
-        Ok((Link::new(qp, plan, &inbox, keys), inbox))
+        Ok((Link::new(qp, plan, (&inbox, region), keys), inbox))
     }
 }

@@ -2,18 +2,24 @@
 
 use alloc::vec::Vec;
 
-use erdma::{Device, FastRegion, Machine, Pending, Qp};
+use erdma::{Device, FastRegion, Machine, Pending, Qp, Region};
 
-/// The keys go only once the QP has, since until then it may run work that names them.
+/// The regions go only once the QP has, since until then it may run work that names them.
 pub(crate) struct Teardown {
     pending: Vec<Pending<()>>,
+    inbox: Option<Region>,
     keys: Vec<FastRegion>,
 }
 
 impl Teardown {
-    pub(super) fn start<M: Machine>(device: &Device<M>, qp: Qp<M>, keys: Vec<FastRegion>) -> Self {
+    pub(super) fn start<M: Machine>(
+        device: &Device<M>,
+        qp: Qp<M>,
+        (inbox, keys): (Region, Vec<FastRegion>),
+    ) -> Self {
         Self {
             pending: alloc::vec![device.destroy(qp)],
+            inbox: Some(inbox),
             keys,
         }
     }
@@ -26,6 +32,7 @@ impl Teardown {
             self.pending.pop();
         }
         if self.pending.is_empty() {
+            (self.pending).extend(self.inbox.take().map(|inbox| device.destroy(inbox)));
             (self.pending).extend(self.keys.drain(..).map(|key| device.destroy(key)));
         }
         Ok(self.pending.is_empty())

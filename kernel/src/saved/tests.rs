@@ -343,7 +343,10 @@ fn the_first_version_of_the_format_stays_readable() {
 fn an_area_that_the_loader_could_not_read_brings_no_subsystem_back() {
     for unreadable in [FILE.as_bytes(), &vec![0; AREA_SIZE]] {
         let boot = Boot::choose(FILE.as_bytes(), Some(unreadable)).unwrap();
-        assert_eq!((boot.source, boot.config.subsystems.len()), (Source::Rescue, 0));
+        assert_eq!(
+            (boot.source, boot.config.subsystems.len()),
+            (Source::Rescue, 0)
+        );
     }
     let without_area = Boot::choose(FILE.as_bytes(), None).unwrap();
     assert_eq!(without_area.config.subsystems.len(), 1);

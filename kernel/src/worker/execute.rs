@@ -13,8 +13,8 @@ use super::{Core, Name};
 use crate::Span;
 use crate::buffers::BufferPool;
 use crate::drive::{DriveError, DriveQueue};
+use crate::inbox::Inbox;
 use crate::message::Event;
-use crate::rdma::Inbox;
 use crate::storage::{Buffers, Submitted, Turn};
 
 impl Command {

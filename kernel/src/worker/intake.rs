@@ -10,7 +10,7 @@ use super::pulse::Stamp;
 use super::queue::{Command, Io, Pairing, Queue, Work};
 use crate::buffers::Lease;
 use crate::drive::DriveQueue;
-use crate::rdma::Sent;
+use crate::link::Link;
 use crate::storage::Job;
 
 /// No command that the control core executes takes more from the host. Longer data is left
@@ -88,13 +88,13 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
     /// Returns whether data came in a capsule.
     #[inline(always)]
     fn take_completion(&mut self, queue: &mut Queue<M>, completion: Completion) -> bool {
-        let Some(link) = &mut queue.link else {
+        let Some(Link::Rdma(link)) = &mut queue.link else {
             return false;
         };
         if completion.queue() == erdma::Queue::Send {
             core::hint::cold_path();
             if let Some(sent) = link.complete_sends(completion) {
-                self.take_sent(queue, sent);
+                self.take_sent(queue, sent.leases, sent.fetched);
             }
         } else if let Some((slot, data_bytes)) = link.complete_receive(completion) {
             match queue.plain_read(slot) {
@@ -109,22 +109,23 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
         false
     }
 
+    /// The transport has finished with more `leases`, and may have `fetched` a slot's data.
     #[inline(never)]
-    fn take_sent(&mut self, queue: &mut Queue<M>, sent: Sent) {
-        self.reclaim(queue, sent.leases);
+    pub(super) fn take_sent(&mut self, queue: &mut Queue<M>, leases: usize, fetched: Option<u16>) {
+        self.reclaim(queue, leases);
         if !queue.lent.is_empty()
             && let Some(link) = &queue.link
         {
-            queue.lent.retain(|&(mark, _)| !link.has_sent(mark));
+            queue.lent.retain(|&(mark, _)| link.sent() < mark);
         }
-        if let Some(slot) = sent.fetched {
+        if let Some(slot) = fetched {
             self.take_fetched(queue, slot);
         }
     }
 
     /// Takes the capsule in `slot`, in which `data_bytes` followed the command.
     #[inline(never)]
-    fn take_capsule(&mut self, queue: &mut Queue<M>, slot: u16, data_bytes: u32) {
+    pub(super) fn take_capsule(&mut self, queue: &mut Queue<M>, slot: u16, data_bytes: u32) {
         let capsule = queue.inbox.command(slot);
         let (id, checked) = (
             capsule.id.get(),
@@ -169,7 +170,7 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
         let is_small_read = |it: Decoded| {
             matches!(it.operation, Operation::Read(_)) && data.length() as usize <= PAGE_SIZE
         };
-        if let Ok(it) = decoded
+        if let (Ok(it), Some(Link::Rdma(_))) = (decoded, &queue.link)
             && (self.serve_from_memory(queue, (slot, id), data, it)
                 || is_small_read(it) && self.read_on_new_page(queue, slot))
         {

@@ -18,6 +18,7 @@ mod queue;
 mod readings;
 mod review;
 mod shortcut;
+mod stream;
 mod throttle;
 mod transmit;
 
@@ -46,7 +47,7 @@ use readings::Readings;
 pub struct Worker<M: Machine, Q> {
     cqs: Vec<Cq<M>>,
     queues: Queues<M>,
-    /// The stopped queues that the adapter has let go of, while drives still hold their commands.
+    /// The stopped queues that the transport has let go of, while drives still hold their commands.
     released: Vec<QueueId>,
     barriers: Vec<Barrier>,
     finished: Vec<Finished>,

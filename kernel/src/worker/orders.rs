@@ -9,6 +9,7 @@ use nvmf::QueueId;
 use super::Worker;
 use super::queue::Queue;
 use crate::drive::DriveQueue;
+use crate::link::Link;
 use crate::message::{Event, Order, QueueOrder};
 
 /// Sets one entry of a table that grows as needed.
@@ -36,7 +37,9 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
             Order::DropCq(number) => self.cqs.retain(|cq| cq.number() != number),
             Order::Open(id, parts) => {
                 let (link, inbox) = *parts;
-                put(&mut self.queues.by_qp, link.handle().number() as usize, id);
+                if let Some(number) = link.qp_number() {
+                    put(&mut self.queues.by_qp, number as usize, id);
+                }
                 put(
                     &mut self.queues.by_id,
                     id.0.into(),
@@ -68,14 +71,22 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
         };
         let Some(link) = &mut queue.link else { return };
         match order {
-            QueueOrder::AddKeys(keys) => link.add_keys(keys),
+            QueueOrder::AddKeys(keys) => {
+                if let Link::Rdma(link) = link {
+                    link.add_keys(keys);
+                }
+            }
+            QueueOrder::Stream(news) => self.core.take_news(queue, news),
             QueueOrder::Barrier => return self.raise_barrier(id),
             QueueOrder::Bind(binding) => queue.bind(binding),
             QueueOrder::Respond(slot, outcome) => self.core.take_outcome(queue, slot, outcome),
             // Only an event request is forgotten, and that holds no buffer.
             QueueOrder::Forget(slot) => {
                 queue.commands[usize::from(slot)] = None;
-                link.expect_capsule(&queue.inbox, slot);
+                match link {
+                    Link::Rdma(link) => link.expect_capsule(&queue.inbox, slot),
+                    Link::Tcp(link) => link.forget(slot),
+                }
             }
         }
         self.core.touch(queue);
@@ -96,7 +107,9 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
         let Some(link) = self.queues.get(id).and_then(|queue| queue.link.take()) else {
             return;
         };
-        self.queues.by_qp[link.handle().number() as usize] = None;
+        if let Some(number) = link.qp_number() {
+            self.queues.by_qp[number as usize] = None;
+        }
         self.core.with_fetched.retain(|&it| it != id);
         for lane in &mut self.core.awaiting_buffers {
             lane.retain(|tag| tag.queue != id);

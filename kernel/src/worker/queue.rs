@@ -14,8 +14,9 @@ use nvmf::{Namespace, QueueId, Responder};
 use super::hoarding::Standstill;
 use super::pulse::Stamp;
 use crate::buffers::Lease;
+use crate::inbox::Inbox;
+use crate::link::Link;
 use crate::message::Tag;
-use crate::rdma::{Inbox, Link};
 use crate::storage::Job;
 
 /// A command that could not be answered the moment it arrived.
@@ -121,7 +122,7 @@ pub(super) struct Queue<M: Machine> {
     pub fetched: VecDeque<u16>,
     /// The slots that wait for ring space to send their reply.
     pub awaiting_reply: VecDeque<u16>,
-    /// The pages of answered commands that the adapter may still be reading, oldest first.
+    /// The pages of answered commands that the transport may still be reading, oldest first.
     pub sending: VecDeque<Held>,
     /// Memory that RAM volumes have given up, until the sends before each mark have completed.
     pub lent: Vec<(u64, Arc<Memory>)>,

@@ -26,7 +26,7 @@ impl Work {
         }
     }
 
-    fn refuse(&mut self, status: Status) {
+    pub(super) fn refuse(&mut self, status: Status) {
         match self {
             Self::Io(io) => io.refusal = Some(status),
             _ => *self = Self::Reply(status.into()),

@@ -1,4 +1,4 @@
-//! Short ways for the commonest commands, when nothing holds them up. Each leaves a command that
+//! Short ways for the commonest RDMA commands, when nothing holds them up. Each leaves a command that
 //! it cannot take just as it was, for the general way.
 #![allow(unsafe_code)]
 
@@ -16,7 +16,9 @@ use super::readings::Reading;
 use super::{Core, Name, Queues};
 use crate::Span;
 use crate::drive::{DriveError, DriveQueue};
-use crate::rdma::{Inbox, Link};
+use crate::inbox::Inbox;
+use crate::link::Link;
+use crate::rdma;
 use crate::storage::{DiskAddress, Piece, Shortcut, Volume};
 
 /// A read that has been checked.
@@ -70,7 +72,10 @@ impl<M: Machine> Queue<M> {
     #[inline(always)]
     fn outlet(&mut self, pages: usize) -> Option<Outlet<'_, M>> {
         let may_go = self.awaiting_reply.is_empty();
-        let link = self.link.as_mut().filter(|_| may_go)?;
+        let Link::Rdma(link) = self.link.as_mut().filter(|_| may_go)? else {
+            cold_path();
+            return None;
+        };
         if !link.has_room_to_reply(pages) {
             cold_path();
             return None;
@@ -85,7 +90,7 @@ impl<M: Machine> Queue<M> {
 
 /// The parts of a queue that can answer one command now.
 struct Outlet<'a, M> {
-    link: &'a mut Link<M>,
+    link: &'a mut rdma::Link<M>,
     inbox: &'a Inbox,
     responder: &'a mut Responder,
 }
@@ -95,7 +100,7 @@ impl<M: Machine> Outlet<'_, M> {
     ///
     /// # Safety
     ///
-    /// As for [`Link::reply_from`].
+    /// As for [`rdma::Link::reply_from`].
     #[inline(always)]
     unsafe fn reply_from(self, bus: u64, slot: u16, id: u16, target: Keyed) {
         let respond = || self.responder.respond(id, Status::SUCCESS, 0);

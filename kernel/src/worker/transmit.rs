@@ -4,14 +4,15 @@
 use erdma::Machine;
 use nvmf::wire::codes::FABRICS;
 use nvmf::wire::{Data, Status};
-use nvmf::{Failure, Namespace};
+use nvmf::{Failure, Namespace, QueueId};
 
 use super::queue::{Command, Held, Payload, Queue, Reply, Work};
 use super::{Core, Worker};
-use crate::Span;
 use crate::drive::DriveQueue;
+use crate::link::Link;
 use crate::message::Event;
 use crate::rdma::Shortage;
+use crate::{Span, tcp};
 
 impl<M: Machine, Q: DriveQueue> Core<M, Q> {
     #[inline]
@@ -41,6 +42,12 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
                 Held::Reading(number) => self.readings.end(number),
             }
         }
+    }
+
+    #[inline(never)]
+    fn pass_on(&mut self, id: QueueId, link: &mut tcp::Link) {
+        link.ring()
+            .for_each(|work| self.control.send(Event::Stream(id, work)));
     }
 
     fn post_fetches(&mut self, queue: &mut Queue<M>) {
@@ -108,13 +115,20 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
                     }
                 }
                 let is_read_from = matches!(payload, Payload::Lease);
-                if is_read_from {
-                    link.count_lease();
-                }
                 let response = queue.responder.respond(command.id, status, result);
                 // SAFETY: the bytes are a RAM volume's, or a lease that stays in `sending` until
                 // the reply has completed or the link has been destroyed.
-                unsafe { link.reply(&queue.inbox, slot, (bytes, command.data), response) };
+                unsafe {
+                    match link {
+                        Link::Rdma(link) => {
+                            if is_read_from {
+                                link.count_lease();
+                            }
+                            link.reply(&queue.inbox, slot, (bytes, command.data), response);
+                        }
+                        Link::Tcp(link) => link.reply(slot, bytes, response, is_read_from),
+                    }
+                }
                 match stored.take().and_then(|command| command.lease) {
                     Some(lease) if is_read_from => queue.sending.push_back(Held::Lease(lease)),
                     Some(lease) => self.pool.detach(lease),
@@ -136,8 +150,14 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
             queue.touched = false;
             self.core.post_fetches(queue);
             self.core.post_replies(queue);
-            if queue.link.as_mut().is_some_and(|link| !link.ring()) {
-                self.stop(id);
+            match &mut queue.link {
+                Some(Link::Rdma(link)) => {
+                    if !link.ring() {
+                        self.stop(id);
+                    }
+                }
+                Some(Link::Tcp(link)) => self.core.pass_on(id, link),
+                None => {}
             }
         }
         busy

@@ -27,4 +27,5 @@ mod network;
 mod notices;
 mod recovery;
 mod reservations;
+mod tcp;
 mod transfers;

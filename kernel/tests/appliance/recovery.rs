@@ -87,7 +87,10 @@ fn keys_outlast_a_queue_pair_that_the_adapter_fails_to_destroy() {
         drop(controller);
         lab.until(|| {
             let now = lab.adapter.objects();
-            assert!(now.qps == 0 || now.mrs == connected.mrs, "{fault:?}: {now:?}");
+            assert!(
+                now.qps == 0 || now.mrs == connected.mrs,
+                "{fault:?}: {now:?}"
+            );
             now.qps == 0
         });
         lab.adapter.clear_faults();

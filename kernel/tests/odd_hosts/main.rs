@@ -10,3 +10,4 @@ mod keys;
 mod late_writes;
 mod limits;
 mod raw;
+mod streams;

@@ -48,7 +48,8 @@ impl From<Breach> for End {
 
 pub struct Connection {
     queue: Queue,
-    qp: u32,
+    /// `None` over TCP.
+    qp: Option<u32>,
     /// Connect, until the connection is open.
     unsent: Option<Request>,
     is_connected: bool,
@@ -67,12 +68,12 @@ impl Connection {
         } else {
             options.io_entries
         };
-        let queue_options = QueueOptions::new(queue_id, entries, controller);
-        let queue = Queue::dial(&station.host, TARGET, &queue_options)?;
+        let queue_options = options.queue(queue_id, entries, controller);
+        let queue = Queue::dial(&station.host, options.target, &queue_options)?;
         Ok(Self {
             queue,
             // The driver hands numbers out in order, and no run uses them up.
-            qp: *station.adapter.qp_numbers().last().unwrap(),
+            qp: (station.adapter.qp_numbers().pop()).filter(|_| options.tcp.is_none()),
             unsent: Some(options.connect_command(queue_id, entries, controller)),
             is_connected: false,
             sent: Vec::new(),
@@ -121,6 +122,14 @@ pub struct Path {
 impl Path {
     pub fn begin(station: &Station, name: &str, scene: &mut Scene) -> Result<Self, End> {
         let mut options = ControllerOptions::new(TARGET, SUBSYSTEM);
+        if scene.one_in(3) {
+            options.target = TCP_TARGET;
+            options.tcp = Some(nvmf::tcp::Settings {
+                header_digest: scene.rng.bool(),
+                data_digest: scene.rng.bool(),
+                alignment: scene.pick(&[0, 0, 3, 31]),
+            });
+        }
         options.host = name.into();
         options.keep_alive = KEEP_ALIVE.as_millis() as u32;
         options.io_queues = scene.pick(&[1, 1, 2, 3]);
@@ -229,6 +238,7 @@ impl Path {
             Stage::Connect => {
                 self.id = result as u16;
                 scene.tally[Count::Controller] += 1;
+                scene.tally[Count::TcpController] += u64::from(self.options.tcp.is_some());
                 (Stage::Enable, enable)
             }
             Stage::Enable if self.resets == 0 && !scene.one_in(4) => {
@@ -401,13 +411,16 @@ impl Path {
     }
 }
 
-/// Stops each QP behind the back of the host's driver, which therefore tells the peer nothing.
-fn mute(connections: Vec<Connection>, silence: Option<&Station>) -> Vec<Connection> {
+/// Stops each QP or socket behind the back of the host, which therefore tells the peer nothing.
+fn mute(mut connections: Vec<Connection>, silence: Option<&Station>) -> Vec<Connection> {
     let Some(station) = silence else {
         return Vec::new();
     };
-    for connection in &connections {
-        station.adapter.break_qp(connection.qp);
+    for connection in &mut connections {
+        match connection.qp {
+            Some(qp) => station.adapter.break_qp(qp),
+            None => connection.queue.lose_socket(),
+        }
     }
     connections
 }

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use fastrand::Rng;
 use kernel::config::Config;
 
-use crate::harness::{Namespace, SUBSYSTEM};
+use crate::harness::{BOTH_PORTS, Namespace, SUBSYSTEM};
 use crate::reference::Volume;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -50,6 +50,7 @@ impl Shape {
         let mut text = String::from(
             "network.address = '192.0.2.10/24'\npool = { unit = '64KiB', min = '64KiB', max = '1MiB' }\n",
         );
+        text += BOTH_PORTS;
         if self.has_idle_subsystem {
             text += &(subsystem("nqn.2026-12.example.pollux:idle") + idle_namespace);
         }

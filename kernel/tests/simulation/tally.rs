@@ -25,6 +25,7 @@ macro_rules! counts {
 counts! {
     Turn: "turns",
     Controller: "controllers connected",
+    TcpController: "of those, over TCP",
     Write: "writes acknowledged",
     FusedWrite: "of those, halves of a fused pair",
     Flush: "flushes acknowledged",

@@ -9,8 +9,9 @@ use zerocopy::FromBytes;
 use super::barriers::Barriers;
 use super::controller::ControllerKey;
 use super::{Queue, QueueId, Target};
-use crate::wire::{RdmaReject, RdmaRequest};
-use crate::{IN_CAPSULE_BYTES, MAX_IO_QUEUES, MAX_QUEUE_DEPTH};
+use crate::wire::codes::fabrics;
+use crate::wire::{Command, RdmaReject, RdmaRequest};
+use crate::{IN_CAPSULE_BYTES, MAX_IO_QUEUES, MAX_QUEUE_DEPTH, Transport};
 
 pub(super) const MAX_ADMIN_DEPTH: u16 = 32;
 /// How long a connection may take to send Connect, and then to authenticate. A host opens all its
@@ -19,6 +20,8 @@ pub(super) const PATIENCE: Duration = Duration::from_secs(60);
 /// Limits on the connections that have yet to do either.
 const MAX_UNTRUSTED: usize = 1024;
 const MAX_UNTRUSTED_PER_ADDRESS: usize = 512;
+/// Over TCP a Fabrics command always brings its data. The longest is an authentication's reply.
+const FABRICS_DATA_BYTES: u32 = 1216;
 
 /// The queues with in-capsule data of one address.
 #[derive(Clone, Copy, Default)]
@@ -40,6 +43,22 @@ pub struct QueuePlan {
     pub in_capsule_bytes: u32,
     /// The host's address.
     pub peer: Ipv4Addr,
+    /// How the host is connected.
+    pub transport: Transport,
+}
+
+impl QueuePlan {
+    /// Whether it is an I/O queue with room for a write in each capsule.
+    pub(super) fn takes_in_capsule_writes(&self) -> bool {
+        self.queue_id != 0 && self.in_capsule_bytes == IN_CAPSULE_BYTES
+    }
+}
+
+pub(super) fn max_depth(queue_id: u16) -> u16 {
+    match queue_id {
+        0 => MAX_ADMIN_DEPTH,
+        _ => MAX_QUEUE_DEPTH,
+    }
 }
 
 impl Target {
@@ -54,33 +73,64 @@ impl Target {
             RdmaRequest::read_from_prefix(private_data).map_err(|_| RdmaReject::Length)?;
         let queue_id = request.queue_id.get();
         let depth = request.send_entries_minus_one.get().saturating_add(1);
-        let max_depth = if queue_id == 0 {
-            MAX_ADMIN_DEPTH
-        } else {
-            MAX_QUEUE_DEPTH
-        };
         if request.format != 0 {
             return Err(RdmaReject::Format);
         } else if queue_id > MAX_IO_QUEUES {
             return Err(RdmaReject::QueueId);
-        } else if !(2..=max_depth).contains(&depth) {
+        } else if !(2..=max_depth(queue_id)).contains(&depth) {
             return Err(RdmaReject::SendEntries);
         } else if request.receive_entries == 0 {
             return Err(RdmaReject::ReceiveEntries);
-        } else if !self.has_room_for_untrusted(peer) {
-            return Err(RdmaReject::NoResources);
         }
-        // A queue that goes without, although its controller needs it, is turned away at Connect.
-        let in_capsule = queue_id != 0
-            && self.expects_in_capsule(peer, request.controller_id.get())
-            && self.affords_in_capsule_queue(peer);
-        let in_capsule_bytes = if in_capsule { IN_CAPSULE_BYTES } else { 0 };
         let plan = QueuePlan {
             queue_id,
             depth,
-            in_capsule_bytes,
+            in_capsule_bytes: 0,
             peer,
+            transport: Transport::Rdma,
         };
+        let admitted = self.enter(id, plan, request.controller_id.get());
+        admitted.ok_or(RdmaReject::NoResources)
+    }
+
+    /// Admits a TCP connection, if there is room, as the queue that its `first` command asks for.
+    /// If that is no valid Connect, it gets a queue on which to hear so.
+    pub fn admit_stream(
+        &mut self,
+        id: QueueId,
+        peer: Ipv4Addr,
+        first: &Command,
+    ) -> Option<QueuePlan> {
+        let (queue_id, depth) = match (first.fabrics_type(), (first.dword::<10>() >> 16) as u16) {
+            (Some(fabrics::CONNECT), queue_id @ 1..=MAX_IO_QUEUES) => {
+                (queue_id, (first.dword::<11>() as u16).saturating_add(1))
+            }
+            _ => (0, MAX_ADMIN_DEPTH),
+        };
+        let plan = QueuePlan {
+            queue_id,
+            depth: depth.clamp(2, max_depth(queue_id)),
+            in_capsule_bytes: match queue_id {
+                0 => IN_CAPSULE_BYTES,
+                _ => FABRICS_DATA_BYTES,
+            },
+            peer,
+            transport: Transport::Tcp,
+        };
+        self.enter(id, plan, 0)
+    }
+
+    fn enter(&mut self, id: QueueId, mut plan: QueuePlan, controller_id: u16) -> Option<QueuePlan> {
+        if !self.has_room_for_untrusted(plan.peer) {
+            return None;
+        }
+        // A queue that goes without, although its controller needs it, is turned away at Connect.
+        if plan.queue_id != 0
+            && self.expects_in_capsule(plan.peer, controller_id)
+            && self.affords_in_capsule_queue(plan.peer)
+        {
+            plan.in_capsule_bytes = IN_CAPSULE_BYTES;
+        }
         self.queues.insert(
             id,
             Queue {
@@ -93,7 +143,7 @@ impl Target {
                 closing: false,
             },
         );
-        Ok(plan)
+        Some(plan)
     }
 
     fn has_room_for_untrusted(&self, peer: Ipv4Addr) -> bool {
@@ -123,7 +173,7 @@ impl Target {
         }
         for queue in self.queues.values().filter(|queue| !queue.closing) {
             claims.entry(queue.plan.peer).or_default().open +=
-                u16::from(queue.plan.in_capsule_bytes > 0);
+                u16::from(queue.plan.takes_in_capsule_writes());
         }
         claims
     }

@@ -7,6 +7,7 @@ use log::Level;
 
 use super::controller::ControllerKey;
 use super::{Action, Queue, QueueId, Target};
+use crate::Transport;
 
 impl Target {
     /// Closes the connections whose time is up. Call it a few times a second.
@@ -29,6 +30,11 @@ impl Target {
     /// Closes every connection.
     pub fn close_all(&mut self) {
         self.close_where(|_, _| true);
+    }
+
+    /// Closes every connection of one transport.
+    pub fn close_all_of(&mut self, transport: Transport) {
+        self.close_where(|_, queue| queue.plan.transport == transport);
     }
 
     pub(super) fn close_where(&mut self, condition: impl Fn(&Self, &Queue) -> bool) {

@@ -8,10 +8,9 @@ use core::time::Duration;
 use log::Level;
 use zerocopy::FromBytes;
 
-use super::admission::{MAX_ADMIN_DEPTH, PATIENCE};
+use super::admission::{PATIENCE, max_depth};
 use super::controller::{Controller, ControllerKey, Host};
 use super::{Handled, Member, Outcome, QueueId, QueuePlan, Submission, Target};
-use crate::MAX_QUEUE_DEPTH;
 use crate::wire::{ConnectData, DISCOVERY_NQN, Status};
 
 const NO_FLOW_CONTROL: u32 = 1 << 18;
@@ -139,16 +138,11 @@ impl Target {
         let command = &submission.command;
         let (format, queue_id) = (command.dword::<10>() as u16, command.dword::<10>() >> 16);
         let last_entry = command.dword::<11>() as u16;
-        let max_depth = if queue_id == 0 {
-            MAX_ADMIN_DEPTH
-        } else {
-            MAX_QUEUE_DEPTH
-        };
         if format != 0 {
             return Err(Status::CONNECT_FORMAT.into());
         } else if queue_id != plan.queue_id.into() {
             return Err(Parameter::QUEUE_ID.into());
-        } else if !(1..max_depth).contains(&last_entry) || last_entry > plan.depth {
+        } else if !(1..max_depth(plan.queue_id)).contains(&last_entry) || last_entry > plan.depth {
             return Err(Parameter::QUEUE_SIZE.into());
         }
         let name = ConnectData::nqn(&data.subsystem_nqn).ok_or(Parameter::SUBSYSTEM_NQN)?;
@@ -169,6 +163,7 @@ impl Target {
                 nqn: host_nqn.into(),
                 id: data.host_id,
                 address: plan.peer,
+                transport: plan.transport,
             },
         })
     }
@@ -268,7 +263,7 @@ impl Target {
             return Err(Parameter::HOST_ID.into());
         } else if !controller.is_running() || controller.io_queues.contains_key(&queue_id) {
             return Err(Status::SEQUENCE_ERROR.into());
-        } else if controller.has_in_capsule_data() && request.plan.in_capsule_bytes == 0 {
+        } else if controller.has_in_capsule_data() && !request.plan.takes_in_capsule_writes() {
             return Err(Status::CONNECT_BUSY.into());
         }
         controller.io_queues.insert(queue_id, submission.queue);

@@ -14,10 +14,10 @@ use super::news::News;
 use super::notifications::NotificationLog;
 use super::properties::{Registers, Shutdown};
 use super::{Action, QueueId, Target};
-use crate::Namespace;
 use crate::auth::Key;
 use crate::reservation::HostIdentity;
 use crate::wire::Status;
+use crate::{Namespace, Transport};
 
 /// A controller id is unique only within its subsystem.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -31,6 +31,7 @@ pub(super) struct Host {
     pub nqn: Arc<str>,
     pub id: [u8; 16],
     pub address: Ipv4Addr,
+    pub transport: Transport,
 }
 
 impl Host {
@@ -54,6 +55,8 @@ pub struct ControllerView<'a> {
     pub host_nqn: &'a str,
     /// The host's address.
     pub address: Ipv4Addr,
+    /// How the host is connected.
+    pub transport: Transport,
     /// How many I/O queues it has.
     pub io_queues: usize,
     /// Whether the host has proved that it has its key.
@@ -69,6 +72,7 @@ impl Target {
             subsystem: (it.subsystem).map(|key| &*self.subsystems[&key].offer.nqn),
             host_nqn: &it.host.nqn,
             address: it.host.address,
+            transport: it.host.transport,
             io_queues: it.io_queues.len(),
             authenticated: it.key.is_some(),
         })
@@ -148,7 +152,8 @@ impl Controller {
     /// A queue takes its id before it authenticates. From another address, anyone who knew the
     /// host's name could keep the host from its own queues.
     pub fn may_be_joined_by(&self, host: &Host) -> bool {
-        self.host.nqn == host.nqn && (self.key.is_none() || self.host.address == host.address)
+        (&self.host.nqn, self.host.transport) == (&host.nqn, host.transport)
+            && (self.key.is_none() || self.host.address == host.address)
     }
 
     pub fn has_ended(&self) -> bool {

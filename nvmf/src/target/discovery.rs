@@ -9,8 +9,8 @@ use super::admission::MAX_ADMIN_DEPTH;
 use super::events::Topic;
 use super::logs::Window;
 use super::record::Record;
-use crate::Catalog;
 use crate::wire::{ConnectData, DISCOVERY_NQN};
+use crate::{Catalog, Transport};
 
 /// The size of the header, and of each entry.
 const RECORD_SIZE: usize = 1024;
@@ -27,6 +27,7 @@ struct Entry<'a> {
     kind: Kind,
     nqn: &'a str,
     port_id: u16,
+    transport: Transport,
     address: SocketAddrV4,
 }
 
@@ -38,8 +39,14 @@ impl Entry<'_> {
             Kind::ThisService => SAME_LOG_ON_EVERY_PORT | PERSISTENT_CONNECTIONS,
             Kind::Referral | Kind::Subsystem => 0,
         };
+        // For RDMA: reliable connected; no provider named, as erdma is not IETF iWARP; and
+        // IP-based connection management. For TCP: no security.
+        let (transport, subtype) = match self.transport {
+            Transport::Rdma => (1, [1, 1, 1]),
+            Transport::Tcp => (3, [0, 0, 0]),
+        };
         Record::new(RECORD_SIZE)
-            .u8(0, 1) // TRTYPE: RDMA
+            .u8(0, transport) // TRTYPE
             .u8(1, 1) // ADRFAM: IPv4
             .u8(2, self.kind as u8) // SUBTYPE
             .u8(3, 1 << 2) // TREQ: flow control may be turned off
@@ -50,9 +57,7 @@ impl Entry<'_> {
             .text(32, 32, &self.address.port().to_string()) // TRSVCID
             .nqn(256, self.nqn) // SUBNQN
             .text(512, 256, &self.address.ip().to_string()) // TRADDR
-            .u8(768, 1) // RDMA_QPTYPE: reliable connected
-            .u8(769, 1) // RDMA_PRTYPE: not specified, as erdma is not IETF iWARP
-            .u8(770, 1) // RDMA_CMS: IP-based
+            .bytes(768, &subtype) // TSAS
             .finish()
     }
 }
@@ -67,10 +72,11 @@ fn entries<'a>(
             .ports
             .iter()
             .zip(1..)
-            .map(move |(&service, port_id)| Entry {
+            .map(move |(&(transport, service), port_id)| Entry {
                 kind,
                 nqn,
                 port_id,
+                transport,
                 address: SocketAddrV4::new(address, service),
             })
     };
@@ -79,10 +85,11 @@ fn entries<'a>(
         .iter()
         .filter(|subsystem| subsystem.admits(host_nqn))
         .flat_map(move |subsystem| on_every_port(Kind::Subsystem, &subsystem.nqn));
-    let referrals = catalog.referrals.iter().map(|&address| Entry {
+    let referrals = catalog.referrals.iter().map(|&(transport, address)| Entry {
         kind: Kind::Referral,
         nqn: DISCOVERY_NQN,
         port_id: 0,
+        transport,
         address,
     });
     on_every_port(Kind::ThisService, DISCOVERY_NQN)

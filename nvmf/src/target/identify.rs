@@ -13,7 +13,7 @@ use crate::wire::codes::{ALL_NAMESPACES, identify};
 use crate::wire::{Command, DISCOVERY_NQN, Status};
 use crate::{
     Access, IN_CAPSULE_BYTES, MAX_ANA_GROUPS, MAX_NAMESPACES, MAX_QUEUE_DEPTH, MAX_TRANSFER,
-    Namespace, Subsystem,
+    Namespace, Subsystem, Transport,
 };
 
 pub(super) const FIRMWARE_REVISION: &str = env!("CARGO_PKG_VERSION");
@@ -81,7 +81,13 @@ fn any_controller(controller: &Controller, nqn: &str, serial: &str, model: &str)
     const SGLS: u32 = 1;
     const KEYED_SGLS: u32 = 1 << 2;
     const OFFSET_SGLS: u32 = 1 << 20;
+    const TRANSPORT_SGLS: u32 = 1 << 21;
     let in_capsule = controller.has_in_capsule_data();
+    let sgls = match controller.host.transport {
+        Transport::Rdma if in_capsule => KEYED_SGLS | OFFSET_SGLS,
+        Transport::Rdma => KEYED_SGLS,
+        Transport::Tcp => TRANSPORT_SGLS | OFFSET_SGLS,
+    };
     let capsule = Command::SIZE as u32 + if in_capsule { IN_CAPSULE_BYTES } else { 0 };
     let mut record = Record::new(SIZE);
     record
@@ -95,10 +101,7 @@ fn any_controller(controller: &Controller, nqn: &str, serial: &str, model: &str)
         .u8(259, MAX_EVENT_REQUESTS - 1) // AERL
         .u16(320, 1) // KAS: 100 ms
         .u16(514, MAX_QUEUE_DEPTH) // MAXCMD
-        .u32(
-            536,
-            SGLS | KEYED_SGLS | if in_capsule { OFFSET_SGLS } else { 0 },
-        ) // SGLS
+        .u32(536, SGLS | sgls) // SGLS
         .nqn(768, nqn) // SUBNQN
         .u32(1792, capsule / 16) // IOCCSZ
         .u32(1796, 1) // IORCSZ

@@ -9,6 +9,8 @@ use crate::{IN_CAPSULE_BYTES, MAX_TRANSFER};
 const IN_CAPSULE: u8 = 0x01;
 const KEYED: u8 = 0x40;
 const KEYED_INVALIDATE: u8 = 0x4f;
+const STREAMED: u8 = 0x5a;
+const UNSUPPORTED: u8 = 0xff;
 const KEYED_LENGTH_BITS: u32 = 24;
 const KEYED_LENGTH_MASK: u32 = (1 << KEYED_LENGTH_BITS) - 1;
 const TYPE_SHIFT: u32 = 56;
@@ -49,7 +51,7 @@ pub enum Data {
         /// Its size in bytes.
         length: u32,
     },
-    /// It is in the host's memory.
+    /// The transport moves it, to or from the host's memory. Over TCP only its length counts.
     Keyed(Keyed),
 }
 
@@ -95,6 +97,22 @@ impl Sgl {
             range.address,
             length | u64::from(range.key) << KEYED_LENGTH_BITS,
         )
+    }
+
+    /// Describes data that travels in PDUs of its own, over TCP.
+    pub fn streamed(length: u32) -> Self {
+        Self::new(STREAMED, 0, length.into())
+    }
+
+    /// Puts a descriptor that came over TCP in the terms that [`check`](Self::check) takes.
+    pub fn for_stream(self) -> Self {
+        let (kind, length) = (self.rest.get() >> TYPE_SHIFT, self.rest.get() as u32);
+        match kind as u8 {
+            _ if length == 0 => Self::none(),
+            STREAMED => Self::new(KEYED, 0, length.min(KEYED_LENGTH_MASK).into()),
+            IN_CAPSULE => self,
+            _ => Self::new(UNSUPPORTED, 0, 0),
+        }
     }
 
     /// Checks the claim against a capsule in which `received` bytes followed the command.

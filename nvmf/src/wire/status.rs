@@ -28,6 +28,7 @@ impl Status {
     pub const SGL_OFFSET: Self = Self::lasting(0x016);
     pub const HOST_ID_FORMAT: Self = Self::lasting(0x018);
     pub const WRITE_PROTECTED: Self = Self::lasting(0x020);
+    pub const TRANSIENT_TRANSPORT_ERROR: Self = Self(0x022);
     pub const HOST_ID_NOT_SET: Self = Self::lasting(0x027);
     pub const LBA_OUT_OF_RANGE: Self = Self::lasting(0x080);
     pub const CAPACITY_EXCEEDED: Self = Self::lasting(0x081);

@@ -4,6 +4,7 @@ use std::net::SocketAddrV4;
 
 use erdma::Machine;
 use erdma::smoltcp::phy;
+use nvmf::tcp::Settings;
 use nvmf::wire::codes::{fabrics, feature, property};
 use nvmf::wire::{ConnectData, DISCOVERY_NQN};
 use zerocopy::{FromZeros, IntoBytes};
@@ -43,6 +44,8 @@ pub struct ControllerOptions {
     pub io_entries: u16,
     /// Whether responses are to report the submission queue's head. Default: yes.
     pub flow_control: bool,
+    /// If set, it connects over TCP and asks for these. Default: RDMA.
+    pub tcp: Option<Settings>,
 }
 
 impl ControllerOptions {
@@ -57,6 +60,15 @@ impl ControllerOptions {
             io_queues: (subsystem != DISCOVERY_NQN).into(),
             io_entries: 32,
             flow_control: true,
+            tcp: None,
+        }
+    }
+
+    /// How to open a queue.
+    pub fn queue(&self, queue_id: u16, entries: u16, controller_id: u16) -> QueueOptions {
+        QueueOptions {
+            tcp: self.tcp,
+            ..QueueOptions::new(queue_id, entries, controller_id)
         }
     }
 
@@ -114,11 +126,7 @@ impl<M: Machine, C: phy::Device> Controller<M, C> {
 
     /// Connects the admin queue, and leaves the controller disabled.
     pub fn connect_admin(host: &Host<M, C>, options: ControllerOptions) -> Result<Self> {
-        let mut admin = Queue::open(
-            host,
-            options.target,
-            &QueueOptions::new(0, ADMIN_ENTRIES, 0),
-        )?;
+        let mut admin = Queue::open(host, options.target, &options.queue(0, ADMIN_ENTRIES, 0))?;
         let connect = options.connect_command(0, ADMIN_ENTRIES, ConnectData::ANY_CONTROLLER);
         let id = admin.run(connect)?.result() as u16;
         Ok(Self {
@@ -153,7 +161,9 @@ impl<M: Machine, C: phy::Device> Controller<M, C> {
     }
 
     fn dial_io_queue(&self, queue_id: u16) -> Result<Queue<M, C>> {
-        let options = QueueOptions::new(queue_id, self.options.io_entries, self.id);
+        let options = self
+            .options
+            .queue(queue_id, self.options.io_entries, self.id);
         Queue::dial(&self.host, self.options.target, &options)
     }
 

@@ -3,17 +3,23 @@
 use std::cell::{RefCell, RefMut};
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddrV4};
+use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
 
 use erdma::cm::{ConnectionId, Endpoint, Event};
+use erdma::smoltcp::iface::SocketHandle;
 use erdma::smoltcp::phy;
+use erdma::smoltcp::socket::tcp::{Socket, SocketBuffer};
 use erdma::{Machine, QpHandle};
 
 use crate::{Error, Result, State};
 
 /// Linux's time-out for an admin command.
 const PATIENCE: Duration = Duration::from_secs(60);
+const SOCKET_BUFFER_BYTES: usize = 256 << 10;
+/// Below those that the connection manager takes.
+const TCP_PORTS: Range<u16> = 32_768..49_152;
 
 /// An adapter and its network card. Clones are the same host.
 pub struct Host<M: Machine, C>(Rc<RefCell<Shared<M, C>>>);
@@ -21,6 +27,9 @@ pub struct Host<M: Machine, C>(Rc<RefCell<Shared<M, C>>>);
 struct Shared<M: Machine, C> {
     endpoint: Endpoint<M, C>,
     connections: BTreeMap<ConnectionId, State>,
+    sockets_dialled: usize,
+    /// Those that go once they have sent their reset.
+    reset_sockets: Vec<SocketHandle>,
     while_waiting: Rc<dyn Fn()>,
 }
 
@@ -36,6 +45,8 @@ impl<M: Machine, C: phy::Device> Host<M, C> {
         Ok(Self(Rc::new(RefCell::new(Shared {
             endpoint: Endpoint::open(machine, card, address, prefix_length)?,
             connections: BTreeMap::new(),
+            sockets_dialled: 0,
+            reset_sockets: Vec::new(),
             while_waiting: Rc::new(std::thread::yield_now),
         }))))
     }
@@ -49,6 +60,9 @@ impl<M: Machine, C: phy::Device> Host<M, C> {
     pub fn step(&self) {
         let shared = &mut *self.0.borrow_mut();
         shared.endpoint.step();
+        for handle in shared.reset_sockets.drain(..) {
+            shared.endpoint.sockets.remove(handle);
+        }
         while let Some(event) = shared.endpoint.manager.next_event() {
             let id = event.id();
             let state = match event {
@@ -96,6 +110,37 @@ impl<M: Machine, C> Host<M, C> {
         private_data: &[u8],
     ) -> Result<ConnectionId> {
         Ok(self.endpoint().manager.connect(qp, target, private_data)?)
+    }
+
+    pub(crate) fn dial_socket(&self, target: SocketAddrV4) -> Result<SocketHandle> {
+        let shared = &mut *self.0.borrow_mut();
+        let port = TCP_PORTS.start + (shared.sockets_dialled % TCP_PORTS.len()) as u16;
+        shared.sockets_dialled += 1;
+        let buffer = || SocketBuffer::new(vec![0; SOCKET_BUFFER_BYTES]);
+        let mut socket = Socket::new(buffer(), buffer());
+        socket.set_nagle_enabled(false);
+        socket.set_ack_delay(None);
+        let dialled = socket.connect(shared.endpoint.interface.context(), target, port);
+        dialled.map_err(|_| erdma::Error::Invalid("the target's address or port is zero"))?;
+        Ok(shared.endpoint.sockets.add(socket))
+    }
+
+    pub(crate) fn with_socket<T>(
+        &self,
+        handle: SocketHandle,
+        action: impl FnOnce(&mut Socket<'static>) -> T,
+    ) -> T {
+        action(self.endpoint().sockets.get_mut(handle))
+    }
+
+    pub(crate) fn forget_socket(&self, handle: SocketHandle) {
+        let empty = || SocketBuffer::new(Vec::new());
+        self.with_socket(handle, |socket| *socket = Socket::new(empty(), empty()));
+    }
+
+    pub(crate) fn reset_socket(&self, handle: SocketHandle) {
+        self.with_socket(handle, Socket::abort);
+        self.0.borrow_mut().reset_sockets.push(handle);
     }
 
     pub(crate) fn state(&self, id: ConnectionId) -> State {

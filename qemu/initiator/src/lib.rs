@@ -1,4 +1,4 @@
-//! A native NVMe-oF host on the `erdma` driver, for load and for odd requests.
+//! A native NVMe-oF host on the `erdma` driver and smoltcp, for load and for odd requests.
 //!
 //! | To do this | Use |
 //! |---|---|
@@ -30,7 +30,9 @@ mod controller;
 mod error;
 mod host;
 mod queue;
+mod rdma;
 mod request;
+mod tcp;
 
 pub use controller::{Controller, ControllerOptions};
 pub use error::{Error, Result};

@@ -3,21 +3,20 @@
 use std::collections::VecDeque;
 use std::net::SocketAddrV4;
 
-use erdma::cm::ConnectionId;
 use erdma::smoltcp::phy;
-use erdma::{Access, Completion, Cq, Machine, Memory, Payload, Qp, Region, Request as Work};
-use nvmf::wire::{Command, Direction, Keyed, RdmaRequest, Response, Sgl};
+use erdma::{Machine, Memory};
+use nvmf::tcp::Settings;
+use nvmf::tcp::pdu::kind;
+use nvmf::wire::{Command, Direction, RdmaRequest, Sgl};
 use rustc_hash::FxHashMap;
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::buffer::{Buffer, Buffers};
 use crate::request::Data;
-use crate::{Carriage, Error, Host, Reply, Request, Result};
+use crate::{Carriage, Error, Host, Reply, Request, Result, rdma, tcp};
 
 /// An odd step visits every id, and a large one soon exercises all sixteen bits.
 const ID_STEP: u16 = 0x1001;
-/// A command's registration, send and invalidation together take less than two large requests.
-const WORK_PER_COMMAND: usize = 2;
 
 /// How to open a [`Queue`].
 #[derive(Clone, Debug)]
@@ -25,8 +24,10 @@ const WORK_PER_COMMAND: usize = 2;
 pub struct QueueOptions {
     /// How many commands the host lets itself have outstanding, whatever it tells the target.
     pub entries: u16,
-    /// What goes with the connection request.
+    /// What goes with an RDMA connection's request.
     pub private_data: Vec<u8>,
+    /// If set, it connects over TCP and asks for these.
+    pub tcp: Option<Settings>,
 }
 
 impl QueueOptions {
@@ -42,6 +43,7 @@ impl QueueOptions {
         Self {
             entries,
             private_data: request.as_bytes().into(),
+            tcp: None,
         }
     }
 }
@@ -61,25 +63,26 @@ pub enum State {
 
 /// What an outstanding command holds.
 #[derive(Default)]
-struct Outstanding {
-    buffer: Option<Buffer>,
+pub(crate) struct Outstanding {
+    pub buffer: Option<Buffer>,
     /// How the buffer's window is open to the target, if it is.
-    window: Option<Carriage>,
+    pub window: Option<Carriage>,
     /// How many bytes the reply takes from the buffer.
     read_back: usize,
+    /// Over TCP, how many the target has sent or asked for.
+    pub moved: usize,
 }
 
-/// One RDMA connection to a target. Dropping it disconnects.
+enum Way<M> {
+    Rdma(Box<rdma::Way<M>>),
+    Tcp(tcp::Way),
+}
+
+/// One connection to a target. Dropping it disconnects.
 pub struct Queue<M: Machine, C> {
     host: Host<M, C>,
-    connection: ConnectionId,
-    qp: Qp<M>,
-    cq: Cq<M>,
-    /// The completion that [`has_news`](Self::has_news) found.
-    news: Option<Completion>,
+    way: Way<M>,
     entries: usize,
-    responses: Memory,
-    responses_region: Region,
     buffers: Buffers,
     outstanding: FxHashMap<u16, Outstanding>,
     replies: VecDeque<Reply>,
@@ -89,27 +92,18 @@ pub struct Queue<M: Machine, C> {
 impl<M: Machine, C: phy::Device> Queue<M, C> {
     /// Starts to connect. [`state`](Self::state) tells the outcome.
     pub fn dial(host: &Host<M, C>, target: SocketAddrV4, options: &QueueOptions) -> Result<Self> {
-        let entries = usize::from(options.entries);
-        let (qp, cq) = host.endpoint().create_queues(entries * WORK_PER_COMMAND)?;
-        let (responses, responses_region) =
-            (host.endpoint()).create_buffer(entries * Response::SIZE, Access::LOCAL_WRITE)?;
-        let mut queue = Self {
+        Ok(Self {
             host: host.clone(),
-            connection: host.dial(qp.handle(), target, &options.private_data)?,
-            qp,
-            cq,
-            news: None,
-            entries,
-            responses,
-            responses_region,
+            way: match options.tcp {
+                None => Way::Rdma(Box::new(rdma::Way::dial(host, target, options)?)),
+                Some(settings) => Way::Tcp(tcp::Way::dial(host, target, settings)?),
+            },
+            entries: options.entries.into(),
             buffers: Buffers::default(),
             outstanding: FxHashMap::default(),
             replies: VecDeque::new(),
             last_id: 0,
-        };
-        (0..entries).try_for_each(|slot| queue.post_receive(slot))?;
-        queue.ring();
-        Ok(queue)
+        })
     }
 
     /// Connects, and waits until the target accepts.
@@ -126,7 +120,10 @@ impl<M: Machine, C: phy::Device> Queue<M, C> {
 
     /// How far the connection had come at the last [`Host::step`].
     pub fn state(&self) -> State {
-        self.host.state(self.connection)
+        match &self.way {
+            Way::Rdma(way) => self.host.state(way.connection),
+            Way::Tcp(way) => way.state(&self.host),
+        }
     }
 
     fn is_open(&self) -> Result<bool> {
@@ -163,20 +160,22 @@ impl<M: Machine, C: phy::Device> Queue<M, C> {
             id: id.into(),
             ..request.command
         };
-        let outstanding = match (&request.data, request.carriage) {
-            (Data::None, _) => {
-                let sgl = request.forged_sgl.unwrap_or(Sgl::none());
-                self.post_raw(Command { sgl, ..command }.as_bytes())?;
-                Outstanding::default()
-            }
-            (_, Carriage::InCapsule) => {
-                let buffer = self.fill(&request, Command::SIZE, fill)?;
-                self.post_in_capsule(command, &request, buffer)?
-            }
-            _ => {
-                let buffer = self.fill(&request, 0, fill)?;
-                self.post_keyed(command, &request, buffer)?
-            }
+        // Over TCP, Linux sends a Fabrics command's data no other way.
+        let must_be_in_capsule = matches!(self.way, Way::Tcp(_))
+            && (command.fabrics_type().is_some() && command.direction() == Direction::FromHost);
+        let outstanding = if matches!(request.data, Data::None) {
+            let sgl = request.forged_sgl.unwrap_or(match self.way {
+                Way::Rdma(_) => Sgl::none(),
+                Way::Tcp(_) => Sgl::streamed(0),
+            });
+            self.post_raw(Command { sgl, ..command }.as_bytes())?;
+            Outstanding::default()
+        } else if request.carriage == Carriage::InCapsule || must_be_in_capsule {
+            let buffer = self.fill(&request, Command::SIZE, fill)?;
+            self.post_in_capsule(command, &request, buffer)?
+        } else {
+            let buffer = self.fill(&request, 0, fill)?;
+            self.post_apart(command, &request, buffer)?
         };
         self.outstanding.insert(id, outstanding);
         Ok(id)
@@ -184,9 +183,10 @@ impl<M: Machine, C: phy::Device> Queue<M, C> {
 
     /// Posts a short capsule just as it is, and expects no response to it.
     pub fn post_raw(&mut self, capsule: &[u8]) -> Result<()> {
-        Ok(self
-            .qp
-            .post(Work::send(Payload::Inline(capsule)).signalled())?)
+        match &mut self.way {
+            Way::Rdma(way) => way.post_raw(capsule),
+            Way::Tcp(way) => way.post((kind::COMMAND, 0), capsule, None),
+        }
     }
 
     fn next_id(&mut self) -> u16 {
@@ -227,55 +227,67 @@ impl<M: Machine, C: phy::Device> Queue<M, C> {
         request: &Request,
         mut buffer: Buffer,
     ) -> Result<Outstanding> {
-        let length = request.claimed_length.unwrap_or(request.length() as u32);
-        command.sgl = request.forged_sgl.unwrap_or(Sgl::in_capsule(0, length));
-        buffer.memory.write(0, command.as_bytes())?;
-        let capsule = buffer.region.sge(..Command::SIZE + request.length())?;
-        self.qp.post(Work::send(&capsule).signalled())?;
+        let (length, sgl) = (
+            request.length(),
+            Sgl::in_capsule(0, request.claimed_length()),
+        );
+        command.sgl = request.forged_sgl.unwrap_or(sgl);
+        match &mut self.way {
+            Way::Rdma(way) => way.post_in_capsule(command, length, &mut buffer)?,
+            Way::Tcp(way) => {
+                let data = (&buffer.memory, Command::SIZE..Command::SIZE + length);
+                way.post((kind::COMMAND, 0), command.as_bytes(), Some(data))?;
+            }
+        }
         Ok(Outstanding {
             buffer: Some(buffer),
             ..Outstanding::default()
         })
     }
 
-    fn post_keyed(
+    /// Posts a command whose data the target moves.
+    fn post_apart(
         &mut self,
         mut command: Command,
         request: &Request,
         mut buffer: Buffer,
     ) -> Result<Outstanding> {
-        let (access, read_back) = match (&request.data, command.direction()) {
-            (Data::Receive(length), _) => (Access::REMOTE_WRITE | Access::LOCAL_WRITE, *length),
-            (Data::Scratch(_), Direction::ToHost) => {
-                (Access::REMOTE_WRITE | Access::LOCAL_WRITE, 0)
+        let window = match &mut self.way {
+            Way::Rdma(way) => way.post_keyed(command, request, &mut buffer)?,
+            Way::Tcp(way) => {
+                let sgl = Sgl::streamed(request.claimed_length());
+                command.sgl = request.forged_sgl.unwrap_or(sgl);
+                way.post((kind::COMMAND, 0), command.as_bytes(), None)?;
+                None
             }
-            _ => (Access::REMOTE_READ, 0),
         };
-        let window = Some(request.carriage).filter(|&how| how != Carriage::LastingKey);
-        let remote = if window.is_some() {
-            (buffer.window).map(&buffer.memory, ..request.length(), access)?;
-            self.qp.post(Work::register(&buffer.window))?;
-            buffer.window.remote()
-        } else {
-            buffer.region.remote()
-        };
-        command.sgl = request.forged_sgl.unwrap_or(Sgl::keyed(Keyed {
-            address: remote.address,
-            length: request.claimed_length.unwrap_or(request.length() as u32),
-            key: remote.key,
-            invalidate: request.carriage == Carriage::KeyedInvalidate,
-        }));
-        self.post_raw(command.as_bytes())?;
         Ok(Outstanding {
             buffer: Some(buffer),
             window,
-            read_back,
+            read_back: match request.data {
+                Data::Receive(length) => length,
+                _ => 0,
+            },
+            moved: 0,
         })
     }
 
-    /// Tells the adapter of everything posted so far, with one doorbell.
+    /// Tells the adapter of everything posted so far with one doorbell, or gives it to the socket.
     pub fn ring(&mut self) {
-        self.qp.ring();
+        match &mut self.way {
+            Way::Rdma(way) => way.ring(),
+            Way::Tcp(way) => {
+                way.exchange(&self.host);
+                self.host.step();
+            }
+        }
+    }
+
+    /// Forgets a TCP connection's socket, and tells the target nothing.
+    pub fn lose_socket(&mut self) {
+        if let Way::Tcp(way) = &self.way {
+            self.host.forget_socket(way.socket);
+        }
     }
 
     /// Posts a command and rings.
@@ -290,13 +302,18 @@ impl<M: Machine, C: phy::Device> Queue<M, C> {
         self.poll_for(|_| true)
     }
 
-    /// Whether the adapter has reported anything since the last poll.
+    /// Whether anything has come since the last poll.
     pub fn has_news(&mut self) -> bool {
-        self.news = self.news.take().or_else(|| self.cq.poll());
-        self.news.is_some()
+        match &mut self.way {
+            Way::Rdma(way) => way.has_news(),
+            Way::Tcp(way) => {
+                self.host.step();
+                way.exchange(&self.host) || way.has_pdu()
+            }
+        }
     }
 
-    /// Takes the next reply from the adapter, and lends `inspect` its command's buffer, in which
+    /// Takes the next reply that has come, and lends `inspect` its command's buffer, in which
     /// keyed data starts at 0. It passes over the replies that other calls have kept for later.
     pub fn poll_in_place<T>(
         &mut self,
@@ -339,30 +356,24 @@ impl<M: Machine, C: phy::Device> Queue<M, C> {
     }
 
     fn next_reply(&mut self) -> Result<Option<(Reply, Option<Buffer>)>> {
-        while let Some(completion) = self.news.take().or_else(|| self.cq.poll()) {
-            let slot = self.qp.complete(&completion)?;
-            // A failure stops the QP, which the connection's state soon shows.
-            if completion.queue() == erdma::Queue::Receive && completion.status().is_ok() {
-                return self.take_response(slot as usize, &completion).map(Some);
+        let next = match &mut self.way {
+            Way::Rdma(way) => way.next_response()?,
+            Way::Tcp(way) => {
+                way.exchange(&self.host);
+                let response = way.next_response(&mut self.outstanding)?;
+                // The answers to its R2Ts.
+                way.exchange(&self.host);
+                response.map(|response| (response, None))
             }
-        }
-        Ok(None)
-    }
-
-    fn take_response(
-        &mut self,
-        slot: usize,
-        completion: &Completion,
-    ) -> Result<(Reply, Option<Buffer>)> {
-        if completion.length() as usize != Response::SIZE {
-            return Err(Error::Protocol("a response of the wrong length"));
-        }
-        let response: Response = self.responses.read_value(slot * Response::SIZE)?;
-        self.post_receive(slot)?;
+        };
+        let Some((response, invalidated)) = next else {
+            return Ok(None);
+        };
         let command = self.outstanding.remove(&response.command_id.get());
         let command = command.ok_or(Error::Protocol("a response to no outstanding command"))?;
-        let invalidated = completion.invalidated_key();
-        self.close_window(&command, invalidated)?;
+        if let Way::Rdma(way) = &mut self.way {
+            way.close_window(&command, invalidated)?;
+        }
         let mut data = vec![0; command.read_back];
         if let Some(buffer) = &command.buffer {
             buffer.memory.read(0, &mut data)?;
@@ -372,31 +383,15 @@ impl<M: Machine, C: phy::Device> Queue<M, C> {
             data,
             invalidated,
         };
-        Ok((reply, command.buffer))
-    }
-
-    /// Makes sure that the command's key is dead before any later command starts.
-    fn close_window(&mut self, command: &Outstanding, invalidated: Option<u32>) -> Result<()> {
-        let window = command
-            .window
-            .zip(command.buffer.as_ref().map(|buffer| &buffer.window));
-        match (window, invalidated) {
-            (None, None) => Ok(()),
-            (Some((_, window)), None) => Ok(self.qp.post(Work::invalidate(window))?),
-            (Some((Carriage::KeyedInvalidate, window)), Some(key)) if key == window.key() => Ok(()),
-            (_, Some(_)) => Err(Error::Protocol("an invalidation that was not asked for")),
-        }
-    }
-
-    fn post_receive(&mut self, slot: usize) -> Result<()> {
-        let start = slot * Response::SIZE;
-        let room = self.responses_region.sge(start..start + Response::SIZE)?;
-        Ok(self.qp.post_receive(room, slot as u32)?)
+        Ok(Some((reply, command.buffer)))
     }
 }
 
 impl<M: Machine, C> Drop for Queue<M, C> {
     fn drop(&mut self) {
-        self.host.hang_up(self.connection);
+        match &self.way {
+            Way::Rdma(way) => self.host.hang_up(way.connection),
+            Way::Tcp(way) => self.host.reset_socket(way.socket),
+        }
     }
 }

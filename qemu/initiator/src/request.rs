@@ -4,7 +4,7 @@ use nvmf::wire::{Command, Response, Sgl, Status};
 
 use crate::{Error, Result};
 
-/// How a command's data travels.
+/// How a command's data travels. Over TCP, every way by RDMA means in PDUs of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Carriage {
     /// After the command, in its capsule. Only for data that goes to the target.
@@ -112,6 +112,10 @@ impl Request {
             forged_sgl: Some(sgl),
             ..self
         }
+    }
+
+    pub(crate) fn claimed_length(&self) -> u32 {
+        self.claimed_length.unwrap_or(self.length() as u32)
     }
 
     pub(crate) fn length(&self) -> usize {

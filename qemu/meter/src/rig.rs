@@ -112,6 +112,7 @@ impl Rig {
         let queues = |_: &str| kernel::polling_cores(cores);
         let hardware = Hardware {
             adapter: Exempt(adapter.clone()),
+            has_adapter: true,
             card: Card(fabric.port(adapter.mac())),
             drives: vec![nvme::bring_up(Exempt(drive.clone()), "00:04.0", queues)?],
             cores,

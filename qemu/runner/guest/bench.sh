@@ -24,7 +24,7 @@ job() {
     jobs+=("--name=$1" "--filename=$2" "--rw=$3" "--bs=$4" "--iodepth=$5" --stonewall)
 }
 
-nvme connect --transport rdma --traddr "$TARGET_ADDR" --trsvcid "$TARGET_PORT" \
+nvme connect --transport "$TARGET_TRANSPORT" --traddr "$TARGET_ADDR" --trsvcid "$TARGET_PORT" \
     --nqn "$TARGET_NQN" >/dev/null
 ram=$(disk "$RAM_NSID")
 drive=$(disk "$DRIVE_NSID")

@@ -2,7 +2,7 @@
 # What `pollux demo` runs on the Linux host.
 set -euo pipefail
 readonly MOST_BYTES=$((16 << 20))
-where=(--transport rdma --traddr "$TARGET_ADDR" --trsvcid "$TARGET_PORT")
+where=(--transport "$TARGET_TRANSPORT" --traddr "$TARGET_ADDR" --trsvcid "$TARGET_PORT")
 where+=(--hostnqn "${LAB_ALLOWED_HOST:-$HOST_NQN}")
 
 fail() {
@@ -32,7 +32,7 @@ done
 size=$(blockdev --getsize64 "$disk")
 read -r model </sys/class/nvme/nvme0/model
 queues=$(($(</sys/class/nvme/nvme0/queue_count) - 1))
-echo "Connected over RDMA: $disk is \"$model\", $(numfmt --to=iec-i --suffix=B "$size"), with $queues I/O queues."
+echo "Connected over ${TARGET_TRANSPORT^^}: $disk is \"$model\", $(numfmt --to=iec-i --suffix=B "$size"), with $queues I/O queues."
 
 bytes=$((size < MOST_BYTES ? size : MOST_BYTES))
 amount=$(numfmt --to=iec-i --suffix=B $bytes)

@@ -25,6 +25,7 @@ run_shell() {
     TERM=xterm setsid --wait --ctty bash --login <>/dev/hvc0 >&0 2>&0 || status=$?
 }
 
+modprobe nvme-tcp
 install -D -t /usr/local/bin /lab/appliance
 echo "$HOST_NQN" >/etc/nvme/hostnqn
 echo 706f6c6c-7578-4000-8000-000000000001 >/etc/nvme/hostid

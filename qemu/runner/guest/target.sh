@@ -96,27 +96,28 @@ namespace() {
     echo 1 >"$folder/enable"
 }
 
-# address FOLDER ADDRESS SERVICE
+# address FOLDER TRANSPORT ADDRESS SERVICE
 address() {
     mkdir "$1"
-    echo rdma >"$1/addr_trtype"
+    echo "$2" >"$1/addr_trtype"
     echo ipv4 >"$1/addr_adrfam"
-    echo "$2" >"$1/addr_traddr"
-    echo "$3" >"$1/addr_trsvcid"
+    echo "$3" >"$1/addr_traddr"
+    echo "$4" >"$1/addr_trsvcid"
 }
 
-# port SERVICE: offers every subsystem.
+# port TRANSPORT SERVICE: offers every subsystem.
 port() {
     local folder
     current=$NVMET/ports/$((++ports))
-    address "$current" "${LAB_ADDRESSES%/*}" "$1"
+    [[ $1 == rdma ]] || modprobe "nvmet-$1"
+    address "$current" "$1" "${LAB_ADDRESSES%/*}" "$2"
     for folder in "$NVMET"/subsystems/*; do ln -s "$folder" "$current/subsystems/"; done
 }
 
-# referral ADDRESS SERVICE
+# referral TRANSPORT ADDRESS SERVICE
 referral() {
-    address "$current/referrals/$1:$2" "$1" "$2"
-    echo 1 >"$current/referrals/$1:$2/enable"
+    address "$current/referrals/$1:$2:$3" "$@"
+    echo 1 >"$current/referrals/$1:$2:$3/enable"
 }
 
 socat "TCP4-LISTEN:$COMMAND_PORT,fork,reuseaddr,backlog=64" "EXEC:bash /lab/job,nofork" &

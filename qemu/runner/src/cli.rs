@@ -117,8 +117,20 @@ pub(crate) struct Appliances {
     /// What serves the configuration
     #[arg(long, value_enum, default_value_t)]
     pub(crate) target: Target,
+    /// The appliances' RDMA adapter
+    #[arg(long, value_enum, default_value_t)]
+    pub(crate) fabric: Fabric,
     #[command(flatten)]
     pub(crate) hardware: Hardware,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Fabric {
+    /// erdma in iWARP mode
+    #[default]
+    Iwarp,
+    /// No adapter; without --config, the port is then for TCP
+    None,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]

@@ -31,7 +31,7 @@ live_changes() {
 # Keeps a discovery controller, as `nvme connect-all --persistent` does, and logs udev's events.
 listen_to_discovery() {
     local reply
-    reply=$(nvme connect -t rdma -a "$(address)" -s 4420 -n nqn.2014-08.org.nvmexpress.discovery \
+    reply=$(nvme connect -t "$TARGET_TRANSPORT" -a "$(address)" -s 4420 -n nqn.2014-08.org.nvmexpress.discovery \
         "${AS_OURSELVES[@]}" --keep-alive-tmo 60 --output-format json)
     [[ $reply =~ nvme[0-9]+ ]]
     discovery=${BASH_REMATCH[0]}

@@ -3,7 +3,7 @@
 
 referrals() {
     local folder found=() nqn place
-    nvme connect-all -t rdma -a "$(address)" -s 4420 --queue-size 32 --keep-alive-tmo 60
+    nvme connect-all -t "$TARGET_TRANSPORT" -a "$(address)" -s 4420 --queue-size 32 --keep-alive-tmo 60
     for folder in /sys/class/nvme/nvme*; do
         controller=${folder##*/} nqn=$(<"$folder/subsysnqn") place=$(<"$folder/address")
         attached+=("$controller")

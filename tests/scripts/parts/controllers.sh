@@ -19,7 +19,7 @@ as_host() {
 
 # dial SUBSYSTEM [OPTION...]: short queues connect sooner, as Linux makes a key for each slot.
 dial() {
-    nvme connect -t rdma -a "$(address)" -s "${service-4420}" -n "$PREFIX:$1" \
+    nvme connect -t "$TARGET_TRANSPORT" -a "$(address)" -s "${service-4420}" -n "$PREFIX:$1" \
         "${AS_OURSELVES[@]}" --queue-size 32 --keep-alive-tmo 60 "${@:2}"
 }
 

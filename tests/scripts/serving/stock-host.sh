@@ -1,10 +1,10 @@
 # shellcheck shell=bash
 # Everything that an operator does with a namespace, from discovery to disconnect.
 
-nvme discover -t rdma -a "$TARGET_ADDR" -s "$TARGET_PORT" -o json >/tmp/log
+nvme discover -t "$TARGET_TRANSPORT" -a "$TARGET_ADDR" -s "$TARGET_PORT" -o json >/tmp/log
 expect "the discovered subsystem" \
-    "$(jq -r '.records[] | select(.subtype == "nvme subsystem") | "\(.subnqn) \(.traddr) \(.trsvcid)"' /tmp/log)" \
-    "$TARGET_NQN $TARGET_ADDR $TARGET_PORT"
+    "$(jq -r '.records[] | select(.subtype == "nvme subsystem") | "\(.subnqn) \(.trtype) \(.traddr) \(.trsvcid)"' /tmp/log)" \
+    "$TARGET_NQN $TARGET_TRANSPORT $TARGET_ADDR $TARGET_PORT"
 
 is_in_time_wait() {
     [[ $(ss -Htn state time-wait sport "$1") ]]
@@ -16,7 +16,9 @@ for _ in 1 2; do
     eventually is_in_time_wait 20000
 done
 
-connect --keep-alive-tmo 4
+digests=()
+[[ $TARGET_TRANSPORT == rdma ]] || digests=(--hdr-digest --data-digest)
+connect --keep-alive-tmo 4 "${digests[@]}"
 disk=/dev/nvme0n1
 expect "the listed size" "$(nvme list -o json | jq '.Devices[0].PhysicalSize')" $((64 << 20))
 expect "the subsystem" "$(nvme id-ctrl /dev/nvme0 -o json | jq -r .subnqn)" "$TARGET_NQN"
@@ -70,4 +72,5 @@ umount /tmp/mount
 nvme disconnect -n "$TARGET_NQN" >/dev/null
 
 expect_clean_kernel_log
+[[ $TARGET_TRANSPORT == rdma ]] || logged "no erdma adapter: serving TCP alone"
 if appliance log | grep -E 'warning:|error:' >&2; then fail "the appliance logged the lines above"; fi

@@ -105,7 +105,10 @@ fn an_image_with_a_secret_is_for_its_owner_alone() {
     let folder = tempdir().unwrap();
     let image = folder.path().join("pollux.img");
     write_image(&image, "management.token = 'a-secret'");
-    assert_eq!(image.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    assert_eq!(
+        image.metadata().unwrap().permissions().mode() & 0o777,
+        0o600
+    );
 }
 
 #[test]

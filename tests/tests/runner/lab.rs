@@ -1,6 +1,8 @@
 //! The lab as its user sees it: the demo, scripts, and what the flags do.
 
 use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::net::TcpStream;
 use std::path::Path;
 
 use end_to_end::{Pollux, tempdir};
@@ -91,6 +93,24 @@ fn the_linux_target_follows_the_configuration() {
     outcome.assert_success();
     assert!(fs::read(nvme).unwrap().starts_with(b"namespace 4"));
     assert!(fs::read(virtio).unwrap().starts_with(b"namespace 5"));
+}
+
+#[test]
+fn up_forwards_nvme_over_tcp_to_the_loopback_address() {
+    let mut running = Pollux::new("up").args(["--fabric", "none"]).start();
+    running.await_output("] serving on 192.0.2.10:4420 over TCP");
+    let said = running.stdout();
+    let (_, rest) = said
+        .split_once("nvme connect -t tcp -a 127.0.0.1 -s ")
+        .unwrap();
+    let port: u16 = rest.split_once(' ').unwrap().0.parse().unwrap();
+    let mut stream = TcpStream::connect(("127.0.0.1", port)).unwrap();
+    // An ICReq, and its ICResp.
+    let mut pdu = [0; 128];
+    (pdu[2], pdu[4]) = (128, 128);
+    stream.write_all(&pdu).unwrap();
+    stream.read_exact(&mut pdu).unwrap();
+    assert_eq!(pdu[..8], [1, 0, 128, 0, 128, 0, 0, 0]);
 }
 
 #[test]

@@ -29,9 +29,12 @@ fn config(network: &str, pool: &str) -> String {
 }
 
 fn serves_a_stock_host(cores: &str, pool: &str) {
-    Pollux::new("host")
-        .args(["--cores", cores])
-        .qemu_args(["-device", UNPAIRED_CARD])
+    let pollux = Pollux::new("host").qemu_args(["-device", UNPAIRED_CARD]);
+    run_stock_host(pollux.args(["--cores", cores]), pool);
+}
+
+fn run_stock_host(pollux: Pollux, pool: &str) {
+    pollux
         .config(&config("address = '192.0.2.10/24'", pool))
         .script("serving/stock-host.sh")
         .run()
@@ -44,8 +47,9 @@ fn one_core_serves_a_stock_host_from_the_smallest_pool() {
 }
 
 #[test]
-fn two_cores_serve_a_stock_host() {
-    serves_a_stock_host("2", "");
+fn two_cores_without_an_adapter_serve_a_stock_host_over_tcp() {
+    let pollux = Pollux::new("host").args(["--fabric", "none"]);
+    run_stock_host(pollux, "[[port]]\ntransport = 'tcp'");
 }
 
 #[test]

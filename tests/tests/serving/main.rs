@@ -42,3 +42,15 @@ fn pairs_of_appliances_fail_over_mirror_and_refer() {
 fn pairs_fail_over_again_and_again() {
     Suite::new("pairs").run(Form::Full);
 }
+
+#[test]
+#[ignore = "takes two minutes"]
+fn tcp_rides_out_power_cuts_and_resets() {
+    (Suite::new("reliability").over_tcp("cycles resets power_cuts dead_drive")).run(Form::Short);
+}
+
+#[test]
+#[ignore = "takes a minute"]
+fn tcp_has_authentication_reservations_and_limits() {
+    (operations().over_tcp("authentication reservations limits")).run(Form::Short);
+}

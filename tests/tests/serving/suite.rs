@@ -27,6 +27,8 @@ pub struct Suite {
     share: TempDir,
     /// More flags for `pollux host`.
     flags: &'static [&'static str],
+    /// The parts to run, unless `POLLUX_PARTS` names others. Empty means all.
+    parts: &'static str,
 }
 
 impl Suite {
@@ -40,6 +42,7 @@ impl Suite {
             name,
             share,
             flags: &[],
+            parts: "",
         }
     }
 
@@ -47,8 +50,24 @@ impl Suite {
         Self { flags, ..self }
     }
 
+    /// Turns each appliance's port into one for TCP, and runs only these `parts`.
+    pub fn over_tcp(self, parts: &'static str) -> Self {
+        const PORT: &str = "[[port]]\n";
+        for file in (0..).map(|number| self.path(&format!("{number}.toml"))) {
+            let Ok(mut config) = fs::read_to_string(&file) else {
+                break;
+            };
+            if !config.contains(PORT) {
+                config += PORT;
+            }
+            let config = config.replace(PORT, &format!("{PORT}transport = \"tcp\"\n"));
+            fs::write(file, config).unwrap();
+        }
+        Self { parts, ..self }
+    }
+
     pub fn run(self, form: Form) {
-        let parts = env::var("POLLUX_PARTS").unwrap_or_default();
+        let parts = env::var("POLLUX_PARTS").unwrap_or(self.parts.into());
         fs::write(self.path("wanted"), parts).unwrap();
         if form == Form::Full {
             fs::write(self.path("full"), "").unwrap();

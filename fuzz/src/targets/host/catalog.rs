@@ -1,7 +1,7 @@
 //! What the target serves, in variants that a script can switch between.
 
 use nvmf::auth::{Group, Hash, Key};
-use nvmf::{AnaState, Catalog, KnownHost, Namespace, Subsystem};
+use nvmf::{AnaState, Catalog, KnownHost, Namespace, Subsystem, Transport};
 
 pub const OPEN_NQN: &str = "open";
 pub const CLOSED_NQN: &str = "shut";
@@ -64,8 +64,11 @@ pub fn catalog(variant: u8) -> Catalog {
     let hosts = KEYED_HOSTS.into_iter().zip([Group::None, Group::Ffdhe2048]);
     Catalog {
         subsystems,
-        ports: vec![4420],
-        referrals: vec!["192.0.2.11:4420".parse().expect("an address")],
+        ports: vec![(Transport::Rdma, 4420), (Transport::Tcp, 4421)],
+        referrals: vec![(
+            Transport::Rdma,
+            "192.0.2.11:4420".parse().expect("an address"),
+        )],
         in_capsule_budget: 1 << 20,
         hosts: hosts.filter(|_| !is(WITHOUT_KEYS)).map(known).collect(),
     }

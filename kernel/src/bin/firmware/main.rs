@@ -12,6 +12,7 @@ mod recent;
 
 use core::time::Duration;
 
+use boot::erdma::Bar0;
 use boot::{Module, System, clock, fatal, memory, power, random, watchdog};
 use erdma::PAGE_SIZE;
 use kernel::drive::DriveQueue;
@@ -36,7 +37,8 @@ fn run(mut system: System) {
     let chosen = load_config(&system.modules);
     let config = &chosen.config;
     let cores = 1 + system.cores.len();
-    let (adapter, card) = adapter::find(&mut system.pci, config.network.mac);
+    let (adapter, card) = adapter::find(&mut system.pci, config);
+    let (has_adapter, adapter) = (adapter.is_some(), adapter.unwrap_or(Bar0::ABSENT));
     let is_exported = |serial: &str| kernel::may_export(config, serial);
     let mut drives = drives::find(&mut system.pci, kernel::polling_cores(cores), is_exported);
     let platform = BareMetal::new(&drives);
@@ -48,6 +50,7 @@ fn run(mut system: System) {
     let saving = chosen.find_medium(&adapter, &mut drives);
     let hardware = Hardware {
         adapter,
+        has_adapter,
         card,
         drives,
         cores,

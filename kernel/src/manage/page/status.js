@@ -124,6 +124,7 @@ function showTables(status) {
   table("#hosts", status.hosts, "No host is connected.", [
     ["NQN", "name", (it) => it.nqn],
     ["Address", "", (it) => it.address],
+    ["Transport", "", (it) => it.transport],
     ["Subsystem", "name", (it) => it.subsystem],
     ["Controller", "number", (it) => it.controller],
     ["I/O queues", "number", (it) => it.io_queues],

@@ -17,6 +17,9 @@ use super::tcp::Stack;
 use super::{Ask, STANDARD, SUBSYSTEM, console, identify_controller, seconds};
 
 pub const TARGET: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(192, 0, 2, 10), 4420);
+pub const TCP_TARGET: SocketAddrV4 = SocketAddrV4::new(*TARGET.ip(), 4421);
+/// The configuration for both of those.
+pub const BOTH_PORTS: &str = "[[port]]\n[[port]]\ntransport = 'tcp'\nservice = 4421\n";
 
 /// How far the clock moves in a turn while a host waits, and while the test lets time pass.
 const TURN: Duration = Duration::from_micros(100);
@@ -36,6 +39,7 @@ pub struct Setup {
     pub cores: usize,
     pub memory: usize,
     pub drives: Vec<SimulatedDrive>,
+    pub has_adapter: bool,
     pub link_is_up: bool,
     /// Picks the order in which cores and the adapter take their turns.
     pub seed: u64,
@@ -49,6 +53,7 @@ impl Setup {
             cores: 3,
             memory: 256 << 20,
             drives: vec![SimulatedDrive::full(), SimulatedDrive::basic()],
+            has_adapter: true,
             link_is_up: true,
             seed: std::env::var("POLLUX_SEED").map_or(1, |seed| seed.parse().unwrap()),
         }
@@ -80,6 +85,7 @@ impl Setup {
         let polling_cores = kernel::polling_cores(self.cores);
         let drives = self.drives.iter().map(|drive| drive.attach(polling_cores));
         let hardware = Hardware {
+            has_adapter: self.has_adapter,
             cores: self.cores,
             boot_id: self.seed.into(),
             ..hardware(&adapter, self.memory, card.clone(), drives.collect())
@@ -233,6 +239,12 @@ impl Lab {
 
     pub fn options(&self) -> ControllerOptions {
         ControllerOptions::new(TARGET, SUBSYSTEM)
+    }
+
+    pub fn options_over_tcp(&self, settings: nvmf::tcp::Settings) -> ControllerOptions {
+        let mut options = ControllerOptions::new(TCP_TARGET, SUBSYSTEM);
+        options.tcp = Some(settings);
+        options
     }
 
     /// Connects from the first host, with one I/O queue.

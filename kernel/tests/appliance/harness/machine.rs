@@ -22,6 +22,7 @@ pub fn hardware<Q>(
 ) -> Hardware<Function, Card, Q> {
     Hardware {
         adapter: adapter.clone(),
+        has_adapter: true,
         card,
         drives,
         cores: 1,

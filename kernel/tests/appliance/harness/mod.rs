@@ -16,7 +16,7 @@ pub use console::{attach as attach_console, console};
 pub use dhcp::DhcpServer;
 pub use drive::{SimulatedDrive, check_request};
 pub use initiator::{Carriage, ControllerOptions, Error, QueueOptions, Reply, Request, State};
-pub use lab::{Controller, Host, Lab, Queue, Setup, TARGET};
+pub use lab::{BOTH_PORTS, Controller, Host, Lab, Queue, Setup, TARGET, TCP_TARGET};
 pub use machine::{Card, hardware, mac};
 pub use namespaces::*;
 pub use tcp::{TcpClient, TcpStream};

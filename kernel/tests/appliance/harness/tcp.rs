@@ -101,6 +101,10 @@ impl TcpStream<'_> {
         self.with(|socket| socket.state())
     }
 
+    pub fn is_established(&self) -> bool {
+        self.state() == State::Established
+    }
+
     /// Whether the appliance has sent a FIN or a reset.
     pub fn has_ended(&self) -> bool {
         use State::{Established, FinWait1, FinWait2, SynSent};

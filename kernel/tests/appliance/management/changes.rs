@@ -194,5 +194,8 @@ fn a_file_is_refused_if_reading_it_would_leave_the_next_boot_short() {
     let mut sizes = (48 << 10..64 << 10).rev().step_by(128);
     let largest = sizes.find(|&kib| verdict(kib, 1).0 == 200).unwrap();
     let (_, reply) = verdict(largest, 1000);
-    assert!(reply["cause"].as_str().unwrap().contains("too small"), "{reply}");
+    assert!(
+        reply["cause"].as_str().unwrap().contains("too small"),
+        "{reply}"
+    );
 }

@@ -38,6 +38,8 @@ pub(super) enum Topic {
     Idle,
     /// Power-on to first connect
     Boot,
+    /// Reads and writes of RAM over NVMe/TCP, against nvmet-tcp
+    Tcp,
     /// A stock Linux host with fio
     Fio,
     /// The smallest machine that serves a drive

@@ -119,12 +119,18 @@ fn measure(flags: &Flags, figures: &mut Figures) -> Result<()> {
         topics: flags.only.clone(),
     };
     let is_native = Topic::NATIVE.iter().any(|&topic| stage.wants(topic));
-    let parts: [(bool, &str, usize, Part); 3] = [
+    let parts: [(bool, &str, usize, Part); 4] = [
         (
             is_native,
             "the native initiator",
             rounds(effort.native_rounds),
             round::run,
+        ),
+        (
+            stage.wants(Topic::Tcp),
+            "the native initiator over TCP",
+            rounds(effort.native_rounds),
+            round::run_over_tcp,
         ),
         (
             stage.wants(Topic::Fio),

@@ -9,7 +9,7 @@ use erdma_model::{Fabric, Function};
 use initiator::{Controller, ControllerOptions, Host, Queue, Request};
 use nvmf::wire::{Command, codes::identify};
 
-use super::stand::{ADDRESS, NQN};
+use super::stand::{ADDRESS, NQN, TCP_ADDRESS};
 use crate::lab::{Card, Lab, State};
 use crate::plan::{Model, Plan, Station};
 
@@ -76,6 +76,17 @@ impl Session<'_, '_> {
     pub(super) fn connect(&self, name: &str) -> Result<Link> {
         let mut options = ControllerOptions::new(ADDRESS, NQN);
         options.host = format!("{NQN}-{name}");
+        self.connect_with(options)
+    }
+
+    /// Without digests, as Linux connects unless told otherwise.
+    pub(super) fn connect_over_tcp(&self) -> Result<Link> {
+        let mut options = ControllerOptions::new(TCP_ADDRESS, NQN);
+        options.tcp = Some(nvmf::tcp::Settings::default());
+        self.connect_with(options)
+    }
+
+    fn connect_with(&self, mut options: ControllerOptions) -> Result<Link> {
         options.io_entries = QUEUE_ENTRIES;
         let mut controller = Controller::connect_admin(&self.host, options)?;
         let accepted = Instant::now();

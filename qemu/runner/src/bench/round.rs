@@ -66,6 +66,34 @@ pub(super) fn run(stage: &Stage, target: Target, figures: &mut Figures) -> Resul
     Ok(())
 }
 
+/// Each read follows a write, and so checks it.
+pub(super) fn run_over_tcp(stage: &Stage, target: Target, figures: &mut Figures) -> Result<()> {
+    Session::run(stage.stand.tcp_plan(target)?, BOOT_PATIENCE, |session| {
+        let mut link = session.connect_over_tcp()?;
+        let mut round = Round {
+            placement: Placement::separate(session.process_id()?)?,
+            session,
+            stage,
+            target,
+            figures,
+        };
+        let mut ram = Contents::new(RAM_NAMESPACE);
+        sweep(&mut link, Write, &mut ram)?;
+        for (name, access) in [("tcp_write_4k_iops", Write), ("tcp_read_4k_iops", Read)] {
+            let stream = Stream::new(&mut link, Workload::small(access, DEPTH));
+            round.throughput(name, stream, &mut ram, Outcome::iops)?;
+        }
+        for (name, access) in [
+            ("tcp_write_128k_mib_s", Write),
+            ("tcp_read_128k_mib_s", Read),
+        ] {
+            let stream = Stream::new(&mut link, Workload::large(access, LARGE_DEPTH));
+            round.throughput(name, stream, &mut ram, Outcome::mib_per_second)?;
+        }
+        sweep(&mut link, Read, &mut ram)
+    })
+}
+
 /// Writes or checks a whole namespace.
 pub(super) fn sweep(link: &mut Link, access: Access, contents: &mut Contents) -> Result<()> {
     let stream = Stream::new(link, Workload::large(access, LARGE_DEPTH));

@@ -7,12 +7,13 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 
 use super::contents::{Contents, NAMESPACE_BYTES};
-use crate::cli::{Appliances, Boot, Hardware, Target};
+use crate::cli::{Appliances, Boot, Fabric, Hardware, Target};
 use crate::plan::{Bus, Drive, Host, Plan, Station};
 use crate::process::Group;
 
 pub(crate) const NQN: &str = "nqn.2026-12.example.pollux:bench";
 pub(crate) const ADDRESS: SocketAddrV4 = SocketAddrV4::new(Station::appliance(0).ip, 4420);
+pub(super) const TCP_ADDRESS: SocketAddrV4 = SocketAddrV4::new(*ADDRESS.ip(), 4421);
 pub(crate) const RAM_NAMESPACE: u32 = 1;
 pub(crate) const DRIVE_NAMESPACE: u32 = 2;
 
@@ -59,6 +60,15 @@ impl Stand {
         self.plan_with(target, memory, &(ram() + more), None)
     }
 
+    /// The same with a port for TCP too.
+    pub(super) fn tcp_plan(&self, target: Target) -> Result<Plan> {
+        let port = format!(
+            "[[port]]\ntransport = 'tcp'\nservice = {}\n",
+            TCP_ADDRESS.port()
+        );
+        self.plan_and(target, MEMORY, &format!("\n{port}"))
+    }
+
     /// An appliance that serves only the drive.
     pub(super) fn small_plan(&self, target: Target, memory: u64) -> Result<Plan> {
         self.plan_with(target, memory, "", None)
@@ -83,6 +93,7 @@ impl Stand {
             config: vec![config],
             drive: vec![self.drive()],
             target,
+            fabric: Fabric::Iwarp,
             hardware: Hardware {
                 cores: CORES,
                 memory: Some(memory),

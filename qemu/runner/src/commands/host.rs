@@ -51,7 +51,7 @@ pub(super) fn run(appliances: &cli::Appliances, flags: &cli::Host) -> Result<Exi
     plan.host = Some(host);
     super::explain_dhcp(&plan);
     Lab::run(&plan, &|_, _| {}, |lab| {
-        super::up::forward_management(&plan, lab, note);
+        super::up::forward_ports(&plan, lab, false, note);
         greeting.inspect(|text| note(text));
         Ok(lab.run_script()?.into())
     })

@@ -7,6 +7,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
+use kernel::config::Transport;
 use tempfile::NamedTempFile;
 
 use crate::cache::Cache;
@@ -16,7 +17,10 @@ use crate::process::Group;
 use crate::{interrupt, note};
 
 pub(super) fn run(config: Option<&Path>, out: &Path) -> Result<ExitCode> {
-    let file = config.map_or_else(|| ConfigFile::open_to_all("dhcp", &[]), ConfigFile::read)?;
+    let file = config.map_or_else(
+        || ConfigFile::open_to_all("dhcp", Transport::Rdma, &[]),
+        ConfigFile::read,
+    )?;
     check_replaceable(out, config)?;
     interrupt::catch()?;
     let cannot_write = || format!("cannot write {out:?}");

@@ -3,11 +3,12 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use kernel::config::Size;
+use kernel::config::{Size, Transport};
 
 use super::show;
 use crate::lab::{Lab, State};
 use crate::plan::{Plan, Software, Station};
+use crate::shell::quote;
 use crate::{cli, note};
 
 /// What the printed arguments give the user's VM.
@@ -31,7 +32,7 @@ pub(super) fn run(appliances: &cli::Appliances) -> Result<ExitCode> {
             "  {}\n",
             lab.attachment(VM_MEMORY).join(" \\\n  ")
         ));
-        forward_management(&plan, lab, show);
+        forward_ports(&plan, lab, true, show);
         note("Ctrl-C stops the lab");
         lab.power_on_appliances()?;
         while lab.states().any(|state| state != State::Off) {
@@ -41,20 +42,40 @@ pub(super) fn run(appliances: &cli::Appliances) -> Result<ExitCode> {
     })
 }
 
-/// Makes each management port reachable from the workstation, and `tell`s where.
-pub(super) fn forward_management(plan: &Plan, lab: &Lab, tell: fn(String)) {
+/// Makes each management port reachable from the workstation, and `with_storage` each NVMe/TCP
+/// port too. It `tell`s where.
+pub(super) fn forward_ports(plan: &Plan, lab: &Lab, with_storage: bool, tell: fn(String)) {
     for (number, appliance) in plan.appliances.iter().enumerate() {
-        let (Software::Firmware(file), name) = (&appliance.software, &appliance.name) else {
+        let (Some(config), name) = (appliance.config(), &appliance.name) else {
             continue;
         };
-        let Some(management) = &file.config.management else {
+        let is_firmware = matches!(appliance.software, Software::Firmware(_));
+        let management = config.management.as_ref().filter(|_| is_firmware);
+        let storage =
+            (config.ports.iter()).filter(|it| with_storage && it.transport == Transport::Tcp);
+        let services = management.map(|it| it.service).into_iter();
+        let services = Vec::from_iter(services.chain(storage.map(|it| it.service)));
+        if services.is_empty() {
             continue;
+        }
+        let mut forwarded = match lab.forward(number, &services) {
+            Ok(forwarded) => forwarded.into_iter(),
+            Err(error) => {
+                note(format_args!(
+                    "cannot forward the ports of {name}: {error:#}"
+                ));
+                continue;
+            }
         };
-        match lab.forward(number, &[management.service]) {
-            Ok(ports) => tell(format!("Manage {name} at http://{}/", ports[0])),
-            Err(error) => note(format_args!(
-                "cannot forward the management port of {name}: {error:#}"
-            )),
+        if let Some(address) = management.and_then(|_| forwarded.next()) {
+            tell(format!("Manage {name} at http://{address}/"));
+        }
+        for address in forwarded {
+            let nqn = (config.subsystems.first()).map_or("NQN".into(), |it| quote(&it.nqn));
+            let (ip, port) = (address.ip(), address.port());
+            tell(format!(
+                "Connect to {name} with: nvme connect -t tcp -a {ip} -s {port} -n {nqn}"
+            ));
         }
     }
 }

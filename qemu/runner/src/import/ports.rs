@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
 use anyhow::Result;
+use kernel::config::Transport;
 use toml::{Table, toml};
 
 use super::json::Object;
@@ -36,17 +37,24 @@ pub(super) fn convert(root: &mut Object<'_>, ours: &mut Table) -> Result<Links> 
         }
         note_tuning(port)?;
     }
-    let port = |service: u16| toml! { service = service };
-    let referral = |(address, service): (Ipv4Addr, u16)| {
-        let address = address.to_string();
+    let port = |(transport, service): (Transport, u16)| {
+        let transport = transport.name();
         toml! {
+            transport = transport
+            service = service
+        }
+    };
+    let referral = |(transport, address, service): (Transport, Ipv4Addr, u16)| {
+        let (transport, address) = (transport.name(), address.to_string());
+        toml! {
+            transport = transport
             address = address
             service = service
         }
     };
     ours.insert(
         "port".into(),
-        Vec::from_iter(services.into_iter().map(port)).into(),
+        Vec::from_iter(apart(&services, root).map(port)).into(),
     );
     ours.insert(
         "referral".into(),
@@ -55,9 +63,34 @@ pub(super) fn convert(root: &mut Object<'_>, ours: &mut Table) -> Result<Links> 
     Ok(links)
 }
 
-/// An `addr` object. Only RDMA over IPv4 can be carried over.
+/// Moves each TCP port whose number RDMA has too, as RoCE and InfiniBand allow, to a free one.
+fn apart(
+    ports: &BTreeSet<(Transport, u16)>,
+    root: &mut Object<'_>,
+) -> impl Iterator<Item = (Transport, u16)> + use<> {
+    let mut by_service = BTreeMap::new();
+    for &(transport, service) in ports {
+        let is_free = |other: &u16| {
+            !by_service.contains_key(other) && ports.iter().all(|(_, taken)| taken != other)
+        };
+        let mut chosen = service;
+        if by_service.contains_key(&service) {
+            chosen = (service..=u16::MAX)
+                .chain(1..service)
+                .find(is_free)
+                .unwrap_or(service);
+            root.note(format!(
+                "ports: RDMA and TCP cannot share {service}, so TCP has {chosen}"
+            ));
+        }
+        by_service.insert(chosen, transport);
+    }
+    (by_service.into_iter()).map(|(service, transport)| (transport, service))
+}
+
+/// An `addr` object. Only RDMA and TCP over IPv4, without TLS, can be carried over.
 enum Endpoint {
-    Rdma(Ipv4Addr, u16),
+    Served(Transport, Ipv4Addr, u16),
     /// Holds a description.
     Other(String),
 }
@@ -67,10 +100,20 @@ fn endpoint(owner: &mut Object<'_>) -> Result<Endpoint> {
     let transport = addr.text("trtype")?.unwrap_or_default().to_lowercase();
     let address = addr.text("traddr")?.unwrap_or_default();
     let service = addr.text("trsvcid")?;
-    let endpoint = match (transport.as_str(), address.parse()) {
-        ("rdma", Ok(ip)) => {
+    let served = match transport.as_str() {
+        "rdma" => Some(Transport::Rdma),
+        "tcp" => Some(Transport::Tcp),
+        _ => None,
+    };
+    // What was encrypted is not to be served in the clear unasked.
+    let has_tls = served == Some(Transport::Tcp)
+        && (addr.text("tsas")?).is_some_and(|it| it.to_lowercase().starts_with("tls"));
+    let endpoint = match (served, address.parse()) {
+        _ if has_tls => Endpoint::Other(format!("TCP with TLS at {address:?}")),
+        (Some(transport), Ok(ip)) => {
             let service = service.map_or(Ok(DEFAULT_SERVICE), |service| service.parse());
-            Endpoint::Rdma(
+            Endpoint::Served(
+                transport,
                 ip,
                 service.map_err(|_| addr.error("trsvcid must be a port number; correct it"))?,
             )
@@ -86,36 +129,38 @@ fn endpoint(owner: &mut Object<'_>) -> Result<Endpoint> {
     Ok(endpoint)
 }
 
-fn service(port: &mut Object<'_>) -> Result<Option<u16>> {
+fn service(port: &mut Object<'_>) -> Result<Option<(Transport, u16)>> {
     match endpoint(port)? {
-        Endpoint::Rdma(ip, service) => {
+        Endpoint::Served(transport, ip, service) => {
             if !ip.is_unspecified() {
                 port.note(format!(
                     "addr.traddr: the file has no prefix length, so DHCP is used; to keep the \
                      address, set address = \"{ip}/LENGTH\" under [network]"
                 ));
             }
-            Ok(Some(service))
+            Ok(Some((transport, service)))
         }
         Endpoint::Other(what) => {
             port.note(format!(
-                "{what}: its subsystems are served by RDMA over IPv4 instead"
+                "{what}: its subsystems are served on the other ports, or by RDMA over IPv4"
             ));
             Ok(None)
         }
     }
 }
 
-fn referral(mut referral: Object<'_>) -> Result<Option<(Ipv4Addr, u16)>> {
+fn referral(mut referral: Object<'_>) -> Result<Option<(Transport, Ipv4Addr, u16)>> {
     referral.label("referral", "name")?;
     if !referral.flag("enable")? {
         referral.note("left out, because it is disabled");
         return Ok(None);
     }
     let target = match endpoint(&mut referral)? {
-        Endpoint::Rdma(ip, service) => Some((ip, service)),
+        Endpoint::Served(transport, ip, service) => Some((transport, ip, service)),
         Endpoint::Other(what) => {
-            referral.note(format!("left out, because {what} is not RDMA over IPv4"));
+            referral.note(format!(
+                "left out, because {what} is not RDMA or plain TCP over IPv4"
+            ));
             None
         }
     };

@@ -54,6 +54,29 @@ fn hosts_see_the_same_disks() {
 }
 
 #[test]
+fn tcp_ports_are_kept_apart_from_rdma_s_and_never_lose_their_tls() {
+    let with_second_port = |service: &str, tsas: &str| {
+        let mut file: Value = serde_json::from_str(SAMPLE).unwrap();
+        let addr = json!({"trtype": "tcp", "traddr": "0.0.0.0", "trsvcid": service, "tsas": tsas});
+        let port = json!({"portid": 2, "addr": addr, "subsystems": ["storage"]});
+        file["ports"].as_array_mut().unwrap().push(port);
+        let result = import(file.to_string().as_bytes(), &[MAP]).unwrap();
+        let ports = result.config.ports.iter();
+        let ports = ports.map(|it| format!("{} {}", it.transport.name(), it.service));
+        (Vec::from_iter(ports).join(", "), result.notes.len())
+    };
+    assert_eq!(
+        with_second_port("8009", "none"),
+        ("rdma 4421, tcp 8009".into(), 0)
+    );
+    assert_eq!(
+        with_second_port("4421", ""),
+        ("rdma 4421, tcp 4422".into(), 1)
+    );
+    assert_eq!(with_second_port("8009", "tls1.3"), ("rdma 4421".into(), 1));
+}
+
+#[test]
 fn whatever_is_lost_is_named_and_secrets_are_not() {
     for (pointer, key, value, words) in [
         (
@@ -63,7 +86,7 @@ fn whatever_is_lost_is_named_and_secrets_are_not() {
             "dhchap.ctrl_key",
         ),
         ("/hosts/0", "psk", json!("secret"), "db1\": psk: "),
-        ("/ports/0/addr", "trtype", json!("tcp"), "transport \"tcp\""),
+        ("/ports/0/addr", "trtype", json!("fc"), "transport \"fc\""),
         (
             "/ports/0/addr",
             "traddr",

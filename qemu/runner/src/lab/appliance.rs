@@ -96,7 +96,8 @@ impl<'a> Appliance<'a> {
             return Ok(());
         }
         let plan = self.plan;
-        let mut machine = Assembly::new(rack.qemu(&plan.station, plan.cores, plan.memory));
+        let mut machine =
+            Assembly::new(rack.qemu(&plan.station, plan.cores, plan.memory, plan.has_adapter));
         machine.add_console(&self.console);
         for (number, drive) in plan.drives.iter().enumerate() {
             let is_shared = plan.shared_files.contains(&drive.file);

@@ -5,6 +5,7 @@ use std::time::Instant;
 use std::{fs, io};
 
 use anyhow::{Context, Result};
+use kernel::config::Transport;
 
 use super::Rack;
 use super::appliance::BOOT_TIMEOUT;
@@ -50,7 +51,7 @@ pub(super) struct Host {
 impl Host {
     pub(super) fn boot(rack: &Rack, plan: &Plan, boots: u32) -> Result<Self> {
         let host = plan.host.as_ref().context("the lab has no Linux host")?;
-        let mut machine = Assembly::new(rack.qemu(&Station::HOST, CORES, MEMORY));
+        let mut machine = Assembly::new(rack.qemu(&Station::HOST, CORES, MEMORY, true));
         let console = Console::create(rack.group.path("host.console"))?;
         machine.add_console(&console);
         let guest = Guest {
@@ -126,7 +127,8 @@ impl Host {
 /// The variables that a script finds. Those that start with `LAB_` are for our own scripts.
 fn environment(plan: &Plan, boots: u32) -> Vec<(&'static str, String)> {
     let first = &plan.appliances[0];
-    let port = first.config().and_then(|config| config.ports.first());
+    let mut ports = first.config().into_iter().flat_map(|config| &config.ports);
+    let port = ports.find(|port| first.has_adapter || port.transport == Transport::Tcp);
     let subsystem = first.config().and_then(|config| config.subsystems.first());
     let allowed_host = subsystem.and_then(|subsystem| subsystem.allowed_hosts.first());
     let addresses = plan
@@ -142,6 +144,12 @@ fn environment(plan: &Plan, boots: u32) -> Vec<(&'static str, String)> {
             "TARGET_PORT",
             port.map(|port| port.service.to_string())
                 .unwrap_or_default(),
+        ),
+        (
+            "TARGET_TRANSPORT",
+            port.map_or(Transport::Rdma, |port| port.transport)
+                .name()
+                .into(),
         ),
         (
             "TARGET_NQN",

@@ -18,9 +18,16 @@ pub(super) fn script(config: &Config) -> String {
         script.subsystem(subsystem);
     }
     for port in &config.ports {
-        script.call("port", &[&port.service]);
+        script.call("port", &[&port.transport.name(), &port.service]);
         for referral in &config.referrals {
-            script.call("referral", &[&referral.address, &referral.service]);
+            script.call(
+                "referral",
+                &[
+                    &referral.transport.name(),
+                    &referral.address,
+                    &referral.service,
+                ],
+            );
         }
     }
     script.0

@@ -31,8 +31,13 @@ pub(super) fn bare(cache: &Cache, accelerator: Accelerator) -> Command {
     qemu
 }
 
-/// The arguments that give a machine its memory, network card and erdma function.
-pub(super) fn attachment(rack: &Rack, station: &Station, memory: u64) -> Vec<String> {
+/// The arguments that give a machine its memory and network card, and perhaps an erdma function.
+pub(super) fn attachment(
+    rack: &Rack,
+    station: &Station,
+    memory: u64,
+    has_adapter: bool,
+) -> Vec<String> {
     // The model maps the guest's memory, so it must be shared.
     let memory = format!(
         "memory-backend-memfd,id=memory,size={}M,share=on",
@@ -58,9 +63,14 @@ pub(super) fn attachment(rack: &Rack, station: &Station, memory: u64) -> Vec<Str
         ["-machine", "memory-backend=memory"],
         ["-netdev", &link],
         ["-device", &card],
-        ["-device", &erdma],
     ];
-    options.into_iter().flatten().map(String::from).collect()
+    let adapter = has_adapter.then_some(["-device", &erdma]);
+    options
+        .into_iter()
+        .chain(adapter)
+        .flatten()
+        .map(String::from)
+        .collect()
 }
 
 /// Adds a drive. Its back end has the id `driveN`, and its device `diskN`.

@@ -74,11 +74,17 @@ impl Rack {
         Ok(answer)
     }
 
-    /// QEMU for a machine that is on the link and has an erdma function.
-    pub(super) fn qemu(&self, station: &Station, cores: u8, memory: u64) -> Command {
+    /// QEMU for a machine that is on the link.
+    pub(super) fn qemu(
+        &self,
+        station: &Station,
+        cores: u8,
+        memory: u64,
+        has_adapter: bool,
+    ) -> Command {
         let mut qemu = qemu::bare(&self.cache, self.accelerator);
         qemu.args(["-smp", &cores.to_string()]);
-        qemu.args(qemu::attachment(self, station, memory));
+        qemu.args(qemu::attachment(self, station, memory, has_adapter));
         qemu
     }
 }

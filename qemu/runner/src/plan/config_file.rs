@@ -6,7 +6,7 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
-use kernel::config::{Config, MAX_FILE_SIZE};
+use kernel::config::{Config, MAX_FILE_SIZE, Transport};
 
 use super::Drive;
 
@@ -35,8 +35,15 @@ impl ConfigFile {
     }
 
     /// One subsystem for any host, with `drives` as its namespaces, or else RAM.
-    pub(crate) fn open_to_all(address: &str, drives: &[Drive]) -> Result<Self> {
+    pub(crate) fn open_to_all(
+        address: &str,
+        transport: Transport,
+        drives: &[Drive],
+    ) -> Result<Self> {
         let mut text = format!("[network]\naddress = {address:?}\n");
+        if transport != Transport::Rdma {
+            writeln!(text, "\n[[port]]\ntransport = {:?}", transport.name())?;
+        }
         writeln!(
             text,
             "\n[[subsystem]]\nnqn = {DEFAULT_NQN:?}\nallow_any_host = true"

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use erdma_model::Fabric;
-use kernel::config::{Address, Backing, Config};
+use kernel::config::{Address, Backing, Config, Transport};
 
 pub(crate) use self::config_file::{ConfigFile, read_file};
 pub(crate) use self::drive::{Bus, Drive};
@@ -43,6 +43,7 @@ pub(crate) struct Appliance {
     pub(crate) name: String,
     pub(crate) software: Software,
     pub(crate) station: Station,
+    pub(crate) has_adapter: bool,
     pub(crate) boot: Boot,
     pub(crate) cores: u8,
     pub(crate) memory: u64,
@@ -78,7 +79,13 @@ impl Plan {
         for drive in &flags.drive {
             drives.push(drive.resolve(&drives)?);
         }
-        let files = config_files(&flags.config, &drives)?;
+        let has_adapter = flags.fabric != cli::Fabric::None;
+        let transport = if has_adapter {
+            Transport::Rdma
+        } else {
+            Transport::Tcp
+        };
+        let files = config_files(&flags.config, transport, &drives)?;
 
         let count = files.len();
         let mut appliances = Vec::new();
@@ -103,6 +110,7 @@ impl Plan {
             let shared = own_drives.clone().filter(is_shared);
             appliances.push(Appliance {
                 shared_files: shared.map(|drive| drive.file.clone()).collect(),
+                has_adapter,
                 drives: own_drives.cloned().collect(),
                 ..Appliance::new(name, software, station, &flags.hardware)
             });
@@ -178,6 +186,7 @@ impl Appliance {
             name,
             software,
             station,
+            has_adapter: true,
             boot: hardware.boot,
             cores: hardware.cores,
             memory: BASE_MEMORY,
@@ -218,7 +227,11 @@ impl Host {
 }
 
 /// One configuration for each appliance.
-fn config_files(paths: &[PathBuf], drives: &[Drive]) -> Result<Vec<ConfigFile>> {
+fn config_files(
+    paths: &[PathBuf],
+    transport: Transport,
+    drives: &[Drive],
+) -> Result<Vec<ConfigFile>> {
     let count = paths.len().max(1);
     ensure!(
         count <= MOST_APPLIANCES,
@@ -236,7 +249,7 @@ fn config_files(paths: &[PathBuf], drives: &[Drive]) -> Result<Vec<ConfigFile>> 
     }
     if paths.is_empty() {
         let address = Station::appliance(0).to_string();
-        return Ok(vec![ConfigFile::open_to_all(&address, drives)?]);
+        return Ok(vec![ConfigFile::open_to_all(&address, transport, drives)?]);
     }
     paths.iter().map(|path| ConfigFile::read(path)).collect()
 }

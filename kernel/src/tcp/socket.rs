@@ -1,0 +1,74 @@
+//! A TCP socket with its buffers in frames, which unlike the heap's go back when it ends.
+#![allow(unsafe_code)]
+
+use alloc::vec::Vec;
+
+use erdma::{Frames, Machine, PAGE_SIZE};
+use smoltcp::iface::{Interface, PollResult, SocketHandle, SocketSet};
+use smoltcp::phy;
+use smoltcp::socket::tcp::{Socket, SocketBuffer};
+use smoltcp::time::Instant;
+
+/// The socket is alone in its set, so that smoltcp's work for it does not grow with the others.
+pub(super) struct LoneSocket<M: Machine> {
+    sockets: SocketSet<'static>,
+    handle: SocketHandle,
+    machine: M,
+    frames: Frames,
+}
+
+impl<M: Machine> LoneSocket<M> {
+    /// A closed socket, whose two buffers share `count` frames.
+    pub fn new(machine: &M, count: usize) -> Option<Self> {
+        let frames = machine.allocate(count)?;
+        // SAFETY: the frames are ours alone. No method lets the socket outlive them.
+        let bytes =
+            unsafe { core::slice::from_raw_parts_mut(frames.cpu.as_ptr(), count * PAGE_SIZE) };
+        let (receive, send) = bytes.split_at_mut(count * PAGE_SIZE / 2);
+        let mut socket = Socket::new(SocketBuffer::new(receive), SocketBuffer::new(send));
+        socket.set_nagle_enabled(false);
+        let mut sockets = SocketSet::new(Vec::with_capacity(1));
+        Some(Self {
+            handle: sockets.add(socket),
+            sockets,
+            machine: machine.clone(),
+            frames,
+        })
+    }
+
+    pub fn frame_count(&self) -> usize {
+        self.frames.count
+    }
+
+    pub fn with<T>(&mut self, action: impl FnOnce(&mut Socket<'_>) -> T) -> T {
+        action(self.sockets.get_mut(self.handle))
+    }
+
+    /// Takes the one frame that `card` holds.
+    pub fn take_frame(&mut self, now: Instant, stack: &mut Interface, card: &mut impl phy::Device) {
+        stack.poll_ingress_single(now, card, &mut self.sockets);
+    }
+
+    /// Returns whether it had a frame to send, and could.
+    pub fn send_frame(
+        &mut self,
+        now: Instant,
+        stack: &mut Interface,
+        card: &mut impl phy::Device,
+    ) -> bool {
+        stack.poll_egress(now, card, &mut self.sockets) != PollResult::None
+    }
+
+    /// When it next has a frame to send.
+    pub fn due(&self, now: Instant, stack: &mut Interface) -> Option<Instant> {
+        stack.poll_at(now, &self.sockets)
+    }
+}
+
+impl<M: Machine> Drop for LoneSocket<M> {
+    fn drop(&mut self) {
+        self.sockets.remove(self.handle);
+        // SAFETY: the frames came from `allocate`, and the socket that used them is gone.
+        unsafe { self.machine.release(self.frames) }
+    }
+}
