@@ -1,15 +1,14 @@
 //! The `mem*` functions.
 //!
 //! They are assembly, because the compiler would turn the same loops in Rust into calls to
-//! themselves. They avoid `rep movs`, which an emulator runs a word at a time, and at its slowest
-//! when the two pages share an entry of its TLB.
+//! themselves. They avoid `rep movs`, which an emulator runs many times slower when the two pages
+//! share an entry of its TLB.
 
 use core::arch::naked_asm;
 
-/// From this many bytes on, a copy first reads each of its cache lines, so that the misses overlap.
+/// From this many bytes on, a copy moves words, sixteen at a time. Memory is then the limit on
+/// hardware, and an emulator takes longer over one wide move than over two narrow ones.
 const LONG_COPY: usize = 512;
-/// It reads no further than this, which the smallest cache holds twice over.
-const READ_AHEAD: usize = 8192;
 
 /// `memmove`, and so `memcpy`.
 ///
@@ -63,34 +62,19 @@ pub unsafe extern "C" fn copy(to: *mut u8, from: *const u8, length: usize) -> *m
     24: movups [r8], xmm4
         ret
 
-    25: mov r9d, {ahead}
-        cmp rdx, r9
-        cmovb r9, rdx
-        and r9d, -256
-        .irp side, rsi, rdi
-        mov rcx, \\side
-        lea r10, [rcx + r9]
-    26: mov r11b, [rcx]
-        mov r11b, [rcx + 64]
-        mov r11b, [rcx + 128]
-        mov r11b, [rcx + 192]
-        add rcx, 256
-        cmp rcx, r10
-        jb 26b
-        .endr
-        movq r10, xmm4                  # the loop needs every vector register
+    25: movq r10, xmm4                  # the loop needs every vector register
         mov r11, [rsi + rdx - 8]
-    27: .irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15
-        movups xmm\\n, [rsi + 16 * \\n]
+    26: .irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15
+        movq xmm\\n, [rsi + 8 * \\n]
         .endr
         .irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15
-        movups [rdi + 16 * \\n], xmm\\n
+        movq [rdi + 8 * \\n], xmm\\n
         .endr
-        add rsi, 256
-        add rdi, 256
-        sub rdx, 256
-        cmp rdx, 256
-        jae 27b
+        add rsi, 128
+        add rdi, 128
+        sub rdx, 128
+        cmp rdx, 128
+        jae 26b
         movq xmm4, r10
         movq xmm0, r11
         punpcklqdq xmm4, xmm0
@@ -132,7 +116,6 @@ pub unsafe extern "C" fn copy(to: *mut u8, from: *const u8, length: usize) -> *m
     7:  ret
         ",
         long = const LONG_COPY,
-        ahead = const READ_AHEAD,
     )
 }
 
@@ -234,7 +217,7 @@ pub unsafe extern "C" fn length(text: *const u8) -> usize {
 mod tests {
     use super::*;
 
-    const SPAN: usize = 1400;
+    const SPAN: usize = 1200;
 
     fn noise() -> Vec<u8> {
         let mut random = fastrand::Rng::with_seed(1);
@@ -244,7 +227,7 @@ mod tests {
     #[test]
     fn copy_agrees_with_the_library_at_every_length_and_overlap() {
         let (original, from) = (noise(), 100);
-        for size in (0..200).chain(LONG_COPY - 1..LONG_COPY + 273) {
+        for size in (0..200).chain(LONG_COPY - 1..LONG_COPY + 145) {
             for to in 0..SPAN - size {
                 let (mut ours, mut expected) = (original.clone(), original.clone());
                 expected.copy_within(from..from + size, to);
