@@ -11,7 +11,7 @@ use nvmf::{MAX_TRANSFER, QueuePlan};
 use super::{Loan, Work};
 use crate::Span;
 
-/// The most pages in replies that have yet to be sent. Each takes a little of the heap.
+/// The most pages in replies that have yet to be sent. Later ones wait where a change can stop them.
 const MAX_REPLY_PAGES: usize = 2 * MAX_TRANSFER as usize / PAGE_SIZE;
 
 struct Replying {
@@ -35,12 +35,13 @@ pub(crate) struct Link {
 
 impl Link {
     pub fn new(plan: QueuePlan) -> Self {
+        let depth = plan.depth.into();
         Self {
             plan,
-            outbox: Vec::new(),
+            outbox: Vec::with_capacity(depth),
             posted: 0,
-            fetching: VecDeque::new(),
-            replying: VecDeque::new(),
+            fetching: VecDeque::with_capacity(depth),
+            replying: VecDeque::with_capacity(depth),
             reply_pages: 0,
             fault: None,
         }
@@ -98,20 +99,9 @@ impl Link {
         self.reply_pages + pages <= MAX_REPLY_PAGES
     }
 
-    /// # Safety
-    ///
-    /// The pages of `payload` stay allocated until the reply has been reported as sent, or the
-    /// server has closed the connection.
-    pub unsafe fn reply(
-        &mut self,
-        slot: u16,
-        payload: Span<'_>,
-        response: Response,
-        is_leased: bool,
-    ) {
-        // SAFETY: the caller's promise. The server drops the loan at either point.
-        let number = self.post(Work::Reply(slot, unsafe { Loan::new(payload) }, response));
-        let pages = payload.pages().len();
+    pub fn reply(&mut self, slot: u16, payload: Loan, response: Response, is_leased: bool) {
+        let pages = payload.bytes().pages().len();
+        let number = self.post(Work::Reply(slot, payload, response));
         self.reply_pages += pages;
         self.replying.push_back(Replying {
             number,

@@ -1,33 +1,50 @@
 //! A command's bytes, on loan from its worker to the control core.
 #![allow(unsafe_code)]
 
-use erdma::Page;
+use alloc::sync::Arc;
+
+use erdma::{Memory, Page};
 use smallvec::SmallVec;
 
 use crate::Span;
 
+enum Pages {
+    /// The pool bounds how many are listed. A command of up to 4 KiB needs no allocation.
+    Listed(SmallVec<[Page; 2]>),
+    /// Nothing bounds the reads of a RAM volume, so those take none.
+    Of(Arc<Memory>),
+}
+
 pub(crate) struct Loan {
-    /// A command of up to 4 KiB needs no allocation.
-    pages: SmallVec<[Page; 2]>,
-    offset: u32,
-    len: u32,
+    pages: Pages,
+    offset: usize,
+    len: usize,
 }
 
 impl Loan {
     /// # Safety
     ///
-    /// The pages of `bytes` stay allocated for as long as the loan is used.
-    pub(super) unsafe fn new(bytes: Span<'_>) -> Self {
+    /// The pages of `bytes` stay allocated until the server has reported the work that the loan
+    /// goes with, or has closed the connection.
+    pub unsafe fn new(bytes: Span<'_>) -> Self {
         Self {
-            pages: bytes.pages().into(),
-            offset: bytes.offset() as u32,
-            len: bytes.len() as u32,
+            pages: Pages::Listed(bytes.pages().into()),
+            offset: bytes.offset(),
+            len: bytes.len(),
         }
     }
 
+    pub fn of(memory: Arc<Memory>, offset: usize, len: usize) -> Self {
+        let pages = Pages::Of(memory);
+        Self { pages, offset, len }
+    }
+
     pub(super) fn bytes(&self) -> Span<'_> {
-        // SAFETY: the pages are those of a span, and the lender keeps them.
-        let whole = unsafe { Span::new(&self.pages) };
-        whole.slice(self.offset as usize, self.len as usize)
+        let whole = match &self.pages {
+            // SAFETY: the pages are those of a span, and the lender keeps them.
+            Pages::Listed(pages) => unsafe { Span::new(pages) },
+            Pages::Of(memory) => Span::of(memory),
+        };
+        whole.slice(self.offset, self.len)
     }
 }

@@ -15,7 +15,7 @@ use nvmf::wire::Response;
 
 pub(crate) use frame::Ends;
 pub(crate) use link::Link;
-use loan::Loan;
+pub(crate) use loan::Loan;
 pub(crate) use server::{Event, Server};
 
 /// From a worker to its connection.

@@ -21,16 +21,16 @@ use crate::inbox::Inbox;
 
 /// The most frames that a turn takes in, and that it sends for each of its two lists.
 const FRAMES_PER_TURN: usize = 64;
+/// It takes in no more after this many events, so that the workers' answers cannot pile up.
+const EVENTS_PER_TURN: usize = 64;
 /// The most that it sends for one connection before the next has its turn.
 const FRAMES_PER_STREAM: usize = 32;
 /// The most connections without a queue: those before their first command, and closing ones.
 const MAX_QUEUELESS: usize = 1024;
 const MAX_QUEUELESS_PER_HOST: usize = 512;
 /// The frames of a socket's two buffers while half of the budget is left, and after that.
-const LARGE_SOCKET: usize = 64;
+const LARGE_SOCKET: usize = 48;
 const SMALL_SOCKET: usize = 8;
-/// Any interval makes smoltcp send its first keep-alive at once.
-const PROBE: smoltcp::time::Duration = smoltcp::time::Duration::from_secs(1);
 
 pub(crate) enum Event {
     /// A connection's first command. Answer with [`Server::open`] or [`Server::refuse`].
@@ -137,7 +137,9 @@ impl<M: Machine> Server<M> {
     pub fn receive(&mut self, now: Duration, stack: &mut Interface, card: &mut impl phy::Device) {
         self.now = now;
         for _ in self.rest.len()..FRAMES_PER_TURN {
-            let Some((frame, answer)) = card.receive(instant(now)) else {
+            let has_room = self.events.len() < EVENTS_PER_TURN;
+            let Some((frame, answer)) = has_room.then(|| card.receive(instant(now))).flatten()
+            else {
                 break;
             };
             frame.consume(|frame| self.sort(frame, answer, stack));
@@ -181,11 +183,9 @@ impl<M: Machine> Server<M> {
 
     /// Gives a SYN a socket, if there is room. One that finds none gets a reset from the stack.
     fn make_way(&mut self, ends: Ends) {
-        match self.streams.get_mut(&ends) {
-            // A peer that has restarted answers with a reset, and its next SYN gets through.
-            Some(stream) if stream.session.is_some() => {
-                return (stream.socket).with(|socket| socket.set_keep_alive(Some(PROBE)));
-            }
+        match self.streams.get(&ends) {
+            // A peer that has restarted answers the next probe with a reset.
+            Some(stream) if stream.session.is_some() => return,
             Some(_) => drop(self.streams.remove(&ends)),
             None => {}
         }
@@ -202,8 +202,12 @@ impl<M: Machine> Server<M> {
 
     fn new_socket(&self, peer: Ipv4Addr) -> Option<LoneSocket<M>> {
         let queueless = || self.streams.values().filter(|it| it.queue().is_none());
-        let of_host = queueless().filter(|it| *it.ends.peer.ip() == peer);
-        if queueless().count() >= MAX_QUEUELESS || of_host.count() >= MAX_QUEUELESS_PER_HOST {
+        let of_host = || queueless().filter(|it| *it.ends.peer.ip() == peer);
+        let held_by_host: usize = of_host().map(|it| it.socket.frame_count()).sum();
+        if queueless().count() >= MAX_QUEUELESS
+            || of_host().count() >= MAX_QUEUELESS_PER_HOST
+            || held_by_host >= self.budget / 4 * 3
+        {
             return None;
         }
         let sockets = self.streams.values().map(|it| it.socket.frame_count());
@@ -262,11 +266,7 @@ impl<M: Machine> Server<M> {
         let sending =
             (0..FRAMES_PER_STREAM).take_while(|_| stream.socket.send_frame(time, stack, card));
         let frames = sending.count();
-        let is_open = stream.socket.with(|socket| {
-            socket.set_keep_alive(None);
-            socket.is_open()
-        });
-        if !is_open {
+        if !stream.socket.with(|socket| socket.is_open()) {
             self.events.extend(stream.queue().map(Event::Ended));
             self.streams.remove(&ends);
             return frames;

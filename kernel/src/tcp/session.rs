@@ -62,6 +62,7 @@ impl Session {
 
     pub fn open(&mut self, id: QueueId, depth: u16, inbox: Inbox) {
         self.receiver.deepen(depth);
+        self.works.reserve(depth.into());
         if let Some((slot, command)) = self.first.take() {
             inbox.capsule(slot).write(0, command.as_bytes());
         }

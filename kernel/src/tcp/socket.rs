@@ -7,7 +7,15 @@ use erdma::{Frames, Machine, PAGE_SIZE};
 use smoltcp::iface::{Interface, PollResult, SocketHandle, SocketSet};
 use smoltcp::phy;
 use smoltcp::socket::tcp::{Socket, SocketBuffer};
-use smoltcp::time::Instant;
+use smoltcp::time::{Duration, Instant};
+
+/// With more, smoltcp scales its window, takes bytes past the buffer's end just after the
+/// handshake, and then panics.
+const MAX_RECEIVE_BYTES: usize = u16::MAX as usize;
+/// A host may ask for no keep-alive timer. Once it has died, a write that waits for its data would
+/// hold up its next controller for good.
+const PROBE_EVERY: Duration = Duration::from_secs(5);
+const GIVE_UP_AFTER: Duration = Duration::from_secs(30);
 
 /// The socket is alone in its set, so that smoltcp's work for it does not grow with the others.
 pub(super) struct LoneSocket<M: Machine> {
@@ -24,9 +32,11 @@ impl<M: Machine> LoneSocket<M> {
         // SAFETY: the frames are ours alone. No method lets the socket outlive them.
         let bytes =
             unsafe { core::slice::from_raw_parts_mut(frames.cpu.as_ptr(), count * PAGE_SIZE) };
-        let (receive, send) = bytes.split_at_mut(count * PAGE_SIZE / 2);
+        let (receive, send) = bytes.split_at_mut(MAX_RECEIVE_BYTES.min(count * PAGE_SIZE / 2));
         let mut socket = Socket::new(SocketBuffer::new(receive), SocketBuffer::new(send));
         socket.set_nagle_enabled(false);
+        socket.set_keep_alive(Some(PROBE_EVERY));
+        socket.set_timeout(Some(GIVE_UP_AFTER));
         let mut sockets = SocketSet::new(Vec::with_capacity(1));
         Some(Self {
             handle: sockets.add(socket),

@@ -12,6 +12,8 @@ use crate::drive::DriveQueue;
 use crate::link::Link;
 use crate::message::Event;
 use crate::rdma::Shortage;
+use crate::storage::Volume;
+use crate::tcp::Loan;
 use crate::{Span, tcp};
 
 impl<M: Machine, Q: DriveQueue> Core<M, Q> {
@@ -126,7 +128,11 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
                             }
                             link.reply(&queue.inbox, slot, (bytes, command.data), response);
                         }
-                        Link::Tcp(link) => link.reply(slot, bytes, response, is_read_from),
+                        Link::Tcp(link) => {
+                            let loan = lend_blocks(&self.store.volumes, payload);
+                            let loan = loan.unwrap_or_else(|| Loan::new(bytes));
+                            link.reply(slot, loan, response, is_read_from);
+                        }
                     }
                 }
                 match stored.take().and_then(|command| command.lease) {
@@ -138,6 +144,19 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
             queue.awaiting_reply.pop_front();
         }
     }
+}
+
+fn lend_blocks(volumes: &[Volume], payload: Payload) -> Option<Loan> {
+    let Payload::Lent { volume, extent } = payload else {
+        return None;
+    };
+    let volume = &volumes[volume as usize];
+    let bytes = |blocks: u64| (blocks as usize) << volume.geometry.block_shift;
+    Some(Loan::of(
+        volume.memory()?,
+        bytes(extent.start),
+        bytes(extent.blocks.into()),
+    ))
 }
 
 impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
@@ -152,7 +171,8 @@ impl<M: Machine, Q: DriveQueue> Worker<M, Q> {
             self.core.post_replies(queue);
             match &mut queue.link {
                 Some(Link::Rdma(link)) => {
-                    if !link.ring() {
+                    let has_failed = !link.ring();
+                    if has_failed {
                         self.stop(id);
                     }
                 }

@@ -68,7 +68,12 @@ fn joining(controller: &Controller) -> Vec<u8> {
 
 /// A well-behaved controller, whose queue 2 is left for the test.
 fn start(more: &str) -> (Lab, Controller) {
-    let lab = Setup::standard(2, &format!("{BOTH_PORTS}{more}")).start();
+    start_in(256 << 20, more)
+}
+
+fn start_in(memory: usize, more: &str) -> (Lab, Controller) {
+    let setup = Setup::standard(2, &format!("{BOTH_PORTS}{more}"));
+    let lab = Setup { memory, ..setup }.start();
     let mut options = lab.options_over_tcp(DIGESTS);
     options.io_queues = 2;
     let mut controller = lab.connect_with(options);
@@ -203,7 +208,7 @@ fn a_host_that_withholds_its_data_loses_its_buffers_to_one_that_waits() {
 
 #[test]
 fn connections_that_never_send_a_command_are_limited_and_time_out() {
-    let (lab, mut controller) = start(NO_BUDGET);
+    let (lab, mut controller) = start_in(512 << 20, NO_BUDGET);
     let (client, before) = (TcpClient::new(&lab, 7), lab.holdings().1);
     let streams = Vec::from_iter((0..512).map(|_| client.dial(TCP_TARGET.port())));
     lab.until(|| streams.iter().all(|it| it.is_established()));
@@ -218,4 +223,37 @@ fn connections_that_never_send_a_command_are_limited_and_time_out() {
     assert!(streams[0].has_ended());
     assert_eq!(lab.holdings().1, before);
     controller.io[0].ok(RAM.flush());
+}
+
+#[test]
+fn one_address_cannot_take_all_the_sockets_of_a_small_machine() {
+    let (lab, controller) = start_in(64 << 20, NO_BUDGET);
+    let client = TcpClient::new(&lab, 7);
+    let streams = Vec::from_iter((0..200).map(|_| client.dial(TCP_TARGET.port())));
+    lab.pass(seconds(3));
+    assert!(streams[0].is_established() && streams.iter().any(TcpStream::has_ended));
+    join(&TcpClient::new(&lab, 8), &controller);
+}
+
+#[test]
+fn a_dead_host_without_a_keep_alive_timer_does_not_hold_up_its_successor() {
+    let (lab, controller) = start(NO_BUDGET);
+    let client = TcpClient::new(&lab, 7);
+    let stream = join(&client, &controller);
+    let write = FULL.write(0, &FULL.pattern(1, 1));
+    trade(&stream, &capsule(write.command, Sgl::streamed(4096), &[]));
+    lab.turns(100);
+    client.set_link(false);
+    lab.connect_with(controller.options.clone()).io[0].ok(write);
+    assert!(lab.fabric.time() > seconds(30), "the old write held it up");
+}
+
+#[test]
+fn a_byte_just_past_the_receive_buffer_is_turned_away() {
+    let (lab, mut controller) = start(NO_BUDGET);
+    let client = TcpClient::new(&lab, 7);
+    for buffer in [64 << 10, 96 << 10, 128 << 10] {
+        client.send_far_ahead(TCP_TARGET.port(), buffer);
+        controller.io[0].ok(RAM.flush());
+    }
 }

@@ -5,9 +5,13 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use std::rc::Rc;
 
 use erdma::smoltcp::iface::{Config, Interface, SocketHandle, SocketSet};
+use erdma::smoltcp::phy::{Device, RxToken, TxToken};
 use erdma::smoltcp::socket::tcp::{Socket, SocketBuffer, State};
 use erdma::smoltcp::time::Instant;
-use erdma::smoltcp::wire::{EthernetAddress, IpCidr};
+use erdma::smoltcp::wire::{
+    EthernetAddress, IpCidr, IpProtocol, Ipv4Packet, Ipv4Repr, TcpControl, TcpPacket, TcpRepr,
+    TcpSeqNumber,
+};
 use erdma_model::Port;
 
 use super::{Duration, Lab, TARGET};
@@ -79,10 +83,73 @@ impl<'a> TcpClient<'a> {
         (stream.state() != State::Closed).then_some(stream)
     }
 
+    /// Connects by hand, with window scaling, and first of all sends the byte at `offset`.
+    pub fn send_far_ahead(&self, service: u16, offset: usize) {
+        // The appliance learns our MAC address.
+        self.connect(service).unwrap().abort();
+        let (mut port, local, from) = {
+            let stack = &mut *self.stack.borrow_mut();
+            stack.last_local_port += 1;
+            let from = stack.interface.ipv4_addr().unwrap();
+            (stack.port.clone(), stack.last_local_port, from)
+        };
+        self.lab.turns(20);
+        let mut segment = TcpRepr {
+            src_port: local,
+            dst_port: service,
+            control: TcpControl::Syn,
+            seq_number: TcpSeqNumber(0),
+            ack_number: None,
+            window_len: 1000,
+            window_scale: Some(7),
+            max_seg_size: None,
+            sack_permitted: false,
+            sack_ranges: [None; 3],
+            timestamp: None,
+            payload: &[],
+        };
+        let trade = |port: &mut Port, segment: &TcpRepr| {
+            send_segment(port, from, segment);
+            (0..3).for_each(|_| _ = self.lab.control().step(self.lab.fabric.time()));
+            let (answer, _) = port.receive(Instant::ZERO).unwrap();
+            answer.consume(|frame| TcpPacket::new_checked(&frame[34..]).unwrap().seq_number())
+        };
+        segment.ack_number = Some(trade(&mut port, &segment) + 1);
+        (segment.control, segment.window_scale) = (TcpControl::None, None);
+        (segment.seq_number, segment.payload) = (TcpSeqNumber(1) + offset, &[0]);
+        trade(&mut port, &segment);
+    }
+
     /// Pulls the cable, or plugs it in again.
     pub fn set_link(&self, up: bool) {
         self.stack.borrow().port.set_link(up);
     }
+}
+
+fn send_segment(port: &mut Port, from: Ipv4Addr, segment: &TcpRepr) {
+    let header = Ipv4Repr {
+        src_addr: from,
+        dst_addr: *TARGET.ip(),
+        next_header: IpProtocol::Tcp,
+        payload_len: segment.buffer_len(),
+        hop_limit: 64,
+    };
+    let ethernet = [&super::mac(10)[..], &port.mac(), &[8, 0]].concat();
+    let token = port.transmit(Instant::ZERO).unwrap();
+    token.consume(34 + segment.buffer_len(), |frame| {
+        frame[..14].copy_from_slice(&ethernet);
+        header.emit(
+            &mut Ipv4Packet::new_unchecked(&mut frame[14..]),
+            &Default::default(),
+        );
+        let mut packet = TcpPacket::new_unchecked(&mut frame[34..]);
+        segment.emit(
+            &mut packet,
+            &from.into(),
+            &header.dst_addr.into(),
+            &Default::default(),
+        );
+    });
 }
 
 /// Dropping it sends a FIN, and does not wait.
