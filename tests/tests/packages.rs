@@ -61,6 +61,18 @@ fn the_package_holds_a_command_that_works_anywhere() {
 }
 
 #[test]
+fn the_stripped_firmware_fits_in_2_mib() {
+    let (folder, target) = (scratch(), pollux_binary().ancestors().nth(2).unwrap());
+    let firmware = target.join("firmware/image/pollux-firmware");
+    output(
+        folder.path(),
+        Command::new("strip").arg(firmware).args(["-o", "elf"]),
+    );
+    let size = folder.path().join("elf").metadata().unwrap().len();
+    assert!(size <= 2 << 20, "{size} bytes");
+}
+
+#[test]
 fn a_mirror_that_debian_has_not_signed_is_refused() {
     let folder = scratch();
     for suite in ["trixie", "trixie-backports"] {

@@ -32,16 +32,32 @@ pub fn measure(rerun: impl Fn() -> Command) -> Result<Vec<(&'static str, f64)>> 
     let cores = ["cores-1", "cores-2", "cores-4", "cores-8"].map(run);
     let cores = cores.into_iter().collect::<Result<Vec<_>>>()?;
 
+    let uncopied = ["large-read", "large-drive", "large-drive-write"].map(run);
+    let uncopied = uncopied.into_iter().collect::<Result<Vec<_>>>()?;
+    let large_write = run("large-write")?;
+
     let shared = ["read", "write", "drive"].map(|name| Scenario::named(name)?.shared_lines(8));
     let shared_lines = shared.into_iter().sum::<Result<usize>>()?;
 
-    let all = [&read, &write, &drive, &idle_queues, &namespaces];
-    let worst = |count: fn(&Run) -> f64| most(all.into_iter().chain(&cores).map(count));
+    let all = [
+        &read,
+        &write,
+        &drive,
+        &idle_queues,
+        &namespaces,
+        &large_write,
+    ];
+    let worst =
+        |count: fn(&Run) -> f64| most(all.into_iter().chain(&cores).chain(&uncopied).map(count));
     let cores_ratio = |run: &Run| run.instructions / cores[0].instructions;
     Ok(vec![
         ("read_4k_instructions", read.instructions),
         ("drive_read_4k_instructions", drive.instructions),
         ("write_4k_instructions", write.instructions),
+        (
+            "uncopied_128k_instructions",
+            most(uncopied.iter().map(|it| it.instructions)),
+        ),
         ("doorbells_per_io", read.tally.doorbells),
         ("drive_doorbells_per_io", drive.tally.doorbells),
         ("wqes_per_io", read.tally.wqes),

@@ -1,4 +1,4 @@
-//! The loads that are counted: random 4 KiB commands, 32 at a time on each busy queue.
+//! The loads that are counted: random commands, 32 at a time on each busy queue.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -11,20 +11,36 @@ use initiator::{Carriage, Request};
 use crate::rig::{Counts, DRIVE, Queue, Rig, SUBSYSTEM};
 use crate::{callgrind, lines};
 
-const IO_BYTES: usize = 4096;
 const BLOCK_BYTES: usize = 512;
-const IO_BLOCKS: usize = IO_BYTES / BLOCK_BYTES;
 /// The commands that are ready on a queue when its core takes a turn.
 const READY: usize = 32;
-/// The 4 KiB places that commands choose from, dealt out among the namespaces.
-const PLACES: usize = 1024;
-/// The batches that are counted, on all cores together.
-const BATCHES: usize = 256;
-/// A drive's read needs two turns. Many more mean that a command is lost.
-const MOST_TURNS: usize = 100;
+/// A large write may need a turn of its own. Many more mean that a command is lost.
+const MOST_TURNS: usize = 200;
+/// The batches that let the waiting lists, the keys and the pool grow to their size.
+const WARM_UP: usize = 4;
 const IDLE_QUEUES_PER_CONTROLLER: u16 = 125;
 /// The queues that each polling core should get, where there are several.
 const QUEUES_PER_CORE: usize = 2;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Size {
+    bytes: usize,
+    /// How many places commands choose from, dealt out among the namespaces.
+    places: usize,
+    /// The batches that are counted, on all cores together.
+    batches: usize,
+}
+
+const SMALL: Size = Size {
+    bytes: 4 << 10,
+    places: 1024,
+    batches: 256,
+};
+const LARGE: Size = Size {
+    bytes: 128 << 10,
+    places: READY,
+    batches: 4,
+};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Direction {
@@ -35,6 +51,7 @@ enum Direction {
 #[derive(Clone, Copy)]
 pub(crate) struct Scenario {
     direction: Direction,
+    size: Size,
     on_drive: bool,
     /// Whether the namespace has a limit, too high to hold anything back.
     is_limited: bool,
@@ -46,18 +63,21 @@ pub(crate) struct Scenario {
 
 impl Scenario {
     pub fn named(name: &str) -> Result<Self> {
+        let large = name.strip_prefix("large-");
         let mut scenario = Self {
             direction: Direction::Read,
+            size: large.map_or(SMALL, |_| LARGE),
             on_drive: false,
             is_limited: false,
             namespaces: 1,
             idle_queues: 0,
             cores: 1,
         };
-        match name {
+        match large.unwrap_or(name) {
             "read" => {}
             "write" => scenario.direction = Direction::Write,
             "drive" => scenario.on_drive = true,
+            "drive-write" => (scenario.on_drive, scenario.direction) = (true, Direction::Write),
             "limited" => scenario.is_limited = true,
             "idle-queues" => scenario.idle_queues = 1000,
             "namespaces" => scenario.namespaces = 1000,
@@ -74,7 +94,10 @@ impl Scenario {
         let backing = if self.on_drive {
             format!("drive = '{DRIVE}'")
         } else {
-            format!("ram = {}", PLACES.div_ceil(self.namespaces) * IO_BYTES)
+            format!(
+                "ram = {}",
+                self.size.places.div_ceil(self.namespaces) * self.size.bytes
+            )
         };
         let limit = if self.is_limited {
             "max_iops = 1000000\n"
@@ -109,16 +132,15 @@ impl Scenario {
         let busy = &mut controller.io[..polling_cores];
         self.fill(&rig, busy)?;
         let mut random = Rng::with_seed(1);
-        let mut places = std::iter::repeat_with(|| random.usize(..PLACES));
+        let mut places = std::iter::repeat_with(|| random.usize(..self.size.places));
         let mut batches = |count: usize| {
             (0..count).try_for_each(|_| self.exchange(&rig, busy, self.direction, &mut places))
         };
-        // The first batches let the waiting lists grow to their size.
-        batches(2)?;
+        batches(WARM_UP)?;
         let before = rig.counts();
         callgrind::instrument();
-        batches(BATCHES / polling_cores)?;
-        let tally = Tally::of(&before, &rig, queue_bytes);
+        batches(self.size.batches / polling_cores)?;
+        let tally = Tally::of(&before, &rig, self.size.batches * READY, queue_bytes);
         rig.assert_clean();
         Ok(tally)
     }
@@ -141,7 +163,7 @@ impl Scenario {
     }
 
     fn fill(self, rig: &Rig, queues: &mut [Queue]) -> Result<()> {
-        let mut places = 0..PLACES;
+        let mut places = 0..self.size.places;
         while !places.is_empty() {
             self.exchange(rig, &mut queues[..1], Direction::Write, &mut places)?;
         }
@@ -169,7 +191,8 @@ impl Scenario {
                 while let Some(reply) = queue.poll()? {
                     let place = outstanding.remove(&(index, reply.id()));
                     let (place, reply) = (place.context("a stray reply")?, reply.ok()?);
-                    let is_right = direction == Direction::Write || reply.data == contents(place);
+                    let is_right =
+                        direction == Direction::Write || reply.data == self.contents(place);
                     ensure!(is_right, "a read of place {place} gave the wrong data");
                 }
             }
@@ -182,22 +205,25 @@ impl Scenario {
 
     fn request(self, direction: Direction, place: usize) -> Request {
         let namespace = (1 + place % self.namespaces) as u32;
-        let first = (place / self.namespaces * IO_BLOCKS) as u64;
+        let blocks = self.size.bytes / BLOCK_BYTES;
+        let first = (place / self.namespaces * blocks) as u64;
         let request = match direction {
-            Direction::Read => Request::read(namespace, first, IO_BLOCKS as u32, BLOCK_BYTES),
-            Direction::Write => Request::write(namespace, first, &contents(place), BLOCK_BYTES),
+            Direction::Read => Request::read(namespace, first, blocks as u32, BLOCK_BYTES),
+            Direction::Write => {
+                Request::write(namespace, first, &self.contents(place), BLOCK_BYTES)
+            }
         };
         // As Linux sends them.
         request.carried(match (direction, self.idle_queues) {
-            (Direction::Write, 0) => Carriage::InCapsule,
+            (Direction::Write, 0) if self.size == SMALL => Carriage::InCapsule,
             _ => Carriage::KeyedInvalidate,
         })
     }
-}
 
-/// Bytes that only this place holds.
-fn contents(place: usize) -> Vec<u8> {
-    (place as u32 + 1).to_le_bytes().repeat(IO_BYTES / 4)
+    /// Bytes that only this place holds.
+    fn contents(self, place: usize) -> Vec<u8> {
+        (place as u32 + 1).to_le_bytes().repeat(self.size.bytes / 4)
+    }
 }
 
 /// What a scenario counts without callgrind. It travels as lines of a name and a number.
@@ -215,8 +241,8 @@ pub(crate) struct Tally {
 }
 
 impl Tally {
-    fn of(before: &Counts, rig: &Rig, queue_bytes: usize) -> Self {
-        let (after, commands) = (rig.counts(), (BATCHES * READY) as f64);
+    fn of(before: &Counts, rig: &Rig, commands: usize, queue_bytes: usize) -> Self {
+        let (after, commands) = (rig.counts(), commands as f64);
         let each = |count: fn(&Counts) -> u64| (count(&after) - count(before)) as f64 / commands;
         Self {
             commands,

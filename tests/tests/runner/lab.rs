@@ -14,13 +14,16 @@ fn drive(path: &Path, size: u64, options: &str) -> String {
 }
 
 #[test]
-fn the_demo_verifies_its_data_and_leaves_a_drive_as_it_was() {
+fn the_demo_verifies_its_data_in_32_mib_and_leaves_a_drive_as_it_was() {
     let folder = tempdir().unwrap();
     let file = folder.path().join("drive");
     let contents = b"precious".repeat(1 << 17);
     fs::write(&file, &contents).unwrap();
 
-    let outcome = Pollux::new("demo").arg("--drive").arg(&file).run();
+    let outcome = Pollux::new("demo")
+        .args(["--memory", "32MiB", "--drive"])
+        .arg(&file)
+        .run();
     outcome.assert_success().assert_printed("Wrote 1.0MiB");
     outcome.assert_printed("verified every byte");
     assert!(fs::read(file).unwrap() == contents);
