@@ -1,6 +1,6 @@
 # shellcheck shell=bash disable=SC1090
 # The tasks of docs/operations.md that need one appliance.
-for file in parts live-changes saving watching authentication reservations limits; do
+for file in parts live-changes saving watching crowding authentication reservations limits; do
     source "/share/$file.sh"
 done
 
@@ -10,6 +10,7 @@ done
 } &
 lane=$!
 part watching 1
+part crowding 1
 part authentication 1
 part limits 1
 part reservations 1
