@@ -12,7 +12,12 @@ static POLLUX: LazyLock<PathBuf> = LazyLock::new(|| {
         Some("debug") | None => "dev",
         Some(name) => name,
     };
-    build(&target_folder(), &["--bin", "pollux", "--profile", profile]);
+    // With a test among the targets, features are those of `cargo test`, and its work is reused.
+    let targets = ["--bin", "pollux", "--test", "packages"];
+    build(
+        &target_folder(),
+        &[&targets[..], &["--profile", profile]].concat(),
+    );
     folder.join("pollux")
 });
 
