@@ -26,13 +26,7 @@ pub(super) fn run(stage: &Stage, target: Target, figures: &mut Figures) -> Resul
     Session::run(stage.stand.plan(target, None)?, BOOT_PATIENCE, |session| {
         let mut link = session.connect("first")?;
         let boot = link.accepted - session.powered_on;
-        let mut round = Round {
-            placement: Placement::separate(session.process_id()?)?,
-            session,
-            stage,
-            target,
-            figures,
-        };
+        let mut round = Round::begin(session, stage, target, figures)?;
         let mut ram = Contents::new(RAM_NAMESPACE);
         sweep(&mut link, Write, &mut ram)?;
         round.on_ram(&mut link, &mut ram)?;
@@ -70,13 +64,7 @@ pub(super) fn run(stage: &Stage, target: Target, figures: &mut Figures) -> Resul
 pub(super) fn run_over_tcp(stage: &Stage, target: Target, figures: &mut Figures) -> Result<()> {
     Session::run(stage.stand.tcp_plan(target)?, BOOT_PATIENCE, |session| {
         let mut link = session.connect_over_tcp()?;
-        let mut round = Round {
-            placement: Placement::separate(session.process_id()?)?,
-            session,
-            stage,
-            target,
-            figures,
-        };
+        let mut round = Round::begin(session, stage, target, figures)?;
         let mut ram = Contents::new(RAM_NAMESPACE);
         sweep(&mut link, Write, &mut ram)?;
         for (name, access) in [("tcp_write_4k_iops", Write), ("tcp_read_4k_iops", Read)] {
@@ -118,7 +106,22 @@ struct Shares {
     devices: f64,
 }
 
-impl Round<'_, '_, '_> {
+impl<'a, 'lab, 'plan> Round<'a, 'lab, 'plan> {
+    fn begin(
+        session: &'a mut Session<'lab, 'plan>,
+        stage: &'a Stage,
+        target: Target,
+        figures: &'a mut Figures,
+    ) -> Result<Self> {
+        Ok(Self {
+            placement: Placement::separate(session.process_id()?)?,
+            session,
+            stage,
+            target,
+            figures,
+        })
+    }
+
     fn add(&mut self, name: &str, value: f64) {
         self.figures.add(name, self.target, value);
     }
