@@ -244,7 +244,9 @@ fn a_dead_host_without_a_keep_alive_timer_does_not_hold_up_its_successor() {
     trade(&stream, &capsule(write.command, Sgl::streamed(4096), &[]));
     lab.turns(100);
     client.set_link(false);
-    lab.connect_with(controller.options.clone()).io[0].ok(write);
+    let mut successor = controller.options.clone();
+    successor.io_queues = 1;
+    lab.connect_with(successor).io[0].ok(write);
     assert!(lab.fabric.time() > seconds(30), "the old write held it up");
 }
 

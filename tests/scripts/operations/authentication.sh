@@ -80,7 +80,8 @@ EOF
     expect_quiet
     change_key
     stop_verify "$verified"
-    expect_unlogged "fail"
+    # The new key ends the connection, which fails any send that is under way.
+    expect_unlogged "(auth|connect).*fail|fail.*(auth|connect)"
     { appliance log "$unit" && api /api/v1/config && api /api/v1/status && api /metrics; } >>/tmp/applied
     expect "the keys on show" "$(grep -c 'DHHC-1:0' /tmp/applied || true)" 0
     echo "$hosts hosts, each with its own pair of hash and group"

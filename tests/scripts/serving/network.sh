@@ -18,9 +18,10 @@ logged "52:54:00:00:09:01" || fail "the other pair was not found"
 if logged "serving on"; then fail "it serves without an address"; fi
 
 TARGET_ADDR=192.0.2.77
+# dnsmasq ignores a renewal time under 3 s.
 dnsmasq --port=0 --no-ping --user=root --leasefile-ro --log-facility=/tmp/dhcp.log \
     --pid-file=/tmp/dhcp.pid --dhcp-range="$TARGET_ADDR,$TARGET_ADDR,2m" \
-    --dhcp-option=option:T1,2 --dhcp-option=option:T2,60
+    --dhcp-option=option:T1,3 --dhcp-option=option:T2,60
 eventually logged "serving on $TARGET_ADDR:$TARGET_PORT"
 ping -c 1 -w 30 $TARGET_ADDR >/dev/null
 connect

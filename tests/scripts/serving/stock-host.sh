@@ -11,10 +11,12 @@ is_in_time_wait() {
 }
 
 # Linux may pick a port whose last connection it has just closed.
-for _ in 1 2; do
-    socat -u /dev/null "TCP4:$TARGET_ADDR:$TARGET_PORT,sourceport=20000,reuseaddr"
-    eventually is_in_time_wait 20000
-done
+if [[ $TARGET_TRANSPORT == rdma && $(appliance log) == *"iWARP mode"* ]]; then
+    for _ in 1 2; do
+        socat -u /dev/null "TCP4:$TARGET_ADDR:$TARGET_PORT,sourceport=20000,reuseaddr"
+        eventually is_in_time_wait 20000
+    done
+fi
 
 digests=()
 [[ $TARGET_TRANSPORT == rdma ]] || digests=(--hdr-digest --data-digest)
