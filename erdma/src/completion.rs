@@ -103,6 +103,17 @@ impl fmt::Display for Fault {
 
 impl core::error::Error for Fault {}
 
+/// Where a datagram came from. Its address is in the first 40 bytes of the receive buffer: an IPv6
+/// header, or else an IPv4 header in the last 20 of them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Sender {
+    /// The number of the QP that sent it.
+    pub qp_number: u32,
+    /// Which of the two headers it has.
+    pub is_ipv6: bool,
+}
+
 /// An entry taken from a CQ.
 ///
 /// It is the adapter's claim. [`Qp::complete`](crate::Qp::complete) checks it against the work

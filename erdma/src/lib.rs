@@ -1,4 +1,4 @@
-//! A `no_std` driver for Alibaba's Elastic RDMA adapter, in iWARP mode.
+//! A `no_std` driver for Alibaba's Elastic RDMA adapter, in iWARP or RoCEv2 mode.
 //!
 //! It has run against a model of the adapter only, never against a real one.
 //!
@@ -10,6 +10,7 @@
 //! | Name those bytes in work requests | [`Region`], [`FastRegion`], [`Sge`], [`Remote`] |
 //! | Post work and collect it | [`Qp`], [`Request`], [`Cq`], [`Completion`] |
 //! | Connect to peers | [`cm::Manager`], or the blocking [`cm::Endpoint`] |
+//! | Send datagrams, in RoCEv2 mode | [`QpOptions::datagram`], [`AddressHandle`], [`Request::send_to`] |
 //!
 //! ```
 //! use core::time::Duration;
@@ -42,6 +43,7 @@ extern crate alloc;
 
 #[doc(hidden)]
 pub mod abi;
+mod address;
 #[cfg(feature = "cm")]
 pub mod cm;
 mod completion;
@@ -57,19 +59,21 @@ mod qp;
 mod region;
 mod request;
 
-pub use completion::{Completion, Fault, Operation, Queue};
+pub use address::{Address, AddressHandle};
+pub use completion::{Completion, Fault, Operation, Queue, Sender};
 pub use cq::{Cq, CqHandle, CqOptions, Notify};
 pub use device::{
-    Counters, Device, DeviceOptions, Event, EventQueue, Info, Objects, Pd, QpErrorKind, Traffic,
+    Counters, Device, DeviceOptions, Event, EventQueue, Info, Mode, Objects, Pd, QpErrorKind,
+    Traffic,
 };
 pub use error::{BatchError, Error, Result};
 pub use lifecycle::{Pending, Resource};
 pub use machine::{Frames, Machine, PAGE_SIZE};
 pub use memory::{Memory, Page};
 pub use pool::{Lease, LeasePages, Pool, PoolOptions};
-pub use qp::{Path, Qp, QpHandle, QpOptions, QpState, SharedSendRing};
+pub use qp::{Path, Qp, QpHandle, QpOptions, QpState, QpStatus, ResetQp, SharedSendRing};
 pub use region::{Access, DmaKey, DmaRegion, FastRegion, Region, Remote, Sge};
-pub use request::{Payload, Request};
+pub use request::{Payload, Recipient, Request};
 #[cfg(feature = "cm")]
 pub use smoltcp;
 

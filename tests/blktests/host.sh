@@ -9,8 +9,7 @@ readonly DEVICE_CASES=(046 049 053 059 067)
 readonly RESULTS=/tmp/results COPY=/tmp/blktests
 readonly LOG=/run/pollux-blktests/log
 export POLLUX_ADDR=$TARGET_ADDR NVME_TARGET_CONTROL=/usr/local/bin/control
-# The least that case 012 accepts.
-export NVME_IMG_SIZE=350m
+export NVME_IMG_SIZE=64m
 
 prepare_host() {
     # Loaded now, they are not unloaded after every case.
@@ -25,7 +24,11 @@ prepare_host() {
 
 # check CASE...: what counts is the result that each case leaves.
 check() {
-    ./check --output "$RESULTS" "${@/#/nvme/}" || true
+    local number others=()
+    for number; do [[ $number == 012 ]] || others+=("nvme/$number"); done
+    if ((${#others[@]})); then ./check --output "$RESULTS" "${others[@]}" || true; fi
+    # The least that it accepts.
+    if ((${#others[@]} < $#)); then NVME_IMG_SIZE=350m ./check --output "$RESULTS" nvme/012 || true; fi
 }
 
 # check_device CASE...

@@ -42,6 +42,10 @@ codes! {
         DeregisterMr = 9,
         QueryQpContext = 11,
         QueryCqContext = 12,
+        SetGid = 14,
+        CreateAh = 15,
+        DestroyAh = 16,
+        QueryQp = 17,
     }
 
     pub enum EqType {
@@ -179,7 +183,7 @@ words! {
     pub struct QpTransition: u32 {
         #[bits(20)] pub qpn: u32,
         #[bits(4)] pub congestion_control: u8,
-        /// An [`IwarpState`].
+        /// An [`IwarpState`], or its like in RoCEv2 mode.
         pub state: u8,
     }
 

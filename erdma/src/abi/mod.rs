@@ -73,4 +73,5 @@ pub mod doorbell;
 pub mod limits;
 pub mod mpa;
 pub mod register;
+pub mod roce;
 pub mod work;

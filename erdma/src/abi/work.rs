@@ -96,6 +96,17 @@ layouts! {
         pub reserved: u32,
     }
 
+    /// A send on a datagram QP.
+    pub struct DatagramWqe [32] {
+        pub header: WqeHeader,
+        pub immediate: Be32,
+        pub length: u32,
+        pub qkey: u32,
+        pub qpn: u32,
+        pub address_handle: u32,
+        pub reserved: u32,
+    }
+
     pub struct ReadWqe [48] {
         pub header: WqeHeader,
         pub invalidate_stag: u32,

@@ -81,10 +81,12 @@ impl<M: Machine, C: phy::Device> Endpoint<M, C> {
         let mut interface = Interface::new(config, &mut card, instant(now));
         let network = IpCidr::new(address.into(), prefix_length);
         interface.update_ip_addrs(|addresses| addresses.extend([network]));
+        let mut manager = Manager::default();
+        manager.attach(&mut device)?;
         Ok(Self {
             pd: device.create_pd()?,
             device,
-            manager: Manager::default(),
+            manager,
             card,
             interface,
             sockets: SocketSet::new(Vec::new()),
@@ -155,7 +157,7 @@ impl<M: Machine, C: phy::Device> Endpoint<M, C> {
     /// Ends a connection, and waits until the peer knows or the manager gives up on it.
     pub fn disconnect(&mut self, id: ConnectionId) {
         self.manager.disconnect(id);
-        while self.manager.links.contains_key(&id) {
+        while self.manager.is_winding_down(id) {
             self.step();
         }
     }
@@ -189,9 +191,9 @@ impl<M: Machine, C: phy::Device> Endpoint<M, C> {
 
     /// Removes the first event that `pick` makes something of.
     fn take_event<T>(&mut self, pick: impl Fn(&Event) -> Option<T>) -> Option<T> {
-        let mut events = self.manager.events.iter().enumerate();
+        let mut events = self.manager.desk.events.iter().enumerate();
         let (index, picked) = events.find_map(|(index, event)| Some((index, pick(event)?)))?;
-        self.manager.events.remove(index);
+        self.manager.desk.events.remove(index);
         Some(picked)
     }
 

@@ -1,31 +1,38 @@
 //! Connection management: listening, connecting, accepting and disconnecting.
 //!
-//! Connections are set up through the adapter's partner network card, on a smoltcp interface.
+//! In iWARP mode, connections are set up through the adapter's partner network card, on a smoltcp
+//! interface. In RoCEv2 mode they are set up on the adapter, with that interface's addresses.
 //! [`Manager`] never blocks and shares the caller's interface. [`Endpoint`] owns everything and
 //! blocks, for kernels with one thing to do.
 
 mod booking;
+mod desk;
 mod endpoint;
 mod ingress;
 mod link;
 mod mpa;
 mod outbox;
 mod poll;
+mod roce;
 mod timestamp;
 
 pub use endpoint::Endpoint;
 
-use crate::{Error, QpHandle, Result};
-use alloc::collections::{BTreeMap, BTreeSet, VecDeque};
+use crate::qp::Kind;
+use crate::{Device, Error, Machine, Mode, QpHandle, Result};
+use alloc::boxed::Box;
+use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 use booking::Booking;
 use core::net::SocketAddrV4;
 use core::time::Duration;
+use desk::Desk;
 use ingress::Ends;
 use link::Link;
-use mpa::{Frame, Kind};
 
-/// The most bytes that go with a request, an acceptance or a rejection.
+/// The most bytes that go with a request, an acceptance or a rejection, in iWARP mode.
+///
+/// In RoCEv2 mode they hold 56, 196 and 148 bytes, and always arrive padded to that with zeros.
 pub const MAX_PRIVATE_DATA: usize = crate::abi::mpa::MAX_PRIVATE_DATA;
 
 /// Names a connection. A manager never uses one twice.
@@ -97,7 +104,7 @@ pub struct Options {
     pub max_connections: usize,
     /// The most incoming connections that are neither accepted nor rejected yet. Default: 1024.
     pub max_handshakes: usize,
-    /// The most of those, and of closing connections, from one address. Default: 512.
+    /// The most of those, and of half-open and closing connections, from one address. Default: 512.
     pub max_handshakes_per_peer: usize,
     /// How long each step of setting up or closing may take. Default: 10 seconds.
     pub timeout: Duration,
@@ -119,7 +126,7 @@ struct Dial {
     id: ConnectionId,
     peer: SocketAddrV4,
     qp: Booking,
-    request: Frame,
+    private_data: Vec<u8>,
 }
 
 /// Makes and watches connections, and moves their QPs through their states.
@@ -154,13 +161,11 @@ struct Dial {
 /// ```
 #[derive(Default)]
 pub struct Manager {
-    options: Options,
-    ports: BTreeSet<u16>,
+    desk: Desk,
+    /// In RoCEv2 mode it has the connections, and `links` stays empty.
+    roce: Option<Box<roce::Table>>,
     links: BTreeMap<ConnectionId, Link>,
     by_ends: BTreeMap<Ends, ConnectionId>,
-    dials: VecDeque<Dial>,
-    events: VecDeque<Event>,
-    last_id: u64,
     last_port: u16,
     /// Whether the last poll left work undone.
     behind: bool,
@@ -169,9 +174,57 @@ pub struct Manager {
 impl Manager {
     /// A manager that listens nowhere yet.
     pub fn new(options: Options) -> Self {
-        Self {
-            options,
-            ..Self::default()
+        let mut manager = Self::default();
+        manager.desk.options = options;
+        manager
+    }
+
+    /// Readies the manager for `device`, in whichever mode that is. Call it each time that the
+    /// device has been opened. It blocks as [`Device::wait`] does.
+    ///
+    /// In iWARP mode it does nothing. In RoCEv2 mode the manager takes the general services QP and
+    /// the GID table, and the caller has three more duties: to poll when
+    /// [`has_messages`](Self::has_messages), to pass the device's events to
+    /// [`notice`](Self::notice), and to reopen the device after a [`failure`](Self::failure).
+    pub fn attach<M: Machine>(&mut self, device: &mut Device<M>) -> Result<()> {
+        match (device.info().mode, &mut self.roce) {
+            (Mode::Iwarp, None) => {}
+            (Mode::RoceV2, Some(table)) => table.reattach(roce::Attachment::new(device)?),
+            (Mode::RoceV2, None) if self.links.is_empty() => {
+                self.roce = Some(Box::new(roce::Table::new(roce::Attachment::new(device)?)));
+            }
+            _ => {
+                return Err(Error::Invalid(
+                    "the device's mode has changed: use a new manager",
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the adapter has something for the next poll. It is cheap enough for every turn.
+    #[inline]
+    pub fn has_messages(&mut self) -> bool {
+        self.roce.as_mut().is_some_and(|table| table.needs_turn())
+    }
+
+    /// Takes note of an event of the device, which may be about the manager's own queues.
+    pub fn notice(&mut self, event: crate::Event) {
+        self.roce.iter_mut().for_each(|table| table.notice(event));
+    }
+
+    /// Why no connection can be made until the device has been reopened and attached again.
+    pub fn failure(&self) -> Option<Error> {
+        self.roce.as_ref()?.failure()
+    }
+
+    fn book(&self, qp: &QpHandle) -> Result<Booking> {
+        match (qp.kind, &self.roce) {
+            (Kind::Iwarp, None) | (Kind::Roce, Some(_)) => Booking::new(qp),
+            (Kind::Datagram { .. }, _) => Err(Error::Invalid("a datagram QP has no connection")),
+            _ => Err(Error::Invalid(
+                "the manager is not attached to the QP's device",
+            )),
         }
     }
 
@@ -180,13 +233,13 @@ impl Manager {
         if port == 0 {
             return Err(Error::Invalid("port 0 cannot be listened on"));
         }
-        self.ports.insert(port);
+        self.desk.ports.insert(port);
         Ok(())
     }
 
     /// Refuses new requests on `port`. Its connections go on.
     pub fn stop_listening(&mut self, port: u16) {
-        self.ports.remove(&port);
+        self.desk.ports.remove(&port);
     }
 
     /// Starts to connect an idle QP, which no other connection has, to `peer`.
@@ -197,22 +250,21 @@ impl Manager {
         peer: SocketAddrV4,
         private_data: &[u8],
     ) -> Result<ConnectionId> {
-        let qp = Booking::new(qp)?;
-        if self.connections() >= self.options.max_connections {
+        let qp = self.book(qp)?;
+        if self.connections() >= self.desk.options.max_connections {
             return Err(Error::Exhausted("connections"));
         }
-        let request = Frame::new(
-            Kind::Request,
-            qp.cookie(),
-            qp.congestion_control,
-            private_data,
-        )?;
-        let id = self.new_id();
-        self.dials.push_back(Dial {
+        let most = self
+            .roce
+            .as_ref()
+            .map_or(MAX_PRIVATE_DATA, |_| roce::MAX_REQUEST_DATA);
+        Error::check_limit("bytes of private data", private_data.len(), most)?;
+        let (id, private_data) = (self.desk.new_id(), private_data.into());
+        self.desk.dials.push_back(Dial {
             id,
             peer,
             qp,
-            request,
+            private_data,
         });
         Ok(id)
     }
@@ -220,13 +272,19 @@ impl Manager {
     /// Accepts a request on an idle QP. Post and ring its receives first: the peer may send before
     /// [`Event::Established`] is seen here.
     pub fn accept(&mut self, id: ConnectionId, qp: &QpHandle, private_data: &[u8]) -> Result<()> {
-        let qp = Booking::new(qp)?;
-        self.link(id)?.accept(qp, private_data)
+        let qp = self.book(qp)?;
+        match &mut self.roce {
+            Some(table) => table.accept(id, qp, private_data),
+            None => self.link(id)?.accept(qp, private_data),
+        }
     }
 
     /// Refuses a request. No event follows.
     pub fn reject(&mut self, id: ConnectionId, private_data: &[u8]) -> Result<()> {
-        self.link(id)?.reject(private_data)
+        match &mut self.roce {
+            Some(table) => table.reject(id, private_data),
+            None => self.link(id)?.reject(private_data),
+        }
     }
 
     /// Ends a connection in any stage, and stops its QP if it has one. No event follows.
@@ -234,18 +292,19 @@ impl Manager {
         if let Ok(link) = self.link(id) {
             link.close();
         }
-        self.dials.retain(|dial| dial.id != id);
-        self.events.retain(|event| event.id() != id);
+        self.roce.iter_mut().for_each(|table| table.close(id));
+        self.desk.dials.retain(|dial| dial.id != id);
+        self.desk.events.retain(|event| event.id() != id);
     }
 
     /// The next event from the polls so far.
     pub fn next_event(&mut self) -> Option<Event> {
-        self.events.pop_front()
+        self.desk.events.pop_front()
     }
 
     /// The connections in any stage, those that are closing included.
     pub fn connections(&self) -> usize {
-        self.links.len() + self.dials.len()
+        self.links.len() + self.desk.dials.len() + self.roce.as_ref().map_or(0, |table| table.len())
     }
 
     fn link(&mut self, id: ConnectionId) -> Result<&mut Link> {
@@ -253,8 +312,8 @@ impl Manager {
         open.ok_or(Error::Gone)
     }
 
-    fn new_id(&mut self) -> ConnectionId {
-        self.last_id += 1;
-        ConnectionId(self.last_id)
+    /// Whether the peer has yet to hear of the connection's end, or to confirm it.
+    fn is_winding_down(&self, id: ConnectionId) -> bool {
+        self.links.contains_key(&id) || self.roce.as_ref().is_some_and(|table| table.has(id))
     }
 }

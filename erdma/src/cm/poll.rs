@@ -2,9 +2,9 @@
 
 use super::ingress::{Ends, OneFrame, Received, Segment};
 use super::link::{Link, new_socket};
+use super::mpa::{Frame, Kind};
 use super::{ConnectionId, Dial, Event, Manager, timestamp};
 use crate::{Error, Result};
-use alloc::collections::VecDeque;
 use core::net::SocketAddrV4;
 use core::ops::RangeInclusive;
 use core::time::Duration;
@@ -19,20 +19,6 @@ const EPHEMERAL_PORTS: RangeInclusive<u16> = 49_152..=65_535;
 
 pub(super) fn instant(now: Duration) -> Instant {
     Instant::from_micros(now.as_micros() as i64)
-}
-
-/// Queues an event, but a request that ends unseen just vanishes. So no peer can make events pile
-/// up, and the caller is not offered a connection that is known to be over.
-fn report(events: &mut VecDeque<Event>, event: Event) {
-    let is_its_request =
-        |queued: &Event| matches!(queued, Event::Request { id, .. } if *id == event.id());
-    if matches!(event, Event::Disconnected { .. })
-        && let Some(index) = events.iter().position(is_its_request)
-    {
-        events.remove(index);
-    } else {
-        events.push_back(event);
-    }
 }
 
 impl Manager {
@@ -50,19 +36,22 @@ impl Manager {
         timestamp::advance(now);
         interface.poll_maintenance(time);
         self.behind = (0..FRAMES_PER_POLL).all(|_| self.receive(time, interface, card, sockets));
-        while let Some(dial) = self.dials.pop_front() {
+        while let Some(dial) = self.desk.dials.pop_front() {
             let id = dial.id;
-            if let Err(cause) = self.dial(dial, interface, sockets) {
-                self.events.push_back(Event::Disconnected { id, cause });
+            if let Err(cause) = self.dial(dial, now, interface, sockets) {
+                self.desk
+                    .events
+                    .push_back(Event::Disconnected { id, cause });
             }
         }
         for link in self.links.values_mut() {
-            let event = link.advance(sockets.get_mut(link.socket), now, self.options.timeout);
+            let event = link.advance(sockets.get_mut(link.socket), now, self.desk.options.timeout);
             // The socket may hold more news than one event tells.
             self.behind |= event.is_some();
-            if let Some(event) = event {
-                report(&mut self.events, event);
-            }
+            self.desk.report(event);
+        }
+        if let Some(table) = &mut self.roce {
+            table.poll(now, &mut self.desk, interface, card);
         }
         while interface.poll_egress(time, card, sockets) != PollResult::None {}
         self.tidy(sockets);
@@ -76,14 +65,19 @@ impl Manager {
         interface: &mut Interface,
         sockets: &SocketSet<'_>,
     ) -> Option<Duration> {
-        if self.behind || !self.dials.is_empty() {
+        if self.behind || !self.desk.dials.is_empty() {
             return Some(now);
         }
         let network = interface.poll_delay(instant(now), sockets);
         let network = network.map(|delay| now + Duration::from(delay));
         let links = self.links.values();
-        let links = links.filter_map(|link| link.due(self.options.timeout));
-        links.chain(network).min().map(|due| due.max(now))
+        let links = links.filter_map(|link| link.due(self.desk.options.timeout));
+        let roce = (self.roce.as_ref()).and_then(|it| it.due(self.desk.options.timeout, interface));
+        links
+            .chain(network)
+            .chain(roce)
+            .min()
+            .map(|due| due.max(now))
     }
 
     /// Passes one frame to the interface. Returns false if there was none.
@@ -100,6 +94,7 @@ impl Manager {
         };
         let meta = received.meta();
         received.consume(|frame| {
+            self.roce.iter_mut().for_each(|table| table.overhear(frame));
             let segment = Segment::parse(capabilities.medium, frame);
             let watched = segment.and_then(|segment| self.before_segment(&segment, sockets));
             let mut card = OneFrame {
@@ -139,7 +134,7 @@ impl Manager {
         }
         let mut socket = new_socket();
         socket.listen(segment.ends.local).ok()?;
-        let id = self.new_id();
+        let id = self.desk.new_id();
         self.insert(id, Link::new(id, sockets.add(socket), segment.ends));
         Some((id, State::Listen))
     }
@@ -163,23 +158,17 @@ impl Manager {
     }
 
     fn admits(&self, ends: Ends) -> bool {
-        if !self.ports.contains(&ends.local.port())
-            || self.connections() >= self.options.max_connections
-        {
-            return false;
-        }
-        let unanswered = self.links.values().filter(|link| link.is_unanswered());
-        // A peer that never finishes closing must not take the other peers' room.
-        let from_peer = self.links.values().filter(|link| {
-            link.ends.peer.ip() == ends.peer.ip() && (link.is_unanswered() || link.is_closing())
-        });
-        unanswered.count() < self.options.max_handshakes
-            && from_peer.count() < self.options.max_handshakes_per_peer
+        let loads =
+            (self.links.values()).map(|link| (link.ends, link.is_unanswered(), link.is_closing()));
+        self.roce.is_none()
+            && self.desk.ports.contains(&ends.local.port())
+            && self.desk.admits(*ends.peer.ip(), loads)
     }
 
     fn dial(
         &mut self,
         dial: Dial,
+        now: Duration,
         interface: &mut Interface,
         sockets: &mut SocketSet<'_>,
     ) -> Result<()> {
@@ -194,11 +183,31 @@ impl Manager {
         });
         let ends = candidates.find(|ends| !self.by_ends.contains_key(ends));
         let ends = ends.ok_or(Error::Exhausted("local ports"))?;
+        let nowhere = Error::Invalid("the peer's address and port must not be zero");
+        let Dial {
+            id,
+            peer,
+            qp,
+            private_data,
+        } = dial;
+        if peer.ip().is_unspecified() || peer.port() == 0 {
+            return Err(nowhere);
+        }
+        if let Some(table) = &mut self.roce {
+            table.dial(id, ends, qp, &private_data, now);
+            return Ok(());
+        }
+        let request = Frame::new(
+            Kind::Request,
+            qp.cookie(),
+            qp.congestion_control,
+            &private_data,
+        )?;
         let mut socket = new_socket();
         let opened = socket.connect(interface.context(), ends.peer, ends.local);
-        opened.map_err(|_| Error::Invalid("the peer's address and port must not be zero"))?;
-        let link = Link::new(dial.id, sockets.add(socket), ends);
-        self.insert(dial.id, link.dialling(dial.qp, &dial.request));
+        opened.map_err(|_| nowhere)?;
+        let link = Link::new(id, sockets.add(socket), ends);
+        self.insert(id, link.dialling(qp, &request));
         Ok(())
     }
 

@@ -5,14 +5,16 @@ mod room;
 pub(crate) use room::Reservation;
 
 use crate::abi::command::{CqMtt, CqShape, CreateCq, RdmaOpcode};
+use crate::abi::completion::Cqe;
 use crate::abi::doorbell::CqDoorbell;
 use crate::abi::limits::MAX_INLINE_CQ_PAGES;
+use crate::abi::roce::DatagramSource;
 use crate::device::DeviceId;
 use crate::doorbell::Doorbell;
 use crate::lifecycle::{Command, Number, Object, Sealed};
 use crate::memory::mtt::{Mtt, halves};
 use crate::memory::ring::{CqeInbox, Ring};
-use crate::{Completion, Device, Error, Machine, Memory, Pending, Resource, Result};
+use crate::{Completion, Device, Error, Machine, Memory, Pending, Resource, Result, Sender};
 use alloc::sync::Arc;
 use room::Room;
 
@@ -93,6 +95,10 @@ impl CqHandle {
         self.room.free()
     }
 
+    pub(crate) fn holds(&self, reservation: &Reservation) -> bool {
+        reservation.is_in(&self.room)
+    }
+
     pub(crate) fn reserve(&self, entries: usize, qp: &Arc<Number>) -> Result<Reservation> {
         self.room.reserve(entries, qp)
     }
@@ -138,6 +144,33 @@ impl<M: Machine> Cq<M> {
     /// Takes the next completion, if any. Pass it to its QP's [`complete`](crate::Qp::complete).
     #[inline(always)]
     pub fn poll(&mut self) -> Option<Completion> {
+        self.pop().map(|cqe| Completion::decode(cqe, self.device))
+    }
+
+    /// The same, with the sender, which counts only for a receive on a datagram QP.
+    pub fn poll_datagram(&mut self) -> Option<(Completion, Sender)> {
+        let cqe = self.pop()?;
+        let source = DatagramSource::from_bits(cqe.datagram.get());
+        let sender = Sender {
+            qp_number: source.qpn(),
+            is_ipv6: source.ipv6(),
+        };
+        Some((Completion::decode(cqe, self.device), sender))
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.inbox.is_empty()
+    }
+
+    pub(crate) fn remove_completions(&mut self, qp_number: u32) {
+        self.inbox.remove(|words| {
+            let cqe: Cqe = zerocopy::transmute!(words);
+            cqe.qpn == qp_number
+        });
+    }
+
+    #[inline(always)]
+    fn pop(&mut self) -> Option<Cqe> {
         let room = &self.handle.room;
         let Some(words) = self.inbox.pop() else {
             if room.has_leftovers() {
@@ -148,7 +181,7 @@ impl<M: Machine> Cq<M> {
         if self.inbox.at_lap_start() && room.has_leftovers() {
             room.start_lap();
         }
-        Some(Completion::decode(zerocopy::transmute!(words), self.device))
+        Some(zerocopy::transmute!(words))
     }
 
     /// Asks for one event on the CQ's [`EventQueue`](crate::EventQueue).

@@ -86,6 +86,10 @@ pub(crate) struct Reservation {
 }
 
 impl Reservation {
+    pub fn is_in(&self, room: &Arc<Room>) -> bool {
+        Arc::ptr_eq(&self.room, room)
+    }
+
     /// Notes whether the queue was given up with work outstanding.
     pub fn set_leaves_completions(&self, leaves: bool) {
         self.leaves_completions.store(leaves, Ordering::Release);

@@ -198,10 +198,7 @@ fn check_function(machine: &impl Machine) -> Result<()> {
     if matches!(machine.read32(register::VERSION), 0 | UNREACHABLE) {
         return Err(Error::Garbage("no version: is the PCI function enabled?"));
     }
-    if machine.read32(register::PROTOCOL) != register::PROTOCOL_IWARP {
-        return Err(Error::Unsupported("an adapter that is not in iWARP mode"));
-    }
-    Ok(())
+    super::Mode::read(machine).map(drop)
 }
 
 fn reset(machine: &impl Machine) -> Result<()> {

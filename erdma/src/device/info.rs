@@ -17,6 +17,37 @@ const MAX_LOG_RQ: u8 = 15;
 /// The most that the 16-bit page count of CREATE_CQ can describe.
 const MAX_LOG_CQ: u8 = 22;
 
+/// The protocol that the adapter speaks. The platform chooses it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Mode {
+    /// Connections are made over TCP, on the partner network card.
+    Iwarp,
+    /// Connections are made with datagrams, on the adapter itself.
+    RoceV2,
+}
+
+impl Mode {
+    pub(super) fn read(machine: &impl Machine) -> Result<Self> {
+        match machine.read32(register::PROTOCOL) {
+            register::PROTOCOL_IWARP => Ok(Self::Iwarp),
+            register::PROTOCOL_ROCE_V2 => Ok(Self::RoceV2),
+            _ => Err(Error::Unsupported(
+                "an adapter that is in neither iWARP nor RoCEv2 mode",
+            )),
+        }
+    }
+}
+
+impl core::fmt::Display for Mode {
+    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        f.write_str(match self {
+            Self::Iwarp => "iWARP",
+            Self::RoceV2 => "RoCEv2",
+        })
+    }
+}
+
 /// The adapter's identity, features and limits.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -54,6 +85,12 @@ pub struct Info {
     pub extended_doorbells: bool,
     /// The key that names bus addresses in any protection domain.
     pub dma_key: DmaKey,
+    /// Its protocol.
+    pub mode: Mode,
+    /// The entries in its GID table. Zero in iWARP mode.
+    pub max_gids: u16,
+    /// The most address handles. Zero in iWARP mode.
+    pub max_address_handles: u32,
 }
 
 pub(super) fn read_mac(machine: &impl Machine) -> [u8; 6] {
@@ -79,7 +116,13 @@ impl Info {
         // Number 0 is never used.
         let usable = |count: u32| count.min(NUMBER_LIMIT) - 1;
         let max_region_size = 1usize.checked_shl(first.log_max_mr_size().into());
+        let mode = Mode::read(machine)?;
+        let is_roce = mode == Mode::RoceV2;
+        let address_handles = 1u32.checked_shl(first.log_address_handles().into());
         Ok(Self {
+            mode,
+            max_gids: u16::from(is_roce) << first.log_gids(),
+            max_address_handles: u32::from(is_roce) * usable(address_handles.unwrap_or(u32::MAX)),
             hardware_version: machine.read32(register::VERSION),
             firmware_version,
             mac: read_mac(machine),
@@ -112,6 +155,8 @@ pub struct Objects {
     pub regions: usize,
     /// Protection domains.
     pub pds: usize,
+    /// Address handles.
+    pub address_handles: usize,
 }
 
 /// The adapter's own counters.

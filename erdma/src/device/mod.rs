@@ -11,11 +11,12 @@ mod pd;
 
 pub(crate) use claim::DeviceId;
 pub use events::{Event, EventQueue, QpErrorKind};
-pub use info::{Counters, Info, Objects, Traffic};
+pub use info::{Counters, Info, Mode, Objects, Traffic};
 pub use open::DeviceOptions;
 pub use pd::Pd;
 
 use crate::abi::command::CommonOpcode;
+use crate::address::AddressBook;
 use crate::doorbell::DoorbellMap;
 use crate::lifecycle::{Command, Context, Job, Numbers, Pending, Reply, Resource};
 use crate::{Error, Machine, Result};
@@ -50,6 +51,9 @@ pub struct Device<M: Machine> {
     info: Info,
     pub(crate) doorbells: DoorbellMap,
     pub(crate) qp_numbers: Numbers,
+    /// Only the number 1, and only in RoCEv2 mode.
+    pub(crate) gsi_number: Numbers,
+    pub(crate) address_book: AddressBook,
     pub(crate) cq_numbers: Numbers,
     pub(crate) region_numbers: Numbers,
     pd_numbers: Numbers,
@@ -74,7 +78,8 @@ impl<M: Machine> Device<M> {
     /// How many objects hold a number. Dropped ones count until the number can be reused.
     pub fn objects(&self) -> Objects {
         Objects {
-            qps: self.qp_numbers.in_use(),
+            qps: self.qp_numbers.in_use() + self.gsi_number.in_use(),
+            address_handles: self.address_book.numbers.in_use(),
             cqs: self.cq_numbers.in_use(),
             regions: self.region_numbers.in_use(),
             pds: self.pd_numbers.in_use(),
@@ -118,7 +123,7 @@ impl<M: Machine> Device<M> {
         }
     }
 
-    /// Drops a QP, CQ or region, and tells when the adapter has let go of it.
+    /// Drops a QP, CQ, region or address handle, and tells when the adapter has let go of it.
     ///
     /// From then on the adapter touches none of its memory and writes no completion for it. A CQ
     /// goes only after its QPs and handles, and a fast region only after each registration of a

@@ -1,11 +1,12 @@
 //! Bringing a device up.
 
 use super::control::Adapter;
-use super::{Device, EventQueue, Info};
+use super::{Device, EventQueue, Info, Mode};
 use crate::abi::command::{
     CommonOpcode, ConfigureDevice, DoorbellCommand, DoorbellKinds, DoorbellPages, RdmaOpcode,
 };
 use crate::abi::limits::{MAX_CEQS, MIN_PAGE_SHIFT};
+use crate::address::AddressBook;
 use crate::doorbell::DoorbellMap;
 use crate::lifecycle::{Command, Numbers};
 use crate::{Error, Machine, Result};
@@ -70,8 +71,11 @@ impl<M: Machine> Device<M> {
             true => allocate_doorbells(&mut adapter, &info)?,
             false => DoorbellMap::default(),
         };
+        let reserved = u32::from(info.mode == Mode::RoceV2);
         Ok(Self {
-            qp_numbers: Numbers::new("QPs", info.max_qps),
+            qp_numbers: Numbers::above(reserved, "QPs", info.max_qps - reserved),
+            gsi_number: Numbers::new("general services QPs", reserved),
+            address_book: AddressBook::new(&adapter.context, &info),
             cq_numbers: Numbers::new("CQs", info.max_cqs),
             region_numbers: Numbers::new("regions", info.max_regions),
             pd_numbers: Numbers::new("protection domains", info.max_pds),

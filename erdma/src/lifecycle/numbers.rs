@@ -12,8 +12,11 @@ struct State {
 }
 
 /// Hands out numbers from 1 in rotation, so that each rests as long as it can before reuse.
+#[derive(Clone)]
 pub(crate) struct Numbers {
     what: &'static str,
+    /// The numbers up to this one are left out.
+    skipped: u32,
     count: u32,
     state: Arc<Mutex<State>>,
 }
@@ -21,8 +24,14 @@ pub(crate) struct Numbers {
 impl Numbers {
     /// The numbers `1..=count`.
     pub fn new(what: &'static str, count: u32) -> Self {
+        Self::above(0, what, count)
+    }
+
+    /// The numbers `skipped + 1..=skipped + count`.
+    pub fn above(skipped: u32, what: &'static str, count: u32) -> Self {
         Self {
             what,
+            skipped,
             count,
             state: Arc::default(),
         }
@@ -38,7 +47,7 @@ impl Numbers {
                 (state.last, state.lap) = (0, state.lap.wrapping_add(1));
             }
             state.last += 1;
-            let (value, lap) = (state.last, state.lap);
+            let (value, lap) = (self.skipped + state.last, state.lap);
             if state.used.insert(value) {
                 let state = self.state.clone();
                 return Ok(Number { value, lap, state });

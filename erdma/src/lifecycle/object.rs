@@ -1,11 +1,13 @@
 //! An object on the adapter, destroyed when the last thing that needs it is dropped.
 
 use super::{Answer, Command, Context, Held, Job, Pending, Reply};
+use crate::Result;
+use alloc::vec::{self, Vec};
 use alloc::{boxed::Box, sync::Arc};
 use core::sync::atomic::{AtomicBool, Ordering};
 use spin::Mutex;
 
-/// A QP, CQ or region: what [`Device::destroy`](crate::Device::destroy) takes.
+/// A QP, CQ, region or address handle: what [`Device::destroy`](crate::Device::destroy) takes.
 pub trait Resource: Sealed {}
 
 /// Keeps [`Resource`] to this crate's types.
@@ -47,14 +49,46 @@ impl Object {
         command: Command,
         finish: impl FnOnce(Arc<Self>, Answer) -> T + Send + 'static,
     ) -> Pending<T> {
+        self.create_then(command, Vec::new(), finish)
+    }
+
+    /// The same, with more commands that must succeed before the caller gets the object.
+    pub(crate) fn create_then<T>(
+        self: Arc<Self>,
+        command: Command,
+        more: Vec<Command>,
+        finish: impl FnOnce(Arc<Self>, Answer) -> T + Send + 'static,
+    ) -> Pending<T> {
         let (for_caller, for_job) = (self.clone(), self.clone());
         let (pending, reply) = Pending::new(|answer| Ok(finish(for_caller, answer)));
         let job = Job::new(command, self.clone(), move |outcome| {
             for_job.exists.store(outcome.is_ok(), Ordering::Release);
-            reply.send(outcome);
+            match outcome {
+                Ok(answer) => {
+                    let done = move |last: Result<()>| reply.send(last.map(|()| answer));
+                    for_job.run_in_turn(more.into_iter(), done);
+                }
+                Err(_) => reply.send(outcome),
+            }
         });
         self.context.submit(job);
         pending
+    }
+
+    /// Sends each command once the one before it has succeeded.
+    pub(crate) fn run_in_turn(
+        self: Arc<Self>,
+        mut commands: vec::IntoIter<Command>,
+        done: impl FnOnce(Result<()>) + Send + 'static,
+    ) {
+        let Some(command) = commands.next() else {
+            return done(Ok(()));
+        };
+        let (context, held) = (self.context.clone(), self.clone());
+        context.submit(Job::new(command, held, move |outcome| match outcome {
+            Ok(_) => self.run_in_turn(commands, done),
+            Err(error) => done(Err(error)),
+        }));
     }
 
     /// Sends the outcome of the eventual destroy command to `reply`.

@@ -66,6 +66,17 @@ impl<T> Pending<T> {
         })
     }
 
+    pub(crate) fn map<U>(self, change: impl FnOnce(T) -> U + Send + 'static) -> Pending<U>
+    where
+        T: 'static,
+    {
+        let then = |finish: Finish<T>| Box::new(|answer| finish(answer).map(change)) as Finish<U>;
+        Pending {
+            reply: self.reply,
+            finish: self.finish.map(then),
+        }
+    }
+
     /// The outcome, or `None` while there is none yet. Once it has been taken, further calls
     /// give [`Error::Gone`].
     pub fn poll(&mut self) -> Option<Result<T>> {

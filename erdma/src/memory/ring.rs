@@ -103,6 +103,10 @@ impl<const WORDS: usize> Ring<WORDS> {
         }
     }
 
+    pub fn zero(&mut self) {
+        (0..=self.mask).for_each(|index| self.store(index, [0; WORDS]));
+    }
+
     #[inline]
     pub fn store_first_word(&mut self, index: u32, word: u64) {
         self.entry(index)[0].write(word);
@@ -171,5 +175,34 @@ impl<const WORDS: usize, const OWNER: u64> Inbox<WORDS, OWNER> {
             self.owner ^= OWNER;
         }
         Some(words)
+    }
+
+    /// Drops the waiting entries that `is_unwanted` picks, and keeps the others in order.
+    ///
+    /// The adapter goes on appending, so the others move towards the newest entry.
+    pub fn remove(&mut self, is_unwanted: impl Fn([u64; WORDS]) -> bool) {
+        let mut ahead = Self {
+            ring: self.ring.clone(),
+            ..*self
+        };
+        let waiting = (0..self.ring.depth()).map_while(|_| ahead.pop()).count() as u32;
+        let mut dropped = 0;
+        for index in (0..waiting)
+            .rev()
+            .map(|offset| self.consumer.wrapping_add(offset))
+        {
+            let mut words = self.ring.entry(index).map(|word| word.read());
+            if is_unwanted(words) {
+                dropped += 1;
+            } else if dropped > 0 {
+                let to = index.wrapping_add(dropped);
+                // The owner bit belongs to the place, whose lap may be another.
+                words[0] = words[0] & !OWNER | self.ring.entry(to)[0].read() & OWNER;
+                self.ring.store(to, words);
+            }
+        }
+        for _ in 0..dropped {
+            self.pop();
+        }
     }
 }

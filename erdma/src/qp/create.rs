@@ -2,15 +2,17 @@
 
 use super::receive::ReceiveQueue;
 use super::send::{SendQueue, Slots};
-use super::{Legacy, Qp, QpHandle, SharedSendRing};
+use super::state::Status;
+use super::{Kind, Legacy, Qp, QpHandle, SharedSendRing};
 use crate::abi::command::{CreateQp, RdmaOpcode, RingCq, RingMtt, RingShape};
 use crate::abi::limits::{MAX_INLINE_PAGES, MAX_SQ_WQEBBS, MAX_WQEBBS_PER_WQE};
+use crate::abi::roce::QpKind;
 use crate::abi::work::WqeHeader;
 use crate::doorbell::Doorbell;
 use crate::lifecycle::{Command, Object};
 use crate::memory::mtt::Mtt;
 use crate::memory::ring::Ring;
-use crate::{CqHandle, Device, Error, Machine, Memory, Pd, Pending, Result};
+use crate::{CqHandle, Device, Error, Machine, Memory, Mode, Pd, Pending, Result};
 use alloc::sync::Arc;
 
 /// The places of the two rings in each pair of fields of [`CreateQp`].
@@ -29,6 +31,8 @@ pub struct QpOptions {
     receives: usize,
     receive_memory: Option<Memory>,
     receive_cq: Option<CqHandle>,
+    qkey: Option<u32>,
+    is_gsi: bool,
 }
 
 impl QpOptions {
@@ -50,6 +54,8 @@ impl QpOptions {
             receives,
             receive_memory: None,
             receive_cq: None,
+            qkey: None,
+            is_gsi: false,
         }
     }
 
@@ -73,6 +79,22 @@ impl QpOptions {
     pub fn receive_cq(mut self, cq: &CqHandle) -> Self {
         self.receive_cq = Some(cq.clone());
         self
+    }
+
+    /// Makes a QP for datagrams, which is ready to send at once and takes those that have `qkey`.
+    /// RoCEv2 mode only. See [`Request::send_to`](crate::Request::send_to) and
+    /// [`Cq::poll_datagram`](crate::Cq::poll_datagram).
+    #[must_use]
+    pub fn datagram(mut self, qkey: u32) -> Self {
+        self.qkey = Some(qkey);
+        self
+    }
+
+    /// The same for the general services QP, number 1, unless a connection manager has it.
+    #[must_use]
+    pub fn general_services(mut self, qkey: u32) -> Self {
+        self.is_gsi = true;
+        self.datagram(qkey)
     }
 
     /// The CQ entries that the QP reserves: one for each WQEBB and each receive, since a flush
@@ -127,7 +149,18 @@ impl<M: Machine> Device<M> {
         ] {
             self.check_own(owner)?;
         }
-        let number = Arc::new(self.qp_numbers.take()?);
+        let kind = match (self.info().mode, options.qkey) {
+            (Mode::Iwarp, None) => Kind::Iwarp,
+            (Mode::Iwarp, Some(_)) => return Err(Error::Unsupported("datagrams in iWARP mode")),
+            (Mode::RoceV2, None) => Kind::Roce,
+            (Mode::RoceV2, Some(qkey)) => Kind::Datagram { qkey },
+        };
+        let numbers = if options.is_gsi {
+            &self.gsi_number
+        } else {
+            &self.qp_numbers
+        };
+        let number = Arc::new(numbers.take()?);
         let qpn = number.value;
         let (sends, send_mtt) =
             self.build_send_queue(options.send_ring, options.send_memory, qpn)?;
@@ -145,6 +178,7 @@ impl<M: Machine> Device<M> {
             record: [records[SQ].bus(), records[RQ].bus()],
             sq_doorbell_page: self.doorbells.pages().sq(),
             rq_doorbell_page: self.doorbells.pages().rq(),
+            kind: options.qkey.map_or(QpKind::Reliable, |_| QpKind::Datagram) as u32,
             ..CreateQp::default()
         };
         describe(&mut body, SQ, qpn, send_cq, &sends.ring, &send_mtt);
@@ -176,25 +210,30 @@ impl<M: Machine> Device<M> {
         let object = Object::new(context, Command::rdma(RdmaOpcode::DestroyQp, qpn), held);
         let create = Command::rdma(RdmaOpcode::CreateQp, body);
         let (info, device) = (self.info().clone(), self.id());
-        Ok(object.create(create, move |object, [cookie, _]| Qp {
-            sends,
-            receives,
-            identity: WqeHeader::new().with_qpn(qpn),
-            qualified_number: device.qualify(qpn),
-            has_atomics: info.atomics,
-            dma_key: info.dma_key,
-            send_doorbell,
-            receive_doorbell,
-            handle: QpHandle {
-                object: Arc::downgrade(&object),
-                status: Arc::default(),
-                number: qpn,
-                cookie: cookie as u32,
-                congestion_control: info.congestion_control,
+        Ok(object.create_then(
+            create,
+            kind.first_commands(qpn),
+            move |object, [cookie, _]| Qp {
+                sends,
+                receives,
+                identity: WqeHeader::new().with_qpn(qpn),
+                qualified_number: device.qualify(qpn),
+                has_atomics: info.atomics,
+                dma_key: info.dma_key,
+                send_doorbell,
+                receive_doorbell,
+                handle: QpHandle {
+                    object: Arc::downgrade(&object),
+                    status: Arc::new(Status::new(kind.first_state())),
+                    kind,
+                    number: qpn,
+                    cookie: cookie as u32,
+                    congestion_control: info.congestion_control,
+                },
+                legacy,
+                object,
             },
-            legacy,
-            object,
-        }))
+        ))
     }
 
     fn build_send_queue(

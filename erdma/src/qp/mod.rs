@@ -3,11 +3,14 @@
 mod create;
 mod cursor;
 mod receive;
+mod roce;
 mod send;
 mod shared;
 mod state;
 
 pub use create::QpOptions;
+pub(crate) use roce::Kind;
+pub use roce::{QpStatus, ResetQp};
 pub use shared::SharedSendRing;
 pub use state::{Path, QpHandle, QpState};
 
@@ -30,7 +33,7 @@ struct Legacy {
     receive_room: Reservation,
 }
 
-/// A queue pair: one end of a reliable connection.
+/// A queue pair: one end of a reliable connection, or a port for datagrams.
 ///
 /// Posting only writes to the rings. [`ring`](Self::ring) then tells the adapter of everything
 /// at once. While the QP runs, on a ring of its own, these calls and

@@ -121,6 +121,16 @@ impl SendQueue {
         Some(slot.token)
     }
 
+    /// Forgets all work, as the adapter has.
+    pub fn clear(&mut self) {
+        (self.cursor, self.limit) = (Cursor::default(), self.ring.depth() as u16);
+        match &self.seat {
+            Some(seat) => seat.withdraw(),
+            None => self.ring.zero(),
+        }
+        self.release_retired();
+    }
+
     /// Asks for the shared ring at the start of each batch.
     #[cold]
     fn take_turn(&mut self) -> Result<()> {

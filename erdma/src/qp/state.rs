@@ -1,7 +1,9 @@
 //! The QP state machine, which any core can drive.
 
+use super::roce::{self, Kind};
 use crate::abi::command::{IwarpState, ModifyQp, QpTransition, RdmaOpcode, Reflush};
 use crate::abi::mpa::CONGESTION_CONTROL_MASK;
+use crate::abi::roce::RoceState;
 use crate::lifecycle::{Answer, Command, Job, Object, Reply};
 use crate::{Error, Pending, Result};
 use alloc::sync::{Arc, Weak};
@@ -9,7 +11,7 @@ use core::net::SocketAddrV4;
 use core::sync::atomic::{AtomicBool, AtomicU16, Ordering};
 use spin::Mutex;
 
-/// The state of a QP. A QP that has stopped is not used again.
+/// The state of a QP. A QP that has stopped is not used again, unless it is [reset](crate::Qp::reset).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum QpState {
@@ -24,30 +26,17 @@ pub enum QpState {
     Terminate,
     /// Stopped for any reason.
     Error,
+    /// Joined to its peer, but not sending yet. RoCEv2 mode only.
+    ReadyToReceive,
+    /// Connected, but starting no request. RoCEv2 mode only.
+    Paused,
+    /// Between a reset and its restart. RoCEv2 mode only.
+    Reset,
 }
 
 impl QpState {
     fn is_stopped(self) -> bool {
         matches!(self, Self::Closing | Self::Terminate | Self::Error)
-    }
-
-    fn leads_to(self, next: Self) -> bool {
-        match next {
-            Self::Idle => false,
-            Self::ReadyToSend => self == Self::Idle,
-            Self::Closing | Self::Terminate => self == Self::ReadyToSend,
-            Self::Error => true,
-        }
-    }
-
-    fn code(self) -> IwarpState {
-        match self {
-            Self::Idle => IwarpState::Idle,
-            Self::ReadyToSend => IwarpState::ReadyToSend,
-            Self::Closing => IwarpState::Closing,
-            Self::Terminate => IwarpState::Terminate,
-            Self::Error => IwarpState::Error,
-        }
     }
 }
 
@@ -97,6 +86,15 @@ pub(crate) struct Status {
     pub receives_rung: AtomicU16,
 }
 
+impl Status {
+    pub(super) fn new(state: QpState) -> Self {
+        Self {
+            state: Mutex::new(state),
+            ..Self::default()
+        }
+    }
+}
+
 /// Controls a QP's state while the [`Qp`](crate::Qp) itself is on another core.
 ///
 /// It does not keep the QP alive: once that is dropped, changes fail with [`Error::Gone`].
@@ -106,6 +104,7 @@ pub struct QpHandle {
     pub(crate) status: Arc<Status>,
     pub(super) number: u32,
     pub(super) cookie: u32,
+    pub(crate) kind: Kind,
     pub(crate) congestion_control: u8,
 }
 
@@ -125,7 +124,7 @@ impl QpHandle {
         *self.status.state.lock()
     }
 
-    /// Moves an idle QP to [`QpState::ReadyToSend`].
+    /// Moves an idle QP to [`QpState::ReadyToSend`]. iWARP mode only.
     pub fn connect(&self, path: &Path) -> Pending<()> {
         let congestion_control = path.congestion_control & CONGESTION_CONTROL_MASK as u8;
         let body = ModifyQp {
@@ -138,17 +137,38 @@ impl QpHandle {
             send_next: path.send_next,
             receive_next: path.receive_next,
         };
-        Pending::start(|| self.modify(QpState::ReadyToSend, body))
+        let command = self.iwarp_command(IwarpState::ReadyToSend, body);
+        Pending::start(|| match self.kind {
+            Kind::Iwarp => self.change(
+                |state| state == QpState::Idle,
+                QpState::ReadyToSend,
+                command,
+            ),
+            _ => Err(Error::Unsupported("TCP connections in RoCEv2 mode")),
+        })
     }
 
     /// Stops the QP. All its work, and all that is rung later, completes as flushed.
     ///
-    /// [`QpState::Error`] can follow any state. The other two stopped states can follow only
+    /// [`QpState::Error`] can follow any state but a reset. The other two stopped states can follow only
     /// [`QpState::ReadyToSend`].
     pub fn stop(&self, state: QpState) -> Pending<()> {
-        Pending::start(|| match state.is_stopped() {
-            true => self.modify(state, ModifyQp::default()),
-            false => Err(Error::Invalid("a QP stops in Closing, Terminate or Error")),
+        Pending::start(|| {
+            let code = match state {
+                QpState::Closing => IwarpState::Closing,
+                QpState::Terminate => IwarpState::Terminate,
+                QpState::Error => IwarpState::Error,
+                _ => return Err(Error::Invalid("a QP stops in Closing, Terminate or Error")),
+            };
+            let command = match self.kind {
+                Kind::Iwarp => self.iwarp_command(code, ModifyQp::default()),
+                _ => roce::plain_command(self.number, RoceState::Error),
+            };
+            let can_follow = |previous| match previous {
+                QpState::Reset => false,
+                previous => state == QpState::Error || previous == QpState::ReadyToSend,
+            };
+            self.change(can_follow, state, command)
         })
     }
 
@@ -171,22 +191,46 @@ impl QpHandle {
     }
 
     /// The adapter's object, if commands can still reach it.
-    fn object(&self) -> Result<Arc<Object>> {
+    pub(super) fn object(&self) -> Result<Arc<Object>> {
         let open = self.object.upgrade().filter(|qp| qp.context.is_open());
         open.ok_or(Error::Gone)
     }
 
-    fn modify(&self, next: QpState, mut body: ModifyQp) -> Result<Pending<()>> {
-        let object = self.object()?;
+    fn iwarp_command(&self, state: IwarpState, mut body: ModifyQp) -> Command {
         body.transition.set_qpn(self.number);
-        body.transition.set_state(next.code() as u8);
-        let command = Command::rdma(RdmaOpcode::ModifyQp, body);
+        body.transition.set_state(state as u8);
+        Command::rdma(RdmaOpcode::ModifyQp, body)
+    }
+
+    /// Takes a QP that has been reset to the state of a new one.
+    pub(super) fn restart(&self) -> Result<Pending<()>> {
+        let (handle, status) = (self.clone(), &self.status);
+        status.sends_rung.store(0, Ordering::SeqCst);
+        status.receives_rung.store(0, Ordering::SeqCst);
+        status.stop_confirmed.store(false, Ordering::SeqCst);
+        let (pending, reply) = Pending::new(move |_| {
+            handle.set(&mut handle.status.state.lock(), handle.kind.first_state());
+            Ok(())
+        });
+        let commands = self.kind.first_commands(self.number).into_iter();
+        let done = move |outcome: Result<()>| reply.send(outcome.map(|()| Answer::default()));
+        self.object()?.run_in_turn(commands, done);
+        Ok(pending)
+    }
+
+    pub(super) fn change(
+        &self,
+        can_follow: impl FnOnce(QpState) -> bool,
+        next: QpState,
+        command: Command,
+    ) -> Result<Pending<()>> {
+        let object = self.object()?;
         let (pending, reply) = Pending::new(|_| Ok(()));
 
         // The lock keeps the commands in the order of the states.
         let mut state = self.status.state.lock();
         let previous = *state;
-        if !previous.leads_to(next) {
+        if !can_follow(previous) {
             return Err(Error::WrongState);
         }
         self.set(&mut state, next);
@@ -241,7 +285,10 @@ impl QpHandle {
             Err(error) => return reply.send(Err(error)),
         };
         // The lock keeps the indexes of successive commands from moving back.
-        let _state = self.status.state.lock();
+        let state = self.status.state.lock();
+        if *state == QpState::Reset {
+            return reply.send(Ok(Answer::default()));
+        }
         let body = Reflush {
             qpn: self.number,
             sq_producer: self.status.sends_rung.load(Ordering::SeqCst).into(),

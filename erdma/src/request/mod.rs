@@ -7,11 +7,11 @@ mod payload;
 pub use payload::Payload;
 
 use crate::abi::work::{
-    self, AtomicWqe, Opcode, ReadWqe, RegisterWqe, SendWqe, WqeHeader, WriteWqe,
+    self, AtomicWqe, DatagramWqe, Opcode, ReadWqe, RegisterWqe, SendWqe, WqeHeader, WriteWqe,
 };
 use crate::memory::mtt::halves;
 use crate::memory::ring::Block;
-use crate::{Error, FastRegion, Remote, Result, Sge};
+use crate::{AddressHandle, Error, FastRegion, Remote, Result, Sge};
 use payload::Half;
 use zerocopy::transmute;
 
@@ -35,6 +35,29 @@ pub(crate) enum Needs<'a> {
     Atomics { result_length: u32 },
     Mapping(&'a FastRegion),
     OwnRegion(&'a FastRegion),
+}
+
+/// Where a datagram goes.
+#[derive(Clone, Copy)]
+#[non_exhaustive]
+pub struct Recipient<'a> {
+    /// The peer's machine.
+    pub address: &'a AddressHandle,
+    /// The number of its QP.
+    pub qp_number: u32,
+    /// That QP's key. With another, the datagram is dropped.
+    pub qkey: u32,
+}
+
+impl<'a> Recipient<'a> {
+    /// A recipient with these fields.
+    pub const fn new(address: &'a AddressHandle, qp_number: u32, qkey: u32) -> Self {
+        Self {
+            address,
+            qp_number,
+            qkey,
+        }
+    }
 }
 
 /// A work request for a QP's send queue.
@@ -119,6 +142,26 @@ impl<'a> Request<'a> {
             wqe.header,
             transmute!(first),
             Tail::Payload { payload, skip: 1 },
+        )
+    }
+
+    /// Sends a message of one packet, which may be lost. It is the one request that a datagram QP
+    /// takes, and no other QP takes it. A request on the wrong kind of QP stops that QP.
+    #[inline(always)]
+    pub fn send_to(payload: impl Into<Payload<'a>>, recipient: Recipient<'a>) -> Self {
+        let payload = payload.into();
+        let wqe = DatagramWqe {
+            header: payload.header(Opcode::Send),
+            length: payload.length() as u32,
+            qkey: recipient.qkey,
+            qpn: recipient.qp_number,
+            address_handle: recipient.address.number,
+            ..DatagramWqe::default()
+        };
+        Self::new(
+            wqe.header,
+            transmute!(wqe),
+            Tail::Payload { payload, skip: 0 },
         )
     }
 

@@ -17,5 +17,7 @@ mod regions;
 mod requests;
 mod rig;
 mod rings;
+mod roce;
+mod roce_connections;
 mod shared_rings;
 mod states;

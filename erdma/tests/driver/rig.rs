@@ -19,6 +19,10 @@ impl Strict {
         Self::with(|_| {})
     }
 
+    pub fn roce() -> Self {
+        Self::with(|settings| settings.roce = true)
+    }
+
     pub fn with(change: impl FnOnce(&mut Settings)) -> Self {
         let fabric = Fabric::new();
         fabric.configure(|settings| settings.remote_fault_is_violation = true);

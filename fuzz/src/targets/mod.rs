@@ -18,8 +18,9 @@ pub mod import;
 mod management;
 mod network;
 mod platform;
+mod roce;
 mod tcp;
 
 targets!(
-    adapter, config, host, import, management, network, platform, tcp
+    adapter, config, host, import, management, network, platform, roce, tcp
 );

@@ -189,7 +189,8 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             self.on_adapter_event(event);
         }
         // Only a reset frees what the adapter would not destroy.
-        if let Some(error) = self.device.as_ref().and_then(Device::refused_destroy) {
+        let refusal = self.device.as_ref().and_then(Device::refused_destroy);
+        if let Some(error) = refusal.or(self.network.manager_failure()) {
             self.on_adapter_failure(error);
         }
     }

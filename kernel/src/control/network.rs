@@ -136,6 +136,10 @@ impl<M: Machine, C: Card> Network<M, C> {
         &mut self.manager
     }
 
+    pub fn manager_failure(&self) -> Option<erdma::Error> {
+        self.manager.failure()
+    }
+
     pub fn streams(&mut self) -> &mut Server<M> {
         &mut self.streams
     }
@@ -164,7 +168,8 @@ impl<M: Machine, C: Card> Network<M, C> {
         if has_frame {
             (self.streams).receive(now, &mut self.interface, &mut self.card);
         }
-        if !self.streams.has_rest() && self.due.is_none_or(|due| now < due) {
+        let has_news = self.streams.has_rest() || self.manager.has_messages();
+        if !has_news && self.due.is_none_or(|due| now < due) {
             return has_frame;
         }
         let mut card = self.streams.rest(&mut self.card);

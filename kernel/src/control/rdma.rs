@@ -266,6 +266,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
     }
 
     pub(super) fn on_adapter_event(&mut self, event: erdma::Event) {
+        self.network.manager().notice(event);
         let is_hit = |verbs: &Verbs<M>| match (event, &verbs.stage) {
             (erdma::Event::QpError { qp_number, .. }, Stage::Working(qp, _)) => {
                 qp.number() == qp_number

@@ -5,6 +5,7 @@ use core::time::Duration;
 use erdma::{Device, DeviceOptions, Error, Machine};
 use nvmf::Transport;
 
+use super::network::Network;
 use super::{Card, Control, State};
 use crate::drive::DriveQueue;
 
@@ -23,11 +24,15 @@ pub(super) enum Recovery {
     },
 }
 
-pub(super) fn open<M: Machine>(adapter: &M, mtu: u32) -> erdma::Result<Device<M>> {
+pub(super) fn open<M: Machine, C: Card>(
+    adapter: &M,
+    network: &mut Network<M, C>,
+) -> erdma::Result<Device<M>> {
     let mut options = DeviceOptions::default();
     options.heartbeat = Some(HEARTBEAT);
     let mut device = Device::open(adapter.clone(), options)?;
-    device.wait(device.set_mtu(mtu))?;
+    device.wait(device.set_mtu(network.mtu()))?;
+    network.manager().attach(&mut device)?;
     Ok(device)
 }
 
@@ -50,7 +55,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         match self.recovery {
             Some(Recovery::Stopping) if self.connections.have_left_adapter() => self.reset(now),
             Some(Recovery::Starting { at, attempts_left }) if now >= at => {
-                self.recovery = match open(&self.adapter, self.network.mtu()) {
+                self.recovery = match open(&self.adapter, &mut self.network) {
                     Ok(device) => {
                         log::info!("the erdma adapter has been reset, and serves again");
                         self.device = Some(device);

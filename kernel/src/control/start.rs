@@ -212,8 +212,11 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             boot_id as u64,
             adapter.now(),
         );
-        let device = has_adapter.then(|| recovery::open(&adapter, network.mtu()));
+        let device = has_adapter.then(|| recovery::open(&adapter, &mut network));
         let device = device.transpose()?;
+        if let Some(device) = &device {
+            log::info!("the erdma adapter is in {} mode", device.info().mode);
+        }
         let (shelf, routes) = Shelf::new(config, drives, polling);
         let mut layout = Layout::empty(polling, boot_id).successor(config, &shelf);
         for LeftOut { name, serial, why } in &layout.left_out {

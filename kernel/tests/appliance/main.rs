@@ -27,5 +27,6 @@ mod network;
 mod notices;
 mod recovery;
 mod reservations;
+mod roce;
 mod tcp;
 mod transfers;

@@ -187,7 +187,7 @@ impl Appliance {
         else {
             return Ok(());
         };
-        let count = self.awake_at.len();
+        let (count, commands) = (self.awake_at.len(), self.adapter.counters().commands);
         let first = scene.rng.usize(..count);
         for core in (first..count).chain(0..first) {
             if scene.now < self.awake_at[core] || !all_run && scene.one_in(4) {
@@ -200,6 +200,7 @@ impl Appliance {
                 Some(worker) => workers[worker].step(scene.now),
             };
         }
+        scene.active |= scene.is_roce && self.adapter.counters().commands != commands;
         self.observe(scene)
     }
 

@@ -40,6 +40,8 @@ pub const FAULTS: &[Count] = &[
     SlowCore,
     QpError,
     CqError,
+    BadDatagrams,
+    BadDatagrams,
     AdapterRefusal,
     AdapterTimeout,
     AdapterCrash,
@@ -92,6 +94,16 @@ impl World {
                     *awake_at = self.scene.now + LONGEST_CORE_DELAY;
                 }
                 was_awake
+            }
+            BadDatagrams => {
+                let rng = &mut self.scene.rng;
+                let adapter = if rng.bool() {
+                    &self.appliance.adapter
+                } else {
+                    self.hosts[host].adapter()
+                };
+                adapter.copy_datagrams((0..3).map(|_| rng.u8(..3)));
+                self.scene.is_roce
             }
             LiveChange => self.appliance.begin_change(true, &mut self.scene)?,
             NoMemory | QpError | CqError | AdapterRefusal | AdapterTimeout | AdapterCrash => {
@@ -182,6 +194,8 @@ impl World {
         }
         let until = match fault {
             QpError => scene.now,
+            // The connection manager's CQ takes the adapter with it.
+            CqError if scene.is_roce => Duration::MAX,
             // Its event is seen by the next timer.
             CqError => scene.now + seconds(1),
             _ => Duration::MAX,

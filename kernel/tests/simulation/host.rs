@@ -39,6 +39,8 @@ pub struct Host {
     network_turns: u8,
     /// How many its adapter had written at the last look.
     completions: u64,
+    /// And how many commands it had run.
+    commands: u64,
     /// Until then the appliance may hold a handshake from before the host's power cut.
     haunted_until: Option<Duration>,
 }
@@ -51,6 +53,10 @@ fn boot(fabric: &Fabric, port: &Port, number: u8) -> Station {
 }
 
 impl Host {
+    pub fn adapter(&self) -> &erdma_model::Function {
+        &self.station.adapter
+    }
+
     pub fn new(fabric: &Fabric, number: u8, workload: Workload, paths: usize) -> Self {
         let port = fabric.port(mac(number));
         Self {
@@ -64,13 +70,19 @@ impl Host {
             port,
             network_turns: 0,
             completions: 0,
+            commands: 0,
             haunted_until: None,
         }
     }
 
     /// After a `long` turn, a timer of the network stack may be due.
     pub fn turn(&mut self, long: bool, scene: &mut Scene) -> Checked {
-        if self.port.has_frame() {
+        // In RoCEv2 mode, connections are made with commands and completions, and not with frames.
+        let counters = self.station.adapter.counters();
+        let has_news = std::mem::replace(&mut self.commands, counters.commands)
+            != counters.commands
+            || counters.cqes != self.completions;
+        if self.port.has_frame() || scene.is_roce && has_news {
             (scene.active, self.network_turns) = (true, NETWORK_TURNS);
         }
         let runs_network = long || self.network_turns > 0;

@@ -239,6 +239,8 @@ impl Path {
                 self.id = result as u16;
                 scene.tally[Count::Controller] += 1;
                 scene.tally[Count::TcpController] += u64::from(self.options.tcp.is_some());
+                let is_roce = scene.is_roce && self.options.tcp.is_none();
+                scene.tally[Count::RoceController] += u64::from(is_roce);
                 (Stage::Enable, enable)
             }
             Stage::Enable if self.resets == 0 && !scene.one_in(4) => {

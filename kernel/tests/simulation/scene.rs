@@ -55,6 +55,7 @@ pub struct Scene {
     pub rng: Rng,
     pub reference: Reference,
     pub tally: Tally,
+    pub is_roce: bool,
     /// Whether anything has moved in this turn. While nothing does, the clock runs faster.
     pub active: bool,
     /// Connections that were begun by this time may end through a fault of the appliance.

@@ -39,7 +39,9 @@ impl World {
     pub fn new(seed: u64, defect: Option<Defect>) -> Self {
         let mut rng = Rng::with_seed(seed);
         let fabric = Fabric::new();
+        let is_roce = seed % 3 == 2;
         fabric.configure(|settings| {
+            settings.roce = is_roce;
             settings.defer_work_requests = true;
             settings.cq_must_hold_a_flush = true;
             settings.remote_fault_is_violation = true;
@@ -63,6 +65,7 @@ impl World {
                 rng,
                 reference: Reference::new(volumes),
                 tally: Tally::default(),
+                is_roce,
                 active: true,
                 troubled_until: None,
                 last_power_cut: None,

@@ -94,6 +94,12 @@ impl Adapter {
         self.with(|device| device.faults.ignore_control = true);
     }
 
+    /// Makes each of the function's next datagrams arrive as often as its entry in `copies` says.
+    /// Zero loses it.
+    pub fn copy_datagrams(&self, copies: impl IntoIterator<Item = u8>) {
+        self.with(|device| device.faults.datagrams.extend(copies));
+    }
+
     /// Withdraws every injected fault. Commands that went unanswered stay so.
     pub fn clear_faults(&self) {
         self.with(|device| device.faults = Default::default());

@@ -6,6 +6,8 @@
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Settings {
+    /// Functions are in RoCEv2 mode, and not in iWARP mode. Set it before a driver starts.
+    pub roce: bool,
     /// Work requests wait for [`Fabric::step`](crate::Fabric::step), and do not run inside the
     /// doorbell write. Off by default.
     pub defer_work_requests: bool,
@@ -34,6 +36,7 @@ pub struct Settings {
 impl Default for Settings {
     fn default() -> Self {
         Self {
+            roce: false,
             defer_work_requests: false,
             defer_commands: false,
             late_posts: LatePosts::default(),

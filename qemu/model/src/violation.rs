@@ -27,7 +27,7 @@ pub enum Rule {
     /// So does an access to the peer's memory. Only between two QPs of one function, or with
     /// [`Settings::remote_fault_is_violation`](crate::Settings::remote_fault_is_violation).
     RemoteAccess,
-    /// The sink of an RDMA read allows remote writes.
+    /// The sink of an RDMA read allows remote writes, or in RoCEv2 mode local ones.
     ReadSink,
     /// Only a fast-register region is registered or invalidated by a work request.
     FastRegistration,

@@ -1,8 +1,7 @@
-# shellcheck shell=bash
-# Debian's cloud kernel as `vmlinux`, `boot/config-*` and `modules/`. Two drivers
+# shellcheck shell=bash disable=SC2154 # The runner sets $suite.
+# The cloud kernel of Debian's $suite as `vmlinux`, `boot/config-*` and `modules/`. Two drivers
 # that Debian does not build are compiled unmodified from the source package:
 # erdma, and siw, without which blktests runs no RDMA case.
-readonly SOURCE=linux-source-6.12
 readonly DRIVERS=(drivers/infiniband/hw/erdma drivers/infiniband/sw/siw)
 
 # rehome FOLDER...: makes the build tree's programs there start on its own libraries.
@@ -36,15 +35,20 @@ build=$(pwd -P)/build
 if [[ $build == *[^[:alnum:]/._+-]* ]]; then build=$(mktemp -d /var/tmp/pollux.XXXXXX); fi
 trap 'rm -rf "$build"' EXIT
 
-unpack "$build" linux-image-cloud-amd64 linux-headers-cloud-amd64 "$SOURCE" \
+# A suite may hold sources that are newer than its newest image.
+version=$(apt-cache show "linux-image-cloud-amd64/$suite" | sed -n 's/^Version: //p' | sed -n 1p)
+SOURCE=linux-source-$(cut -d . -f 1,2 <<<"$version")
+unpack "$build" --target-release "$suite" linux-{image,headers}-cloud-amd64="$version" "$SOURCE=$version" \
     make kmod zstd xz-utils bash dash coreutils diffutils findutils grep sed mawk
 ln -s mawk "$build/usr/bin/awk"
 rehome "$build"/usr/{bin,libexec/gcc} "$build"/usr/lib/linux-kbuild-*
-image=$(echo "$build"/boot/vmlinuz-*)
-release=${image##*/vmlinuz-}
-modules=$build/usr/lib/modules/$release
+modules=$(echo "$build"/usr/lib/modules/*)
+release=${modules##*/}
+# Newer packages keep these two with the modules.
+image=$build/boot/vmlinuz-$release config=$build/boot/config-$release
+[[ -e $image ]] || image=$modules/vmlinuz config=$modules/config
 headers=$build/usr/src/linux-headers-$release
-sed -i "s|^include /|include $build/|" "$headers/Makefile"
+sed -i "s|/usr/src/|$build&|" "$headers/Makefile"
 
 echo "building Linux's erdma and siw drivers for $release"
 inside xz -dc -T0 "$build/usr/src/$SOURCE.tar.xz" |
@@ -65,5 +69,5 @@ dd if="$image" iflag=skip_bytes,count_bytes bs=1M status=none \
     skip=$(((setup_sectors + 1) * 512 + payload_offset)) count=$((payload_length - 4)) |
     inside zstd -d >vmlinux
 
+install -D -m 644 "$config" "boot/config-$release"
 mv "$build/usr/lib/modules" modules
-install -D -m 644 -t boot "$build/boot/config-$release"

@@ -20,13 +20,23 @@ const COMMON: &str = include_str!("../recipes/debian.sh");
 const PREPARE: &str = include_str!("../recipes/prepare.sh");
 const TOOLS: &str = include_str!("../recipes/tools.sh");
 const KERNEL: &str = include_str!("../recipes/kernel.sh");
+const STABLE: &str = "suite=trixie\n";
+const BACKPORTS: &str = "suite=trixie-backports\n";
 const GUEST: &str = include_str!("../recipes/guest.sh");
 const LIBRARIES: &str = "usr/lib/x86_64-linux-gnu";
+
+/// Which of Debian's kernels the guests run.
+#[derive(Clone, Copy)]
+pub(crate) enum Linux {
+    Stable,
+    /// Its erdma driver has RoCEv2 mode, which came with 6.14.
+    Backported,
+}
 
 /// One folder of the cache, and how to make it.
 struct Stage {
     title: &'static str,
-    recipe: &'static str,
+    recipe: String,
     folder: PathBuf,
 }
 
@@ -40,26 +50,32 @@ pub(crate) struct Cache {
 
 impl Cache {
     /// Finds the cache, and makes whatever it lacks.
-    pub(crate) fn open() -> Result<Self> {
-        Self::with(|cache| vec![&cache.tools, &cache.kernel, &cache.guest])
+    pub(crate) fn open(linux: Linux) -> Result<Self> {
+        Self::with(linux, |cache| {
+            vec![&cache.tools, &cache.kernel, &cache.guest]
+        })
     }
 
     /// Like [`Self::open`], for a caller that boots no Linux and need not wait for it.
     pub(crate) fn open_tools() -> Result<Self> {
-        Self::with(|cache| vec![&cache.tools])
+        Self::with(Linux::Stable, |cache| vec![&cache.tools])
     }
 
-    fn with(needs: fn(&Self) -> Vec<&Stage>) -> Result<Self> {
+    fn with(linux: Linux, needs: fn(&Self) -> Vec<&Stage>) -> Result<Self> {
         let root = location()?;
-        let stage = |name, title, recipe, inputs: &str| Stage {
+        let kernel = match linux {
+            Linux::Stable => [STABLE, KERNEL].concat(),
+            Linux::Backported => [BACKPORTS, KERNEL].concat(),
+        };
+        let stage = |name, title, recipe: &str, inputs: &str| Stage {
             title,
-            recipe,
+            recipe: recipe.into(),
             folder: root.join(keyed(name, &[COMMON, inputs, recipe].concat())),
         };
         let cache = Self {
             tools: stage("tools", "QEMU and GRUB", TOOLS, ""),
-            kernel: stage("kernel", "the Linux kernel", KERNEL, ""),
-            guest: stage("guest", "the Linux guest's tools", GUEST, KERNEL),
+            kernel: stage("kernel", "the Linux kernel", &kernel, ""),
+            guest: stage("guest", "the Linux guest's tools", GUEST, &kernel),
             root,
         };
         let stages = needs(&cache);
@@ -118,7 +134,7 @@ impl Cache {
         self.follow("Debian's packages", PREPARE, &unfinished)?;
         for stage in missing(stages) {
             let work = tempfile::tempdir_in(&unfinished)?.keep();
-            self.follow(stage.title, stage.recipe, &work)?;
+            self.follow(stage.title, &stage.recipe, &work)?;
             // A power cut must not leave a stage that has its name but not its data.
             rustix::fs::syncfs(File::open(&work)?)?;
             fs::rename(work, &stage.folder)?;

@@ -117,9 +117,6 @@ pub(crate) struct Appliances {
     /// What serves the configuration
     #[arg(long, value_enum, default_value_t)]
     pub(crate) target: Target,
-    /// The appliances' RDMA adapter
-    #[arg(long, value_enum, default_value_t)]
-    pub(crate) fabric: Fabric,
     #[command(flatten)]
     pub(crate) hardware: Hardware,
 }
@@ -129,6 +126,8 @@ pub(crate) enum Fabric {
     /// erdma in iWARP mode
     #[default]
     Iwarp,
+    /// erdma in RoCEv2 mode; Linux guests then run a newer kernel
+    Roce,
     /// No adapter; without --config, the port is then for TCP
     None,
 }
@@ -151,6 +150,9 @@ pub(crate) struct Hardware {
     /// The machine's memory, such as 512MiB [default: what the configuration needs]
     #[arg(long, value_name = "SIZE", value_parser = parse_memory)]
     pub(crate) memory: Option<u64>,
+    /// The machine's RDMA adapter
+    #[arg(long, value_enum, default_value_t)]
+    pub(crate) fabric: Fabric,
     /// How the machine boots
     #[arg(long, value_enum, default_value_t)]
     pub(crate) boot: Boot,

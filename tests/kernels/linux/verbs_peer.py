@@ -5,6 +5,7 @@ import struct
 import sys
 import time
 from collections import deque, namedtuple
+from pathlib import Path
 
 import pyverbs.cm_enums as cm
 import pyverbs.enums as ibv
@@ -15,6 +16,7 @@ from pyverbs.pd import PD
 from pyverbs.qp import QP, QPCap, QPInitAttr
 from pyverbs.wr import SGE, RecvWR, SendWR
 
+IS_ROCE = "RNIC" not in next(Path("/sys/class/infiniband").glob("*/node_type")).read_text()
 DEPTH, SLOT_SIZE = 8, 8192
 BUFFER_SIZE, OFFSET, GAP = 16384, 4088, 100
 OLD_VALUE, OPERAND = 0x0102_0304_FFFF_FFF0, 0x1000_0000_0000_0021
@@ -79,9 +81,18 @@ class Channel:
         self.inbox = MR(self.pd, DEPTH * SLOT_SIZE, ibv.IBV_ACCESS_LOCAL_WRITE)
         self.outbox = MR(self.pd, PLACE.size, 0)
         self.messages = deque()
+        self.enter(ibv.IBV_QPS_INIT)
         for slot in range(DEPTH):
             self.offer(slot)
         self.id.connect(ConnParam(qp_num=self.qp.qp_num))
+        self.enter(ibv.IBV_QPS_INIT, ibv.IBV_QPS_RTR, ibv.IBV_QPS_RTS)
+        if IS_ROCE:
+            self.id.establish()
+
+    def enter(self, *states: int) -> None:
+        """In iWARP mode the kernel's connection manager does this itself."""
+        for state in states if IS_ROCE else ():
+            self.qp.modify(*self.id.init_qp_attr(state))
 
     def offer(self, slot):
         sge = SGE(self.inbox.buf + slot * SLOT_SIZE, SLOT_SIZE, self.inbox.lkey)

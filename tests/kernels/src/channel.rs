@@ -132,7 +132,11 @@ impl<'a> Channel<'a> {
     /// Waits until the peer has ended the connection, which flushes the receives.
     pub fn await_close(mut self) -> Result<()> {
         match self.receive() {
-            Err(Error::Work(erdma::Fault::Flushed)) => Ok(()),
+            Err(Error::Work(erdma::Fault::Flushed)) => {
+                // The peer may be waiting to hear that this side knows.
+                self.close();
+                Ok(())
+            }
             Err(error) => Err(error),
             Ok(_) => Err(Error::Protocol("a message after its last")),
         }

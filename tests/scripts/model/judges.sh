@@ -62,6 +62,15 @@ judge_pyverbs() {
     timeout "$PATIENCE" python3 /share/suite.py /tmp /share/model.md
 }
 
+judge_datagrams() {
+    modprobe ib_umad
+    appliance run modprobe ib_umad
+    timeout "$PATIENCE" python3 /share/datagrams.py answer "$TARGET_ADDR" >/tmp/log &
+    eventually grep -q listening /tmp/log
+    appliance run timeout "$PATIENCE" python3 /share/datagrams.py ask "$HOST_ADDR"
+    wait $!
+}
+
 # verify OPTION...: writes at random, then reads everything back.
 verify() {
     fio --name=verify --filename="$DISK" --direct=1 --ioengine=libaio --rw=randwrite \
@@ -114,7 +123,11 @@ judge_reload() {
     judge_rping
 }
 
-for judge in rping perftest verbs pyverbs nvme reset power_cut reload; do
+# docs/model.md lists which of rdma-core's tests pass in iWARP mode only.
+of_this_mode=pyverbs
+[[ $(cat /sys/class/infiniband/*/node_type) == *RNIC ]] || of_this_mode=datagrams
+
+for judge in rping perftest verbs $of_this_mode nvme reset power_cut reload; do
     "judge_$judge"
     echo "$judge passed after $SECONDS s"
 done

@@ -12,6 +12,7 @@ import random
 import struct
 import sys
 import time
+from pathlib import Path
 
 from pyverbs import enums as verbs
 from pyverbs.cm_enums import RAI_PASSIVE, RDMA_PS_TCP
@@ -40,6 +41,7 @@ OFFERED, WRITTEN = (random.Random(seed).randbytes(SPAN) for seed in (1, 2))
 GATHERED = [(600, 7), (0, 1), (4090, 12), (50, 0), (9, 30), (300, 5)]
 IMMEDIATE = 0x01020304
 COUNTER = struct.Struct("<Q")
+IS_ROCE = "RNIC" not in next(Path("/sys/class/infiniband").glob("*/node_type")).read_text()
 
 
 class End:
@@ -49,6 +51,11 @@ class End:
         self.qp = QP(self.pd, QPInitAttr(verbs.IBV_QPT_RC, scq=self.cq, rcq=self.cq, cap=limits))
         self.parameters = ConnParam(qp_num=self.qp.qp_num)
         self.mappings = []
+
+    def enter(self, connection: CMID, *states: int) -> None:
+        """In iWARP mode the kernel's connection manager does this itself."""
+        for state in states if IS_ROCE else ():
+            self.qp.modify(*connection.init_qp_attr(state))
 
     def register(self, pages):
         memory = mmap.mmap(-1, pages * PAGE, flags=mmap.MAP_PRIVATE)
@@ -91,6 +98,7 @@ def respond(address, port):
     listener.listen()
     connection = listener.get_request()
     end = End(listener)
+    end.enter(connection, verbs.IBV_QPS_INIT, verbs.IBV_QPS_RTR, verbs.IBV_QPS_RTS)
     inboxes = [end.receive() for _ in range(3)]
     connection.accept(end.parameters)
 
@@ -117,9 +125,13 @@ def respond(address, port):
 def request(address, port):
     connection = CMID(AddrInfo(dst=address, dst_service=port, port_space=RDMA_PS_TCP))
     end = End(connection)
+    end.enter(connection, verbs.IBV_QPS_INIT)
     inbox, source, sink = end.receive(), end.register(2), end.register(2)
     source.write(WRITTEN, SPAN)
     connection.connect(end.parameters)
+    end.enter(connection, verbs.IBV_QPS_INIT, verbs.IBV_QPS_RTR, verbs.IBV_QPS_RTS)
+    if IS_ROCE:
+        connection.establish()
     advertisements = ADVERTISEMENT.iter_unpack(inbox.read(end.complete().byte_len, 0))
 
     for region_end, key in advertisements:

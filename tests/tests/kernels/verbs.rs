@@ -20,7 +20,18 @@ fn two_kernels(name: &str) -> Pollux {
 
 #[test]
 fn rping_and_every_user_space_request_cross_to_linux_and_back() {
+    cross_to_linux("iwarp");
+}
+
+#[test]
+#[ignore = "sets up a second Linux kernel"]
+fn roce_connections_are_made_to_linux_and_from_it() {
+    cross_to_linux("roce");
+}
+
+fn cross_to_linux(fabric: &str) {
     let outcome = kernel("verbs")
+        .args(["--fabric", fabric])
         .args(["--append", "with=linux", "--script"])
         .arg(format!("{LINUX_FILES}/linux-peer.sh"))
         .share(LINUX_FILES)

@@ -53,6 +53,12 @@ fn two_cores_without_an_adapter_serve_a_stock_host_over_tcp() {
 }
 
 #[test]
+#[ignore = "sets up a second Linux kernel, and takes a minute"]
+fn roce_serves_a_stock_host() {
+    run_stock_host(Pollux::new("host").args(crate::ROCE), "");
+}
+
+#[test]
 fn four_cores_serve_a_stock_host_without_in_capsule_data() {
     serves_a_stock_host("4", "in_capsule = 0");
 }

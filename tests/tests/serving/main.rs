@@ -5,6 +5,8 @@ mod suite;
 
 use suite::{Form, Suite};
 
+const ROCE: [&str; 2] = ["--fabric", "roce"];
+
 /// Two polling cores enforce reservations and limits together, and a boot disk takes the changes.
 fn operations() -> Suite {
     Suite::new("operations").flags(&["--cores", "3", "--boot", "bios"])
@@ -16,7 +18,7 @@ fn faults_lose_no_data_and_leak_nothing() {
 }
 
 #[test]
-#[ignore = "takes ten minutes"]
+#[ignore = "takes twenty minutes"]
 fn faults_at_their_full_counts() {
     Suite::new("reliability").run(Form::Full);
 }
@@ -47,6 +49,18 @@ fn pairs_fail_over_again_and_again() {
 #[ignore = "takes two minutes"]
 fn tcp_rides_out_power_cuts_and_resets() {
     (Suite::new("reliability").over_tcp("cycles resets power_cuts dead_drive")).run(Form::Short);
+}
+
+#[test]
+#[ignore = "sets up a second Linux kernel, and takes three minutes"]
+fn roce_rides_out_every_fault() {
+    Suite::new("reliability").flags(&ROCE).run(Form::Short);
+}
+
+#[test]
+#[ignore = "sets up a second Linux kernel, and takes two minutes"]
+fn roce_has_every_operation() {
+    operations().flags(&ROCE).run(Form::Short);
 }
 
 #[test]

@@ -26,7 +26,7 @@ pub struct Suite {
     /// What the scripts find in `/share`.
     share: TempDir,
     /// More flags for `pollux host`.
-    flags: &'static [&'static str],
+    flags: Vec<&'static str>,
     /// The parts to run, unless `POLLUX_PARTS` names others. Empty means all.
     parts: &'static str,
 }
@@ -41,13 +41,14 @@ impl Suite {
         Self {
             name,
             share,
-            flags: &[],
+            flags: Vec::new(),
             parts: "",
         }
     }
 
-    pub fn flags(self, flags: &'static [&'static str]) -> Self {
-        Self { flags, ..self }
+    pub fn flags(mut self, flags: &[&'static str]) -> Self {
+        self.flags.extend(flags);
+        self
     }
 
     /// Turns each appliance's port into one for TCP, and runs only these `parts`.
@@ -72,7 +73,7 @@ impl Suite {
         if form == Form::Full {
             fs::write(self.path("full"), "").unwrap();
         }
-        let mut pollux = Pollux::new("host").args(self.flags).share(&self.share);
+        let mut pollux = Pollux::new("host").args(&self.flags).share(&self.share);
         for number in 0.. {
             let Ok(config) = fs::read_to_string(self.path(&format!("{number}.toml"))) else {
                 break;

@@ -40,6 +40,7 @@ pub struct Setup {
     pub memory: usize,
     pub drives: Vec<SimulatedDrive>,
     pub has_adapter: bool,
+    pub is_roce: bool,
     pub link_is_up: bool,
     /// Picks the order in which cores and the adapter take their turns.
     pub seed: u64,
@@ -54,6 +55,7 @@ impl Setup {
             memory: 256 << 20,
             drives: vec![SimulatedDrive::full(), SimulatedDrive::basic()],
             has_adapter: true,
+            is_roce: false,
             link_is_up: true,
             seed: std::env::var("POLLUX_SEED").map_or(1, |seed| seed.parse().unwrap()),
         }
@@ -75,6 +77,7 @@ impl Setup {
         console::attach();
         let fabric = Fabric::new();
         fabric.configure(|settings| {
+            settings.roce = self.is_roce;
             settings.defer_work_requests = true;
             settings.cq_must_hold_a_flush = true;
         });

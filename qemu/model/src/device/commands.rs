@@ -8,20 +8,19 @@ use erdma::abi::mpa::CONGESTION_CONTROL_CUBIC;
 use zerocopy::IntoBytes;
 
 use super::access::LOCAL_DMA_KEY;
+use super::roce::{LOG_ADDRESS_HANDLES, LOG_GIDS};
 use super::{Answer, Command, Device, LOG_MAX_CQ, LOG_MAX_RQ, Operation, QP_BLOCKS};
 use crate::violation::{Checked, breach, require};
 
 /// 0.2.0. Alibaba's driver insists on 0.2.
 const FIRMWARE_VERSION: u64 = 0x00_02_00;
-const LOG_ADDRESS_HANDLES: u8 = 10;
-const LOG_GIDS: u8 = 4;
 /// What IPv4 allows.
 const MTUS: std::ops::RangeInclusive<u32> = 68..=65535;
 
 impl Device {
     pub fn execute(&mut self, operation: Operation, command: &Command) -> Checked<Answer> {
         use Operation::{Common, Rdma};
-        let extended = self.settings.extended_doorbells;
+        let (extended, roce) = (self.settings.extended_doorbells, self.settings.roce);
         match operation {
             Rdma(RdmaOpcode::QueryDevice) => return Ok(Some(self.capabilities())),
             Rdma(RdmaOpcode::DestroyQp) => self.destroy_qp(command.body()),
@@ -30,6 +29,10 @@ impl Device {
             Rdma(RdmaOpcode::DestroyCq) => self.destroy_cq(command.body()),
             Rdma(RdmaOpcode::RegisterMr) => self.register_mr(command.body()),
             Rdma(RdmaOpcode::DeregisterMr) => self.deregister_mr(command.body()),
+            Rdma(RdmaOpcode::SetGid) if roce => self.addresses.set_gid(command.body()),
+            Rdma(RdmaOpcode::CreateAh) if roce => self.addresses.create_handle(command.body()),
+            Rdma(RdmaOpcode::DestroyAh) if roce => self.addresses.destroy_handle(command.body()),
+            Rdma(RdmaOpcode::QueryQp) if roce => return self.query_qp(command.body()),
             Common(CommonOpcode::CreateEq) => self.create_eq(command.body()),
             Common(CommonOpcode::DestroyEq) => self.destroy_eq(command.body()),
             Common(CommonOpcode::QueryFirmware) => return Ok(Some([FIRMWARE_VERSION, 0])),

@@ -4,6 +4,7 @@ use erdma::abi::command::CreateCq;
 use erdma::abi::completion::{AsyncType, Cqe, CqeHeader, QueueType, Syndrome};
 use erdma::abi::doorbell::CqDoorbell;
 use erdma::abi::limits::CQE_SIZE;
+use erdma::abi::roce::DatagramSource;
 use zerocopy::IntoBytes;
 
 use super::doorbell_pages::Owner;
@@ -30,6 +31,7 @@ pub(crate) struct Delivery {
     pub length: u32,
     pub immediate: [u8; 4],
     pub solicited: bool,
+    pub source: DatagramSource,
 }
 
 impl Delivery {
@@ -41,6 +43,7 @@ impl Delivery {
             length,
             immediate: [0; 4],
             solicited,
+            source: DatagramSource::new(),
         }
     }
 }
@@ -204,6 +207,7 @@ impl Device {
             qpn: qpn.into(),
             immediate: delivery.immediate,
             length: delivery.length.into(),
+            datagram: delivery.source.into_bits().into(),
             ..Cqe::default()
         };
         self.counters.cqes += 1;

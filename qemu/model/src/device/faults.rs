@@ -59,6 +59,8 @@ pub enum CommandFault {
 #[derive(Default)]
 pub(crate) struct Faults {
     pub ignore_control: bool,
+    /// How often each of the next datagrams arrives.
+    pub datagrams: std::collections::VecDeque<u8>,
     /// Each with the number of commands that have passed since it was added.
     commands: Vec<(Commands, CommandFault, u64)>,
 }
@@ -66,6 +68,10 @@ pub(crate) struct Faults {
 impl Faults {
     pub fn add(&mut self, commands: Commands, fault: CommandFault) {
         self.commands.push((commands, fault, 0));
+    }
+
+    pub fn datagram_copies(&mut self) -> u8 {
+        self.datagrams.pop_front().unwrap_or(1)
     }
 
     /// The fault, if any, for the command that is about to run.

@@ -13,6 +13,7 @@ mod mr;
 mod qp;
 mod registers;
 mod ring;
+mod roce;
 mod table;
 mod work_queue;
 
@@ -26,6 +27,7 @@ pub(crate) use doorbell_pages::BAR0_SIZE;
 pub use faults::{CommandFault, Commands, Crash, Inbox};
 pub(crate) use qp::{Qp, State};
 pub(crate) use ring::join;
+pub(crate) use roce::Gid;
 pub(crate) use work_queue::Wqe;
 
 use crate::memory::Memory;
@@ -79,6 +81,8 @@ pub struct Objects {
     pub eqs: usize,
     /// Sets of extended doorbell pages.
     pub doorbell_sets: usize,
+    /// Address handles.
+    pub address_handles: usize,
 }
 
 /// What a register write leaves for the wire to do.
@@ -111,6 +115,7 @@ pub(crate) struct Device {
     cqs: Table<completion::Cq>,
     pub qps: Table<Qp>,
     mrs: Table<mr::Mr>,
+    pub addresses: roce::Addresses,
     pub mtu: u32,
     pub stats: Stats,
 }
@@ -135,6 +140,7 @@ impl Device {
             cqs: Table::new("CQ", 1..MAX_QPS * CQS_PER_QP),
             qps: Table::new("QP", 1..MAX_QPS),
             mrs: Table::new("MR", 0..MAX_QPS * MRS_PER_QP),
+            addresses: Default::default(),
             mtu: DEFAULT_MTU,
             stats: Stats::default(),
         }
@@ -159,6 +165,10 @@ impl Device {
         self.powered = false;
     }
 
+    pub fn is_alive(&self) -> bool {
+        self.powered && !self.crashed
+    }
+
     pub fn objects(&self) -> Objects {
         Objects {
             qps: self.qps.numbers().count(),
@@ -166,6 +176,7 @@ impl Device {
             mrs: self.mrs.numbers().count(),
             eqs: self.eqs.numbers().count(),
             doorbell_sets: self.doorbell_pages.sets_in_use(),
+            address_handles: self.addresses.handles.numbers().count(),
         }
     }
 

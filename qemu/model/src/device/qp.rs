@@ -4,10 +4,12 @@ use erdma::abi::command::{CreateQp, ModifyQp, Reflush};
 use erdma::abi::completion::{AsyncType, QueueType, Syndrome};
 use erdma::abi::doorbell::{RqDoorbell, SqDoorbell};
 use erdma::abi::limits::{MAX_PDS, MAX_SQ_WQEBBS, MIN_PAGE_SHIFT, RQE_SIZE, WQEBB_SIZE};
+use erdma::abi::roce::RoceState;
 use erdma::abi::work::{Opcode, Sge};
 
 use super::doorbell_pages::Owner;
 use super::ring::{PageList, Ring, RingLayout};
+use super::roce::Attributes;
 use super::work_queue::{ReceiveQueue, SendQueue, check_record};
 use super::{Delivery, Device, Effect, LOG_MAX_RQ, Wqe};
 use crate::LatePosts;
@@ -23,6 +25,8 @@ pub(crate) enum State {
     Idle,
     /// Ready to send, on the connection that this command described.
     Connected(ModifyQp),
+    /// In RoCEv2 mode, any state but the first and the last.
+    Roce(RoceState),
     /// Closing, terminated or in error, which differ only to the driver.
     Stopped,
 }
@@ -31,6 +35,7 @@ pub(crate) struct Qp {
     pub pd: u32,
     pub cookie: u32,
     pub state: State,
+    pub roce: Attributes,
     /// The cookie of the QP that last connected to this one.
     pub suitor: Option<u32>,
     /// Whether the wire has this QP in its line of those with work.
@@ -43,6 +48,15 @@ pub(crate) struct Qp {
 }
 
 impl Qp {
+    /// Forgets all work without completing it, and starts both rings afresh.
+    pub(super) fn reset(&mut self) {
+        (self.state, self.starved) = (State::Idle, false);
+        (self.sq.posted, self.rq.posted) = (0, 0);
+        self.sq.waiting.clear();
+        self.sq.unreported.clear();
+        self.rq.waiting.clear();
+    }
+
     pub fn next_wqe(&self) -> Option<&Wqe> {
         self.sq.waiting.front()
     }
@@ -147,6 +161,10 @@ impl Device {
             pd,
             cookie,
             state: State::Idle,
+            roce: match self.settings.roce {
+                true => Attributes::new(qpn, command.kind)?,
+                false => Attributes::default(),
+            },
             suitor: None,
             scheduled: false,
             starved: false,
@@ -212,6 +230,11 @@ impl Device {
             qp.doorbells == rung_by,
             Doorbell,
             "QP {qpn} was rung in another's page"
+        );
+        require!(
+            !(self.settings.roce && matches!(qp.state, State::Idle)),
+            Doorbell,
+            "QP {qpn} was rung in the reset state"
         );
         let Some(ring) = qp.check_advance(post).map_err(|breach| breach.on(post))? else {
             return Ok(Effect::None);

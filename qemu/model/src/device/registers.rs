@@ -107,6 +107,7 @@ impl Device {
         let [a, b, c, d, e, f] = self.mac;
         let value = match offset {
             VERSION => HARDWARE_VERSION,
+            PROTOCOL if self.settings.roce => PROTOCOL_ROCE_V2,
             PROTOCOL => PROTOCOL_IWARP,
             STATUS => self.registers.status,
             MAC_LOW => u32::from_be_bytes([c, d, e, f]),

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 pub(super) const USAGE: &str =
-    "usage: erdma-model --function SOCKET,MAC [--function SOCKET,MAC]...";
+    "usage: erdma-model [--roce] --function SOCKET,MAC [--function SOCKET,MAC]...";
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct FunctionArg {

@@ -24,8 +24,9 @@ const ACCEPT_BACKOFF: Duration = Duration::from_secs(1);
 
 /// Serves one erdma function for each `--function SOCKET,MAC` in `args`, until killed.
 ///
-/// `args` does not include the program's name. Violations go to standard error.
+/// With `--roce`, they are in RoCEv2 mode. `args` does not include the program's name. Violations go to standard error.
 pub fn serve(args: impl IntoIterator<Item = OsString>) -> ExitCode {
+    let (modes, args): (Vec<_>, Vec<_>) = args.into_iter().partition(|arg| arg == "--roce");
     let functions = match args::parse(args) {
         Ok(functions) => functions,
         Err(problem) => {
@@ -34,6 +35,7 @@ pub fn serve(args: impl IntoIterator<Item = OsString>) -> ExitCode {
         }
     };
     let fabric = Fabric::new();
+    fabric.configure(|settings| settings.roce = !modes.is_empty());
     for args::FunctionArg { socket, mac } in functions {
         // It comes first, so that it exists once the function's socket does.
         let control = control::bind(&socket);

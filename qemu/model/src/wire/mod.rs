@@ -2,6 +2,7 @@
 
 mod connect;
 mod request;
+mod roce;
 mod transfer;
 
 use std::collections::VecDeque;
@@ -59,6 +60,7 @@ impl Wire {
         match self.devices[device].write(offset, bytes) {
             Effect::None => {}
             Effect::Sends(qpn) => self.schedule(QpId { device, qpn }),
+            Effect::Receives(_) if self.settings.roce => self.retry_held(),
             Effect::Receives(qpn) => self.wake_peer(QpId { device, qpn }),
             Effect::Stopped => self.retry_held(),
         }
@@ -165,6 +167,9 @@ impl Wire {
     fn execute(&mut self, device: usize, op: Operation, command: &Command) -> Checked<Answer> {
         match op {
             Operation::Rdma(RdmaOpcode::CreateQp) => self.create_qp(device, command.body()),
+            Operation::Rdma(RdmaOpcode::ModifyQp) if self.settings.roce => {
+                self.devices[device].modify_roce_qp(command.body())
+            }
             Operation::Rdma(RdmaOpcode::ModifyQp) => self.modify_qp(device, command.body()),
             _ => self.devices[device].execute(op, command),
         }

@@ -1,7 +1,9 @@
 //! Decodes a WQE, and checks it against itself.
 
 use erdma::abi::limits::{MAX_INLINE_BYTES, MAX_INLINE_PAGES, MAX_SEND_SGES, WQEBB_SIZE};
-use erdma::abi::work::{AtomicWqe, Opcode, ReadWqe, RegisterWqe, SendWqe, Sge, WriteWqe};
+use erdma::abi::work::{
+    AtomicWqe, DatagramWqe, Opcode, ReadWqe, RegisterWqe, SendWqe, Sge, WriteWqe,
+};
 use zerocopy::FromBytes;
 
 use crate::Settings;
@@ -51,6 +53,12 @@ pub(super) struct Atomic {
     pub operand: u64,
     /// Absent for fetch-and-add.
     pub compare: Option<u64>,
+}
+
+pub(super) struct Datagram<'a> {
+    pub body: DatagramWqe,
+    pub payload: Payload<'a>,
+    pub has_immediate: bool,
 }
 
 /// A request that needs the peer.
@@ -104,6 +112,22 @@ pub(super) fn decode<'a>(wqe: &'a Wqe, settings: &Settings) -> Checked<Request<'
         }
     };
     Ok(Request::Transfer(transfer))
+}
+
+pub(super) fn decode_datagram(wqe: &Wqe) -> Checked<Datagram<'_>> {
+    let body: DatagramWqe = wqe.layout();
+    let opcode = Opcode::from_code(body.header.opcode());
+    let has_immediate = opcode == Some(Opcode::SendWithImmediate);
+    require!(
+        (has_immediate || opcode == Some(Opcode::Send)) && !body.header.direct(),
+        WorkRequest,
+        "a datagram QP can only send"
+    );
+    Ok(Datagram {
+        body,
+        payload: payload(wqe, size_of::<DatagramWqe>(), body.length)?,
+        has_immediate,
+    })
 }
 
 fn check_size(wqe: &Wqe, size: usize) -> Checked {

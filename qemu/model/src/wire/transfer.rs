@@ -2,6 +2,7 @@
 
 use erdma::abi::command::TrafficStats;
 use erdma::abi::completion::{AsyncType, Syndrome};
+use erdma::abi::roce::RoceState;
 use erdma::abi::work::{Opcode, Rights, Sge};
 
 use super::connect::Peer;
@@ -13,13 +14,13 @@ use crate::violation::{Breach, Mac, Rule, breach};
 
 /// One end of a transfer.
 #[derive(Clone, Copy)]
-struct End {
-    id: QpId,
-    pd: u32,
+pub(super) struct End {
+    pub id: QpId,
+    pub pd: u32,
 }
 
 impl End {
-    fn local(self) -> Party {
+    pub fn local(self) -> Party {
         Party {
             pd: self.pd,
             remote: false,
@@ -35,7 +36,7 @@ impl End {
 }
 
 /// Why a WQE did not complete successfully.
-enum Setback {
+pub(super) enum Setback {
     /// It must wait for the peer to connect, or to post a receive.
     Held,
     PeerGone,
@@ -54,7 +55,7 @@ impl From<Denied> for Setback {
 }
 
 /// The syndromes of a send completion and of a receive completion.
-fn syndromes(denial: Denial) -> (Syndrome, Syndrome) {
+pub(super) fn syndromes(denial: Denial) -> (Syndrome, Syndrome) {
     use Syndrome::*;
     match denial {
         Denial::BadStag => (SendBadStag, ReceiveBadStag),
@@ -70,7 +71,7 @@ fn unreachable_memory(breach: Breach) -> Setback {
 }
 
 /// The number of bytes moved.
-type Outcome = Result<u32, Setback>;
+pub(super) type Outcome = Result<u32, Setback>;
 
 impl Wire {
     pub(super) fn run_next_wqe(&mut self, id: QpId) {
@@ -144,15 +145,18 @@ impl Wire {
     fn attempt(&mut self, id: QpId, wqe: &Wqe) -> Outcome {
         let device = &mut self.devices[id.device];
         let qp = device.qps.find(id.qpn).expect("the WQE came from it");
-        let State::Connected(connection) = qp.state else {
-            return Err(Setback::Held);
+        let connection = match qp.state {
+            State::Connected(connection) => Some(connection),
+            State::Roce(RoceState::ReadyToSend) => None,
+            _ => return Err(Setback::Held),
         };
         let (us, cookie) = (End { id, pd: qp.pd }, qp.cookie);
-        let request = qp
-            .check_unchanged(&device.memory, wqe)
-            .and_then(|()| request::decode(wqe, &self.settings))
-            .map_err(|breach| Setback::Local(Syndrome::SendBadWqe, breach))?;
-        match request {
+        let malformed = |breach| Setback::Local(Syndrome::SendBadWqe, breach);
+        qp.check_unchanged(&device.memory, wqe).map_err(malformed)?;
+        if qp.roce.is_datagram {
+            return self.send_datagram(us, request::decode_datagram(wqe).map_err(malformed)?);
+        }
+        match request::decode(wqe, &self.settings).map_err(malformed)? {
             Request::Register(body, pages) => {
                 device.fast_register(us.local(), body, pages.as_ref().map(|pages| &pages[..]))?;
             }
@@ -160,7 +164,11 @@ impl Wire {
                 device.invalidate(us.local(), stag, Invalidation::ExactKey)?;
             }
             Request::Transfer(transfer) => {
-                return match self.peer(cookie, &connection) {
+                let peer = match connection {
+                    Some(connection) => self.peer(cookie, &connection),
+                    None => self.roce_peer(id),
+                };
+                return match peer {
                     Peer::Ready { id, pd } => self.transfer(us, End { id, pd }, transfer),
                     Peer::NotYet => Err(Setback::Held),
                     Peer::Gone => Err(Setback::PeerGone),
@@ -186,6 +194,9 @@ impl Wire {
         count(&mut self.devices[from.id.device].stats.sent);
         count(&mut self.devices[to.id.device].stats.received);
         self.devices[us.id.device].stats.send_requests += 1;
+        if self.settings.roce {
+            self.count_packets(us.id, peer.id, packets);
+        }
         self.bytes_moved += u64::from(length);
         Ok(length)
     }
@@ -288,8 +299,12 @@ impl Wire {
         }: Read,
     ) -> Outcome {
         let (ours, theirs) = (&self.devices[us.id.device], &self.devices[peer.id.device]);
-        // The response arrives as a write by the peer.
-        ours.resolve(us.local(), Rights::REMOTE_WRITE, local, &mut self.sink)
+        let right = match self.settings.roce {
+            true => Rights::LOCAL_WRITE,
+            // The response arrives as a write by the peer.
+            false => Rights::REMOTE_WRITE,
+        };
+        ours.resolve(us.local(), right, local, &mut self.sink)
             .map_err(|mut denied| {
                 if matches!(denied.denial, Denial::NoRight) {
                     denied.breach.rule = Rule::ReadSink;

@@ -6,6 +6,7 @@ mod garbage;
 mod object_rules;
 mod queue_rules;
 mod rig;
+mod roce_rules;
 mod server;
 mod transfers;
 mod work_rules;

@@ -11,7 +11,7 @@ type Mistakes<'a, T> = &'a [(Rule, fn(&mut T))];
 
 /// Tries `good` with each mistake made in it, and then as it is.
 #[track_caller]
-fn check<T>(node: &mut Node, (module, opcode): (Module, u8), good: T, mistakes: Mistakes<T>)
+pub fn check<T>(node: &mut Node, (module, opcode): (Module, u8), good: T, mistakes: Mistakes<T>)
 where
     T: IntoBytes + Immutable + Copy,
 {
@@ -31,7 +31,7 @@ where
     assert!(node.answer().flatten().is_some());
 }
 
-fn rdma(opcode: RdmaOpcode) -> (Module, u8) {
+pub fn rdma(opcode: RdmaOpcode) -> (Module, u8) {
     (Module::Rdma, opcode as u8)
 }
 

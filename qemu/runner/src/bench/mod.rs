@@ -10,6 +10,7 @@ mod fio;
 mod flags;
 mod footprint;
 mod load;
+mod modes;
 mod native;
 mod placement;
 mod progress;
@@ -33,7 +34,7 @@ use self::flags::Topic;
 pub(crate) use self::native::{BOOT_PATIENCE, Session};
 use self::progress::Progress;
 pub(crate) use self::stand::{ADDRESS, DRIVE_NAMESPACE, NQN, RAM_NAMESPACE, Stand};
-use crate::cache::Cache;
+use crate::cache::{Cache, Linux};
 use crate::cli::Target;
 use crate::{interrupt, note};
 
@@ -96,7 +97,7 @@ pub(crate) fn run(flags: &Flags) -> Result<ExitCode> {
     }
     interrupt::catch()?;
     // Setting up has its own account of progress.
-    Cache::open()?;
+    Cache::open(Linux::Stable)?;
     let mut figures = Figures::default();
     let outcome = measure(flags, &mut figures);
     if !figures.0.is_empty() {
@@ -153,6 +154,13 @@ fn measure(flags: &Flags, figures: &mut Figures) -> Result<()> {
                 (title, target, part)
             }));
         }
+    }
+    if stage.wants(Topic::Roce) {
+        let rounds = rounds(effort.native_rounds);
+        steps.extend((1..=rounds).map(|round| {
+            let title = format!("Pollux: RoCEv2 beside iWARP, round {round} of {rounds}");
+            (title, Target::Pollux, modes::run as Part)
+        }));
     }
     let wants_counts = stage.wants(Topic::Counts);
     let mut progress = Progress::new(steps.len() + usize::from(wants_counts))?;

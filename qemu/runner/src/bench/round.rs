@@ -16,10 +16,10 @@ use super::stand::{DRIVE_NAMESPACE, RAM_NAMESPACE};
 use super::{Stage, bare_drive};
 use crate::cli::Target;
 
-const DEPTH: usize = 32;
+pub(super) const DEPTH: usize = 32;
 /// A full queue keeps one entry empty.
 const FULL_DEPTH: usize = QUEUE_ENTRIES as usize - 1;
-const LARGE_DEPTH: usize = 8;
+pub(super) const LARGE_DEPTH: usize = 8;
 
 pub(super) fn run(stage: &Stage, target: Target, figures: &mut Figures) -> Result<()> {
     let mut drive_rate = None;

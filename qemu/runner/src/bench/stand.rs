@@ -69,6 +69,13 @@ impl Stand {
         self.plan_and(target, MEMORY, &format!("\n{port}"))
     }
 
+    /// One that leaves the drive alone, so that two can run at once.
+    pub(super) fn plan_in_ram(&self, target: Target) -> Result<Plan> {
+        let mut plan = self.plan(target, None)?;
+        plan.appliances[0].drives.clear();
+        Ok(plan)
+    }
+
     /// An appliance that serves only the drive.
     pub(super) fn small_plan(&self, target: Target, memory: u64) -> Result<Plan> {
         self.plan_with(target, memory, "", None)
@@ -93,8 +100,8 @@ impl Stand {
             config: vec![config],
             drive: vec![self.drive()],
             target,
-            fabric: Fabric::Iwarp,
             hardware: Hardware {
+                fabric: Fabric::Iwarp,
                 cores: CORES,
                 memory: Some(memory),
                 boot: Boot::Pvh,

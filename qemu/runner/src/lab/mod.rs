@@ -64,7 +64,7 @@ impl<'a> Lab<'a> {
 
     fn new(plan: &'a Plan, echo: Echo<'a>) -> Result<Self> {
         interrupt::catch()?;
-        let rack = Rack::new()?;
+        let rack = Rack::new(plan)?;
         linux::prepare(&rack)?;
         requests::prepare(&rack)?;
 

@@ -32,8 +32,8 @@ pub(super) struct Rack {
 }
 
 impl Rack {
-    pub(super) fn new() -> Result<Self> {
-        let (cache, group) = (Cache::open()?, Group::new()?);
+    pub(super) fn new(plan: &Plan) -> Result<Self> {
+        let (cache, group) = (Cache::open(plan.linux())?, Group::new()?);
         let accelerator = Accelerator::choose(&cache, &group)?;
         let rack = Self {
             cache,
@@ -103,9 +103,10 @@ impl Model {
                 if !stations.contains(&Station::HOST) {
                     stations.push(Station::HOST);
                 }
-                Self::spawn(rack, program.as_deref(), &stations)
+                Self::spawn(rack, program.as_deref(), &stations, plan.is_roce)
             }
             plan::Model::Fabric(fabric) => {
+                fabric.configure(|settings| settings.roce = plan.is_roce);
                 for station in stations {
                     fabric.listen(&rack.function_socket(&station), station.mac)?;
                 }
@@ -115,7 +116,12 @@ impl Model {
     }
 
     /// Serves one function for each station, from `program` or else from our own model.
-    fn spawn(rack: &Rack, program: Option<&Path>, stations: &[Station]) -> Result<Self> {
+    fn spawn(
+        rack: &Rack,
+        program: Option<&Path>,
+        stations: &[Station],
+        is_roce: bool,
+    ) -> Result<Self> {
         let mut command = match program {
             // A bare name is looked up in PATH, unless it is a file here.
             Some(program) if program.is_file() => Command::new(std::path::absolute(program)?),
@@ -123,6 +129,7 @@ impl Model {
             None => Command::new(env::current_exe()?),
         };
         command.args(program.is_none().then_some(MODEL_COMMAND));
+        command.args(is_roce.then_some("--roce"));
         for station in stations {
             let socket = rack.function_socket(station);
             command.arg("--function");

@@ -16,6 +16,7 @@ pub(crate) use self::config_file::{ConfigFile, read_file};
 pub(crate) use self::drive::{Bus, Drive};
 use self::station::MOST_APPLIANCES;
 pub(crate) use self::station::Station;
+use crate::cache::Linux;
 use crate::cli::{self, Boot, Hardware, Target};
 
 const MIB: u64 = 1 << 20;
@@ -27,6 +28,8 @@ pub(crate) struct Plan {
     pub(crate) appliances: Vec<Appliance>,
     pub(crate) host: Option<Host>,
     pub(crate) model: Model,
+    /// Whether every adapter is in RoCEv2 mode.
+    pub(crate) is_roce: bool,
 }
 
 /// Where the adapter model runs.
@@ -79,11 +82,9 @@ impl Plan {
         for drive in &flags.drive {
             drives.push(drive.resolve(&drives)?);
         }
-        let has_adapter = flags.fabric != cli::Fabric::None;
-        let transport = if has_adapter {
-            Transport::Rdma
-        } else {
-            Transport::Tcp
+        let transport = match flags.hardware.fabric {
+            cli::Fabric::None => Transport::Tcp,
+            _ => Transport::Rdma,
         };
         let files = config_files(&flags.config, transport, &drives)?;
 
@@ -110,17 +111,11 @@ impl Plan {
             let shared = own_drives.clone().filter(is_shared);
             appliances.push(Appliance {
                 shared_files: shared.map(|drive| drive.file.clone()).collect(),
-                has_adapter,
                 drives: own_drives.cloned().collect(),
                 ..Appliance::new(name, software, station, &flags.hardware)
             });
         }
-        let model = Model::Program(flags.hardware.model.clone());
-        Ok(Self {
-            appliances,
-            host,
-            model,
-        })
+        Ok(Self::new(appliances, host, &flags.hardware))
     }
 
     pub(crate) fn of_kernels(flags: &cli::RunKernel) -> Result<Self> {
@@ -146,12 +141,25 @@ impl Plan {
             "--share is for the Linux peer: give it a --script"
         );
         let host = host.script.is_some().then_some(host);
-        let model = Model::Program(flags.hardware.model.clone());
-        Ok(Self {
+        Ok(Self::new(appliances, host, &flags.hardware))
+    }
+
+    fn new(appliances: Vec<Appliance>, host: Option<Host>, hardware: &Hardware) -> Self {
+        Self {
             appliances,
             host,
-            model,
-        })
+            model: Model::Program(hardware.model.clone()),
+            is_roce: hardware.fabric == cli::Fabric::Roce,
+        }
+    }
+
+    /// The kernel that Linux guests need. A lab without one takes the usual, for its trial of KVM.
+    pub(crate) fn linux(&self) -> Linux {
+        let is_linux = |each: &Appliance| matches!(each.software, Software::Linux(_));
+        match self.is_roce && (self.host.is_some() || self.appliances.iter().any(is_linux)) {
+            true => Linux::Backported,
+            false => Linux::Stable,
+        }
     }
 
     /// The host's own address, then one in each other subnet that an appliance is in.
@@ -186,7 +194,7 @@ impl Appliance {
             name,
             software,
             station,
-            has_adapter: true,
+            has_adapter: hardware.fabric != cli::Fabric::None,
             boot: hardware.boot,
             cores: hardware.cores,
             memory: BASE_MEMORY,

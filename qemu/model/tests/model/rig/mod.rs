@@ -88,6 +88,12 @@ impl Node {
     }
 
     pub fn new(fabric: &Fabric, id: u8) -> Self {
+        let mut node = Self::without_qp(fabric, id);
+        node.create_qp(node.qp_command(QPN));
+        node
+    }
+
+    pub fn without_qp(fabric: &Fabric, id: u8) -> Self {
         let mut node = Self::cold(fabric, id);
         node.program();
         write32(&node.function, CONTROL, CONTROL_INIT);
@@ -98,7 +104,6 @@ impl Node {
             .unwrap();
         node.rdma(RdmaOpcode::CreateCq, node.cq_command(CQN))
             .unwrap();
-        node.create_qp(node.qp_command(QPN));
         node
     }
 

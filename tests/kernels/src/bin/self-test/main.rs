@@ -34,6 +34,9 @@ fn run(mut system: System) -> Result<()> {
     options.extended_doorbells = system.argument("doorbells") == Some("extended");
     let machine = pair.adapter.into_machine();
     let mut device = Device::open(machine, options.clone())?;
+    if device.info().mode != erdma::Mode::Iwarp {
+        return Err(Error::Unsupported("the self-test in RoCEv2 mode"));
+    }
     alone::check(&mut device, &mut report);
     let live = device
         .create_pd()

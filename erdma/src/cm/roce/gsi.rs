@@ -1,0 +1,216 @@
+//! The general services QP, which carries connection management's messages.
+
+use super::Hosts;
+use super::message::{self, Bytes};
+use crate::abi::roce::{GSI_QPN, IPV4_HEADER_OFFSET, ROUTING_HEADER_SIZE};
+use crate::{
+    Access, AddressHandle, Cq, CqOptions, Device, Error, Machine, Memory, Pd, Pending, Qp,
+    QpOptions, Queue, Recipient, Region, Request, ResetQp, Result,
+};
+use alloc::{boxed::Box, collections::VecDeque};
+use smoltcp::wire::Ipv4Packet;
+
+const QKEY: u32 = 0x8001_0000;
+/// A datagram that finds no buffer is lost, and its sender repeats it after a second or more.
+pub(super) const RECEIVES: usize = 128;
+const SENDS: usize = 64;
+const WQEBBS_PER_SEND: usize = 2;
+const PACKET_SIZE: usize = ROUTING_HEADER_SIZE + message::SIZE;
+const LARGEST_DATAGRAM: u32 = 4096;
+
+/// The QP, without the type of its machine.
+pub(super) trait Mailbox: Send {
+    /// Whether [`receive`](Self::receive) has something to do.
+    fn needs_turn(&self) -> bool;
+    /// The next message. It also retires sends, and revives a QP that has stopped.
+    fn receive(&mut self) -> Result<Option<(Hosts, Bytes)>>;
+    /// Returns false if there is no room now.
+    fn send(&mut self, to: &AddressHandle, message: &Bytes) -> bool;
+    fn ring(&mut self);
+    /// Whether every send is outstanding.
+    fn is_full(&self) -> bool;
+    /// Starts to revive the QP, which the adapter has stopped.
+    fn restart(&mut self);
+    fn cq_number(&self) -> u32;
+}
+
+enum Stage<M> {
+    Running(Box<Qp<M>>),
+    Resetting(Pending<ResetQp<M>>),
+    Restarting(Pending<Qp<M>>),
+    Failed(Error),
+}
+
+pub(super) struct Gsi<M> {
+    stage: Stage<M>,
+    cq: Cq<M>,
+    buffers: Buffers,
+    /// The address of each send that has not completed, oldest first.
+    in_flight: VecDeque<AddressHandle>,
+    sent: usize,
+}
+
+/// Those for sending, and then those for receiving.
+struct Buffers {
+    memory: Memory,
+    region: Region,
+    /// Any datagram fits, since one that does not may stop the QP.
+    receive_size: usize,
+}
+
+impl Buffers {
+    fn receive_start(&self, index: u32) -> usize {
+        SENDS * message::SIZE + index as usize * self.receive_size
+    }
+
+    fn post_receive<M: Machine>(&self, qp: &mut Qp<M>, index: u32) -> Result<()> {
+        let range = self.receive_start(index)..self.receive_start(index + 1);
+        qp.post_receive(self.region.sge(range)?, index)
+    }
+
+    fn start<M: Machine>(&self, mut qp: Qp<M>) -> Result<Stage<M>> {
+        (0..RECEIVES as u32).try_for_each(|index| self.post_receive(&mut qp, index))?;
+        qp.ring();
+        Ok(Stage::Running(Box::new(qp)))
+    }
+}
+
+impl<M: Machine> Gsi<M> {
+    pub fn open(device: &mut Device<M>, pd: &Pd) -> Result<Self> {
+        let options = QpOptions::new(SENDS * WQEBBS_PER_SEND, RECEIVES).general_services(QKEY);
+        let cq = device.wait(device.create_cq(CqOptions::new(options.cq_entries())))?;
+        let qp = device.wait(device.create_qp(pd, cq.handle(), options))?;
+        let largest = device.mtu().unwrap_or(u32::MAX).min(LARGEST_DATAGRAM) as usize;
+        let receive_size = PACKET_SIZE.max(ROUTING_HEADER_SIZE + largest);
+        let size = SENDS * message::SIZE + RECEIVES * receive_size;
+        let memory = Memory::allocate(device.machine(), size)?;
+        let region = device.wait(device.register(pd, &memory, ..size, Access::LOCAL_WRITE))?;
+        let buffers = Buffers {
+            memory,
+            region,
+            receive_size,
+        };
+        Ok(Self {
+            stage: buffers.start(qp)?,
+            cq,
+            buffers,
+            in_flight: VecDeque::with_capacity(SENDS),
+            sent: 0,
+        })
+    }
+
+    /// Takes the next step from a QP that has stopped to one that runs.
+    fn revive(&mut self) -> Result<()> {
+        let stage = &mut self.stage;
+        *stage = match core::mem::replace(stage, Stage::Failed(Error::Gone)) {
+            Stage::Running(qp) => Stage::Resetting(qp.reset()),
+            Stage::Resetting(mut pending) => match pending.poll().transpose()? {
+                Some(qp) => Stage::Restarting(qp.restart(&mut self.cq, None)),
+                None => Stage::Resetting(pending),
+            },
+            Stage::Restarting(mut pending) => match pending.poll().transpose()? {
+                Some(qp) => {
+                    self.in_flight.clear();
+                    self.buffers.start(qp)?
+                }
+                None => Stage::Restarting(pending),
+            },
+            Stage::Failed(error) => return Err(error),
+        };
+        Ok(())
+    }
+
+    fn next_message(&mut self) -> Result<Option<(Hosts, Bytes)>> {
+        for _ in 0..RECEIVES + SENDS {
+            let Stage::Running(qp) = &mut self.stage else {
+                return self.revive().map(|()| None);
+            };
+            let Some((completion, sender)) = self.cq.poll_datagram() else {
+                break;
+            };
+            let (Ok(token), Ok(())) = (qp.complete(&completion), completion.status()) else {
+                return self.revive().map(|()| None);
+            };
+            if completion.queue() == Queue::Send {
+                // A completion retires the sends before it too.
+                let later = self.sent.wrapping_sub(1).wrapping_sub(token as usize) % SENDS;
+                self.in_flight
+                    .drain(..self.in_flight.len().saturating_sub(later));
+                continue;
+            }
+            let mut packet = [0; PACKET_SIZE];
+            let buffers = &self.buffers;
+            buffers
+                .memory
+                .read(buffers.receive_start(token), &mut packet)?;
+            buffers.post_receive(qp, token)?;
+            let ip = Ipv4Packet::new_unchecked(&packet[IPV4_HEADER_OFFSET..]);
+            let (local, peer) = (ip.dst_addr(), ip.src_addr());
+            if completion.length() as usize == PACKET_SIZE && !sender.is_ipv6 {
+                return Ok(packet
+                    .last_chunk()
+                    .map(|bytes| (Hosts { local, peer }, *bytes)));
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl<M: Machine> Mailbox for Gsi<M> {
+    fn needs_turn(&self) -> bool {
+        match self.stage {
+            Stage::Running(_) => !self.cq.is_empty(),
+            Stage::Resetting(_) | Stage::Restarting(_) => true,
+            Stage::Failed(_) => false,
+        }
+    }
+
+    fn receive(&mut self) -> Result<Option<(Hosts, Bytes)>> {
+        let outcome = self.next_message();
+        if let Err(error) = outcome {
+            self.stage = Stage::Failed(error);
+        }
+        outcome
+    }
+
+    fn send(&mut self, to: &AddressHandle, message: &Bytes) -> bool {
+        let Stage::Running(qp) = &mut self.stage else {
+            return false;
+        };
+        let slot = self.sent % SENDS;
+        let start = slot * message::SIZE;
+        let mut post = || {
+            self.buffers.memory.write(start, message)?;
+            let bytes = self.buffers.region.sge(start..start + message.len())?;
+            let request = Request::send_to(&bytes, Recipient::new(to, GSI_QPN, QKEY));
+            qp.post(request.token(slot as u32).signalled())
+        };
+        let is_posted = self.in_flight.len() < SENDS && post().is_ok();
+        if is_posted {
+            self.sent = self.sent.wrapping_add(1);
+            self.in_flight.push_back(to.clone());
+        }
+        is_posted
+    }
+
+    fn ring(&mut self) {
+        if let Stage::Running(qp) = &mut self.stage {
+            qp.ring();
+        }
+    }
+
+    fn is_full(&self) -> bool {
+        self.in_flight.len() == SENDS
+    }
+
+    fn restart(&mut self) {
+        if matches!(self.stage, Stage::Running(_)) {
+            // The first step cannot fail.
+            _ = self.revive();
+        }
+    }
+
+    fn cq_number(&self) -> u32 {
+        self.cq.number()
+    }
+}

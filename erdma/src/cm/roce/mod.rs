@@ -1,0 +1,90 @@
+//! Connections in RoCEv2 mode, which are made with InfiniBand's messages on the adapter itself.
+
+mod gids;
+mod gsi;
+mod link;
+mod message;
+mod post;
+mod table;
+
+pub(super) use table::Table;
+
+use super::ingress::Ends;
+use crate::abi::roce::GSI_QPN;
+use crate::{Device, Error, Machine, Result};
+use alloc::boxed::Box;
+use core::net::Ipv4Addr;
+use core::time::Duration;
+use gids::Gids;
+use gsi::{Gsi, Mailbox};
+
+/// The most bytes that go with a request.
+pub(super) const MAX_REQUEST_DATA: usize = message::MAX_REQUEST_DATA;
+
+/// The two machines of a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Hosts {
+    local: Ipv4Addr,
+    peer: Ipv4Addr,
+}
+
+impl Hosts {
+    fn of(ends: Ends) -> Self {
+        let (local, peer) = (*ends.local.ip(), *ends.peer.ip());
+        Self { local, peer }
+    }
+}
+
+/// What the manager has on one opening of the device.
+pub(super) struct Attachment {
+    /// The lock is never taken but to read. It lets a manager be shared, as in iWARP mode.
+    mailbox: spin::Mutex<Box<dyn Mailbox>>,
+    gids: Gids,
+    mac: [u8; 6],
+    /// Since when no send has completed, with all of them outstanding.
+    full_since: Option<Duration>,
+    failure: Option<Error>,
+}
+
+impl Attachment {
+    pub fn new<M: Machine>(device: &mut Device<M>) -> Result<Self> {
+        let pd = device.create_pd()?;
+        Ok(Self {
+            mailbox: spin::Mutex::new(Box::new(Gsi::open(device, &pd)?)),
+            gids: Gids::new(device.address_book.clone(), pd),
+            mac: device.info().mac,
+            full_since: None,
+            failure: None,
+        })
+    }
+
+    fn notice(&mut self, event: crate::Event) {
+        let mailbox = self.mailbox.get_mut();
+        match event {
+            crate::Event::CqError { cq_number, .. } if cq_number == mailbox.cq_number() => {
+                self.failure = Some(Error::Garbage("an error on the connection manager's CQ"));
+            }
+            crate::Event::QpError {
+                qp_number: GSI_QPN, ..
+            } => mailbox.restart(),
+            _ => {}
+        }
+    }
+
+    fn check_sends(&mut self, now: Duration, timeout: Duration) -> Result<()> {
+        let is_full = self.mailbox.get_mut().is_full();
+        self.full_since = self.full_since.or(Some(now)).filter(|_| is_full);
+        match self.full_since {
+            Some(since) if now.saturating_sub(since) >= timeout => {
+                Err(Error::Timeout("the adapter to send a datagram"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The EUI-64 form of the MAC address.
+    fn guid(&self) -> u64 {
+        let [a, b, c, d, e, f] = self.mac;
+        u64::from_be_bytes([a ^ 2, b, c, 0xff, 0xfe, d, e, f])
+    }
+}

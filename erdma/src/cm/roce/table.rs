@@ -1,0 +1,324 @@
+//! Every connection, and the way of each message to its own.
+
+use super::gsi::RECEIVES;
+use super::link::{Identity, Link};
+use super::message::{About, Body, Message, reason};
+use super::post::Post;
+use super::{Attachment, Hosts};
+use crate::abi::roce::PSN_MASK;
+use crate::cm::booking::Booking;
+use crate::cm::ingress::Ends;
+use crate::cm::{ConnectionId, Desk, Event};
+use crate::{Error, Result};
+use alloc::collections::{BTreeMap, VecDeque};
+use core::net::Ipv4Addr;
+use core::time::Duration;
+use smoltcp::iface::Interface;
+use smoltcp::phy;
+
+/// How many ended connections are remembered, so that a late copy of a request is not taken for new.
+const REMEMBERED: usize = 256;
+
+/// What tells one request from every other.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Mark {
+    peer: Ipv4Addr,
+    name: u32,
+    psn: u32,
+}
+
+/// A request that has been seen.
+#[derive(Clone, Copy)]
+struct Trace {
+    mark: Mark,
+    was_accepted: bool,
+}
+
+pub(in crate::cm) struct Table {
+    attachment: Attachment,
+    post: Post,
+    links: BTreeMap<ConnectionId, Link>,
+    by_name: BTreeMap<u32, ConnectionId>,
+    /// Each with the time until which it is remembered.
+    ended: VecDeque<(Trace, Duration)>,
+    random: u64,
+}
+
+impl Table {
+    pub fn new(attachment: Attachment) -> Self {
+        Self {
+            random: attachment.guid(),
+            attachment,
+            post: Post::default(),
+            links: BTreeMap::new(),
+            by_name: BTreeMap::new(),
+            ended: VecDeque::new(),
+        }
+    }
+
+    /// The connections stay, so that their peers still hear that they have ended.
+    pub fn reattach(&mut self, attachment: Attachment) {
+        self.attachment = attachment;
+        self.post.forget_handles();
+    }
+
+    pub fn len(&self) -> usize {
+        self.links.len()
+    }
+
+    /// Whether the connection, or perhaps its last message, is still here.
+    pub fn has(&self, id: ConnectionId) -> bool {
+        self.links.contains_key(&id) || self.post.has_messages()
+    }
+
+    pub fn failure(&self) -> Option<Error> {
+        self.attachment.failure
+    }
+
+    pub fn notice(&mut self, event: crate::Event) {
+        self.attachment.notice(event);
+    }
+
+    pub fn needs_turn(&mut self) -> bool {
+        self.failure().is_none() && self.attachment.mailbox.get_mut().needs_turn()
+    }
+
+    pub fn overhear(&mut self, frame: &[u8]) {
+        self.post.overhear(frame);
+    }
+
+    pub fn accept(&mut self, id: ConnectionId, qp: Booking, private_data: &[u8]) -> Result<()> {
+        self.open_link(id)?.accept(qp, private_data)
+    }
+
+    pub fn reject(&mut self, id: ConnectionId, private_data: &[u8]) -> Result<()> {
+        self.open_link(id)?.reject(private_data)
+    }
+
+    pub fn close(&mut self, id: ConnectionId) {
+        self.links.entry(id).and_modify(Link::close);
+    }
+
+    fn open_link(&mut self, id: ConnectionId) -> Result<&mut Link> {
+        let open = self.links.get_mut(&id).filter(|link| !link.is_closing());
+        open.ok_or(Error::Gone)
+    }
+
+    /// `private_data` must fit a request.
+    pub fn dial(&mut self, id: ConnectionId, ends: Ends, qp: Booking, data: &[u8], now: Duration) {
+        let own = self.identity(id, now);
+        self.insert(Link::asking(own, ends, qp, data));
+    }
+
+    /// The clock makes names and sequence numbers differ from those before a restart, which
+    /// keeps a peer's old QP from reaching a new one with the same number.
+    fn identity(&mut self, id: ConnectionId, now: Duration) -> Identity {
+        loop {
+            // Knuth's multiplier. The high bits are the good ones.
+            let stirred = self.random.rotate_right(29) ^ now.as_nanos() as u64;
+            self.random = stirred
+                .wrapping_mul(6_364_136_223_846_793_005)
+                .wrapping_add(1);
+            let (name, psn) = (
+                (self.random >> 32) as u32,
+                (self.random >> 8) as u32 & PSN_MASK,
+            );
+            if name != 0 && !self.by_name.contains_key(&name) {
+                let guid = self.attachment.guid();
+                return Identity {
+                    id,
+                    name,
+                    psn,
+                    guid,
+                };
+            }
+        }
+    }
+
+    fn insert(&mut self, link: Link) {
+        self.post.hold(link.hosts());
+        self.by_name.insert(link.own.name, link.own.id);
+        self.links.insert(link.own.id, link);
+    }
+
+    pub fn due(&self, timeout: Duration, interface: &Interface) -> Option<Duration> {
+        let Attachment { mailbox, gids, .. } = &self.attachment;
+        if self.failure().is_none() && (mailbox.lock().needs_turn() || gids.is_behind(interface)) {
+            return Some(Duration::ZERO);
+        }
+        let links = self.links.values().filter_map(|link| link.due(timeout));
+        links.chain(self.post.due()).min()
+    }
+
+    pub fn poll(
+        &mut self,
+        now: Duration,
+        desk: &mut Desk,
+        interface: &mut Interface,
+        card: &mut (impl phy::Device + ?Sized),
+    ) {
+        if self.failure().is_none() {
+            self.attachment.failure = self.receive(now, desk, interface).err();
+        }
+        let Attachment {
+            mailbox,
+            gids,
+            mac,
+            failure,
+            ..
+        } = &mut self.attachment;
+        self.post.expire(now);
+        for link in self.links.values_mut() {
+            desk.report(link.advance((&mut self.post, gids), now, desk.options.timeout));
+        }
+        self.post.resolve(now, (interface, *mac), card);
+        let mailbox = &mut **mailbox.get_mut();
+        self.post
+            .deliver(failure.is_none().then_some((gids, mailbox)));
+        mailbox.ring();
+        self.tidy(now, desk.options.timeout);
+    }
+
+    fn receive(&mut self, now: Duration, desk: &mut Desk, interface: &Interface) -> Result<()> {
+        self.attachment.gids.follow(interface)?;
+        for _ in 0..RECEIVES {
+            let Some((hosts, bytes)) = self.attachment.mailbox.get_mut().receive()? else {
+                break;
+            };
+            let peer = hosts.peer;
+            let is_host = !(peer.is_unspecified() || peer.is_multicast() || peer.is_broadcast());
+            if let Some(message) = Message::parse(&bytes)
+                && is_host
+                && interface.has_ip_addr(hosts.local)
+            {
+                self.dispatch(hosts, message, desk, now);
+            }
+        }
+        self.attachment.check_sends(now, desk.options.timeout)
+    }
+
+    fn find(&mut self, hosts: Hosts, message: &Message) -> Option<&mut Link> {
+        let link = match message.receiver {
+            // Until it has a reply, the active side knows only its own name.
+            0 => self.links.values_mut().rfind(|link| {
+                link.is_passive && (link.hosts(), link.peer_name) == (hosts, message.sender)
+            }),
+            name => self.links.get_mut(self.by_name.get(&name)?),
+        };
+        let is_its_own = |link: &&mut Link| match &message.body {
+            // The same name with another QP is that of a peer that has restarted.
+            Body::Request { offer, .. } => (offer.qpn, offer.psn) == (link.peer.qpn, link.peer.psn),
+            _ => true,
+        };
+        link.filter(|link| link.hosts() == hosts && !link.has_ended())
+            .filter(is_its_own)
+    }
+
+    fn dispatch(&mut self, hosts: Hosts, message: Message, desk: &mut Desk, now: Duration) {
+        if let Some(link) = self.find(hosts, &message) {
+            return desk.report(link.hear(message));
+        }
+        let answer = match message.body {
+            Body::Request { .. } => match self.admit(hosts, &message, desk, now) {
+                Ok(()) => return,
+                Err(reason) => Body::rejection(About::Request, reason),
+            },
+            Body::BadRequest(reason) => Body::rejection(About::Request, reason),
+            Body::Reply(_) => Body::rejection(About::Reply, reason::UNKNOWN_CONNECTION),
+            Body::Disconnect(_) => Body::Disconnected,
+            _ => return,
+        };
+        self.post.send(hosts, &message.answer(answer));
+    }
+
+    fn admit(
+        &mut self,
+        hosts: Hosts,
+        request: &Message,
+        desk: &mut Desk,
+        now: Duration,
+    ) -> Result<(), u16> {
+        let Body::Request {
+            ends,
+            traffic_class,
+            offer,
+        } = request.body.clone()
+        else {
+            return Ok(());
+        };
+        let (local, peer) = (ends.peer, ends.local);
+        let ends = Ends { local, peer };
+        if Hosts::of(ends) != hosts {
+            return Err(reason::WRONG_ADDRESS);
+        }
+        if !desk.ports.contains(&local.port()) {
+            return Err(reason::NO_LISTENER);
+        }
+        let mark = Mark {
+            peer: hosts.peer,
+            name: request.sender,
+            psn: offer.psn,
+        };
+        let past = self.ended.iter().filter(|it| now < it.1).map(|it| it.0);
+        let earlier = past.chain(self.links.values().filter_map(Trace::of));
+        let were_accepted = earlier
+            .filter(|it| it.mark == mark)
+            .map(|it| it.was_accepted)
+            .max();
+        // A QP has one connection, so the peer has forgotten any other that names this one.
+        let is_rival = |link: &&mut Link| {
+            (link.hosts(), link.peer.guid, link.peer.qpn) == (hosts, offer.guid, offer.qpn)
+                && !link.is_closing()
+        };
+        match (were_accepted, self.links.values_mut().find(is_rival)) {
+            (Some(true), _) | (Some(false), Some(_)) => return Err(reason::STALE),
+            (None, Some(rival)) => desk.report(rival.displace()),
+            // The rejection of a request that comes again may have been lost.
+            (_, None) => {}
+        }
+        let loads = self
+            .links
+            .values()
+            .map(|link| (link.ends, link.is_unanswered(), link.awaits_peer()));
+        if !desk.admits(hosts.peer, loads) {
+            return Err(reason::NO_RESOURCES);
+        }
+        let (id, private_data) = (desk.new_id(), offer.private_data.clone());
+        let own = self.identity(id, now);
+        self.insert(Link::offered(own, ends, request, traffic_class, offer));
+        desk.report(Some(Event::Request {
+            id,
+            local,
+            peer,
+            private_data,
+        }));
+        Ok(())
+    }
+
+    fn tidy(&mut self, now: Duration, timeout: Duration) {
+        self.links.retain(|_, link| {
+            if !link.has_ended() {
+                return true;
+            }
+            self.post.release(link.hosts());
+            self.by_name.remove(&link.own.name);
+            self.ended
+                .extend(Trace::of(link).map(|trace| (trace, now.saturating_add(timeout))));
+            false
+        });
+        let forgotten = self.ended.len().saturating_sub(REMEMBERED);
+        self.ended.drain(..forgotten);
+    }
+}
+
+impl Trace {
+    fn of(link: &Link) -> Option<Self> {
+        let mark = Mark {
+            peer: *link.ends.peer.ip(),
+            name: link.peer_name,
+            psn: link.peer.psn,
+        };
+        let was_accepted = link.was_joined;
+        link.is_passive.then_some(Self { mark, was_accepted })
+    }
+}
