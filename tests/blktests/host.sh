@@ -20,6 +20,23 @@ prepare_host() {
     printf '%s sufficient pam_rootok.so\n' auth account >/etc/pam.d/su
     echo 'session required pam_permit.so' >>/etc/pam.d/su
     ln -s /usr/bin/env /usr/local/bin/sudo
+    respell_release
+}
+
+# blktests cannot read the version in a release such as 6.12.1+deb13, and would skip three cases.
+respell_release() {
+    local release
+    release=$(uname -r)
+    [[ $release == *+* ]] || return 0
+    ln -s "config-$release" "/boot/config-${release//+/-}"
+    ln -s "$release" "/lib/modules/${release//+/-}"
+    printf '#!/bin/sh\n%s "$@" | tr + -\n' "$(command -v uname)" | install /dev/stdin /usr/local/bin/uname
+}
+
+# hides_atomic_writes DISK: Linux 6.12 does not pass a path's limits on to its multipath disk.
+hides_atomic_writes() {
+    local limit=queue/atomic_write_max_bytes
+    (($(<"/sys/block/$1/$limit") == 0 && $(cat "/sys/block/${1%n*}"c*"n${1##*n}/$limit") > 0))
 }
 
 # check CASE...: what counts is the result that each case leaves.
@@ -33,7 +50,7 @@ check() {
 
 # check_device CASE...
 check_device() {
-    local nqn uuid host device
+    local nqn uuid host device number cases=()
     nqn=$(control config --show-subsysnqn) uuid=$(control config --show-subsys-uuid)
     host=$(control config --show-hostnqn) device=/dev/disk/by-id/nvme-uuid.$uuid
     control setup --subsysnqn "$nqn" --subsys-uuid "$uuid" --hostnqn "$host"
@@ -41,30 +58,43 @@ check_device() {
         --trsvcid "$(control config --show-trsvid)" \
         --nqn "$nqn" --hostnqn "$host" --hostid "$(control config --show-hostid)" >/dev/null
     udevadm wait --timeout 30 "$device"
+    device=$(realpath "$device")
+    for number; do
+        if [[ $number == 059 ]] && hides_atomic_writes "${device##*/}"; then
+            echo "059 does not apply: Pollux offers atomic writes, but this kernel's multipath disk hides them"
+            left_out=$number
+        else
+            cases+=("$number")
+        fi
+    done
     # Only here: in a case that is not timed, a time-out would cut fio's verification off.
-    TEST_DEVS=$(realpath "$device") NORMAL_USER=tester TIMEOUT=20 check "$@"
+    TEST_DEVS=$device NORMAL_USER=tester TIMEOUT=20 check "${cases[@]}"
     nvme disconnect --nqn "$nqn" >/dev/null
     control cleanup --subsysnqn "$nqn"
 }
 
 # report CASE...
 report() {
-    local number failed=()
+    local number passed=0 failed=()
     for number; do
-        grep -qsx $'status\tpass' "$RESULTS"/*/nvme/"$number" || failed+=("$number")
+        if grep -qsx $'status\tpass' "$RESULTS"/*/nvme/"$number"; then
+            passed=$((passed + 1))
+        elif [[ $number != "$left_out" ]]; then
+            failed+=("$number")
+        fi
     done
     appliance log >"$RESULTS/console"
     rm -rf /share/results/pollux
     mkdir -p /share/results
     cp -r "$RESULTS" /share/results/pollux
     if [[ -s $LOG ]]; then cat "$LOG"; fi
-    echo "$(($# - ${#failed[@]})) passed, ${#failed[@]} failed${failed[*]:+: ${failed[*]}}"
+    echo "$passed passed, ${#failed[@]} failed${failed[*]:+: ${failed[*]}}"
     # A case can pass without noticing that its target was never set up.
     [[ ${#failed[@]} == 0 && ! -s $LOG ]]
 }
 
 (($#)) || set -- "${FABRIC_CASES[@]}" "${DEVICE_CASES[@]}"
-on_fabric=() on_device=()
+on_fabric=() on_device=() left_out=
 for number; do
     if [[ ${DEVICE_CASES[*]} == *"$number"* ]]; then on_device+=("$number"); else on_fabric+=("$number"); fi
 done

@@ -52,12 +52,12 @@ impl Stand {
 
     /// An appliance that serves the drive and RAM.
     pub(super) fn plan(&self, target: Target, host: Option<Host>) -> Result<Plan> {
-        self.plan_with(target, MEMORY, &ram(), host)
+        self.plan_with(target, MEMORY, Some(self.drive()), &ram(), host)
     }
 
     /// The same in another size, with `more` at the end of its configuration.
     pub(crate) fn plan_and(&self, target: Target, memory: u64, more: &str) -> Result<Plan> {
-        self.plan_with(target, memory, &(ram() + more), None)
+        self.plan_with(target, memory, Some(self.drive()), &(ram() + more), None)
     }
 
     /// The same with a port for TCP too.
@@ -71,34 +71,35 @@ impl Stand {
 
     /// One that leaves the drive alone, so that two can run at once.
     pub(super) fn plan_in_ram(&self, target: Target) -> Result<Plan> {
-        let mut plan = self.plan(target, None)?;
-        plan.appliances[0].drives.clear();
-        Ok(plan)
+        self.plan_with(target, MEMORY, None, &ram(), None)
     }
 
     /// An appliance that serves only the drive.
     pub(super) fn small_plan(&self, target: Target, memory: u64) -> Result<Plan> {
-        self.plan_with(target, memory, "", None)
+        self.plan_with(target, memory, Some(self.drive()), "", None)
     }
 
     fn plan_with(
         &self,
         target: Target,
         memory: u64,
+        drive: Option<Drive>,
         more: &str,
         host: Option<Host>,
     ) -> Result<Plan> {
         let (address, port) = (Station::appliance(0), ADDRESS.port());
-        let drive = namespace(DRIVE_NAMESPACE, &format!("drive = {SERIAL:?}"));
+        let on_drive = drive.as_ref().map_or_else(String::new, |drive| {
+            namespace(DRIVE_NAMESPACE, &format!("drive = {:?}", drive.serial))
+        });
         let text = format!(
             "[network]\naddress = \"{address}\"\n[[port]]\nservice = {port}\n\
-             [[subsystem]]\nnqn = {NQN:?}\nallow_any_host = true\n{drive}{more}"
+             [[subsystem]]\nnqn = {NQN:?}\nallow_any_host = true\n{on_drive}{more}"
         );
         let config = self.path("config.toml");
         fs::write(&config, text)?;
         let flags = Appliances {
             config: vec![config],
-            drive: vec![self.drive()],
+            drive: Vec::from_iter(drive),
             target,
             hardware: Hardware {
                 fabric: Fabric::Iwarp,
