@@ -104,11 +104,14 @@ fn boots_from_the_other_media() {
 fn an_image_with_a_secret_is_for_its_owner_alone() {
     let folder = tempdir().unwrap();
     let image = folder.path().join("pollux.img");
-    write_image(&image, "management.token = 'a-secret'");
-    assert_eq!(
-        image.metadata().unwrap().permissions().mode() & 0o777,
-        0o600
-    );
+    for earlier in [None, Some(0o644)] {
+        if let Some(mode) = earlier {
+            fs::set_permissions(&image, fs::Permissions::from_mode(mode)).unwrap();
+        }
+        write_image(&image, "management.token = 'a-secret'");
+        let mode = image.metadata().unwrap().permissions().mode();
+        assert_eq!(mode & 0o777, 0o600);
+    }
 }
 
 #[test]

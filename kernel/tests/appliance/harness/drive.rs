@@ -80,7 +80,7 @@ impl SimulatedDrive {
         }
     }
 
-    pub(super) fn attach(&self, polling_cores: usize) -> Drive<SimulatedQueue> {
+    pub fn attach(&self, polling_cores: usize) -> Drive<SimulatedQueue> {
         let queue = |seed| SimulatedQueue {
             drive: self.clone(),
             accepted: Vec::new(),
@@ -144,6 +144,10 @@ impl SimulatedDrive {
 
     pub(super) fn lose_cache(&self) {
         self.state().cache.clear();
+    }
+
+    pub fn preload(&self, disk: u32, block: u64, bytes: &[u8]) {
+        self.state().store((disk, block), bytes, true);
     }
 
     /// What a power cut would leave in one block.

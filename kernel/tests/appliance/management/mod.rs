@@ -4,6 +4,7 @@ mod changes;
 mod limits;
 mod openapi;
 mod reading;
+mod saving;
 
 use std::cell::Cell;
 use std::rc::Rc;

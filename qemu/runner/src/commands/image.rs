@@ -66,13 +66,14 @@ fn check_replaceable(out: &Path, config: Option<&Path>) -> Result<()> {
     Ok(())
 }
 
-/// An earlier image gives way only to a whole one, which takes over its mode.
+/// An earlier image gives way only to a whole one, which takes over its mode as far as `mode` allows.
 fn replace(out: &Path, image: &Path, mode: u32) -> io::Result<()> {
     let out = fs::canonicalize(out).unwrap_or_else(|_| out.to_owned());
     let mut unfinished = file_beside(&out, mode)?;
     let file = unfinished.as_file_mut();
     if let Ok(earlier) = fs::metadata(&out) {
-        file.set_permissions(earlier.permissions())?;
+        let mode = earlier.permissions().mode() & mode;
+        file.set_permissions(Permissions::from_mode(mode))?;
     }
     io::copy(&mut File::open(image)?, file)?;
     file.sync_all()?;
