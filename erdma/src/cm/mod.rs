@@ -132,7 +132,7 @@ struct Dial {
 /// Makes and watches connections, and moves their QPs through their states.
 ///
 /// Call [`poll`](Self::poll) in place of smoltcp's `Interface::poll`, always with the same
-/// sockets, and keep stepping the [`Device`](crate::Device). The manager holds only a
+/// sockets, and keep stepping the [`Device`]. The manager holds only a
 /// [`QpHandle`], so the QP can move to another core.
 ///
 /// ```
