@@ -246,6 +246,7 @@ impl Link {
                     local: self.ends.local,
                     peer: self.ends.peer,
                     private_data,
+                    read_depth: crate::MAX_OUTSTANDING_READS,
                 }))
             }
             (Stage::AwaitingReply { .. }, _, Kind::Reject) => {

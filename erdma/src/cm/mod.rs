@@ -57,6 +57,9 @@ pub enum Event {
         peer: SocketAddrV4,
         /// What the peer sent with its request.
         private_data: Vec<u8>,
+        /// How many RDMA READs the peer serves at once: keep no more in flight. In iWARP mode the
+        /// peer does not say, and this is [`MAX_OUTSTANDING_READS`](crate::MAX_OUTSTANDING_READS).
+        read_depth: usize,
     },
     /// The QP is ready to send.
     #[non_exhaustive]

@@ -40,6 +40,7 @@ pub(super) struct Verbs<M> {
     pd: Pd,
     pub cq: Option<u32>,
     keys: usize,
+    most_keys: usize,
     stage: Stage<M>,
 }
 
@@ -69,9 +70,10 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
                 id,
                 peer,
                 private_data,
+                read_depth,
                 ..
             } => {
-                if let Err(reason) = self.admit(id, *peer.ip(), &private_data) {
+                if let Err(reason) = self.admit(id, *peer.ip(), &private_data, read_depth) {
                     self.warn_of_refusal(*peer.ip(), reason);
                     self.network.manager().reject(id, &reason.to_bytes()).ok();
                 }
@@ -85,15 +87,24 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         }
     }
 
-    fn admit(&mut self, cm: ConnectionId, peer: Ipv4Addr, data: &[u8]) -> Result<(), RdmaReject> {
+    fn admit(
+        &mut self,
+        cm: ConnectionId,
+        peer: Ipv4Addr,
+        data: &[u8],
+        read_depth: usize,
+    ) -> Result<(), RdmaReject> {
         let id = self.free_id(peer).filter(|_| self.recovery.is_none());
         let id = id.ok_or(RdmaReject::NoResources)?;
         let pd = self.device.as_ref().and_then(|it| it.create_pd().ok());
+        // A key has one RDMA READ in flight. A host that claims to serve none gets one.
+        let most_keys = read_depth.clamp(1, NewKeys::MOST);
         let verbs = Verbs {
             cm,
             pd: pd.ok_or(RdmaReject::NoResources)?,
             cq: None,
-            keys: NewKeys::FIRST,
+            keys: NewKeys::FIRST.min(most_keys),
+            most_keys,
             stage: Stage::AwaitingCq,
         };
         let plan = self.target.admit(id, peer, data)?;
@@ -134,7 +145,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             Stage::AwaitingCq => {
                 if let Some(cq) = worker.join_cq(device, Setup::<M>::cq_entries(plan))? {
                     verbs.cq = Some(cq.number());
-                    let setup = Setup::start(device, &verbs.pd, &cq, *plan)?;
+                    let setup = Setup::start(device, &verbs.pd, &cq, *plan, verbs.keys)?;
                     verbs.stage = Stage::Creating(Box::new(setup));
                 }
                 Ok(true)
@@ -214,6 +225,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         if let Some(Verbs {
             pd,
             keys,
+            most_keys,
             stage: Stage::Working(_, new_keys),
             ..
         }) = self.connections.verbs(id)
@@ -222,7 +234,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             // Extra keys are never given back, so half of all are kept for later connections.
             let half = device.info().max_regions as usize / 2;
             let spare = half.saturating_sub(device.objects().regions);
-            let count = (*keys).min(NewKeys::MOST - *keys).min(spare);
+            let count = (*keys).min(*most_keys - *keys).min(spare);
             *new_keys = Some(NewKeys::start(device, pd, count));
             self.connections.watch(id);
         }

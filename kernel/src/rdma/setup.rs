@@ -91,6 +91,7 @@ impl<M: Machine> Setup<M> {
         pd: &Pd,
         cq: &CqHandle,
         plan: QueuePlan,
+        keys: usize,
     ) -> erdma::Result<Self> {
         let inbox = Inbox::new(device.machine(), &plan)?;
         let size = inbox.range(plan.depth).start;
@@ -98,7 +99,7 @@ impl<M: Machine> Setup<M> {
             plan,
             qp: Awaited::new(device.create_qp(pd, cq, Self::qp_options(&plan))),
             region: Awaited::new(device.register(pd, inbox.memory(), ..size, Access::LOCAL_WRITE)),
-            keys: NewKeys::start(device, pd, NewKeys::FIRST),
+            keys: NewKeys::start(device, pd, keys),
             inbox,
         })
     }

@@ -52,3 +52,28 @@ fn hosts_hear_of_an_adapter_s_reset_and_are_served_again() {
         lab.connect().io[0].ok(RAM.read(0, 1));
     }
 }
+
+#[test]
+fn any_read_depth_is_accepted_and_kept_to() {
+    // Where a request has the reads that its sender serves, and those that it issues.
+    const DEPTHS_AT: [usize; 2] = [24 + 35, 24 + 39];
+    for (depth, most_keys) in [(0, 1), (1, 1), (3, 3), (16, 16), (128, 64)] {
+        let lab = start(2);
+        let mut options = lab.options();
+        options.io_entries = 128;
+        let mut controller = Controller::connect_admin(&lab.host(), options).unwrap();
+        controller.enable().unwrap();
+        let before = lab.adapter.objects().mrs;
+        for offset in DEPTHS_AT {
+            lab.host_adapter().edit_datagram(offset, depth);
+        }
+        controller.connect_io_queues().unwrap();
+        let io = &mut controller.io[0];
+        for _ in 0..20 {
+            let written = io.together((0..127).map(|at| RAM.write(at, &RAM.pattern(at, 1))));
+            assert!(written.iter().all(|reply| status_of(reply) == SUCCESS));
+        }
+        // Each read needs a key, and the one other region is that of the receive buffers.
+        assert_eq!(lab.adapter.objects().mrs - before - 1, most_keys);
+    }
+}

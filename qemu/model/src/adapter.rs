@@ -100,6 +100,11 @@ impl Adapter {
         self.with(|device| device.faults.datagrams.extend(copies));
     }
 
+    /// Sets the byte at `offset` of the function's next datagram, which must be that long.
+    pub fn edit_datagram(&self, offset: usize, value: u8) {
+        self.with(|device| device.faults.datagram_edits.push((offset, value)));
+    }
+
     /// Withdraws every injected fault. Commands that went unanswered stay so.
     pub fn clear_faults(&self) {
         self.with(|device| device.faults = Default::default());

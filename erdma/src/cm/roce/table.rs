@@ -247,6 +247,7 @@ impl Table {
             return Ok(());
         };
         let (local, peer) = (ends.peer, ends.local);
+        let read_depth = usize::from(offer.reads_served).min(crate::MAX_OUTSTANDING_READS);
         let ends = Ends { local, peer };
         if Hosts::of(ends) != hosts {
             return Err(reason::WRONG_ADDRESS);
@@ -291,6 +292,7 @@ impl Table {
             local,
             peer,
             private_data,
+            read_depth,
         }));
         Ok(())
     }

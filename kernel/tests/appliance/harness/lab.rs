@@ -188,6 +188,10 @@ impl Lab {
         self.hosts.borrow()[0].host.clone()
     }
 
+    pub fn host_adapter(&self) -> Function {
+        self.hosts.borrow()[0].adapter.clone()
+    }
+
     /// Boots a host at 192.0.2.`number`.
     pub fn add_host(&self, number: u8) -> Host {
         let adapter = self.fabric.add_function(mac(number), HOST_MEMORY);

@@ -61,6 +61,8 @@ pub(crate) struct Faults {
     pub ignore_control: bool,
     /// How often each of the next datagrams arrives.
     pub datagrams: std::collections::VecDeque<u8>,
+    /// The offsets and values of bytes that the next datagram gets.
+    pub datagram_edits: Vec<(usize, u8)>,
     /// Each with the number of commands that have passed since it was added.
     commands: Vec<(Commands, CommandFault, u64)>,
 }

@@ -86,9 +86,12 @@ impl Wire {
                 "{length} bytes fit no packet"
             )));
         }
-        let message = self.gather(us, datagram.payload, length)?;
+        let mut message = self.gather(us, datagram.payload, length)?;
 
         let device = &mut self.devices[us.id.device];
+        for (offset, value) in device.faults.datagram_edits.drain(..) {
+            message[offset] = value;
+        }
         device.stats.send_requests += 1;
         device.stats.sent.packets += 1;
         device.stats.sent.bytes += u64::from(length);
