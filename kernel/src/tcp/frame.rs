@@ -2,11 +2,13 @@
 
 use alloc::collections::VecDeque;
 use alloc::vec::Vec;
-use core::net::SocketAddrV4;
+use core::net::{Ipv4Addr, SocketAddrV4};
 
 use smoltcp::phy::{self, DeviceCapabilities};
 use smoltcp::time::Instant;
-use smoltcp::wire::{EthernetFrame, EthernetProtocol, IpProtocol, Ipv4Packet, TcpPacket};
+use smoltcp::wire::{
+    ArpPacket, EthernetFrame, EthernetProtocol, IpProtocol, Ipv4Packet, TcpPacket,
+};
 
 /// The two ends of a connection. The peer comes first, so that one host's lie together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -18,14 +20,20 @@ pub(crate) struct Ends {
 /// What a frame claims to be. smoltcp checks it.
 pub(super) enum Claim {
     Segment { ends: Ends, opens: bool },
-    Arp,
+    Arp { target: Ipv4Addr },
 }
 
 impl Claim {
     pub fn of(frame: &[u8]) -> Option<Self> {
         let frame = EthernetFrame::new_checked(frame).ok()?;
         let packet = match frame.ethertype() {
-            EthernetProtocol::Arp => return Some(Self::Arp),
+            EthernetProtocol::Arp => {
+                let packet = ArpPacket::new_checked(frame.payload()).ok()?;
+                let target = <[u8; 4]>::try_from(packet.target_protocol_addr())
+                    .ok()?
+                    .into();
+                return Some(Self::Arp { target });
+            }
             EthernetProtocol::Ipv4 => Ipv4Packet::new_checked(frame.payload()).ok()?,
             _ => return None,
         };

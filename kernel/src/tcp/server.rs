@@ -171,12 +171,12 @@ impl<M: Machine> Server<M> {
                     return list(&mut self.lists, stream);
                 }
             }
-            // A stream that waits for this neighbour can go on.
-            Some(Claim::Arp) => {
+            // A stream that waits for this neighbour can go on. The stack learns from no other ARP.
+            Some(Claim::Arp { target }) if stack.has_ip_addr(target) => {
                 let waiting = self.streams.values_mut().filter(|it| it.due.is_some());
                 waiting.for_each(|stream| list(&mut self.lists, stream));
             }
-            None => {}
+            Some(Claim::Arp { .. }) | None => {}
         }
         self.rest.push_back(frame.into());
     }
@@ -201,11 +201,11 @@ impl<M: Machine> Server<M> {
     }
 
     fn new_socket(&self, peer: Ipv4Addr) -> Option<LoneSocket<M>> {
-        let queueless = || self.streams.values().filter(|it| it.queue().is_none());
-        let of_host = || queueless().filter(|it| *it.ends.peer.ip() == peer);
+        let is_queueless = |stream: &&Stream<M>| stream.queue().is_none();
+        let of_host = || (self.streams.values()).filter(|it| *it.ends.peer.ip() == peer);
         let held_by_host: usize = of_host().map(|it| it.socket.frame_count()).sum();
-        if queueless().count() >= MAX_QUEUELESS
-            || of_host().count() >= MAX_QUEUELESS_PER_HOST
+        if self.streams.values().filter(is_queueless).count() >= MAX_QUEUELESS
+            || of_host().filter(is_queueless).count() >= MAX_QUEUELESS_PER_HOST
             || held_by_host >= self.budget / 4 * 3
         {
             return None;

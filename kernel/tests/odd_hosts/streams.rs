@@ -227,12 +227,102 @@ fn connections_that_never_send_a_command_are_limited_and_time_out() {
 
 #[test]
 fn one_address_cannot_take_all_the_sockets_of_a_small_machine() {
-    let (lab, controller) = start_in(64 << 20, NO_BUDGET);
-    let client = TcpClient::new(&lab, 7);
-    let streams = Vec::from_iter((0..200).map(|_| client.dial(TCP_TARGET.port())));
+    let command = [request(), capsule(RAM.flush().command, Sgl::none(), &[])].concat();
+    for sent in [Vec::new(), command] {
+        let (lab, controller) = start_in(64 << 20, NO_BUDGET);
+        let client = TcpClient::new(&lab, 7);
+        let dialled = (0..400).map_while(|_| client.connect(TCP_TARGET.port()));
+        let streams = Vec::from_iter(dialled.inspect(|it| assert!(it.send(&sent))));
+        lab.pass(seconds(3));
+        assert!(streams.len() < 400 && streams[0].is_established());
+        join(&TcpClient::new(&lab, 8), &controller);
+    }
+}
+
+#[test]
+fn a_host_that_lost_power_dials_from_the_same_port() {
+    let (lab, controller) = start(NO_BUDGET);
+    let before = lab.holdings().1;
+    let lost = TcpClient::new(&lab, 7);
+    let _forgotten = join(&lost, &controller);
+    lost.set_link(false);
+    let stream = TcpClient::new(&lab, 7).dial(TCP_TARGET.port());
+    lab.pass(seconds(10));
+    assert!(stream.send(&joining(&controller)));
+    let answers = stream.receive_until(|bytes| bytes.len() >= 128 + SHORT_PDU);
+    assert_eq!(status(&answers[128..]), SUCCESS);
+    stream.abort();
     lab.pass(seconds(3));
-    assert!(streams[0].is_established() && streams.iter().any(TcpStream::has_ended));
-    join(&TcpClient::new(&lab, 8), &controller);
+    assert_eq!(lab.holdings().1, before);
+}
+
+#[test]
+fn mangled_conversations_cost_only_their_own_connection() {
+    let (lab, mut controller) = start(NO_BUDGET);
+    let (client, before) = (TcpClient::new(&lab, 7), lab.holdings().1);
+    let kept = FULL.pattern(1, 1);
+    controller.io[0].ok(FULL.write(0, &kept));
+    // Without digests, so that the damage gets past them.
+    let plain = |kind, fields: &[u8], data: &[u8]| {
+        [
+            &Settings::default().header(kind, 0, fields, data.len()),
+            data,
+        ]
+        .concat()
+    };
+    let command = |request: Request, sgl, data: &[u8]| {
+        plain(
+            kind::COMMAND,
+            Command {
+                sgl,
+                ..request.command
+            }
+            .as_bytes(),
+            data,
+        )
+    };
+    let mut opening = joining(&controller);
+    let connect = opening.split_off(128);
+    opening[11] = 0;
+    opening.extend(plain(
+        kind::COMMAND,
+        &connect[8..72],
+        &connect[76..][..1024],
+    ));
+    for seed in 0..300 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let stream = client.connect(TCP_TARGET.port()).unwrap();
+        let answers = |stream: &TcpStream| stream.receive_until(|bytes| bytes.len() >= 128 + 24);
+        assert!(stream.send(&opening));
+        assert_eq!(status(&answers(&stream)[128..]), SUCCESS, "seed {seed}");
+        let data = RAM.pattern(seed, 1);
+        let mut talk = vec![
+            command(RAM.read(0, 256), Sgl::streamed(256 * 512), &[]),
+            command(RAM.write(0, &data), Sgl::streamed(512), &[]),
+            command(RAM.write(1, &data), Sgl::in_capsule(0, 512), &data),
+        ];
+        let transfer = Transfer {
+            command_id: 0.into(),
+            tag: rng.u16(..4).into(),
+            offset: 0.into(),
+            length: 512.into(),
+            reserved: 0.into(),
+        };
+        rng.shuffle(&mut talk);
+        talk.push(plain(kind::H2C_DATA, transfer.as_bytes(), &data));
+        for mut pdu in talk {
+            // All but the namespace's id, which would let it write where the other host looks.
+            let place = [rng.usize(..12), rng.usize(16..72)][rng.usize(..2)];
+            pdu[place] ^= rng.u8(..) * u8::from(rng.bool());
+            stream.send(&pdu);
+            lab.turns(rng.usize(..20));
+        }
+        stream.abort();
+        lab.turns(100);
+        assert_same(&controller.io[0].data(FULL.read(0, 1)), &kept);
+    }
+    lab.pass(seconds(3));
+    assert_eq!(lab.holdings().1, before);
 }
 
 #[test]

@@ -25,6 +25,8 @@ pub use seeds::seeds;
 
 // The low three bits of a step say what happens, and the next two on which queue.
 const ADMIT: u8 = 0;
+/// With `ADMIT`: the queue comes over TCP.
+const STREAM: u8 = 0x40;
 const COMMAND: u8 = 1;
 const CONNECT: u8 = 2;
 const CLOSE: u8 = 3;
@@ -40,9 +42,15 @@ pub fn run(bytes: &[u8]) -> bool {
         match step & 7 {
             ADMIT if !scene.queues.contains_key(&id) => {
                 let peer = Ipv4Addr::new(192, 0, 2, 1 + (step >> 7));
-                if let Ok(plan) = scene.target.admit(id, peer, input.chunk()) {
+                let is_stream = step & STREAM != 0;
+                let admitted = match is_stream {
+                    true => scene.target.admit_stream(id, peer, &input.value()),
+                    false => scene.target.admit(id, peer, input.chunk()).ok(),
+                };
+                if let Some(plan) = admitted {
                     assert!((2..=nvmf::MAX_QUEUE_DEPTH).contains(&plan.depth));
-                    scene.queues.entry(id).or_default().in_capsule_bytes = plan.in_capsule_bytes;
+                    let queue = scene.queues.entry(id).or_default();
+                    (queue.in_capsule_bytes, queue.is_stream) = (plan.in_capsule_bytes, is_stream);
                 }
             }
             COMMAND => scene.command(id, input.value(), input.chunk()),

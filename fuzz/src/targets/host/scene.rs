@@ -32,6 +32,7 @@ struct Submitted {
 #[derive(Default)]
 pub struct Queue {
     pub in_capsule_bytes: u32,
+    pub is_stream: bool,
     /// The last Challenge message that it was given.
     pub challenge: Option<Vec<u8>>,
     /// It has connected under a name that has a key, and has never used that key.
@@ -130,10 +131,13 @@ impl Scene {
     }
 
     /// `sent` is the start of the command's data, and the rest is zero.
-    pub fn command(&mut self, id: QueueId, command: Command, sent: &[u8]) {
+    pub fn command(&mut self, id: QueueId, mut command: Command, sent: &[u8]) {
         let Some(queue) = self.queues.get_mut(&id).filter(|it| !it.is_closing) else {
             return;
         };
+        if queue.is_stream {
+            command.sgl = command.sgl.for_stream();
+        }
         let received = queue.in_capsule_bytes.min(sent.len() as u32);
         let Ok(data) = command.sgl.check(command.direction(), received) else {
             return;

@@ -5,7 +5,7 @@ use nvmf::wire::{Command, ConnectData, DISCOVERY_NQN, Keyed, Sgl};
 use zerocopy::IntoBytes;
 
 use super::catalog::{CLOSED_NQN, INACCESSIBLE, KEYED_HOSTS, OPEN_NQN, OTHER_STORAGE};
-use super::{ADMIT, CHANGE, CLOSE, COMMAND, CONNECT, PROVE, WAIT, WORK};
+use super::{ADMIT, CHANGE, CLOSE, COMMAND, CONNECT, PROVE, STREAM, WAIT, WORK};
 use crate::input::chunk;
 
 type Script = Vec<u8>;
@@ -50,6 +50,37 @@ fn connect(queue: u8, subsystem: &str, host: &str) -> Script {
         &chunk(host.as_bytes()),
     ];
     parts.concat()
+}
+
+/// Queues 0 and 1, over TCP, as far as a read.
+fn serving_over_tcp() -> Script {
+    let streamed = |command, length| Command {
+        sgl: Sgl::streamed(length),
+        ..command
+    };
+    let connect = |queue: u8, controller: u16| {
+        let dwords = [u32::from(queue) << 16, 31, 9000];
+        let command = streamed(capsule(FABRICS, fabrics::CONNECT, 0, &dwords), 1024);
+        let parts: [&[u8]; _] = [
+            &[ADMIT | STREAM | queue << 3],
+            command.as_bytes(),
+            &[CONNECT | queue << 3],
+            command.as_bytes(),
+            &[1],
+            controller.as_bytes(),
+            &chunk(OPEN_NQN.as_bytes()),
+            &chunk(b"host"),
+        ];
+        parts.concat()
+    };
+    let script = [
+        connect(0, ConnectData::ANY_CONTROLLER),
+        configure(0, 0x46_0001),
+        on(0, streamed(capsule(admin::IDENTIFY, 0, 0, &[1]), 4096)),
+        connect(1, 1),
+        on(1, streamed(capsule(nvm::READ, 1, 0, &[]), 512)),
+    ];
+    script.concat()
 }
 
 fn configure(queue: u8, value: u32) -> Script {
@@ -156,6 +187,7 @@ pub fn seeds() -> Vec<Script> {
         [start(0, DISCOVERY_NQN), get_log(log::DISCOVERY)].concat(),
         [start(0, CLOSED_NQN), start(0, OPEN_NQN)].concat(),
         reservations(),
+        serving_over_tcp(),
         [authenticate(0, with_group, false), configure(0, 0x46_0001)].concat(),
         [
             authenticate(0, keyed, true),
