@@ -5,6 +5,7 @@
 
 mod account;
 mod callgrind;
+mod copy;
 mod hardware;
 mod lines;
 mod rig;
@@ -34,7 +35,7 @@ pub fn measure(rerun: impl Fn() -> Command) -> Result<Vec<(&'static str, f64)>> 
 
     let uncopied = ["large-read", "large-drive", "large-drive-write"].map(run);
     let uncopied = uncopied.into_iter().collect::<Result<Vec<_>>>()?;
-    let large_write = run("large-write")?;
+    let (large_write, copy) = (run("large-write")?, run(copy::NAME)?);
 
     let shared = ["read", "write", "drive"].map(|name| Scenario::named(name)?.shared_lines(8));
     let shared_lines = shared.into_iter().sum::<Result<usize>>()?;
@@ -57,6 +58,10 @@ pub fn measure(rerun: impl Fn() -> Command) -> Result<Vec<(&'static str, f64)>> 
         (
             "uncopied_128k_instructions",
             most(uncopied.iter().map(|it| it.instructions)),
+        ),
+        (
+            "write_128k_copy_ratio",
+            large_write.instructions / copy.instructions,
         ),
         ("doorbells_per_io", read.tally.doorbells),
         ("drive_doorbells_per_io", drive.tally.doorbells),
@@ -86,7 +91,11 @@ fn most(values: impl Iterator<Item = f64>) -> f64 {
 
 /// Runs the one scenario that `args` names, and prints what the models counted.
 pub fn workload(args: &[String]) -> ExitCode {
-    match Scenario::named(&args.join(" ")).and_then(Scenario::run) {
+    let counted = match args.join(" ").as_str() {
+        copy::NAME => Ok(copy::run()),
+        name => Scenario::named(name).and_then(Scenario::run),
+    };
+    match counted {
         Ok(tally) => {
             println!("{tally}");
             ExitCode::SUCCESS

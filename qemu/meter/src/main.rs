@@ -5,13 +5,15 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, ensure};
 
-/// The most that each figure may be. A write has no limit, since most of it is the C library's
+/// The most that each figure may be. A write's count has no limit, since most of it is the C library's
 /// copy, which differs from one workstation to the next.
-const LIMITS: [(&str, f64); 16] = [
+const LIMITS: [(&str, f64); 17] = [
     ("read_4k_instructions", 400.0),
     ("drive_read_4k_instructions", 700.0),
     // Under valgrind no move is wider than 32 bytes, so one copy alone would take 8,192.
     ("uncopied_128k_instructions", 8000.0),
+    // Against one bare copy, so a second could not fit.
+    ("write_128k_copy_ratio", 2.0),
     ("doorbells_per_io", 0.125),
     ("drive_doorbells_per_io", 0.125),
     ("wqes_per_io", 2.0),

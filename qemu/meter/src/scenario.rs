@@ -227,6 +227,7 @@ impl Scenario {
 }
 
 /// What a scenario counts without callgrind. It travels as lines of a name and a number.
+#[derive(Default)]
 pub(crate) struct Tally {
     pub commands: f64,
     /// This and the next four are for each command.

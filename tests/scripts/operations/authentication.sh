@@ -82,7 +82,8 @@ EOF
     stop_verify "$verified"
     # The new key ends the connection, which fails any send that is under way.
     expect_unlogged "(auth|connect).*fail|fail.*(auth|connect)"
-    { appliance log "$unit" && api /api/v1/config && api /api/v1/status && api /metrics; } >>/tmp/applied
+    appliance log "$unit" >>/tmp/applied
+    for route in /api/v1/config /api/v1/status /metrics; do api "$route" >>/tmp/applied; done
     expect "the keys on show" "$(grep -c 'DHHC-1:0' /tmp/applied || true)" 0
     echo "$hosts hosts, each with its own pair of hash and group"
 }

@@ -74,5 +74,7 @@ umount /tmp/mount
 nvme disconnect -n "$TARGET_NQN" >/dev/null
 
 expect_clean_kernel_log
+curl --silent "http://$TARGET_ADDR:8080/" || refusal=$?
+expect "curl's status, with no token in the configuration" "${refusal-0}" 7
 [[ $TARGET_TRANSPORT == rdma ]] || logged "no erdma adapter: serving TCP alone"
 if appliance log | grep -E 'warning:|error:' >&2; then fail "the appliance logged the lines above"; fi
