@@ -101,7 +101,9 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
                 Some(read) if self.read_at_once(queue, read) => {}
                 _ => {
                     core::hint::cold_path();
-                    self.take_capsule(queue, slot, data_bytes);
+                    if data_bytes == 0 || !self.write_at_once(queue, slot, data_bytes) {
+                        self.take_capsule(queue, slot, data_bytes);
+                    }
                     return data_bytes > 0;
                 }
             }
@@ -167,12 +169,10 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
         if capsule.fuse() != Fuse::None || queue.first_half.is_some() {
             return self.take_fused(queue, slot, &capsule, data, decoded);
         }
-        let is_small_read = |it: Decoded| {
-            matches!(it.operation, Operation::Read(_)) && data.length() as usize <= PAGE_SIZE
-        };
         if let (Ok(it), Some(Link::Rdma(_))) = (decoded, &queue.link)
-            && (self.serve_from_memory(queue, (slot, id), data, it)
-                || is_small_read(it) && self.read_on_new_page(queue, slot))
+            && let Operation::Read(extent) = it.operation
+            && (self.read_from_memory(queue, (slot, id), data, (it.volume, extent))
+                || data.length() as usize <= PAGE_SIZE && self.read_on_new_page(queue, slot))
         {
             return;
         }

@@ -10,7 +10,6 @@ use nvmf::io::{self, Extent, Operation};
 use nvmf::wire::codes::nvm;
 use nvmf::wire::{self, Data, Direction, Keyed, Status};
 
-use super::intake::Decoded;
 use super::queue::{Command, Held, Payload, Queue, Reply, Work};
 use super::readings::Reading;
 use super::{Core, Name, Queues};
@@ -45,38 +44,47 @@ impl<M: Machine> Queue<M> {
     #[inline(always)]
     pub(super) fn plain_read(&self, slot: u16) -> Option<Read> {
         let capsule = self.inbox.command(slot);
-        if capsule.opcode != nvm::READ
-            || capsule.flags != wire::Command::USES_SGL
-            || self.first_half.is_some()
-        {
+        if !self.is_plain(&capsule, nvm::READ) {
             return None;
         }
         let Ok(Data::Keyed(target)) = capsule.sgl.check(Direction::ToHost, 0) else {
             return None;
         };
-        let namespaces = self.namespaces.as_deref()?;
-        let request = io::decode(&capsule, target.length, namespaces, self.write_cache).ok()?;
-        let Operation::Read(extent) = request.operation else {
+        let (volume, Operation::Read(extent)) = self.decode(&capsule, target.length)? else {
             return None;
         };
         Some(Read {
             slot,
             id: capsule.id.get(),
             target,
-            volume: request.namespace.volume,
+            volume,
             extent,
         })
+    }
+
+    #[inline(always)]
+    fn is_plain(&self, capsule: &wire::Command, opcode: u8) -> bool {
+        capsule.opcode == opcode
+            && capsule.flags == wire::Command::USES_SGL
+            && self.first_half.is_none()
+    }
+
+    /// The volume and the operation of a valid command with `length` bytes of data.
+    #[inline(always)]
+    fn decode(&self, capsule: &wire::Command, length: u32) -> Option<(u32, Operation)> {
+        let namespaces = self.namespaces.as_deref()?;
+        let request = io::decode(capsule, length, namespaces, self.write_cache).ok()?;
+        Some((request.namespace.volume, request.operation))
     }
 
     /// The way to the host, if a reply from this many `pages` fits and would overtake no other.
     #[inline(always)]
     fn outlet(&mut self, pages: usize) -> Option<Outlet<'_, M>> {
-        let may_go = self.awaiting_reply.is_empty();
-        let Link::Rdma(link) = self.link.as_mut().filter(|_| may_go)? else {
+        let Some(Link::Rdma(link)) = &mut self.link else {
             cold_path();
             return None;
         };
-        if !link.has_room_to_reply(pages) {
+        if !self.awaiting_reply.is_empty() || !link.has_room_to_reply(pages) {
             cold_path();
             return None;
         }
@@ -96,6 +104,16 @@ struct Outlet<'a, M> {
 }
 
 impl<M: Machine> Outlet<'_, M> {
+    /// # Safety
+    ///
+    /// As for [`rdma::Link::reply`].
+    #[inline(always)]
+    unsafe fn reply(self, slot: u16, id: u16, payload: (Span<'_>, Data)) {
+        let response = self.responder.respond(id, Status::SUCCESS, 0);
+        // SAFETY: the caller's promise.
+        unsafe { self.link.reply(self.inbox, slot, payload, response) };
+    }
+
     /// Answers a read with the bytes at `bus`.
     ///
     /// # Safety
@@ -137,46 +155,56 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
         true
     }
 
-    /// Answers any read of a RAM volume, or a write to one whose data came in the capsule.
+    /// Answers any read of a RAM volume.
     #[inline]
-    pub(super) fn serve_from_memory(
+    pub(super) fn read_from_memory(
         &mut self,
         queue: &mut Queue<M>,
         (slot, id): (u16, u16),
         data: Data,
-        decoded: Decoded,
+        (volume, extent): (u32, Extent),
     ) -> bool {
-        let (Operation::Read(extent) | Operation::Write(extent)) = decoded.operation else {
-            return false;
-        };
-        let volume = &self.store.volumes[decoded.volume as usize];
-        let is_open = matches!(volume.shortcut(), Shortcut::Ram(_));
-        let Some(blocks) = volume.in_memory(extent).filter(|_| is_open) else {
+        let volume = &self.store.volumes[volume as usize];
+        let Some(blocks) = open_blocks(volume, extent) else {
             return false;
         };
         let Some(outlet) = queue.outlet(blocks.pages().len()) else {
             return false;
         };
-        let counters = &self.store.volumes[decoded.volume as usize].counters;
-        let payload = match (decoded.operation, data) {
-            (Operation::Read(_), _) => {
-                counters.count_read(data.length());
-                blocks
-            }
-            (_, Data::InCapsule { offset, length }) => {
-                blocks.copy_from(outlet.inbox.data(slot, offset, length));
-                counters.count_write(length);
-                Span::EMPTY
-            }
-            _ => return false,
-        };
-        let response = outlet.responder.respond(id, Status::SUCCESS, 0);
+        volume.counters.count_read(data.length());
         // SAFETY: when a RAM volume gives pages up, the queue holds them in `lent`.
-        unsafe {
-            outlet
-                .link
-                .reply(outlet.inbox, slot, (payload, data), response)
+        unsafe { outlet.reply(slot, id, (blocks, data)) };
+        true
+    }
+
+    /// Takes a write to a RAM volume whose data came in the capsule. Returns whether it did.
+    #[inline(never)]
+    pub(super) fn write_at_once(
+        &mut self,
+        queue: &mut Queue<M>,
+        slot: u16,
+        data_bytes: u32,
+    ) -> bool {
+        let capsule = queue.inbox.command(slot);
+        if !queue.is_plain(&capsule, nvm::WRITE) {
+            return false;
+        }
+        let Ok(data @ Data::InCapsule { offset, length }) =
+            capsule.sgl.check(Direction::FromHost, data_bytes)
+        else {
+            return false;
         };
+        let Some((volume, Operation::Write(extent))) = queue.decode(&capsule, length) else {
+            return false;
+        };
+        let volume = &self.store.volumes[volume as usize];
+        let Some((blocks, outlet)) = open_blocks(volume, extent).zip(queue.outlet(0)) else {
+            return false;
+        };
+        blocks.copy_from(outlet.inbox.data(slot, offset, length));
+        volume.counters.count_write(length);
+        // SAFETY: the reply has no payload.
+        unsafe { outlet.reply(slot, capsule.id.get(), (Span::EMPTY, data)) };
         true
     }
 
@@ -301,6 +329,13 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
         });
         self.finish(queue, reading.tag.slot, reply);
     }
+}
+
+/// The blocks of a RAM volume that nothing holds up.
+#[inline(always)]
+fn open_blocks(volume: &Volume, extent: Extent) -> Option<Span<'_>> {
+    let is_open = matches!(volume.shortcut(), Shortcut::Ram(_));
+    volume.in_memory(extent).filter(|_| is_open)
 }
 
 /// The bus address of `length` bytes from `start`, if they lie in one page.

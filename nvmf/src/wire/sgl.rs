@@ -27,6 +27,8 @@ pub struct Sgl {
 
 /// A range of the host's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+// Padding would be copied along with it, at seven instructions for each read.
+#[repr(Rust, packed)]
 pub struct Keyed {
     /// Where it starts.
     pub address: u64,
