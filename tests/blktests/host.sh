@@ -17,8 +17,11 @@ prepare_host() {
     mount -t configfs configfs /sys/kernel/config
     # Case 046 becomes an ordinary user with su, and case 067 calls sudo though it is root.
     useradd --no-create-home tester
-    printf '%s sufficient pam_rootok.so\n' auth account >/etc/pam.d/su
-    echo 'session required pam_permit.so' >>/etc/pam.d/su
+    # PAM is not set up here.
+    install /dev/stdin /usr/local/bin/su <<'EOF'
+#!/bin/sh
+exec setpriv --reuid "$1" --regid "$1" --clear-groups sh -c "$3"
+EOF
     ln -s /usr/bin/env /usr/local/bin/sudo
     respell_release
 }
@@ -53,7 +56,8 @@ check_device() {
     local nqn uuid host device number cases=()
     nqn=$(control config --show-subsysnqn) uuid=$(control config --show-subsys-uuid)
     host=$(control config --show-hostnqn) device=/dev/disk/by-id/nvme-uuid.$uuid
-    control setup --subsysnqn "$nqn" --subsys-uuid "$uuid" --hostnqn "$host"
+    # Case 046 reads one block into 4,096 bytes, and over fabrics the two lengths must agree.
+    POLLUX_BLKTESTS_BLOCK_SIZE=4096 control setup --subsysnqn "$nqn" --subsys-uuid "$uuid" --hostnqn "$host"
     nvme connect --transport "$(control config --show-trtype)" --traddr "$POLLUX_ADDR" \
         --trsvcid "$(control config --show-trsvid)" \
         --nqn "$nqn" --hostnqn "$host" --hostid "$(control config --show-hostid)" >/dev/null
