@@ -17,6 +17,7 @@ mod link;
 pub mod manage;
 mod message;
 mod rdma;
+mod rest;
 pub mod saved;
 mod span;
 mod storage;
@@ -27,6 +28,7 @@ pub use control::{
     Card, Control, Hardware, Refusal, RefusalKind, StartError, State, polling_cores,
 };
 pub use erdma::Page;
+pub use rest::Rest;
 pub use span::{Segment, Span};
 pub use storage::may_export;
 pub use worker::Worker;
