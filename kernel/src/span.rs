@@ -190,18 +190,17 @@ impl<'a> Span<'a> {
     }
 
     /// Copies all of `source` to the start. Panics like [`slice`](Self::slice).
+    #[inline]
     pub fn copy_from(self, source: Span<'_>) {
-        let mut done = 0;
-        for from in source.segments() {
-            let mut cpu = from.cpu;
-            for to in self.slice(done, from.len).segments() {
-                // SAFETY: both are live, and the parts of `to` add up to the length of `from`.
-                unsafe {
-                    to.cpu.copy_from(cpu, to.len);
-                    cpu = cpu.add(to.len);
-                }
-            }
-            done += from.len;
+        assert!(source.len <= self.len, "the source fits its target");
+        let (mut to, mut from, mut left) = (self.offset, source.offset, source.len);
+        while left > 0 {
+            let (target, origin) = (self.pages[to / PAGE_SIZE], source.pages[from / PAGE_SIZE]);
+            let (into, out_of) = (to % PAGE_SIZE, from % PAGE_SIZE);
+            let len = left.min(PAGE_SIZE - into.max(out_of));
+            // SAFETY: both pages are live, and `len` ends within each page and each span.
+            unsafe { target.cpu.add(into).copy_from(origin.cpu.add(out_of), len) };
+            (to, from, left) = (to + len, from + len, left - len);
         }
     }
 

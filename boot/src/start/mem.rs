@@ -6,7 +6,7 @@
 
 use core::arch::naked_asm;
 
-/// From this many bytes on, a copy moves words, sixteen at a time. Memory is then the limit on
+/// From this many bytes on, a copy moves words. Memory is then the limit on
 /// hardware, and an emulator takes longer over one wide move than over two narrow ones.
 const LONG_COPY: usize = 512;
 
@@ -62,22 +62,21 @@ pub unsafe extern "C" fn copy(to: *mut u8, from: *const u8, length: usize) -> *m
     24: movups [r8], xmm4
         ret
 
-    25: movq r10, xmm4                  # the loop needs every vector register
-        mov r11, [rsi + rdx - 8]
-    26: .irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15
-        movq xmm\\n, [rsi + 8 * \\n]
-        .endr
-        .irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15
-        movq [rdi + 8 * \\n], xmm\\n
+    25: .irp n, 0, 32, 64, 96
+        mov rcx, [rsi + \\n]
+        mov r9, [rsi + \\n + 8]
+        mov r10, [rsi + \\n + 16]
+        mov r11, [rsi + \\n + 24]
+        mov [rdi + \\n], rcx
+        mov [rdi + \\n + 8], r9
+        mov [rdi + \\n + 16], r10
+        mov [rdi + \\n + 24], r11
         .endr
         add rsi, 128
         add rdi, 128
         sub rdx, 128
         cmp rdx, 128
-        jae 26b
-        movq xmm4, r10
-        movq xmm0, r11
-        punpcklqdq xmm4, xmm0
+        jae 25b
         jmp 21b
 
     3:  movups xmm4, [rsi]              # backwards

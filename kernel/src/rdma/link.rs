@@ -278,6 +278,13 @@ impl<M: Machine> Link<M> {
         self.respond(Data::Keyed(target), response());
     }
 
+    /// The same for a command whose data came in its capsule.
+    #[inline(always)]
+    pub fn confirm(&mut self, inbox: &Inbox, slot: u16, response: Response) {
+        self.expect_capsule(inbox, slot);
+        self.respond(Data::None, response);
+    }
+
     #[inline(always)]
     fn respond(&mut self, data: Data, response: Response) {
         // A response that follows a write which could not be posted would claim data never sent.

@@ -104,16 +104,6 @@ struct Outlet<'a, M> {
 }
 
 impl<M: Machine> Outlet<'_, M> {
-    /// # Safety
-    ///
-    /// As for [`rdma::Link::reply`].
-    #[inline(always)]
-    unsafe fn reply(self, slot: u16, id: u16, payload: (Span<'_>, Data)) {
-        let response = self.responder.respond(id, Status::SUCCESS, 0);
-        // SAFETY: the caller's promise.
-        unsafe { self.link.reply(self.inbox, slot, payload, response) };
-    }
-
     /// Answers a read with the bytes at `bus`.
     ///
     /// # Safety
@@ -172,8 +162,9 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
             return false;
         };
         volume.counters.count_read(data.length());
+        let response = outlet.responder.respond(id, Status::SUCCESS, 0);
         // SAFETY: when a RAM volume gives pages up, the queue holds them in `lent`.
-        unsafe { outlet.reply(slot, id, (blocks, data)) };
+        unsafe { (outlet.link).reply(outlet.inbox, slot, (blocks, data), response) };
         true
     }
 
@@ -189,7 +180,7 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
         if !queue.is_plain(&capsule, nvm::WRITE) {
             return false;
         }
-        let Ok(data @ Data::InCapsule { offset, length }) =
+        let Ok(Data::InCapsule { offset, length }) =
             capsule.sgl.check(Direction::FromHost, data_bytes)
         else {
             return false;
@@ -203,8 +194,8 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
         };
         blocks.copy_from(outlet.inbox.data(slot, offset, length));
         volume.counters.count_write(length);
-        // SAFETY: the reply has no payload.
-        unsafe { outlet.reply(slot, capsule.id.get(), (Span::EMPTY, data)) };
+        let response = (outlet.responder).respond(capsule.id.get(), Status::SUCCESS, 0);
+        outlet.link.confirm(outlet.inbox, slot, response);
         true
     }
 
