@@ -95,6 +95,7 @@ mod tests {
         fn lose_processor(&mut self) {
             self.rest.after_turn(self.now, false);
             self.now += Duration::from_millis(3);
+            self.rest.after_turn(self.now, true);
         }
     }
 

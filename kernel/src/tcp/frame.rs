@@ -19,8 +19,15 @@ pub(crate) struct Ends {
 
 /// What a frame claims to be. smoltcp checks it.
 pub(super) enum Claim {
-    Segment { ends: Ends, opens: bool },
-    Arp { target: Ipv4Addr },
+    Segment {
+        ends: Ends,
+        opens: bool,
+        /// Its bytes of data, if it hints that more follow at once, or else zero.
+        bulk: usize,
+    },
+    Arp {
+        target: Ipv4Addr,
+    },
 }
 
 impl Claim {
@@ -45,6 +52,10 @@ impl Claim {
                 local: SocketAddrV4::new(packet.dst_addr(), segment.dst_port()),
             },
             opens: segment.syn() && !segment.ack(),
+            bulk: match segment.psh() || segment.syn() || segment.fin() || segment.rst() {
+                true => 0,
+                false => segment.payload().len(),
+            },
         })
     }
 }

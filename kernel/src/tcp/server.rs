@@ -160,7 +160,7 @@ impl<M: Machine> Server<M> {
 
     fn sort(&mut self, frame: &[u8], answer: impl TxToken, stack: &mut Interface) {
         match Claim::of(frame) {
-            Some(Claim::Segment { ends, opens }) => {
+            Some(Claim::Segment { ends, opens, bulk }) => {
                 if opens && stack.has_ip_addr(*ends.local.ip()) {
                     self.make_way(ends);
                 }
@@ -168,7 +168,11 @@ impl<M: Machine> Server<M> {
                     let mut card = Single::new(frame, answer);
                     (stream.socket).take_frame(instant(self.now), stack, &mut card);
                     stream.receive(self.now, &mut self.events);
-                    return list(&mut self.lists, stream);
+                    match stream.hold_answer(self.now, bulk) {
+                        Some(due) => self.next_timer = self.next_timer.min(due),
+                        None => list(&mut self.lists, stream),
+                    }
+                    return;
                 }
             }
             // A stream that waits for this neighbour can go on. The stack learns from no other ARP.
@@ -261,7 +265,7 @@ impl<M: Machine> Server<M> {
             return 0;
         };
         let time = instant(self.now);
-        stream.is_listed = false;
+        (stream.is_listed, stream.unanswered) = (false, 0);
         stream.transmit(self.now, &mut self.events);
         let sending =
             (0..FRAMES_PER_STREAM).take_while(|_| stream.socket.send_frame(time, stack, card));

@@ -18,6 +18,10 @@ const HANDSHAKE: Duration = Duration::from_secs(10);
 const FIRST_COMMAND: Duration = Duration::from_secs(60);
 /// How long it gets to take our last bytes and close too, before a reset.
 const LINGER: Duration = Duration::from_secs(2);
+/// One acknowledgement answers up to this many segments: fewer than a sender's first window holds.
+const MOST_UNANSWERED: usize = 8;
+/// How long it may wait for them.
+const HOLD: Duration = Duration::from_millis(1);
 
 pub(super) struct Stream<M: Machine> {
     pub ends: Ends,
@@ -30,6 +34,8 @@ pub(super) struct Stream<M: Machine> {
     pub due: Option<Duration>,
     /// Whether it is on one of the server's lists for a turn.
     pub is_listed: bool,
+    /// The segments that have come since its last turn.
+    pub unanswered: usize,
     /// Whether it has an I/O queue.
     pub carries_io: bool,
 }
@@ -43,6 +49,7 @@ impl<M: Machine> Stream<M> {
             since: now,
             due: None,
             is_listed: false,
+            unanswered: 0,
             carries_io: false,
         }
     }
@@ -82,6 +89,20 @@ impl<M: Machine> Stream<M> {
         if !matches!(state, State::SynReceived | State::Established) {
             self.end(now, events);
         }
+    }
+
+    /// Until when its next turn may wait for more segments, after one with `bulk` bytes.
+    pub fn hold_answer(&mut self, now: Duration, bulk: usize) -> Option<Duration> {
+        self.unanswered += 1;
+        let window = self.socket.with(|socket| socket.recv_capacity());
+        let may_wait = (1..window / 4 / self.unanswered).contains(&bulk)
+            && self.unanswered < MOST_UNANSWERED
+            && self.carries_io
+            && self.session.is_some();
+        may_wait.then(|| {
+            let due = self.due.unwrap_or(Duration::MAX).min(now + HOLD);
+            *self.due.insert(due)
+        })
     }
 
     /// Gives the socket what it has room for.

@@ -192,6 +192,23 @@ fn a_bad_pdu_ends_that_connection_with_a_termination_request() {
 }
 
 #[test]
+fn a_long_write_that_trickles_in_gets_few_acknowledgements() {
+    const SEGMENTS: usize = (1 << 20) / 1460;
+    let (lab, controller) = start(NO_BUDGET);
+    let client = TcpClient::new(&lab, 7);
+    let stream = join(&client, &controller);
+    lab.trickle();
+    let data = RAM_4K.pattern(1, 256);
+    let write = capsule(RAM_4K.write(0, &data).command, Sgl::streamed(1 << 20), &[]);
+    let asked = trade(&stream, &write);
+    let before = client.turns_with_frames();
+    let response = trade(&stream, &pdu(kind::H2C_DATA, &asked[8..24], &data));
+    assert_eq!(status(&response), SUCCESS);
+    let answers = client.turns_with_frames() - before;
+    assert!((SEGMENTS / 9..SEGMENTS / 3).contains(&answers), "{answers}");
+}
+
+#[test]
 fn a_host_that_withholds_its_data_loses_its_buffers_to_one_that_waits() {
     let (lab, mut controller) = start("[pool]\nin_capsule = 0\nmax = '1MiB'\n");
     let client = TcpClient::new(&lab, 7);

@@ -240,6 +240,11 @@ impl Lab {
         .start()
     }
 
+    /// From now on the appliance gets one frame in a turn, as from a link that is slower than it.
+    pub fn trickle(&self) {
+        self.card.trickle();
+    }
+
     pub fn plug_in(&self) {
         self.card.set_link(true);
     }

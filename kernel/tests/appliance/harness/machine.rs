@@ -40,6 +40,8 @@ pub fn hardware<Q>(
 pub struct Card {
     port: Port,
     link_is_up: Rc<Cell<bool>>,
+    /// Whether this turn has had its one frame, if frames come one in a turn.
+    trickle: Rc<Cell<Option<bool>>>,
 }
 
 impl Card {
@@ -47,7 +49,12 @@ impl Card {
         Self {
             port,
             link_is_up: Rc::new(true.into()),
+            trickle: Rc::default(),
         }
+    }
+
+    pub fn trickle(&self) {
+        self.trickle.set(Some(false));
     }
 
     pub fn set_link(&self, up: bool) {
@@ -61,6 +68,10 @@ impl phy::Device for Card {
     type TxToken<'a> = <Port as phy::Device>::TxToken<'a>;
 
     fn receive(&mut self, now: Instant) -> Option<(Self::RxToken<'_>, Self::TxToken<'_>)> {
+        if self.trickle.get() == Some(true) {
+            return None;
+        }
+        self.trickle.update(|it| it.map(|_| true));
         self.port.receive(now)
     }
 
@@ -83,6 +94,7 @@ impl kernel::Card for Card {
     }
 
     fn frame_waiting(&self) -> bool {
+        self.trickle.update(|it| it.map(|_| false));
         self.port.has_frame()
     }
 }

@@ -23,11 +23,13 @@ pub(super) struct Stack {
     interface: Interface,
     sockets: SocketSet<'static>,
     last_local_port: u16,
+    turns_with_frames: usize,
 }
 
 impl Stack {
     pub fn poll(&mut self, now: Duration) {
         let now = Instant::from_micros(now.as_micros() as i64);
+        self.turns_with_frames += usize::from(self.port.has_frame());
         self.interface.poll(now, &mut self.port, &mut self.sockets);
     }
 }
@@ -52,6 +54,7 @@ impl<'a> TcpClient<'a> {
             interface,
             sockets: SocketSet::new(Vec::new()),
             last_local_port: 40_000,
+            turns_with_frames: 0,
         }));
         lab.add_stack(&stack);
         Self { lab, stack }
@@ -118,6 +121,11 @@ impl<'a> TcpClient<'a> {
         (segment.control, segment.window_scale) = (TcpControl::None, None);
         (segment.seq_number, segment.payload) = (TcpSeqNumber(1) + offset, &[0]);
         trade(&mut port, &segment);
+    }
+
+    /// In how many turns it has heard anything.
+    pub fn turns_with_frames(&self) -> usize {
+        self.stack.borrow().turns_with_frames
     }
 
     /// Pulls the cable, or plugs it in again.
