@@ -14,6 +14,8 @@ use super::cpu::thread_time;
 use super::figures::percentile;
 use super::native::Link;
 
+pub(super) const DEPTH: usize = 32;
+pub(super) const LARGE_DEPTH: usize = 8;
 const BLOCK: usize = 512;
 pub(super) const BLOCKS_PER_PAGE: usize = PAGE / BLOCK;
 const LARGE_PAGES: usize = (128 << 10) / PAGE;
@@ -97,6 +99,12 @@ impl<'a> Stream<'a> {
             latencies_us: Vec::new(),
             page: Box::new([0; PAGE]),
         }
+    }
+
+    /// Has it pick other places than a stream with another `seed`.
+    pub(super) fn seeded(mut self, seed: u64) -> Self {
+        self.random.seed(SEED ^ seed);
+        self
     }
 
     /// Takes a batch of replies and posts a batch of commands. Says whether there were any.
@@ -187,6 +195,7 @@ impl<'a> Stream<'a> {
 }
 
 /// What the first of some streams achieved.
+#[derive(Default)]
 pub(super) struct Outcome {
     latencies_us: Vec<f64>,
     commands: usize,
@@ -197,6 +206,15 @@ pub(super) struct Outcome {
 }
 
 impl Outcome {
+    /// Adds another run of the same workload.
+    pub(super) fn merge(&mut self, other: Self) {
+        self.latencies_us.extend(other.latencies_us);
+        self.commands += other.commands;
+        self.pages = other.pages;
+        self.elapsed += other.elapsed;
+        self.spare += other.spare;
+    }
+
     pub(super) fn iops(&self) -> f64 {
         self.commands as f64 / self.elapsed.as_secs_f64()
     }
@@ -212,6 +230,12 @@ impl Outcome {
     pub(super) fn spare_percent(&self) -> f64 {
         100.0 * self.spare.div_duration_f64(self.elapsed)
     }
+}
+
+/// Writes or checks a whole namespace.
+pub(super) fn sweep(link: &mut Link, access: Access, contents: &mut Contents) -> Result<()> {
+    let stream = Stream::new(link, Workload::large(access, LARGE_DEPTH));
+    Load::new(vec![stream], contents).sweep()
 }
 
 /// Streams that run side by side on one namespace.
@@ -248,7 +272,7 @@ impl<'a> Load<'a> {
     }
 
     /// Sends as many commands as cover each stream's area once.
-    pub(super) fn sweep(self) -> Result<()> {
+    fn sweep(self) -> Result<()> {
         self.run_to(|stream| stream.workload.area.len() / stream.workload.pages)
     }
 

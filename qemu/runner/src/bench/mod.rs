@@ -3,6 +3,7 @@
 mod bare_drive;
 mod chart;
 mod contents;
+mod contest;
 mod counts;
 mod cpu;
 mod figures;
@@ -57,7 +58,7 @@ struct Effort {
 
 const FULL: Effort = Effort {
     native_rounds: 5,
-    fio_rounds: 3,
+    fio_rounds: 5,
     timing: Timing {
         warm_up: Duration::from_millis(300),
         measured: Duration::from_secs(1),
@@ -86,8 +87,18 @@ impl Stage {
     }
 }
 
-/// Measures something about one target, and adds it to the figures.
-type Part = fn(&Stage, Target, &mut Figures) -> Result<()>;
+/// Measures something, and adds it to the figures.
+type Part = fn(&Stage, &mut Figures) -> Result<()>;
+
+fn one_by_one(
+    measure: fn(&Stage, Target, &mut Figures) -> Result<()>,
+    stage: &Stage,
+    figures: &mut Figures,
+) -> Result<()> {
+    TARGETS
+        .into_iter()
+        .try_for_each(|it| measure(stage, it, figures).context(name(it)))
+}
 
 pub(crate) fn run(flags: &Flags) -> Result<ExitCode> {
     let json = flags.json.as_deref();
@@ -120,56 +131,42 @@ fn measure(flags: &Flags, figures: &mut Figures) -> Result<()> {
         topics: flags.only.clone(),
     };
     let is_native = Topic::NATIVE.iter().any(|&topic| stage.wants(topic));
-    let parts: [(bool, &str, usize, Part); 4] = [
+    let (native, fio) = (rounds(effort.native_rounds), rounds(effort.fio_rounds));
+    let [tcp, roce] = [Topic::Tcp, Topic::Roce].map(|it| stage.wants(it));
+    let parts: [(bool, &str, usize, Part); 5] = [
+        (is_native, "the native initiator", native, round::run),
         (
-            is_native,
-            "the native initiator",
-            rounds(effort.native_rounds),
-            round::run,
-        ),
-        (
-            stage.wants(Topic::Tcp),
+            tcp,
             "the native initiator over TCP",
-            rounds(effort.native_rounds),
+            native,
             round::run_over_tcp,
         ),
+        (roce, "RoCEv2 beside iWARP", native, modes::run),
         (
             stage.wants(Topic::Fio),
             "Linux with fio",
-            rounds(effort.fio_rounds),
-            fio::run,
+            fio,
+            |stage, figures| one_by_one(fio::run, stage, figures),
         ),
         (
             stage.wants(Topic::Smallest),
             "the smallest machine",
             1,
-            footprint::smallest_machine,
+            |stage, figures| one_by_one(footprint::smallest_machine, stage, figures),
         ),
     ];
     let mut steps = Vec::new();
     for (_, title, rounds, part) in parts.into_iter().filter(|(is_wanted, ..)| *is_wanted) {
-        for round in 1..=rounds {
-            steps.extend(TARGETS.map(|target| {
-                let title = format!("{}: {title}, round {round} of {rounds}", name(target));
-                (title, target, part)
-            }));
-        }
-    }
-    if stage.wants(Topic::Roce) {
-        let rounds = rounds(effort.native_rounds);
-        steps.extend((1..=rounds).map(|round| {
-            let title = format!("Pollux: RoCEv2 beside iWARP, round {round} of {rounds}");
-            (title, Target::Pollux, modes::run as Part)
-        }));
+        steps.extend((1..=rounds).map(|it| (format!("{title}, round {it} of {rounds}"), part)));
     }
     let wants_counts = stage.wants(Topic::Counts);
     let mut progress = Progress::new(steps.len() + usize::from(wants_counts))?;
-    for (title, target, part) in steps {
-        progress.step(&title, figures, |figures| part(&stage, target, figures))?;
+    for (title, part) in steps {
+        progress.step(&title, figures, |figures| part(&stage, figures))?;
     }
     if wants_counts {
         let bar = progress.bar();
-        progress.step("Pollux: the counted figures", figures, |figures| {
+        progress.step("the counted figures", figures, |figures| {
             let counted = [footprint::firmware, counts::run].map(|part| part(&stage, figures));
             interrupt::check()?;
             // A missing tool is no failure of the targets.

@@ -1,133 +1,141 @@
-//! One boot of one target, and every workload of the native initiator.
+//! One boot of both targets, and every workload of the native initiator.
 
-use std::time::{Duration, Instant};
+use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::contents::{Contents, PAGES};
+use super::contents::PAGES;
+use super::contest::{Contender, Score, Stopped, Task, compete};
 use super::cpu::CpuMeter;
 use super::figures::Figures;
 use super::flags::Topic;
-use super::load::Access::{self, Read, Write};
-use super::load::{Load, Outcome, Stream, Workload};
+use super::load::Access::{Read, Write};
+use super::load::{DEPTH, LARGE_DEPTH, Outcome, Workload, sweep};
 use super::native::{BOOT_PATIENCE, Link, QUEUE_ENTRIES, Session};
-use super::placement::Placement;
-use super::stand::{DRIVE_NAMESPACE, RAM_NAMESPACE};
-use super::{Stage, bare_drive};
+use super::{Stage, TARGETS, bare_drive};
 use crate::cli::Target;
+use crate::plan::Plan;
 
-pub(super) const DEPTH: usize = 32;
 /// A full queue keeps one entry empty.
 const FULL_DEPTH: usize = QUEUE_ENTRIES as usize - 1;
-pub(super) const LARGE_DEPTH: usize = 8;
 
-pub(super) fn run(stage: &Stage, target: Target, figures: &mut Figures) -> Result<()> {
-    let mut drive_rate = None;
-    Session::run(stage.stand.plan(target, None)?, BOOT_PATIENCE, |session| {
-        let mut link = session.connect("first")?;
-        let boot = link.accepted - session.powered_on;
-        let mut round = Round::begin(session, stage, target, figures)?;
-        let mut ram = Contents::new(RAM_NAMESPACE);
-        sweep(&mut link, Write, &mut ram)?;
-        round.on_ram(&mut link, &mut ram)?;
+pub(super) fn run(stage: &Stage, figures: &mut Figures) -> Result<()> {
+    let plan = |target| stage.stand.plan(target, None);
+    let connect = |session: &Session| session.connect("first");
+    let drive_rate = Round::run(stage, figures, plan, connect, |round| {
+        round.on_ram()?;
         if stage.wants(Topic::Latency) {
-            let reader = Stream::new(&mut link, Workload::small(Read, 1));
-            round.latency("read_4k", vec![reader], &mut ram)?;
-            round.beside_writes(&mut link, &mut ram)?;
+            round.latencies()?;
         }
-        sweep(&mut link, Read, &mut ram)?;
-        if stage.wants(Topic::Drive) {
-            let stream = Stream::new(&mut link, Workload::small(Read, DEPTH));
-            let mut drive = Contents::new(DRIVE_NAMESPACE);
-            let rate = round.throughput("drive_read_4k_iops", stream, &mut drive, Outcome::iops)?;
-            drive_rate = Some(rate);
-        }
+        let on_drive = Task::OnDrive(Workload::small(Read, DEPTH));
+        let drive_rate = (stage.wants(Topic::Drive))
+            .then(|| round.throughput("drive_read_4k_iops", &on_drive, Outcome::iops));
+        let drive_rate = drive_rate.transpose()?;
         if stage.wants(Topic::Idle) {
             round.idle()?;
         }
-        round.add("boot_ms", boot.as_secs_f64() * 1e3);
-        Ok(())
+        round.add("boot_ms", round.boots.map(|it| it.as_secs_f64() * 1e3));
+        Ok(drive_rate)
     })?;
-    if let (Target::Pollux, Some(served)) = (target, drive_rate) {
+    if let Some([served, _]) = drive_rate {
         let bare = bare_drive::iops(stage, DEPTH).context("the drive by itself")?;
-        figures.add("bare_drive_read_4k_iops", target, bare);
-        figures.add(
-            "drive_read_4k_percent_of_bare",
-            target,
-            100.0 * served / bare,
-        );
+        let percent = 100.0 * served / bare;
+        figures.add("bare_drive_read_4k_iops", Target::Pollux, bare);
+        figures.add("drive_read_4k_percent_of_bare", Target::Pollux, percent);
     }
     Ok(())
 }
 
 /// Each read follows a write, and so checks it.
-pub(super) fn run_over_tcp(stage: &Stage, target: Target, figures: &mut Figures) -> Result<()> {
-    Session::run(stage.stand.tcp_plan(target)?, BOOT_PATIENCE, |session| {
-        let mut link = session.connect_over_tcp()?;
-        let mut round = Round::begin(session, stage, target, figures)?;
-        let mut ram = Contents::new(RAM_NAMESPACE);
-        sweep(&mut link, Write, &mut ram)?;
+pub(super) fn run_over_tcp(stage: &Stage, figures: &mut Figures) -> Result<()> {
+    let plan = |target| stage.stand.tcp_plan(target);
+    let connect = |session: &Session| session.connect_over_tcp();
+    Round::run(stage, figures, plan, connect, |round| {
         for (name, access) in [("tcp_write_4k_iops", Write), ("tcp_read_4k_iops", Read)] {
-            let stream = Stream::new(&mut link, Workload::small(access, DEPTH));
-            round.throughput(name, stream, &mut ram, Outcome::iops)?;
+            let task = Task::OnRam(Workload::small(access, DEPTH));
+            round.throughput(name, &task, Outcome::iops)?;
         }
-        for (name, access) in [
-            ("tcp_write_128k_mib_s", Write),
-            ("tcp_read_128k_mib_s", Read),
-        ] {
-            let stream = Stream::new(&mut link, Workload::large(access, LARGE_DEPTH));
-            round.throughput(name, stream, &mut ram, Outcome::mib_per_second)?;
-        }
-        sweep(&mut link, Read, &mut ram)
+        round.large(["tcp_write_128k_mib_s", "tcp_read_128k_mib_s"])
     })
 }
 
-/// Writes or checks a whole namespace.
-pub(super) fn sweep(link: &mut Link, access: Access, contents: &mut Contents) -> Result<()> {
-    let stream = Stream::new(link, Workload::large(access, LARGE_DEPTH));
-    Load::new(vec![stream], contents).sweep()
+/// A target's session, whatever it borrows.
+trait Booted {
+    fn attend(&mut self) -> Result<()>;
+    fn connect(&self, name: &str) -> Result<Link>;
 }
 
-struct Round<'a, 'lab, 'plan> {
-    session: &'a mut Session<'lab, 'plan>,
-    placement: Placement,
+impl Booted for Session<'_, '_> {
+    fn attend(&mut self) -> Result<()> {
+        self.lab.attend()
+    }
+
+    fn connect(&self, name: &str) -> Result<Link> {
+        Session::connect(self, name)
+    }
+}
+
+/// Each pair is in the order of [`TARGETS`].
+struct Round<'a> {
+    sessions: [&'a mut dyn Booted; 2],
+    contenders: [Contender; 2],
+    /// From power-on to the first Connect's response.
+    boots: [Duration; 2],
     stage: &'a Stage,
-    target: Target,
     figures: &'a mut Figures,
 }
 
-/// Who was how busy during a workload, in percent of a core.
-struct Shares {
-    /// The appliance's core.
-    target: f64,
-    /// Its work, without its waiting.
-    initiator: f64,
-    /// The adapter model's thread, and QEMU's threads for devices.
-    devices: f64,
-}
-
-impl<'a, 'lab, 'plan> Round<'a, 'lab, 'plan> {
-    fn begin(
-        session: &'a mut Session<'lab, 'plan>,
-        stage: &'a Stage,
-        target: Target,
-        figures: &'a mut Figures,
-    ) -> Result<Self> {
-        Ok(Self {
-            placement: Placement::separate(session.process_id()?)?,
-            session,
-            stage,
-            target,
-            figures,
+impl Round<'_> {
+    /// Each target boots with the workstation to itself. At the end all its RAM is read back.
+    fn run<T>(
+        stage: &Stage,
+        figures: &mut Figures,
+        plan: impl Fn(Target) -> Result<Plan>,
+        connect: impl Fn(&Session) -> Result<Link>,
+        work: impl FnOnce(&mut Round) -> Result<T>,
+    ) -> Result<T> {
+        // The slower to boot comes first, since a long stop would look like a fault.
+        Session::run(plan(Target::Linux)?, BOOT_PATIENCE, |peer| {
+            let theirs = Contender::new(peer, connect(peer)?)?;
+            let stopped = Stopped::new(theirs.qemu)?;
+            Session::run(plan(Target::Pollux)?, BOOT_PATIENCE, |pollux| {
+                let ours = Contender::new(pollux, connect(pollux)?)?;
+                drop(stopped);
+                let mut round = Round {
+                    boots: [
+                        ours.link.accepted - pollux.powered_on,
+                        theirs.link.accepted - peer.powered_on,
+                    ],
+                    sessions: [pollux, peer],
+                    contenders: [ours, theirs],
+                    stage,
+                    figures,
+                };
+                let result = work(&mut round)?;
+                for Contender { link, ram, .. } in &mut round.contenders {
+                    sweep(link, Read, ram)?;
+                }
+                Ok(result)
+            })
         })
     }
 
-    fn add(&mut self, name: &str, value: f64) {
-        self.figures.add(name, self.target, value);
+    fn add(&mut self, name: &str, values: [f64; 2]) {
+        for (target, value) in TARGETS.into_iter().zip(values) {
+            self.figures.add(name, target, value);
+        }
+    }
+
+    fn compete(&mut self, task: &Task) -> Result<[Score; 2]> {
+        let scores = compete(&mut self.contenders, task, self.stage.timing);
+        // If a lab has failed, it knows the cause better than the initiator does.
+        self.sessions.iter_mut().try_for_each(|it| it.attend())?;
+        scores
     }
 
     /// Each read follows a write, and so checks it.
-    fn on_ram(&mut self, link: &mut Link, ram: &mut Contents) -> Result<()> {
+    fn on_ram(&mut self) -> Result<()> {
         for (topic, name, access, depth) in [
             (Topic::Write, "write_4k_iops", Write, DEPTH),
             (Topic::Read, "read_4k_iops", Read, DEPTH),
@@ -135,94 +143,77 @@ impl<'a, 'lab, 'plan> Round<'a, 'lab, 'plan> {
             (Topic::Read, "read_4k_deep_iops", Read, FULL_DEPTH),
         ] {
             if self.stage.wants(topic) {
-                let stream = Stream::new(link, Workload::small(access, depth));
-                self.throughput(name, stream, ram, Outcome::iops)?;
+                let task = Task::OnRam(Workload::small(access, depth));
+                self.throughput(name, &task, Outcome::iops)?;
             }
         }
         if self.stage.wants(Topic::Large) {
-            for (name, access) in [("write_128k_mib_s", Write), ("read_128k_mib_s", Read)] {
-                let stream = Stream::new(link, Workload::large(access, LARGE_DEPTH));
-                self.throughput(name, stream, ram, Outcome::mib_per_second)?;
-            }
+            self.large(["write_128k_mib_s", "read_128k_mib_s"])?;
         }
         Ok(())
     }
 
-    /// The two hosts keep to their own halves, so that the reader knows what it must find.
-    fn beside_writes(&mut self, link: &mut Link, ram: &mut Contents) -> Result<()> {
-        let mut other = self.session.connect("second")?;
-        let reads = Workload::small(Read, 1).within(0..PAGES / 2);
-        let writes = Workload::large(Write, DEPTH).within(PAGES / 2..PAGES);
-        let streams = vec![Stream::new(link, reads), Stream::new(&mut other, writes)];
-        self.latency("contended_read_4k", streams, ram)
-    }
-
-    fn latency(&mut self, stem: &str, streams: Vec<Stream>, ram: &mut Contents) -> Result<()> {
-        let (outcome, _) = self.time(streams, ram)?;
-        self.add(&format!("{stem}_latency_us"), outcome.latency_us(50)?);
-        self.add(&format!("{stem}_latency_p99_us"), outcome.latency_us(99)?);
+    fn large(&mut self, names: [&str; 2]) -> Result<()> {
+        for (name, access) in names.into_iter().zip([Write, Read]) {
+            let task = Task::OnRam(Workload::large(access, LARGE_DEPTH));
+            self.throughput(name, &task, Outcome::mib_per_second)?;
+        }
         Ok(())
     }
 
-    /// Adds and gives a rate, with the shares that show where its limit lies.
+    fn latencies(&mut self) -> Result<()> {
+        self.latency("read_4k", &Task::OnRam(Workload::small(Read, 1)))?;
+        for (contender, session) in self.contenders.iter_mut().zip(&self.sessions) {
+            contender.second_host = Some(session.connect("second")?);
+        }
+        // The two hosts keep to their own halves, so that the reader knows what it must find.
+        let reads = Workload::small(Read, 1).within(0..PAGES / 2);
+        let writes = Workload::large(Write, DEPTH).within(PAGES / 2..PAGES);
+        self.latency("contended_read_4k", &Task::Beside(reads, writes))
+    }
+
+    fn latency(&mut self, stem: &str, task: &Task) -> Result<()> {
+        let scores = self.compete(task)?;
+        for (name, percent) in [("latency_us", 50), ("latency_p99_us", 99)] {
+            let [ours, theirs] = scores.each_ref().map(|it| it.outcome.latency_us(percent));
+            self.add(&format!("{stem}_{name}"), [ours?, theirs?]);
+        }
+        Ok(())
+    }
+
+    /// Adds and gives the rates, with the shares that show where their limit lies.
     fn throughput(
         &mut self,
         name: &str,
-        stream: Stream,
-        contents: &mut Contents,
+        task: &Task,
         rate: fn(&Outcome) -> f64,
-    ) -> Result<f64> {
-        let (outcome, shares) = self.time(vec![stream], contents)?;
-        self.add(name, rate(&outcome));
+    ) -> Result<[f64; 2]> {
+        let scores = self.compete(task)?;
+        let rates = scores.each_ref().map(|it| rate(&it.outcome));
+        self.add(name, rates);
         let stem = name.trim_end_matches("_iops").trim_end_matches("_mib_s");
-        for (part, percent) in [
-            ("target", shares.target),
-            ("initiator", shares.initiator),
-            ("devices", shares.devices),
+        let shares = scores.map(|it| it.shares);
+        for (part, percents) in [
+            ("target", shares.each_ref().map(|it| it.target)),
+            ("initiator", shares.each_ref().map(|it| it.initiator)),
+            ("devices", shares.each_ref().map(|it| it.devices)),
         ] {
-            self.add(&format!("{stem}_{part}_busy_percent"), percent);
+            // Coarse clocks can put a small share below zero.
+            let percents = percents.map(|it| it.max(0.0));
+            self.add(&format!("{stem}_{part}_busy_percent"), percents);
         }
-        Ok(rate(&outcome))
+        Ok(rates)
     }
 
-    fn time(&mut self, streams: Vec<Stream>, contents: &mut Contents) -> Result<(Outcome, Shares)> {
-        let measured = self.time_unattended(Load::new(streams, contents));
-        // If the lab has failed, it knows the cause better than the initiator does.
-        self.session.lab.attend()?;
-        measured
-    }
-
-    fn time_unattended(&self, mut load: Load) -> Result<(Outcome, Shares)> {
-        load.run(self.stage.timing.warm_up)?;
-        let qemu = CpuMeter::start(self.session.process_id()?)?;
-        let (runner, own) = (CpuMeter::start("self")?, CpuMeter::start("thread-self")?);
-        let core = CpuMeter::start(&self.placement.core)?;
-        let outcome = load.run(self.stage.timing.measured)?;
-        let (target, own) = (core.percent()?, own.percent()?);
-        let devices = qemu.percent()? - target + runner.percent()? - own;
-        let shares = Shares {
-            target,
-            initiator: (own - outcome.spare_percent()).max(0.0),
-            devices: devices.max(0.0),
-        };
-        load.finish()?;
-        Ok((outcome, shares))
-    }
-
-    /// With a host connected, but silent.
+    /// With hosts connected, but silent.
     fn idle(&mut self) -> Result<()> {
-        self.rest(self.stage.timing.warm_up)?;
-        let qemu = CpuMeter::start(self.session.process_id()?)?;
-        self.rest(self.stage.timing.measured)?;
-        self.add("idle_cpu_percent", qemu.percent()?);
-        Ok(())
-    }
-
-    fn rest(&mut self, time: Duration) -> Result<()> {
-        let start = Instant::now();
-        while start.elapsed() < time {
-            self.session.lab.step()?;
-        }
-        Ok(())
+        thread::sleep(self.stage.timing.warm_up);
+        let [ours, theirs] = self
+            .contenders
+            .each_ref()
+            .map(|it| CpuMeter::start(it.qemu));
+        thread::sleep(self.stage.timing.measured);
+        self.add("idle_cpu_percent", [ours?.percent()?, theirs?.percent()?]);
+        self.sessions.iter_mut().try_for_each(|it| it.attend())
     }
 }

@@ -21,6 +21,12 @@ const CORES: u8 = 1;
 const MEMORY: u64 = 512 << 20;
 const SERIAL: &str = "bench";
 const DRIVE_FILE: &str = "drive.img";
+const QEMU_ARGUMENTS: [[&str; 2]; 2] = [
+    // The benchmark finds the core's thread by its name.
+    ["-name", "bench,debug-threads=on"],
+    // Two appliances read the drive's file at once.
+    ["-set", "device.disk0.share-rw=true"],
+];
 
 pub(crate) struct Stand {
     pub(super) group: Group,
@@ -52,12 +58,12 @@ impl Stand {
 
     /// An appliance that serves the drive and RAM.
     pub(super) fn plan(&self, target: Target, host: Option<Host>) -> Result<Plan> {
-        self.plan_with(target, MEMORY, Some(self.drive()), &ram(), host)
+        self.plan_with(target, MEMORY, &ram(), host)
     }
 
     /// The same in another size, with `more` at the end of its configuration.
     pub(crate) fn plan_and(&self, target: Target, memory: u64, more: &str) -> Result<Plan> {
-        self.plan_with(target, memory, Some(self.drive()), &(ram() + more), None)
+        self.plan_with(target, memory, &(ram() + more), None)
     }
 
     /// The same with a port for TCP too.
@@ -69,37 +75,29 @@ impl Stand {
         self.plan_and(target, MEMORY, &format!("\n{port}"))
     }
 
-    /// One that leaves the drive alone, so that two can run at once.
-    pub(super) fn plan_in_ram(&self, target: Target) -> Result<Plan> {
-        self.plan_with(target, MEMORY, None, &ram(), None)
-    }
-
     /// An appliance that serves only the drive.
     pub(super) fn small_plan(&self, target: Target, memory: u64) -> Result<Plan> {
-        self.plan_with(target, memory, Some(self.drive()), "", None)
+        self.plan_with(target, memory, "", None)
     }
 
     fn plan_with(
         &self,
         target: Target,
         memory: u64,
-        drive: Option<Drive>,
         more: &str,
         host: Option<Host>,
     ) -> Result<Plan> {
         let (address, port) = (Station::appliance(0), ADDRESS.port());
-        let on_drive = drive.as_ref().map_or_else(String::new, |drive| {
-            namespace(DRIVE_NAMESPACE, &format!("drive = {:?}", drive.serial))
-        });
+        let drive = namespace(DRIVE_NAMESPACE, &format!("drive = {SERIAL:?}"));
         let text = format!(
             "[network]\naddress = \"{address}\"\n[[port]]\nservice = {port}\n\
-             [[subsystem]]\nnqn = {NQN:?}\nallow_any_host = true\n{on_drive}{more}"
+             [[subsystem]]\nnqn = {NQN:?}\nallow_any_host = true\n{drive}{more}"
         );
         let config = self.path("config.toml");
         fs::write(&config, text)?;
         let flags = Appliances {
             config: vec![config],
-            drive: Vec::from_iter(drive),
+            drive: vec![self.drive()],
             target,
             hardware: Hardware {
                 fabric: Fabric::Iwarp,
@@ -107,8 +105,11 @@ impl Stand {
                 memory: Some(memory),
                 boot: Boot::Pvh,
                 model: None,
-                // The benchmark finds the core's thread by its name.
-                qemu_arg: vec!["-name".into(), "bench,debug-threads=on".into()],
+                qemu_arg: QEMU_ARGUMENTS
+                    .as_flattened()
+                    .iter()
+                    .map(Into::into)
+                    .collect(),
             },
         };
         Plan::of_appliances(&flags, host)
