@@ -29,7 +29,7 @@ fn operations_change_and_guard_an_appliance_while_it_serves() {
 }
 
 #[test]
-#[ignore = "takes two minutes"]
+#[ignore = "takes eight minutes"]
 fn operations_in_every_variant() {
     operations().run(Form::Full);
 }
@@ -40,7 +40,7 @@ fn pairs_of_appliances_fail_over_mirror_and_refer() {
 }
 
 #[test]
-#[ignore = "takes two minutes"]
+#[ignore = "takes four minutes"]
 fn pairs_fail_over_again_and_again() {
     Suite::new("pairs").run(Form::Full);
 }
@@ -52,13 +52,13 @@ fn tcp_rides_out_power_cuts_and_resets() {
 }
 
 #[test]
-#[ignore = "sets up a second Linux kernel, and takes three minutes"]
+#[ignore = "sets up a second Linux kernel, and takes five minutes"]
 fn roce_rides_out_every_fault() {
     Suite::new("reliability").flags(&ROCE).run(Form::Short);
 }
 
 #[test]
-#[ignore = "sets up a second Linux kernel, and takes two minutes"]
+#[ignore = "sets up a second Linux kernel, and takes five minutes"]
 fn roce_has_every_operation() {
     operations().flags(&ROCE).run(Form::Short);
 }
