@@ -65,6 +65,11 @@ impl Workload {
     pub(super) fn within(self, area: Range<usize>) -> Self {
         Self { area, ..self }
     }
+
+    /// At how many pages a command can start.
+    fn starts(&self) -> usize {
+        self.area.len() - self.pages + 1
+    }
 }
 
 /// One workload on one queue.
@@ -72,6 +77,8 @@ pub(super) struct Stream<'a> {
     link: &'a mut Link,
     workload: Workload,
     random: fastrand::Rng,
+    /// Where its next command in order starts, in pages from the start of its area.
+    position: usize,
     posted: usize,
     /// How many commands it may post in all.
     limit: usize,
@@ -91,6 +98,7 @@ impl<'a> Stream<'a> {
             link,
             workload,
             random: fastrand::Rng::with_seed(SEED),
+            position: 0,
             posted: 0,
             limit: usize::MAX,
             outstanding: FxHashMap::default(),
@@ -104,6 +112,7 @@ impl<'a> Stream<'a> {
     /// Has it pick other places than a stream with another `seed`.
     pub(super) fn seeded(mut self, seed: u64) -> Self {
         self.random.seed(SEED ^ seed);
+        self.position = self.random.usize(..self.workload.starts());
         self
     }
 
@@ -163,15 +172,17 @@ impl<'a> Stream<'a> {
         Ok(true)
     }
 
+    /// Each pass in order lies one page off the last. At one alignment in 32, a target's buffers
+    /// and its RAM evict each other from QEMU's TLB, and which one that is depends on chance.
     fn next_page(&mut self) -> usize {
-        let Workload { pages, area, .. } = &self.workload;
-        let places = area.len() / pages;
-        let place = if self.workload.is_random {
-            self.random.usize(..places)
+        let (workload, starts) = (&self.workload, self.workload.starts());
+        let offset = if workload.is_random {
+            self.random.usize(..starts)
         } else {
-            self.posted % places
+            let next = (self.position + workload.pages) % starts;
+            std::mem::replace(&mut self.position, next)
         };
-        area.start + place * pages
+        workload.area.start + offset
     }
 
     fn request(&self, namespace: u32, page: usize) -> Request {
