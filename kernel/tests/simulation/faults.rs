@@ -102,7 +102,9 @@ impl World {
                 } else {
                     self.hosts[host].adapter()
                 };
-                adapter.copy_datagrams((0..3).map(|_| rng.u8(..3)));
+                let copies = [(); 3].map(|()| rng.u8(..3));
+                adapter.copy_datagrams(copies);
+                self.scene.may_miss_datagrams |= copies.contains(&0);
                 self.scene.is_roce
             }
             LiveChange => self.appliance.begin_change(true, &mut self.scene)?,
@@ -201,6 +203,8 @@ impl World {
             _ => Duration::MAX,
         };
         scene.troubled_until = scene.troubled_until.max(Some(until));
+        // These can stop the connection manager's QP before the appliance knows of it.
+        scene.may_miss_datagrams |= matches!(fault, QpError | CqError | AdapterCrash);
         true
     }
 }

@@ -112,6 +112,8 @@ pub struct Path {
     resets: u32,
     /// One that it forgot at a reset may have been overtaken, and hold its queue's id.
     left_a_connect: bool,
+    /// Until the appliance hears of its close, the old queue holds the id.
+    replaced_a_queue: bool,
     in_capsule: bool,
     keep_alive_at: Duration,
     keep_alive_id: Option<u16>,
@@ -143,6 +145,7 @@ impl Path {
             begun: scene.now,
             resets: 0,
             left_a_connect: false,
+            replaced_a_queue: false,
             in_capsule: false,
             keep_alive_at: Duration::MAX,
             keep_alive_id: None,
@@ -165,6 +168,10 @@ impl Path {
     /// Whether a fault of the appliance may have ended it.
     pub fn is_troubled(&self, scene: &Scene) -> bool {
         Some(self.begun) <= scene.troubled_until
+    }
+
+    fn is_roce(&self, scene: &Scene) -> bool {
+        scene.is_roce && self.options.tcp.is_none()
     }
 
     pub fn is_idle(&self) -> bool {
@@ -191,12 +198,14 @@ impl Path {
         if is_troubled && scene.now > heard_by {
             return Err(End::Left);
         }
+        let may_hold_an_id = self.left_a_connect
+            || self.replaced_a_queue && self.is_roce(scene) && scene.may_miss_datagrams;
         for connection in &mut self.io {
             while let Some(reply) = connection.poll(scene)? {
                 if !std::mem::replace(&mut connection.is_connected, true) {
                     let status = status_of(&reply);
                     if is_troubled && status != SUCCESS
-                        || self.left_a_connect && status == SEQUENCE_ERROR
+                        || may_hold_an_id && status == SEQUENCE_ERROR
                     {
                         return Err(End::Left);
                     }
@@ -239,8 +248,7 @@ impl Path {
                 self.id = result as u16;
                 scene.tally[Count::Controller] += 1;
                 scene.tally[Count::TcpController] += u64::from(self.options.tcp.is_some());
-                let is_roce = scene.is_roce && self.options.tcp.is_none();
-                scene.tally[Count::RoceController] += u64::from(is_roce);
+                scene.tally[Count::RoceController] += u64::from(self.is_roce(scene));
                 (Stage::Enable, enable)
             }
             Stage::Enable if self.resets == 0 && !scene.one_in(4) => {
@@ -333,10 +341,21 @@ impl Path {
         scene: &mut Scene,
     ) {
         let is_prompt = !silently && scene.now < self.begun + ARP_LIFETIME;
+        let expired = scene.now + 2 * KEEP_ALIVE;
+        let noticed = if is_prompt {
+            scene.now + FIN_GRACE
+        } else {
+            expired
+        };
         let doubt = Doubt {
             left_by: self.lineage(queue),
             died: scene.now,
-            noticed: scene.now + if is_prompt { FIN_GRACE } else { 2 * KEEP_ALIVE },
+            noticed,
+            surely_noticed: if self.is_roce(scene) {
+                expired
+            } else {
+                noticed
+            },
         };
         for (_, sent) in self.io[queue].sent.drain(..) {
             workload.unanswered(sent, doubt, scene);
@@ -382,6 +401,7 @@ impl Path {
     ) -> Result<(), End> {
         let queue = scene.rng.usize(..self.io.len());
         self.abandon(queue, false, workload, scene);
+        self.replaced_a_queue = true;
         self.io[queue] = Connection::dial(station, &self.options, queue as u16 + 1, self.id)?;
         Ok(())
     }

@@ -60,6 +60,8 @@ pub struct Scene {
     pub active: bool,
     /// Connections that were begun by this time may end through a fault of the appliance.
     pub troubled_until: Option<Duration>,
+    /// A fault may have kept a datagram from the appliance, and with it the news of a close.
+    pub may_miss_datagrams: bool,
     pub last_power_cut: Option<Duration>,
 }
 

@@ -26,15 +26,18 @@ pub struct Lineage {
 pub struct Doubt {
     pub left_by: Lineage,
     pub died: Duration,
-    /// By this time the appliance must know of the death.
+    /// By this time the appliance must know of the death, unless it has missed a datagram.
     pub noticed: Duration,
+    /// And by this time in any case.
+    pub surely_noticed: Duration,
 }
 
 impl Doubt {
     /// Whether the appliance must put a command on `queue` after the unanswered write.
-    fn is_settled_for(&self, queue: Lineage, now: Duration) -> bool {
+    fn is_settled_for(&self, queue: Lineage, scene: &Scene) -> bool {
         let old = self.left_by;
-        now >= self.noticed
+        scene.now >= self.surely_noticed
+            || scene.now >= self.noticed && !scene.may_miss_datagrams
             || queue.controller > self.died
             || queue.controller == old.controller
                 && (queue.resets > old.resets || queue.queue == old.queue)
@@ -77,9 +80,9 @@ impl Workload {
         claims.skip(skipped).take(blocks.clone().count())
     }
 
-    fn is_free(&mut self, volume: usize, blocks: &Range<u64>, on: Lineage, now: Duration) -> bool {
+    fn is_free(&mut self, volume: usize, blocks: &Range<u64>, on: Lineage, scene: &Scene) -> bool {
         let mut claims = self.claims(volume, blocks);
-        claims.all(|it| !it.busy && it.doubt.is_none_or(|doubt| doubt.is_settled_for(on, now)))
+        claims.all(|it| !it.busy && it.doubt.is_none_or(|doubt| doubt.is_settled_for(on, scene)))
     }
 
     fn any_blocks(&self, count: u64, scene: &mut Scene) -> Range<u64> {
@@ -100,7 +103,7 @@ impl Workload {
         if let Some(unanswered) = self.to_rewrite.get(rewrite) {
             ((volume, blocks), choice) = (unanswered.clone(), 0);
         }
-        if !self.is_free(volume, &blocks, on, scene.now) {
+        if !self.is_free(volume, &blocks, on, scene) {
             return None;
         }
         if rewrite < self.to_rewrite.len() {
@@ -122,7 +125,7 @@ impl Workload {
             _ => {
                 let source = self.any_blocks(count, draft.scene);
                 let apart = source.end <= draft.blocks.start || draft.blocks.end <= source.start;
-                let is_free = apart && self.is_free(volume, &source, on, draft.scene.now);
+                let is_free = apart && self.is_free(volume, &source, on, draft.scene);
                 vec![draft.copy(is_free.then_some(source)?)?]
             }
         };
@@ -153,7 +156,7 @@ impl Workload {
 
     pub fn next_last_read(&mut self, on: Lineage, scene: &mut Scene) -> Option<Commands> {
         let (volume, blocks) = self.to_read.last()?.clone();
-        self.is_free(volume, &blocks, on, scene.now).then(|| {
+        self.is_free(volume, &blocks, on, scene).then(|| {
             self.to_read.pop();
             let (request, sent) = Draft {
                 volume,

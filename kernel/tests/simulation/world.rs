@@ -68,6 +68,7 @@ impl World {
                 is_roce,
                 active: true,
                 troubled_until: None,
+                may_miss_datagrams: false,
                 last_power_cut: None,
             },
             appliance,
