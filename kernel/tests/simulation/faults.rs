@@ -188,6 +188,8 @@ impl World {
             },
             NoMemory => adapter.fail_allocation(Some(nth * nth)),
             AdapterRefusal => adapter.fail_commands(Commands::Nth(nth), CommandFault::Refuse),
+            // After a reset, the driver blocks while it makes the connection manager's QP.
+            AdapterTimeout if scene.is_roce && adapter.qp_numbers().is_empty() => return false,
             AdapterTimeout => adapter.fail_commands(
                 Commands::Rdma(scene.pick(POLLED_COMMANDS)),
                 scene.pick(&[CommandFault::Ignore, CommandFault::LoseAnswer]),
