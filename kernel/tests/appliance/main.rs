@@ -4,6 +4,8 @@
 //! Statuses and offsets are written as the NVMe specification numbers them, and are not taken
 //! from the code under test. `POLLUX_SEED=N` makes the cores take their turns in another order.
 
+extern crate harness;
+
 mod ana;
 mod auth;
 mod bad_commands;
@@ -15,7 +17,6 @@ mod drives;
 mod durability;
 mod fairness;
 mod fused;
-mod harness;
 mod identify;
 mod leaks;
 mod limits;

@@ -3,14 +3,14 @@
 //!
 //! `docs/reliability.md` has the promises and the commands.
 
+extern crate harness;
+
 mod appliance;
 mod batch;
 mod commands;
 mod content;
 mod drive;
 mod faults;
-#[path = "../appliance/harness/mod.rs"]
-mod harness;
 mod host;
 mod memory;
 mod nvme;

@@ -1,5 +1,8 @@
-//! What every test starts from.
-#![allow(dead_code, unused_imports, reason = "each test binary uses a part")]
+//! What the kernel's tests start from: an appliance, its drives and its hosts in one thread.
+#![allow(
+    missing_docs,
+    reason = "most items are named after what they stand for"
+)]
 
 mod console;
 mod dhcp;
@@ -14,7 +17,7 @@ pub use std::time::Duration;
 
 pub use console::{attach as attach_console, console};
 pub use dhcp::DhcpServer;
-pub use drive::{SimulatedDrive, check_request};
+pub use drive::{SimulatedDrive, SimulatedQueue, check_request};
 pub use initiator::{Carriage, ControllerOptions, Error, QueueOptions, Reply, Request, State};
 pub use lab::{BOTH_PORTS, Controller, Host, Lab, Queue, Setup, TARGET, TCP_TARGET};
 pub use machine::{Card, hardware, mac};
