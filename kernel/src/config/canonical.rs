@@ -5,7 +5,7 @@ use uuid::Uuid;
 
 use super::{
     Address, AnaGroup, Backing, Config, Host, Management, Namespace, Network, Polling, Pool, Port,
-    Referral, Size, Subsystem, Transport, UNCHANGED,
+    Referral, Size, State, Subsystem, Transport, UNCHANGED,
 };
 
 /// Whether keys and the token are printed, or [`UNCHANGED`] in their place.
@@ -33,6 +33,7 @@ pub(crate) enum Part<'a> {
     Pool(&'a Pool),
     Polling(&'a Polling),
     Management(&'a Management),
+    State(&'a State),
 }
 
 impl Config {
@@ -63,6 +64,7 @@ impl Config {
             .chain(self.referrals.iter().map(Part::Referral))
             .chain([Part::Pool(&self.pool), Part::Polling(&self.polling)])
             .chain(self.management.iter().map(Part::Management))
+            .chain(self.state.iter().map(Part::State))
     }
 }
 
@@ -119,6 +121,7 @@ impl Part<'_> {
                 writeln!(f, "\n[management]\nservice = {service}")?;
                 secrets.write(f, "token", token.reveal())
             }
+            Self::State(State { drive }) => writeln!(f, "\n[state]\ndrive = {}", Quoted(drive)),
         }
     }
 }

@@ -64,6 +64,8 @@ pub struct Config {
     pub polling: Polling,
     /// The management service. Without it nothing listens.
     pub management: Option<Management>,
+    /// Where to save, if not on the boot disk.
+    pub state: Option<State>,
 }
 
 impl Config {
@@ -226,6 +228,14 @@ pub struct Management {
     pub service: u16,
     /// What each request must present.
     pub token: Token,
+}
+
+/// The `[state]` table.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct State {
+    /// The serial number of the drive to save on, without padding. No namespace is on it.
+    pub drive: String,
 }
 
 /// A `[[referral]]` table.

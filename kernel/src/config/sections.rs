@@ -5,10 +5,10 @@ use core::net::Ipv4Addr;
 use toml::de::DeTable;
 
 use super::{
-    Address, Config, Error, Network, Polling, Pool, Port, Referral, Size, Transport, access,
+    Address, Config, Error, Network, Polling, Pool, Port, Referral, Size, State, Transport, access,
     error::Place,
     subsystems,
-    table::{NETWORK, POLLING, POOL, PORT, REFERRAL, ROOT, Table},
+    table::{NETWORK, POLLING, POOL, PORT, REFERRAL, ROOT, STATE, Table},
     value::{Unique, Value, parse_unicast},
 };
 
@@ -39,9 +39,10 @@ pub(super) fn read<'a>(
     let root = Table::new(Place { text, offset: 0 }, &ROOT, root)?;
     let network = network(root.table("network", &NETWORK)?)?;
     let ports = ports(root)?;
+    let state = root.optional("state", |value| state(value.table(&STATE)?))?;
     Ok(Config {
         network,
-        subsystems: subsystems::read(root)?,
+        subsystems: subsystems::read(root, state.as_ref())?,
         hosts: access::hosts(root, current)?,
         referrals: referrals(root)?,
         pool: pool(root.table("pool", &POOL)?)?,
@@ -50,7 +51,13 @@ pub(super) fn read<'a>(
         },
         management: access::management(root, &ports, current)?,
         ports,
+        state,
     })
+}
+
+fn state(table: Table<'_>) -> Result<State, Error> {
+    let drive = table.required("drive", "\"SERIAL\"")?.drive_serial()?;
+    Ok(State { drive })
 }
 
 fn network(table: Table<'_>) -> Result<Network, Error> {

@@ -5,9 +5,9 @@ use core::ops::RangeInclusive;
 use nvmf::{AnaState, MAX_ANA_GROUPS};
 
 use super::{
-    AnaGroup, Backing, Error, Namespace, Size, Subsystem,
+    AnaGroup, Backing, Error, Namespace, Size, State, Subsystem,
     table::{ANA_GROUP, NAMESPACE, SUBSYSTEM, Table, too_many},
-    value::{Unique, Value},
+    value::{MAX_SERIAL, Unique, Value},
 };
 
 const MAX_SUBSYSTEMS: usize = 512;
@@ -18,7 +18,6 @@ const DISCOVERY_NQN: &str = "nqn.2014-08.org.nvmexpress.discovery";
 pub(super) const MAX_HOST_NQN: usize = 223;
 /// Linux ignores a subsystem NQN of the full length.
 const MAX_SUBSYSTEM_NQN: usize = MAX_HOST_NQN - 1;
-const MAX_SERIAL: usize = 20;
 const MAX_MODEL: usize = 40;
 const DEFAULT_MODEL: &str = "Pollux";
 const CONTROLLER_IDS: RangeInclusive<u16> = 1..=0xffef;
@@ -27,8 +26,11 @@ const DEFAULT_BLOCK_SIZE: u32 = 512;
 const ANA_GROUP_IDS: RangeInclusive<u32> = 1..=MAX_ANA_GROUPS;
 const LEAST_BANDWIDTH: u64 = 4096;
 
-pub(super) fn read(root: Table<'_>) -> Result<Vec<Subsystem>, Error> {
-    let mut reader = Reader::default();
+pub(super) fn read(root: Table<'_>, state: Option<&State>) -> Result<Vec<Subsystem>, Error> {
+    let mut reader = Reader {
+        state_drive: state.map(|state| state.drive.as_str()),
+        ..Reader::default()
+    };
     let tables = root.tables("subsystem", &SUBSYSTEM, MAX_SUBSYSTEMS)?;
     tables
         .into_iter()
@@ -43,6 +45,7 @@ struct Reader<'a> {
     uuids: Unique<'a, [u8; 16]>,
     nguids: Unique<'a, [u8; 16]>,
     drives: Unique<'a, (String, u32)>,
+    state_drive: Option<&'a str>,
     namespace_count: usize,
 }
 
@@ -124,15 +127,13 @@ impl<'a> Reader<'a> {
 
     fn drive(&mut self, table: Table<'a>, value: Value<'a>) -> Result<Backing, Error> {
         refuse(table, "block_size", "a drive keeps its own block size")?;
-        if value
-            .as_text()
-            .is_some_and(|text| text.starts_with("/dev/"))
-        {
-            return Err(
-                value.invalid("write the drive's serial number, which the console lists at boot")
-            );
+        let serial = value.drive_serial()?;
+        if self.state_drive == Some(&serial) {
+            return Err(value.place.error(
+                "this drive is also the one in [state], which holds secrets and is never served",
+                "give [state] a drive of its own",
+            ));
         }
-        let serial = value.label(MAX_SERIAL)?;
         let namespace = table.optional("drive_namespace", |id| id.number(NAMESPACE_IDS))?;
         let disk = (serial.clone(), namespace.unwrap_or(1));
         self.drives.insert(disk, value.place, "drive")?;

@@ -27,6 +27,7 @@ pub(super) const ROOT: Schema = Schema {
         "pool",
         "polling",
         "management",
+        "state",
     ],
 };
 pub(super) const NETWORK: Schema = Schema {
@@ -92,8 +93,13 @@ pub(super) const POLLING: Schema = Schema {
     header: "[polling]",
     keys: &["spin"],
 };
-const SCHEMAS: [Schema; 10] = [
+pub(super) const STATE: Schema = Schema {
+    header: "[state]",
+    keys: &["drive"],
+};
+const SCHEMAS: [Schema; 11] = [
     NETWORK, PORT, SUBSYSTEM, NAMESPACE, ANA_GROUP, HOST, REFERRAL, POOL, POLLING, MANAGEMENT,
+    STATE,
 ];
 
 impl Schema {

@@ -69,6 +69,9 @@ spin = true
 [management]
 service = 8081
 token = "s3cret"
+
+[state]
+drive = "STATE 1"
 "#;
 
 fn parse(text: &str) -> Config {
@@ -321,6 +324,9 @@ fn mistakes_get_their_line_cause_and_cure() {
         ("token =", "# token =", 62, "has no `token`"),
         ("s3cret", "", 64, "1 to 256"),
         ("s3cret", UNCHANGED, 64, "none to keep"),
+        ("STATE 1", " S4EWNX0R123456", 24, "also the one in [state]"),
+        ("STATE 1", "/dev/vdb", 67, "serial number"),
+        ("drive = \"STATE", "# ", 66, "has no `drive`"),
         ("4096", "1024", 37, "512 or 4096"),
         ("64MiB", "6KiB", 36, "multiple of 4096"),
         ("1536MiB", "512KiB", 56, "at least 1MiB"),

@@ -18,6 +18,8 @@ use super::{
 /// The keys whose values no message repeats.
 const MAY_HOLD_SECRETS: [&str; 4] = ["key", "controller_key", "token", "management"];
 
+pub(super) const MAX_SERIAL: usize = 20;
+
 /// A value in the file, with the key that it belongs to.
 #[derive(Clone, Copy)]
 pub(super) struct Value<'a> {
@@ -154,6 +156,15 @@ impl<'a> Value<'a> {
                     "write 1 to {max_len} printable ASCII characters, in quotes"
                 ))
             })
+    }
+
+    /// Reads the serial number that names a drive.
+    pub fn drive_serial(self) -> Result<String, Error> {
+        if self.as_text().is_some_and(|text| text.starts_with("/dev/")) {
+            let cure = "write the drive's serial number, which the console lists at boot";
+            return Err(self.invalid(cure));
+        }
+        self.label(MAX_SERIAL)
     }
 
     /// Reads an NQN. Like Linux, this does not insist on the `nqn.` form.

@@ -113,6 +113,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             ("network", then.network != now.network),
             ("pool", then.pool != now.pool),
             ("polling", then.polling != now.polling),
+            ("state", then.state != now.state),
         ];
         let differing = parts.into_iter().filter(|&(_, differs)| differs);
         differing.map(|(name, _)| name).collect()

@@ -102,6 +102,7 @@ pub(super) struct BootSettings {
     pub network: config::Network,
     pub pool: config::Pool,
     pub polling: config::Polling,
+    pub state: Option<config::State>,
 }
 
 impl BootSettings {
@@ -110,6 +111,7 @@ impl BootSettings {
             network: config.network,
             pool: config.pool,
             polling: config.polling,
+            state: config.state.clone(),
         }
     }
 }

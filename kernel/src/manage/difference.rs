@@ -77,8 +77,10 @@ impl Difference {
             Some(Part::Polling(&old.polling)),
             Some(Part::Polling(&new.polling)),
         );
+        let [old_state, new_state] = [old, new].map(|it| it.state.as_ref().map(Part::State));
         let [old, new] = [old, new].map(|it| it.management.as_ref().map(Part::Management));
         all.table("management", old, new);
+        all.table("state", old_state, new_state);
         all
     }
 
