@@ -11,6 +11,9 @@ pub struct Binding {
     /// The namespaces as an I/O queue's host may use them, by ascending id. While it is `None`,
     /// as on an admin queue, every command goes to the [`Target`](crate::Target).
     pub namespaces: Option<Arc<[Namespace]>>,
+    /// Whom to charge for the queue: a small index that all I/O controllers of one host NQN share.
+    /// It passes to another host only after all of this host's queues have closed.
+    pub host: u32,
     /// The number of entries that the host declared.
     pub entries: u16,
     /// Whether responses report the submission queue's head.
@@ -19,6 +22,12 @@ pub struct Binding {
     pub write_cache: bool,
     /// Whether the host understands a retry delay in a status.
     pub retry_delay: bool,
+}
+
+impl Binding {
+    /// The [`host`](Self::host) of a queue that has yet to authenticate, and of every discovery
+    /// controller: anyone can give any name there.
+    pub const STRANGER: u32 = 0;
 }
 
 /// Builds the responses of one queue and tracks its head.

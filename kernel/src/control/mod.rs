@@ -247,6 +247,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
                 }
                 Action::Forget(id, slot) => self.order_queue(id, QueueOrder::Forget(slot)),
                 Action::Bind(id, binding) => self.order_queue(id, QueueOrder::Bind(binding)),
+                Action::Abort { ticket, .. } => self.target.aborted(ticket, false),
                 Action::Close(id) => self.close(id),
                 Action::Flush(number, namespaces) => {
                     self.flush(FlushFor::Target(number), self.cached(&*namespaces))

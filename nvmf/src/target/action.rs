@@ -54,6 +54,16 @@ pub enum Action {
     Forget(QueueId, u16),
     /// Apply these settings to the queue's later commands.
     Bind(QueueId, Binding),
+    /// End a command of an I/O queue with Command Abort Requested, if that is still possible. Then
+    /// call [`aborted`](crate::Target::aborted) with the ticket, unless the queue closes first.
+    Abort {
+        /// The queue that the host sent the command on.
+        queue: QueueId,
+        /// The host's identifier for the command (CID).
+        command_id: u16,
+        /// Names this request.
+        ticket: u64,
+    },
     /// End the connection, then call [`queue_closed`](crate::Target::queue_closed).
     Close(QueueId),
     /// Once earlier actions have taken effect on every queue, make the acknowledged writes of

@@ -33,7 +33,7 @@ impl Target {
             admin::GET_FEATURES => self.get_feature(key, command).map(Some),
             admin::SET_FEATURES => self.set_feature(key, submission),
             admin::ASYNC_EVENT => self.request_event(key, submission),
-            admin::ABORT if key.subsystem.is_some() => Ok(Some(self.abort(key, submission))),
+            admin::ABORT if key.subsystem.is_some() => self.abort(key, submission),
             _ => Err(Status::INVALID_OPCODE),
         }
     }

@@ -71,6 +71,7 @@ impl Target {
             self.controller(key).end();
             self.close_io_queues(key);
         } else if queue.is_trusted {
+            self.give_up_aborts(key, id);
             self.fence(key);
         }
     }
@@ -115,6 +116,7 @@ impl Target {
         if controller.admin_queue.is_none() && controller.io_queues.is_empty() {
             let gone = self.controllers.remove(&member.controller);
             if let Some(controller) = gone.filter(|it| it.is_trusted && it.subsystem.is_some()) {
+                self.hosts.remove(&controller.host.nqn);
                 let line = format_args!("{controller}: disconnected");
                 self.journal.write(self.now, Level::Info, line);
             }

@@ -102,6 +102,10 @@ impl Target {
         };
         (queue.is_trusted, queue.deadline) = (true, None);
         let is_admin = queue.plan.queue_id == 0;
+        if is_admin && key.subsystem.is_some() {
+            let index = self.hosts.add(&self.controllers[&key].host.nqn);
+            self.controller(key).host_index = index;
+        }
         self.bind(id);
         if !is_admin {
             return;

@@ -7,6 +7,7 @@ use core::fmt;
 use core::net::Ipv4Addr;
 use core::time::Duration;
 
+use super::abort::PendingAbort;
 use super::events::Events;
 use super::features::Features;
 use super::logs::ErrorLog;
@@ -17,7 +18,7 @@ use super::{Action, QueueId, Target};
 use crate::auth::Key;
 use crate::reservation::HostIdentity;
 use crate::wire::Status;
-use crate::{Namespace, Transport};
+use crate::{Binding, Namespace, Transport};
 
 /// A controller id is unique only within its subsystem.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -87,6 +88,8 @@ pub(super) struct Controller {
     pub key: Option<Key>,
     /// Whether its admin queue is trusted.
     pub is_trusted: bool,
+    /// See [`Binding::host`].
+    pub host_index: u32,
     /// The namespaces as its host may use them.
     pub view: Arc<[Namespace]>,
     /// Fixed until a reset, since a host that was told of no cache never sends a Flush.
@@ -101,6 +104,7 @@ pub(super) struct Controller {
     pub registers: Registers,
     pub features: Features,
     pub events: Events,
+    pub aborts: Vec<PendingAbort>,
     pub news: News,
     pub notifications: NotificationLog,
     pub errors: ErrorLog,
@@ -125,6 +129,7 @@ impl Controller {
             host,
             key: None,
             is_trusted: false,
+            host_index: Binding::STRANGER,
             view: Arc::default(),
             has_write_cache: false,
             awaited_barriers: Vec::new(),
@@ -134,6 +139,7 @@ impl Controller {
             registers: Registers::default(),
             features: Features::default(),
             events: Events::default(),
+            aborts: Vec::new(),
             news: News::default(),
             notifications: NotificationLog::default(),
             errors: ErrorLog::default(),

@@ -1,4 +1,4 @@
-//! Asynchronous event requests, the notices that complete them, and Abort.
+//! Asynchronous event requests, and the notices that complete them (NVMe 1.4, section 5.2).
 
 use alloc::collections::VecDeque;
 
@@ -77,6 +77,12 @@ impl Events {
         self.requests.into_iter().map(|(tag, _)| tag)
     }
 
+    /// Takes back the request with this command id, and gives its tag.
+    pub fn withdraw(&mut self, command_id: u16) -> Option<u16> {
+        let index = self.requests.iter().position(|&(_, id)| id == command_id)?;
+        self.requests.remove(index).map(|(tag, _)| tag)
+    }
+
     pub fn acknowledge(&mut self, topic: Topic) {
         self.notices[topic as usize] = Notice::Quiet;
     }
@@ -121,23 +127,5 @@ impl Target {
         {
             self.actions.push_back(Action::Respond(queue, tag, outcome));
         }
-    }
-
-    /// Only an event request can be aborted: any other command is already under way.
-    pub(super) fn abort(&mut self, key: ControllerKey, submission: &Submission) -> Outcome {
-        const NOT_ABORTED: u64 = 1;
-        let victim = submission.command.dword::<10>();
-        let (queue_id, command_id) = (victim as u16, (victim >> 16) as u16);
-        let requests = &mut self.controller(key).events.requests;
-        let index = requests
-            .iter()
-            .position(|&(_, id)| queue_id == 0 && id == command_id);
-        let Some((tag, _)) = index.and_then(|index| requests.remove(index)) else {
-            return Outcome::result(NOT_ABORTED);
-        };
-        let aborted = Status::ABORT_REQUESTED.into();
-        self.actions
-            .push_back(Action::Respond(submission.queue, tag, aborted));
-        Outcome::result(0)
     }
 }

@@ -3,6 +3,7 @@
 use alloc::vec::Vec;
 
 use super::Target;
+use super::abort::MAX_ABORTS;
 use super::controller::{Controller, ControllerKey};
 use super::events::MAX_EVENT_REQUESTS;
 use super::logs::ErrorLog;
@@ -136,7 +137,7 @@ fn io_controller(controller: &Controller, subsystem: &Subsystem) -> Vec<u8> {
     .u32(96, 1) // CTRATT: 128-bit host ids
     .u8(111, 1) // CNTRLTYPE: I/O
     .u16(128, RETRY_DELAY) // CRDT1
-    .u8(258, 3) // ACL
+    .u8(258, MAX_ABORTS - 1) // ACL
     .u8(260, 0b11) // FRMW: one slot, read-only
     .u8(261, 0b111) // LPA: SMART by namespace, effects log, offsets and long lengths
     .u8(262, ErrorLog::ENTRIES as u8 - 1) // ELPE

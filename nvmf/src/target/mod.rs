@@ -1,5 +1,6 @@
 //! The shared state of a target: its queues, its controllers and their timers.
 
+mod abort;
 mod action;
 mod admin;
 mod admission;
@@ -14,6 +15,7 @@ mod discovery;
 mod events;
 mod features;
 mod flushes;
+mod hosts;
 mod identify;
 mod journal;
 mod logs;
@@ -48,6 +50,7 @@ use authentication::Backlog;
 use barriers::Barriers;
 use controller::{Controller, ControllerKey};
 use flushes::Flushes;
+use hosts::Hosts;
 use journal::Journal;
 use log::Level;
 
@@ -116,6 +119,9 @@ pub struct Target {
     queues: BTreeMap<QueueId, Queue>,
     controllers: BTreeMap<ControllerKey, Controller>,
     last_controller_id: u16,
+    hosts: Hosts,
+    /// The controller of each Abort that waits, by its ticket.
+    aborting: BTreeMap<u64, ControllerKey>,
     /// I/O Connects that wait for their host's earlier connections.
     waiting_connects: Vec<Submission>,
     backlog: Backlog,
@@ -141,6 +147,8 @@ impl Target {
             queues: BTreeMap::new(),
             controllers: BTreeMap::new(),
             last_controller_id: 0,
+            hosts: Hosts::default(),
+            aborting: BTreeMap::new(),
             waiting_connects: Vec::new(),
             backlog: Backlog::default(),
             settling: BTreeMap::new(),

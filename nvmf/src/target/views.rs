@@ -88,6 +88,11 @@ impl Target {
         let does_io = queue.plan.queue_id != 0 && queue.is_trusted;
         let binding = Binding {
             namespaces: does_io.then(|| controller.view.clone()),
+            host: if queue.is_trusted {
+                controller.host_index
+            } else {
+                Binding::STRANGER
+            },
             entries: member.entries,
             flow_control: member.flow_control,
             write_cache: controller.has_write_cache && controller.features.write_cache,

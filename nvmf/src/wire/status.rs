@@ -34,6 +34,7 @@ impl Status {
     pub const CAPACITY_EXCEEDED: Self = Self::lasting(0x081);
     pub const NAMESPACE_NOT_READY: Self = Self(0x082);
     pub const RESERVATION_CONFLICT: Self = Self::lasting(0x083);
+    pub const ABORT_LIMIT: Self = Self(0x103);
     pub const ASYNC_EVENT_LIMIT: Self = Self::lasting(0x105);
     pub const NOT_SAVEABLE: Self = Self::lasting(0x10d);
     pub const NOT_CHANGEABLE: Self = Self::lasting(0x10e);
