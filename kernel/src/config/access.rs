@@ -5,7 +5,7 @@ use core::fmt;
 use nvmf::auth::{Group, Hash, Key};
 
 use super::{
-    Config, Error, Host, Management, Port,
+    Config, Error, Host, Management, Port, Purpose,
     subsystems::MAX_HOST_NQN,
     table::{HOST, MANAGEMENT, Table},
     value::{Unique, Value},
@@ -15,6 +15,7 @@ use super::{
 pub const UNCHANGED: &str = "<unchanged>";
 
 const MAX_HOSTS: usize = 1024;
+const MIN_TOKEN: usize = 16;
 const MAX_TOKEN: usize = 256;
 const DEFAULT_SERVICE: u16 = 8080;
 
@@ -28,6 +29,17 @@ impl Token {
         let fits = (1..=MAX_TOKEN).contains(&text.len());
         (fits && text != UNCHANGED && text.bytes().all(|byte| byte.is_ascii_graphic()))
             .then(|| Self(text.into()))
+    }
+
+    /// Refuses a token that is short enough to be guessed.
+    pub fn check_length(&self) -> Result<(), Error> {
+        if self.0.len() >= MIN_TOKEN {
+            return Ok(());
+        }
+        Err(Error::in_file(
+            format!("the token has fewer than {MIN_TOKEN} characters, so it could be guessed"),
+            "set management.token to what `openssl rand -hex 16` prints",
+        ))
     }
 
     /// The secret itself.
@@ -81,7 +93,7 @@ fn key(value: Value<'_>, current: Option<&Key>) -> Result<Key, Error> {
 pub(super) fn management(
     root: Table<'_>,
     ports: &[Port],
-    current: Option<&Config>,
+    purpose: Purpose<'_>,
 ) -> Result<Option<Management>, Error> {
     let Some(table) = root.optional("management", |value| value.table(&MANAGEMENT))? else {
         return Ok(None);
@@ -96,13 +108,20 @@ pub(super) fn management(
     }
     let value = table.required("token", "\"WHAT `openssl rand -hex 16` PRINTS\"")?;
     let token = if value.as_text() == Some(UNCHANGED) {
-        let current = current.and_then(|config| config.management.as_ref());
+        let current = purpose
+            .current()
+            .and_then(|config| config.management.as_ref());
         keep(value, current.map(|management| &management.token))?
     } else {
-        let cure =
-            format!("write 1 to {MAX_TOKEN} printable ASCII characters without spaces, in quotes");
+        let cure = format!(
+            "write {MIN_TOKEN} to {MAX_TOKEN} printable ASCII characters without spaces, in quotes"
+        );
         value.parsed(&cure, Token::parse)?
     };
+    if !matches!(purpose, Purpose::Boot) {
+        let placed = |error: Error| value.place.error(error.cause, error.cure);
+        token.check_length().map_err(placed)?;
+    }
     Ok(Some(Management { service, token }))
 }
 
@@ -112,7 +131,7 @@ fn keep<T: Clone>(value: Value<'_>, current: Option<&T>) -> Result<T, Error> {
             format!(
                 "\"{UNCHANGED}\" keeps a running appliance's secret, and there is none to keep"
             ),
-            "write the secret itself",
+            "write the secret itself, which `pollux check` prints only with --show-secrets",
         )
     })
 }

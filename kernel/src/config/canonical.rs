@@ -5,7 +5,7 @@ use uuid::Uuid;
 
 use super::{
     Address, AnaGroup, Backing, Config, Host, Management, Namespace, Network, Polling, Pool, Port,
-    Referral, Size, State, Subsystem, Transport, UNCHANGED,
+    Referral, Size, State, Subsystem, UNCHANGED,
 };
 
 /// Whether keys and the token are printed, or [`UNCHANGED`] in their place.
@@ -76,6 +76,25 @@ impl Display for Config {
 }
 
 impl Part<'_> {
+    /// The top-level key that it belongs to.
+    pub(crate) fn table(self) -> &'static str {
+        match self {
+            Self::Network(_) => "network",
+            Self::Port(_) => "port",
+            Self::Subsystem(_)
+            | Self::AllowedHost(..)
+            | Self::Settings(_)
+            | Self::AnaGroup(_)
+            | Self::Namespace(_) => "subsystem",
+            Self::Host(_) => "host",
+            Self::Referral(_) => "referral",
+            Self::Pool(_) => "pool",
+            Self::Polling(_) => "polling",
+            Self::Management(_) => "management",
+            Self::State(_) => "state",
+        }
+    }
+
     pub(crate) fn write(self, f: &mut dyn Write, secrets: Secrets) -> fmt::Result {
         match self {
             Self::Network(network) => write_network(f, network),
@@ -109,10 +128,7 @@ impl Part<'_> {
                 transport,
             }) => {
                 writeln!(f, "\n[[referral]]\naddress = \"{address}\"")?;
-                // Left out for RDMA, so that every release can read such a saved file.
-                if *transport != Transport::Rdma {
-                    writeln!(f, "transport = \"{}\"", transport.name())?;
-                }
+                writeln!(f, "transport = \"{}\"", transport.name())?;
                 writeln!(f, "service = {service}")
             }
             Self::Pool(pool) => write_pool(f, pool),

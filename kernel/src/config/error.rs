@@ -5,6 +5,8 @@ use core::fmt::{self, Display, Write};
 
 /// How many characters of a user's text a message repeats.
 const MAX_EXCERPT: usize = 80;
+/// How the keys that nvme-cli makes begin.
+const KEY_STARTS: [&str; 2] = ["DHHC-", "NVMeTLSkey-"];
 
 /// Why a configuration was refused. Its text holds no control character.
 ///
@@ -72,8 +74,10 @@ pub(super) struct Excerpt<'a>(pub &'a str);
 
 impl Display for Excerpt<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.0.contains("DHHC-") {
-            return f.write_str("\"DHHC-...\"");
+        let lower = self.0.to_ascii_lowercase();
+        let is_within = |start: &&str| lower.contains(&start.to_ascii_lowercase());
+        if let Some(start) = KEY_STARTS.into_iter().find(is_within) {
+            return write!(f, "\"{start}...\"");
         }
         let mut characters = self.0.chars();
         f.write_char('"')?;

@@ -69,14 +69,25 @@ pub struct Config {
 }
 
 impl Config {
-    /// Reads and checks a configuration file.
+    /// Reads and checks a configuration that is to boot. It may have a short token, because a
+    /// machine that has one stored must still start.
     pub fn parse(file: &[u8]) -> Result<Self, Error> {
-        Self::read(&decode(file)?, None)
+        Self::read(&decode(file)?, Purpose::Boot)
+    }
+
+    /// Reads and checks a configuration that is to be put on a machine.
+    pub fn parse_new(file: &[u8]) -> Result<Self, Error> {
+        Self::read(&decode(file)?, Purpose::Install)
     }
 
     /// Reads a file that is to replace this configuration, whose secrets [`UNCHANGED`] keeps.
     pub fn parse_successor(&self, file: &[u8]) -> Result<Self, Error> {
-        Self::read(&decode(file)?, Some(self))
+        Self::read(&decode(file)?, Purpose::Replace(self))
+    }
+
+    /// Whether it has a token or a key.
+    pub fn has_secrets(&self) -> bool {
+        self.management.is_some() || !self.hosts.is_empty()
     }
 
     /// Whether a namespace is on the drive with this serial number.
@@ -86,8 +97,26 @@ impl Config {
             .any(|it| matches!(&it.backing, Backing::Drive { serial, .. } if serial == wanted))
     }
 
-    pub(crate) fn read(text: &str, current: Option<&Self>) -> Result<Self, Error> {
-        sections::read(text, &document::parse(text)?, current)
+    pub(crate) fn read(text: &str, purpose: Purpose<'_>) -> Result<Self, Error> {
+        sections::read(text, &document::parse(text)?, purpose)
+    }
+}
+
+/// What a file is read for.
+#[derive(Clone, Copy)]
+pub(crate) enum Purpose<'a> {
+    Boot,
+    Install,
+    /// To take the place of this running configuration.
+    Replace(&'a Config),
+}
+
+impl<'a> Purpose<'a> {
+    fn current(self) -> Option<&'a Config> {
+        match self {
+            Self::Boot | Self::Install => None,
+            Self::Replace(current) => Some(current),
+        }
     }
 }
 

@@ -5,7 +5,8 @@ use core::net::Ipv4Addr;
 use toml::de::DeTable;
 
 use super::{
-    Address, Config, Error, Network, Polling, Pool, Port, Referral, Size, State, Transport, access,
+    Address, Config, Error, Network, Polling, Pool, Port, Purpose, Referral, Size, State,
+    Transport, access,
     error::Place,
     subsystems,
     table::{NETWORK, POLLING, POOL, PORT, REFERRAL, ROOT, STATE, Table},
@@ -34,7 +35,7 @@ const DEFAULT_POOL: Pool = Pool {
 pub(super) fn read<'a>(
     text: &'a str,
     root: &'a DeTable<'a>,
-    current: Option<&Config>,
+    purpose: Purpose<'_>,
 ) -> Result<Config, Error> {
     let root = Table::new(Place { text, offset: 0 }, &ROOT, root)?;
     let network = network(root.table("network", &NETWORK)?)?;
@@ -43,13 +44,13 @@ pub(super) fn read<'a>(
     Ok(Config {
         network,
         subsystems: subsystems::read(root, state.as_ref())?,
-        hosts: access::hosts(root, current)?,
+        hosts: access::hosts(root, purpose.current())?,
         referrals: referrals(root)?,
         pool: pool(root.table("pool", &POOL)?)?,
         polling: Polling {
             spin: root.table("polling", &POLLING)?.flag("spin")?,
         },
-        management: access::management(root, &ports, current)?,
+        management: access::management(root, &ports, purpose)?,
         ports,
         state,
     })

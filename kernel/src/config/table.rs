@@ -103,40 +103,69 @@ const SCHEMAS: [Schema; 11] = [
 ];
 
 impl Schema {
-    /// The cure for a key that this table does not have.
+    /// A secret may have strayed to any place in such a table.
+    pub fn holds_secrets(&self) -> bool {
+        [HOST.header, MANAGEMENT.header].contains(&self.header)
+    }
+
+    /// What is wrong with a key that this table does not have.
+    fn complain(&self, unknown: &str) -> String {
+        const LONGEST_NAME: usize = 15;
+        let is_of_a_name = |it: char| it.is_ascii_alphabetic() || "_-".contains(it);
+        let is_a_name = unknown.len() <= LONGEST_NAME && unknown.chars().all(is_of_a_name);
+        if self.holds_secrets() && !is_a_name {
+            return format!("{} has no such key", self.header);
+        }
+        format!("{} has no key {}", self.header, Excerpt(unknown))
+    }
+
+    /// The cure for a key that this table does not have. It guesses only at a slip of the hand.
     fn advise(&self, unknown: &str) -> String {
         let unknown = unknown.to_ascii_lowercase();
         let unknown = unknown.as_str();
         if unknown == "namespace" && !self.keys.contains(&unknown) {
             return format!("write {}", NAMESPACE.header);
         }
-        let home = SCHEMAS.iter().find(|other| other.keys.contains(&unknown));
-        if let Some(home) = home.filter(|_| !self.keys.contains(&unknown)) {
-            return format!("move it under {}", home.header);
-        }
-        let distances = self
-            .keys
-            .iter()
-            .map(|key| (edit_distance(unknown, key), key));
-        match distances.min() {
-            Some((distance, key)) if distance <= key.len().div_ceil(2) => {
-                format!("did you mean `{key}`?")
+        let homes = SCHEMAS.iter().filter(|other| other.keys.contains(&unknown));
+        let homes: Vec<_> = homes.map(|home| home.header).collect();
+        let keys = self.keys.join(", ");
+        match homes[..] {
+            _ if self.keys.contains(&unknown) => format!("did you mean `{unknown}`?"),
+            [] => match self.nearest(unknown) {
+                Some(key) => format!("did you mean `{key}`?"),
+                None => format!("the keys here are {keys}"),
+            },
+            _ if self.header == ROOT.header => format!("move it under {}", homes.join(" or ")),
+            // A `key` or an `address` under [management] is meant for management.
+            [home] if self.header != MANAGEMENT.header => {
+                format!("move it under {home}, or use one of the keys here: {keys}")
             }
-            _ => format!("the keys here are {}", self.keys.join(", ")),
+            _ => format!("the keys here are {keys}"),
         }
+    }
+
+    /// The key from which `unknown` differs in at most a third of its letters.
+    fn nearest(&self, unknown: &str) -> Option<&'static str> {
+        let distances = self.keys.iter().map(|&key| (slips(unknown, key), key));
+        let (distance, key) = distances.min()?;
+        (3 * distance <= key.len().max(unknown.len())).then_some(key)
     }
 }
 
-/// How many bytes must be added, dropped or changed to turn `from` into `to`.
-fn edit_distance(from: &str, to: &str) -> usize {
+/// How many bytes must be added, dropped, changed or swapped to turn `from` into `to`.
+fn slips(from: &str, to: &str) -> usize {
+    let (from, to) = (from.as_bytes(), to.as_bytes());
     let mut row: Vec<usize> = (0..=to.len()).collect();
-    for from_byte in from.bytes() {
-        let mut diagonal = row[0];
-        row[0] += 1;
-        for (column, to_byte) in to.bytes().enumerate() {
-            let changed = diagonal + usize::from(from_byte != to_byte);
-            diagonal = row[column + 1];
-            row[column + 1] = changed.min(diagonal + 1).min(row[column] + 1);
+    let (mut above, mut two_above) = (row.clone(), row.clone());
+    for (i, &from_byte) in from.iter().enumerate() {
+        (two_above, above, row) = (above, row, two_above);
+        row[0] = i + 1;
+        for (j, &to_byte) in to.iter().enumerate() {
+            let changed = above[j] + usize::from(from_byte != to_byte);
+            row[j + 1] = changed.min(above[j + 1] + 1).min(row[j] + 1);
+            if i > 0 && j > 0 && (from[i - 1], from_byte) == (to_byte, to[j - 1]) {
+                row[j + 1] = row[j + 1].min(two_above[j - 1] + 1);
+            }
         }
     }
     row[to.len()]
@@ -163,10 +192,8 @@ impl<'a> Table<'a> {
             .min_by_key(|key| key.span().start);
         if let Some(key) = unknown {
             let offset = key.span().start;
-            return Err(Place { offset, ..place }.error(
-                format!("{} has no key {}", schema.header, Excerpt(key.get_ref())),
-                schema.advise(key.get_ref()),
-            ));
+            return Err(Place { offset, ..place }
+                .error(schema.complain(key.get_ref()), schema.advise(key.get_ref())));
         }
         Ok(Self {
             place,
@@ -177,7 +204,7 @@ impl<'a> Table<'a> {
 
     pub fn get(&self, key: &'static str) -> Option<Value<'a>> {
         let value = self.entries?.get(key)?;
-        Some(Value::new(self.place.text, key, value))
+        Some(Value::new(self.place.text, key, value).private_if(self.schema.holds_secrets()))
     }
 
     /// Reads a key that may be absent.
@@ -230,6 +257,7 @@ impl<'a> Table<'a> {
         let Some(value) = self.get(key) else {
             return Ok(Vec::new());
         };
+        let value = value.private_if(schema.holds_secrets());
         let items = value.list(&format!("write it as {}", schema.header))?;
         if let Some(extra) = items.get(limit) {
             return Err(too_many(extra.place, limit, schema));

@@ -55,6 +55,7 @@ dh_group = "none"
 
 [[referral]]
 address = "192.0.2.11"
+transport = "rdma"
 service = 4420
 
 [pool]
@@ -68,7 +69,7 @@ spin = true
 
 [management]
 service = 8081
-token = "s3cret"
+token = "s3cret-of-16-chr"
 
 [state]
 drive = "STATE 1"
@@ -220,22 +221,22 @@ fn mistakes_get_their_line_cause_and_cure() {
     let second_ram = "ram = \"64MiB\"\nblock_size = 4096";
     for (clean, typed, line, words) in [
         ("gateway", "gatway", 3, "did you mean `gateway`?"),
-        ("[pool]", "[Pool]", 53, "did you mean `pool`?"),
+        ("[pool]", "[Pool]", 54, "did you mean `pool`?"),
         (
             "spin",
             "read_only",
-            60,
+            61,
             "move it under [[subsystem.namespace]]",
         ),
         (
             "spin",
             "\"\\u001b[2J\"",
-            60,
+            61,
             "\\u{1b}[2J\"; the keys here are spin",
         ),
         ("[[port]]", "[port]", 6, "write it as [[port]]"),
-        ("[pool]", "[[pool]]", 53, "write it as [pool]"),
-        ("[pool]", "[network]", 53, "each [table] once"),
+        ("[pool]", "[[pool]]", 54, "write it as [pool]"),
+        ("[pool]", "[network]", 54, "each [table] once"),
         ("\"rdma\"", "“rdma”", 7, "curly quotes"),
         ("\"64MiB\"", "64MiB", 36, "in quotes"),
         ("[network]", "```toml", 1, "backticks"),
@@ -320,17 +321,17 @@ fn mistakes_get_their_line_cause_and_cure() {
         ("\"3MiB", "\"1K", 32, "from 4KiB up"),
         ("AQEB", "AQEC", 44, "checksum"),
         ("\nkey =", "\n# key =", 42, "has no `key`"),
-        ("8081", "4421", 63, "both have the port number"),
-        ("token =", "# token =", 62, "has no `token`"),
-        ("s3cret", "", 64, "1 to 256"),
-        ("s3cret", UNCHANGED, 64, "none to keep"),
+        ("8081", "4421", 64, "both have the port number"),
+        ("token =", "# token =", 63, "has no `token`"),
+        ("s3cret-of-16-chr", "", 65, "16 to 256"),
+        ("s3cret-of-16-chr", UNCHANGED, 65, "none to keep"),
         ("STATE 1", " S4EWNX0R123456", 24, "also the one in [state]"),
-        ("STATE 1", "/dev/vdb", 67, "serial number"),
-        ("drive = \"STATE", "# ", 66, "has no `drive`"),
+        ("STATE 1", "/dev/vdb", 68, "serial number"),
+        ("drive = \"STATE", "# ", 67, "has no `drive`"),
         ("4096", "1024", 37, "512 or 4096"),
         ("64MiB", "6KiB", 36, "multiple of 4096"),
-        ("1536MiB", "512KiB", 56, "at least 1MiB"),
-        ("\"0\"", "'2G'", 55, "`min` (2GiB) is above `max` (1536MiB)"),
+        ("1536MiB", "512KiB", 57, "at least 1MiB"),
+        ("\"0\"", "'2G'", 56, "`min` (2GiB) is above `max` (1536MiB)"),
     ] {
         let message = refusal(&edited(clean, typed));
         let right = message.starts_with(&format!("line {line}: ")) && message.contains(words);
@@ -371,7 +372,13 @@ fn what_is_read_back_has_no_secret_and_keeps_them_all() {
 fn a_refusal_repeats_no_secret() {
     for (clean, typed) in [
         ("s3cret", "s3cret s3cret"),
-        ("\"s3cret\"", "s3cret"),
+        ("\"s3cret-of-16-chr\"", "s3cret"),
+        ("8081", "'s3cret'"),
+        ("token =", "s3cret ="),
+        ("token = \"", "\"token s3cret\" = \""),
+        ("sha384", "AQEBAQEB"),
+        ("A \\\"model\\\"", "é dhhc-1:00:AQEBAQEB:"),
+        ("A \\\"model\\\"", "é NVMeTLSkey-1:01:AQEBAQEB:"),
         ("AQEB", "AQEC"),
         ("hash = \"sha384\"", "hash = 'DHHC-1:00:AQEBAQEB:'"),
         ("hash =", "'DHHC-1:00:AQEBAQEB:' ="),
@@ -379,7 +386,56 @@ fn a_refusal_repeats_no_secret() {
         let message = refusal(&edited(clean, typed));
         assert!(!holds_a_secret(&message), "{message}");
     }
-    assert!(!holds_a_secret(&refusal("management = 's3cret'")));
+    for file in [
+        "management = 's3cret'",
+        "host = 's3cret'",
+        "host = ['s3cret']",
+    ] {
+        assert!(!holds_a_secret(&refusal(file)), "{file}");
+    }
+}
+
+#[test]
+fn a_short_token_boots_but_is_neither_installed_nor_kept() {
+    let short = edited("16-chr", "15-ch");
+    let running = parse(&short);
+    let kept = running.redacted().to_string();
+    for refusal in [
+        Config::parse_new(short.as_bytes()),
+        running.parse_successor(short.as_bytes()),
+        running.parse_successor(kept.as_bytes()),
+    ] {
+        let message = refusal.unwrap_err().to_string();
+        assert!(message.starts_with("line 65: the token has fewer than 16"));
+        assert!(message.contains("openssl rand") && !holds_a_secret(&message));
+    }
+    assert_eq!(Config::parse_new(FULL.as_bytes()), Ok(parse(FULL)));
+    assert_eq!(running.parse_successor(FULL.as_bytes()), Ok(parse(FULL)));
+}
+
+#[test]
+fn no_suggestion_is_far_off() {
+    let namespace = "[[subsystem]]\nnqn = 'a'\nallowed_hosts = []\n[[subsystem.namespace]]";
+    for (table, key, cure) in [
+        (namespace, "size", "the keys here are id, drive, "),
+        (namespace, "path", "the keys here are id, drive, "),
+        (namespace, "ip", "the keys here are id, drive, "),
+        (namespace, "readonly", "did you mean `read_only`?"),
+        (namespace, "dirve", "did you mean `drive`?"),
+        ("[network]", "mtu", "the keys here are address, "),
+        ("[network]", "adress", "did you mean `address`?"),
+        ("[management]", "address", "the keys here are service, "),
+        ("[management]", "key", "the keys here are service, "),
+        ("[management]", "port", "the keys here are service, "),
+        ("[management]", "Token", "did you mean `token`?"),
+        ("[[port]]", "address", "the keys here are transport, "),
+        ("", "token", "move it under [management]"),
+        ("", "subsystems", "did you mean `subsystem`?"),
+    ] {
+        let error = Config::parse(format!("{table}\n{key} = 1").as_bytes()).unwrap_err();
+        let is_right = error.cause.contains(key) && error.cure.starts_with(cure);
+        assert!(is_right, "{error}");
+    }
 }
 
 fn many(subsystems: usize, namespaces_each: usize) -> String {

@@ -15,9 +15,6 @@ use super::{
     table::{Schema, Table},
 };
 
-/// The keys whose values no message repeats.
-const MAY_HOLD_SECRETS: [&str; 4] = ["key", "controller_key", "token", "management"];
-
 pub(super) const MAX_SERIAL: usize = 20;
 
 /// A value in the file, with the key that it belongs to.
@@ -26,6 +23,8 @@ pub(super) struct Value<'a> {
     pub place: Place<'a>,
     key: &'static str,
     value: &'a DeValue<'a>,
+    /// Whether it may be a secret, perhaps under the wrong key. No message repeats it then.
+    is_private: bool,
 }
 
 impl<'a> Value<'a> {
@@ -35,13 +34,19 @@ impl<'a> Value<'a> {
             place: Place { text, offset },
             key,
             value: value.get_ref(),
+            is_private: false,
         }
+    }
+
+    pub fn private_if(mut self, is_private: bool) -> Self {
+        self.is_private |= is_private;
+        self
     }
 
     /// The error for a value that its key cannot take.
     pub fn invalid(self, cure: impl Into<String>) -> Error {
         let shown = match self.value {
-            _ if MAY_HOLD_SECRETS.contains(&self.key) => "this value".into(),
+            _ if self.is_private => "this value".into(),
             DeValue::String(text) => Excerpt(text).to_string(),
             DeValue::Integer(_) => match self.as_number() {
                 Some(number) => number.to_string(),
@@ -208,14 +213,15 @@ impl<'a> Value<'a> {
 
     pub fn list(self, cure: &str) -> Result<Vec<Self>, Error> {
         let items = self.value.as_array().ok_or_else(|| self.invalid(cure))?;
-        let item = |item| Self::new(self.place.text, self.key, item);
+        let item = |item| Self::new(self.place.text, self.key, item).private_if(self.is_private);
         Ok(items.iter().map(item).collect())
     }
 
     pub fn table(self, schema: &'static Schema) -> Result<Table<'a>, Error> {
         match self.value.as_table() {
             Some(entries) => Table::new(self.place, schema, entries),
-            None => Err(self.invalid(format!("write it as {}", schema.header))),
+            None => Err((self.private_if(schema.holds_secrets()))
+                .invalid(format!("write it as {}", schema.header))),
         }
     }
 }
