@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 
 use crate::input::{Input, chunk};
 
-const TOKEN: &str = "s3cret-token";
+const TOKEN: &str = "s3cret-token-of-the-fuzzer";
 const KEY: &str = "DHHC-1:00:AQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQHMnzFi:";
 const BOOT_FILE: &[u8] =
     b"management.token = 'boot'\nsubsystem = [{ nqn = 'boot', allow_any_host = true }]";
@@ -66,13 +66,14 @@ fn successor(file: &[u8]) -> bool {
     true
 }
 
-/// A boot runs a whole record that descends from the boot file, or the file, or serves nothing.
+/// A boot runs a whole record, or the boot file, or serves nothing. A record that descends from
+/// another file keeps its subsystems and keys, and gets this file's token.
 fn area(mut input: Input<'_>) -> bool {
     let repairs = input.byte();
     let mut area = vec![0; AREA_SIZE];
     let label = input.chunk();
     area[..label.len()].copy_from_slice(label);
-    let mut candidates = Vec::new();
+    let (mut candidates, mut of_other_files) = (Vec::new(), Vec::new());
     for (number, start) in SLOTS.into_iter().enumerate() {
         let (slot, given) = (&mut area[start..][..1 << 20], input.chunk());
         slot[..given.len()].copy_from_slice(given);
@@ -83,11 +84,20 @@ fn area(mut input: Input<'_>) -> bool {
             let checksum = crc32fast::hash(&slot[12..HEADER_SIZE + length]);
             slot[8..12].copy_from_slice(&checksum.to_le_bytes());
         }
-        candidates.extend(text_of(slot).and_then(|text| Config::parse(text).ok()));
+        let config = text_of(slot).and_then(|text| Config::parse(text).ok());
+        match slot[32..HEADER_SIZE] == Sha256::digest(BOOT_FILE)[..] {
+            true => candidates.extend(config),
+            false => of_other_files.extend(config),
+        }
     }
     let boot = Boot::choose(BOOT_FILE, Some(&area)).expect("the boot file is good");
-    let is_saved = candidates.contains(&boot.config);
     let mut file = Config::parse(BOOT_FILE).expect("valid");
+    let token = |config: &Config| config.management.clone().map(|it| it.token);
+    let is_merged = |saved: &Config| {
+        (&saved.subsystems, &saved.hosts) == (&boot.config.subsystems, &boot.config.hosts)
+            && token(&boot.config) == token(&file)
+    };
+    let is_saved = candidates.contains(&boot.config) || of_other_files.iter().any(is_merged);
     if !is_saved && boot.config != file {
         file.subsystems.clear();
         assert_eq!(boot.config, file);
@@ -99,8 +109,7 @@ fn text_of(slot: &[u8]) -> Option<&[u8]> {
     let length = usize::from_le_bytes(*slot[24..].first_chunk()?);
     let record = slot.get(..length.checked_add(HEADER_SIZE)?)?;
     let is_whole = record[8..12] == crc32fast::hash(&record[12..]).to_le_bytes();
-    (is_whole && record[32..HEADER_SIZE] == Sha256::digest(BOOT_FILE)[..])
-        .then_some(&record[HEADER_SIZE..])
+    is_whole.then_some(&record[HEADER_SIZE..])
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {

@@ -1,8 +1,9 @@
 //! Changes the configuration while hosts are served: all of it, or nothing.
 //!
-//! Whatever can fail comes first, and touches nothing that is served. Then the workers get the
-//! volumes that are new or larger, the hosts' queues get their new views, and the volumes that
-//! changed are drained and flushed. Only then does anything shrink or go.
+//! Whatever can fail comes first, and touches nothing that is served. Management saves the
+//! file at this point, and abandons the change if it cannot. Then the workers get the volumes that
+//! are new or larger, the hosts' queues get their new views, and the volumes that changed are
+//! drained and flushed. Only then does anything shrink or go.
 
 use alloc::boxed::Box;
 use alloc::format;
@@ -12,6 +13,7 @@ use core::{fmt, mem};
 
 use erdma::Machine;
 
+use super::force::Proposal;
 use super::locks::Waiter;
 use super::{Card, Control, State, ports, start};
 use crate::config::{Config, Size};
@@ -35,7 +37,7 @@ pub struct Refusal {
 pub enum RefusalKind {
     /// Another change is under way, or the appliance is stopping.
     Busy,
-    /// It would lose data, and was not forced.
+    /// It would lose data or stop serving some, and was not forced.
     NeedsForce,
     /// This machine cannot serve the configuration.
     Impossible,
@@ -63,13 +65,22 @@ impl fmt::Display for Refusal {
 }
 
 pub(super) enum Change<M: Machine> {
-    Allocating(Box<(Config, Layout<M>)>),
+    Allocating(Box<Plan<M>>),
+    /// Nothing can fail any more, and nothing that is served has been touched.
+    Prepared(Box<Plan<M>>),
     /// The new views are out, and this many volumes may still run commands of the old ones.
     Draining(Leftovers, usize),
     Flushing(Leftovers),
     /// The workers are dropping what has gone.
     Releasing,
     Ended(Result<(), Refusal>),
+}
+
+pub(super) struct Plan<M: Machine> {
+    config: Config,
+    layout: Layout<M>,
+    /// Whether it waits, once it is prepared, to be released or abandoned.
+    is_held: bool,
 }
 
 /// What is left to do for the old layout's volumes.
@@ -93,8 +104,36 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
 
     /// Starts to apply `config`. [`change_outcome`](Self::change_outcome) tells how that ends.
     pub fn begin_change(&mut self, config: Config, force: bool) -> Result<(), Refusal> {
+        self.start_change(config, force, false)
+    }
+
+    /// Starts a change that stops short of touching what is served, so that it can be saved first.
+    pub(super) fn prepare_change(&mut self, config: Config, force: bool) -> Result<(), Refusal> {
+        self.start_change(config, force, true)
+    }
+
+    pub(super) fn is_change_prepared(&self) -> bool {
+        matches!(self.change, Some(Change::Prepared(_)))
+    }
+
+    /// Lets a prepared change go on. It cannot fail.
+    pub(super) fn release_change(&mut self) {
+        if let Some(Change::Prepared(plan)) = &mut self.change {
+            plan.is_held = false;
+        }
+    }
+
+    pub(super) fn abandon_change(&mut self) {
+        self.change.take_if(|it| matches!(it, Change::Prepared(_)));
+    }
+
+    fn start_change(&mut self, config: Config, force: bool, is_held: bool) -> Result<(), Refusal> {
         let layout = self.plan_change(&config, force)?;
-        self.change = Some(Change::Allocating(Box::new((config, layout))));
+        self.change = Some(Change::Allocating(Box::new(Plan {
+            config,
+            layout,
+            is_held,
+        })));
         Ok(())
     }
 
@@ -126,13 +165,6 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             return Err(Refusal::new(RefusalKind::Busy, cause, "try again"));
         }
         self.check_next_boot(config, 0)?;
-        if self.config.network.mac.is_some() && config.network.mac.is_none() && !force {
-            return Err(Refusal::new(
-                RefusalKind::NeedsForce,
-                "without network.mac, the next boot takes the first card, which may be another",
-                "keep it, or apply with --force",
-            ));
-        }
         let layout = self.layout.successor(config, &self.shelf);
         // A drive that has been missing since the boot must not hold up other changes.
         let is_known = |new: &LeftOut| {
@@ -144,11 +176,12 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             let cause = format!("namespace {} of {}: drive {serial:?} {why}", name.1, name.0);
             return Err(Refusal::new(RefusalKind::Impossible, cause, why.cure()));
         }
-        for (name, old) in self.layout.exports().filter(|_| !force) {
-            if let Some((danger, cure)) = danger(old, layout.named(name)) {
-                let cause = format!("namespace {} of {} {danger}", name.1, name.0);
-                return Err(Refusal::new(RefusalKind::NeedsForce, cause, cure));
-            }
+        let proposal = Proposal {
+            old: &self.config,
+            new: config,
+        };
+        if let Some(refusal) = proposal.refusal().filter(|_| !force) {
+            return Err(refusal);
         }
         Ok(layout)
     }
@@ -191,13 +224,15 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         };
         let before = mem::discriminant(&change);
         let next = match change {
-            Change::Allocating(mut plan) => match plan.1.allocate(&self.adapter) {
-                Ok(true) => self.commit(plan.0, plan.1),
+            Change::Allocating(mut plan) => match plan.layout.allocate(&self.adapter) {
+                Ok(true) if plan.is_held => Change::Prepared(plan),
+                Ok(true) => self.commit(plan.config, plan.layout),
                 Ok(false) => Change::Allocating(plan),
                 Err(_) => Change::Ended(Err(Refusal::too_little_memory(
                     "too little memory is free for the RAM namespaces",
                 ))),
             },
+            Change::Prepared(plan) if !plan.is_held => self.commit(plan.config, plan.layout),
             Change::Draining(leftovers, 0) => {
                 self.flush(FlushFor::Change, leftovers.uncached.iter().copied());
                 Change::Flushing(leftovers)
@@ -297,25 +332,4 @@ fn has_new_rules<M: Machine>(old: &Layout<M>, new: &Layout<M>, nqn: &str) -> boo
         subsystem.map(|it| &it.ana_states)
     });
     old != new
-}
-
-/// What a namespace's change would do that the operator may not mean, and the cure.
-fn danger<M: Machine>(old: &Export<M>, new: Option<&Export<M>>) -> Option<(String, &'static str)> {
-    const FORCE: &str = "apply with --force to let the data go";
-    let kept = new.filter(|new| new.namespace.volume == old.namespace.volume);
-    match kept {
-        None if old.is_ram() => Some(("is in RAM, and its data would be lost".into(), FORCE)),
-        None if new.is_some() => Some((
-            "would get other storage, to which its hosts would go on writing".into(),
-            "remove it in one change and add it in the next, or apply with --force",
-        )),
-        Some(new) if new.size() < old.size() => {
-            let danger = format!(
-                "is in RAM, and would lose its data past {}",
-                Size(new.size())
-            );
-            Some((danger, FORCE))
-        }
-        _ => None,
-    }
 }

@@ -20,10 +20,21 @@ pub(super) struct Management<Q>(Box<Service<Q>>);
 
 impl<Q: DriveQueue> Management<Q> {
     /// `None` if the configuration asks for none.
-    pub fn new(config: &Config, network: &mut Network<impl Machine, impl Card>) -> Option<Self> {
-        let port = config.management.as_ref()?.service;
-        log::info!("management listens on port {port}");
-        Some(Self(Box::new(Service::new(config, network.sockets()))))
+    pub fn new(
+        config: &Config,
+        boot_id: u128,
+        network: &mut Network<impl Machine, impl Card>,
+    ) -> Option<Self> {
+        let management = config.management.as_ref()?;
+        log::info!("management listens on port {}", management.service);
+        if let Err(error) = management.token.check_length() {
+            log::warn!("management: {error}, and apply the file");
+        }
+        Some(Self(Box::new(Service::new(
+            config,
+            boot_id,
+            network.sockets(),
+        ))))
     }
 }
 
@@ -71,8 +82,20 @@ impl<M: Machine, C: Card, Q: DriveQueue> Appliance for Control<M, C, Q> {
         Self::check_change(self, config, force)
     }
 
-    fn begin_change(&mut self, config: Config, force: bool) -> Result<(), Refusal> {
-        Self::begin_change(self, config, force)
+    fn prepare_change(&mut self, config: Config, force: bool) -> Result<(), Refusal> {
+        Self::prepare_change(self, config, force)
+    }
+
+    fn is_change_prepared(&self) -> bool {
+        Self::is_change_prepared(self)
+    }
+
+    fn release_change(&mut self) {
+        Self::release_change(self);
+    }
+
+    fn abandon_change(&mut self) {
+        Self::abandon_change(self);
     }
 
     fn change_outcome(&mut self) -> Option<Result<(), Refusal>> {

@@ -2,6 +2,7 @@
 
 mod change;
 mod connections;
+mod force;
 mod locks;
 mod management;
 mod network;

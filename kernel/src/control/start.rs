@@ -262,7 +262,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             config: config.clone(),
             booted,
             change: None,
-            management: Management::new(config, &mut network),
+            management: Management::new(config, boot_id, &mut network),
             network,
             target: Target::new(catalog, polling as u16, random),
             connections: Connections::new(),

@@ -2,14 +2,14 @@
 
 use alloc::boxed::Box;
 use alloc::collections::BTreeMap;
-use alloc::sync::Arc;
 
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
+use super::Platform;
 use super::apply::{Changes, Options};
 use super::http::{Head, Problem, Status};
-use super::{Appliance, Platform};
+use super::wrong_tokens::WrongTokens;
 use crate::config::{Config, MAX_FILE_SIZE, Token};
 
 const HTML: &str = "text/html; charset=utf-8";
@@ -32,7 +32,7 @@ pub(super) const PATHS: [(&str, Route); 6] = [
     ),
 ];
 
-const UNAUTHORIZED: Problem = Status::Unauthorized.because(
+pub(super) const UNAUTHORIZED: Problem = Status::Unauthorized.because(
     "the token is missing or wrong",
     "send `Authorization: Bearer TOKEN`, with the token of the running configuration",
 );
@@ -50,7 +50,7 @@ const TOO_LARGE: Problem = Status::TooLarge.because(
 );
 const BAD_QUERY: Problem = Status::BadRequest.because(
     "the query has an unknown name or value",
-    "use only dry_run=true and force=true",
+    "use only dry_run=true, force=true and no_save=true",
 );
 
 #[derive(Clone, Copy)]
@@ -108,6 +108,7 @@ fn options(query: &str) -> Result<Options, Problem> {
         let option = match name {
             "dry_run" => &mut options.dry_run,
             "force" => &mut options.force,
+            "no_save" => &mut options.no_save,
             _ => return Err(BAD_QUERY),
         };
         *option |= match value {
@@ -125,25 +126,16 @@ pub(super) struct Api<Q> {
     pub changes: Changes<Q>,
     /// How many replies have had each status code.
     pub replies: BTreeMap<u16, u64>,
-    snapshot: Arc<Config>,
+    pub wrong_tokens: WrongTokens,
 }
 
 impl<Q> Api<Q> {
-    pub fn new(config: &Config, platform: Box<dyn Platform>) -> Self {
-        let snapshot = Arc::new(config.clone());
+    pub fn new(config: &Config, boot_id: u128, platform: Box<dyn Platform>) -> Self {
         Self {
             platform,
-            changes: Changes::new(snapshot.clone()),
+            changes: Changes::new(config, boot_id),
             replies: BTreeMap::new(),
-            snapshot,
+            wrong_tokens: WrongTokens::default(),
         }
-    }
-
-    /// The running configuration, in a form that no change disturbs while a reply walks it.
-    pub fn snapshot(&mut self, appliance: &dyn Appliance) -> Arc<Config> {
-        if *self.snapshot != *appliance.config() {
-            self.snapshot = Arc::new(appliance.config().clone());
-        }
-        self.snapshot.clone()
     }
 }

@@ -1,4 +1,7 @@
-//! `PUT /api/v1/config`: check the file, apply it, save it. Each step has a turn of its own.
+//! `PUT /api/v1/config`: check the file, save it, apply it. Each step has a turn of its own.
+//!
+//! The save comes after all else that can fail, and before anything that is served is touched.
+//! So a change that is refused is neither running nor saved.
 
 use alloc::boxed::Box;
 use alloc::collections::BTreeSet;
@@ -11,14 +14,18 @@ use core::time::Duration;
 use super::difference::Difference;
 use super::http::{Problem, Status};
 use super::json::{Json, object};
+use super::lasting::Lasting;
+use super::revision::Revision;
 use super::{Appliance, Platform};
-use crate::config::{self, Config, Host};
+use crate::config::{self, Config, Host, Purpose};
 use crate::drive::DriveQueue;
-use crate::saved::{self, Saving, Unsaved};
+use crate::saved::Unsaved;
 use crate::{Refusal, RefusalKind};
 
 /// Beside what parsing takes: for the list of changes and the reply.
 const WORKING_MEMORY: usize = 512 << 10;
+/// How long a refusal waits for its failed save to be undone. The attempts go on afterwards.
+const UNDO_PATIENCE: Duration = Duration::from_secs(10);
 
 pub(super) const NO_MEMORY: Problem = Status::NoMemory.because(
     "too little memory is free to read a file of this size",
@@ -29,6 +36,15 @@ pub(super) const NO_MEMORY: Problem = Status::NoMemory.because(
 pub(super) struct Options {
     pub dry_run: bool,
     pub force: bool,
+    pub no_save: bool,
+}
+
+/// The reply to a change.
+pub(super) struct Outcome {
+    pub status: Status,
+    pub body: String,
+    /// That of the configuration that runs afterwards.
+    pub etag: String,
 }
 
 /// A file that has been read.
@@ -44,8 +60,11 @@ enum Stage {
     Rereading(Box<Plan>),
     Comparing(Box<Plan>),
     Checking(Box<Plan>),
-    Changing(Box<Plan>),
-    Saving(Box<Config>),
+    Preparing(Box<Plan>),
+    Saving(Arc<Config>),
+    /// The save has failed for this reason, and the refusal waits until this time at most.
+    Undoing(Unsaved, Duration),
+    Changing,
 }
 
 struct Failure {
@@ -88,23 +107,21 @@ impl From<Refusal> for Failure {
 
 /// The change under way, if any. It runs to its end even if its client goes away.
 pub(super) struct Changes<Q> {
-    pub saving: Saving<Q>,
-    /// What the next boot would use. `None` after a save that may or may not have landed.
-    lasting: Option<Arc<Config>>,
-    failed_save: Option<Unsaved>,
+    pub lasting: Lasting<Q>,
+    pub revision: Revision,
     stage: Option<Stage>,
     options: Options,
     difference: Difference,
     awaiting_restart: Vec<&'static str>,
-    outcome: Option<(Status, String)>,
+    outcome: Option<Outcome>,
 }
 
 impl<Q> Changes<Q> {
-    pub fn new(booted: Arc<Config>) -> Self {
+    pub fn new(booted: &Config, boot_id: u128) -> Self {
+        let booted = Arc::new(booted.clone());
         Self {
-            saving: Saving::nowhere(),
-            lasting: Some(booted),
-            failed_save: None,
+            lasting: Lasting::new(booted.clone()),
+            revision: Revision::new(booted, boot_id),
             stage: None,
             options: Options::default(),
             difference: Difference::default(),
@@ -117,22 +134,12 @@ impl<Q> Changes<Q> {
         self.stage.is_some()
     }
 
-    pub fn is_unsaved(&self, running: &Config) -> bool {
-        self.lasting.as_deref() != Some(running)
-    }
-
-    /// What keeps changes from being saved.
-    pub fn obstacle(&self) -> Option<String> {
-        let lack = self.saving.medium.as_ref().err();
-        lack.or(self.failed_save.as_ref()).map(Unsaved::to_string)
-    }
-
     pub fn begin(&mut self, file: Vec<u8>, options: Options) {
         (self.stage, self.options, self.outcome) = (Some(Stage::Reading(file)), options, None);
     }
 
-    /// The reply's status and body, once.
-    pub fn take_outcome(&mut self) -> Option<(Status, String)> {
+    /// The reply, once.
+    pub fn take_outcome(&mut self) -> Option<Outcome> {
         self.outcome.take()
     }
 }
@@ -146,9 +153,13 @@ impl<Q: DriveQueue> Changes<Q> {
         platform: &dyn Platform,
     ) -> bool {
         let Some(stage) = self.stage.take() else {
+            self.lasting.undo(now, platform);
             return false;
         };
-        let waited = matches!(stage, Stage::Changing(_) | Stage::Saving(_));
+        let waited = matches!(
+            stage,
+            Stage::Preparing(_) | Stage::Saving(_) | Stage::Undoing(..) | Stage::Changing
+        );
         match self.advance(stage, now, appliance, platform) {
             Ok(Some(next)) => {
                 self.stage = Some(next);
@@ -168,7 +179,7 @@ impl<Q: DriveQueue> Changes<Q> {
         appliance: &mut dyn Appliance,
         platform: &dyn Platform,
     ) -> Result<Option<Stage>, Failure> {
-        let Options { dry_run, force } = self.options;
+        let Options { dry_run, force, .. } = self.options;
         Ok(Some(match stage {
             Stage::Reading(file) => {
                 Stage::Printing(parse(&file, appliance.config(), platform)?.into())
@@ -179,7 +190,7 @@ impl<Q: DriveQueue> Changes<Q> {
             }
             // The full form is longer, and what is saved or read back must be good too.
             Stage::Rereading(plan) => {
-                if plan.text.len() > saved::MAX_TEXT {
+                if plan.text.len() > self.lasting.room() {
                     let cause = "written out in full, the configuration is too long to save";
                     return Err(Failure::new(Status::Invalid, cause, "list fewer hosts"));
                 }
@@ -199,72 +210,75 @@ impl<Q: DriveQueue> Changes<Q> {
             Stage::Checking(plan) => {
                 self.check_own_needs(&plan.config)?;
                 check_new_keys(appliance.config(), &plan.config, platform)?;
-                if dry_run {
+                let lack = self.lasting.lack().filter(|_| self.must_save(&plan.config));
+                if dry_run || lack.is_some() {
                     appliance.check_change(&plan.config, force)?;
-                    return Ok(None);
+                    return lack.map_or(Ok(None), |why| Err(cannot_save(why)));
                 }
                 if plan.config == *appliance.config() {
                     return Ok(self.begin_saving(*plan, now));
                 }
-                appliance.begin_change(plan.config.clone(), force)?;
+                appliance.prepare_change(plan.config.clone(), force)?;
                 // What was set aside for parsing stays so, for the copies that the change makes.
-                Stage::Changing(plan)
+                Stage::Preparing(plan)
             }
-            Stage::Changing(plan) => match appliance.change_outcome().transpose()? {
-                Some(()) => return Ok(self.begin_saving(*plan, now)),
-                None => Stage::Changing(plan),
-            },
-            Stage::Saving(config) => {
-                let medium = self.saving.medium.as_mut();
-                let Some(result) = medium.map_or_else(|why| Some(Err(*why)), |it| it.poll(now))
-                else {
-                    return Ok(Some(Stage::Saving(config)));
-                };
-                self.lasting = result.is_ok().then(|| config.into());
-                self.failed_save = result.err();
-                if result.is_ok() {
-                    log::info!("saved the configuration on the boot medium");
+            Stage::Preparing(plan) if appliance.is_change_prepared() => {
+                let saving = self.begin_saving(*plan, now);
+                return Ok(saving.or_else(|| release(appliance)));
+            }
+            Stage::Preparing(plan) => {
+                appliance.change_outcome().transpose()?;
+                Stage::Preparing(plan)
+            }
+            Stage::Saving(config) => match self.lasting.poll(&config, now) {
+                None => Stage::Saving(config),
+                Some(Ok(())) => return Ok(release(appliance)),
+                Some(Err(why)) => {
+                    appliance.abandon_change();
+                    Stage::Undoing(why, now + UNDO_PATIENCE)
                 }
-                return Ok(None);
+            },
+            Stage::Undoing(why, deadline) if now < deadline && self.lasting.is_undoing(now) => {
+                self.lasting.undo(now, platform);
+                Stage::Undoing(why, deadline)
             }
+            Stage::Undoing(why, _) => return Err(failed_save(why, self.lasting.is_in_doubt())),
+            Stage::Changing => match appliance.change_outcome().transpose()? {
+                Some(()) => return Ok(None),
+                None => Stage::Changing,
+            },
         }))
     }
 
     fn check_own_needs(&self, config: &Config) -> Result<(), Failure> {
-        if let Some(serial) = (self.saving.labelled.iter()).find(|it| config.names_drive(it)) {
+        if let Some(serial) =
+            (self.lasting.saving.labelled.iter()).find(|it| config.names_drive(it))
+        {
             return Err(Failure::new(
                 Status::Invalid,
                 format!("drive {serial:?} is the boot medium or a copy, and holds secrets"),
                 "export another drive",
             ));
         }
-        if config.management.is_none() && !self.options.force {
-            return Err(Failure::new(
-                Status::NeedsForce,
-                "the file has no [management], so no further change could be applied",
-                "add the table, or apply with --force",
-            ));
-        }
         Ok(())
     }
 
+    fn must_save(&self, config: &Config) -> bool {
+        !self.options.no_save && !self.lasting.is(config)
+    }
+
     fn begin_saving(&mut self, plan: Plan, now: Duration) -> Option<Stage> {
-        if !self.is_unsaved(&plan.config) {
-            return None;
-        }
-        self.saving
-            .medium
-            .as_mut()
-            .ok()?
-            .begin_saving(plan.text, now);
-        Some(Stage::Saving(plan.config.into()))
+        self.must_save(&plan.config).then(|| {
+            self.lasting.begin_saving(plan.text, now);
+            Stage::Saving(plan.config.into())
+        })
     }
 
     fn end(&mut self, failure: Option<Failure>, running: &Config) {
         let Difference {
             listed, unlisted, ..
         } = core::mem::take(&mut self.difference);
-        let mut body = String::new();
+        let (mut body, etag) = (String::new(), self.revision.follow(running).etag());
         if let Some(failure) = &failure {
             object! {
                 "error": failure.status.names().2,
@@ -276,9 +290,9 @@ impl<Q: DriveQueue> Changes<Q> {
             }
             .write(&mut body);
         } else {
-            let (applied, unsaved) = (!self.options.dry_run, self.is_unsaved(running));
-            if let Some(why) = self.obstacle().filter(|_| applied && unsaved) {
-                log::warn!("the configuration is not saved, so a restart undoes the change: {why}");
+            let (applied, unsaved) = (!self.options.dry_run, !self.lasting.is(running));
+            if applied && unsaved {
+                log::warn!("the configuration is not saved, so a restart undoes the change");
             }
             object! {
                 "applied": applied,
@@ -286,12 +300,41 @@ impl<Q: DriveQueue> Changes<Q> {
                 "more_changes": unlisted,
                 "awaiting_restart": self.awaiting_restart.as_slice(),
                 "unsaved": unsaved,
-                "cannot_save": self.obstacle(),
+                "cannot_save": self.lasting.obstacle(),
+                "etag": etag,
             }
             .write(&mut body);
         }
-        self.outcome = Some((failure.map_or(Status::Ok, |it| it.status), body));
+        let status = failure.map_or(Status::Ok, |it| it.status);
+        self.outcome = Some(Outcome { status, body, etag });
     }
+}
+
+/// Makes the change that is prepared. There is none if the file is the running configuration.
+fn release(appliance: &mut dyn Appliance) -> Option<Stage> {
+    appliance.is_change_prepared().then(|| {
+        appliance.release_change();
+        Stage::Changing
+    })
+}
+
+const OR_NO_SAVE: &str = "or apply with --no-save, for a change that a restart undoes";
+
+fn cannot_save(why: Unsaved) -> Failure {
+    let cause = format!("the change cannot be saved: {why}");
+    Failure::new(Status::CannotSave, cause, OR_NO_SAVE)
+}
+
+fn failed_save(why: Unsaved, is_in_doubt: bool) -> Failure {
+    if is_in_doubt {
+        let cause = format!(
+            "the change is not made, but its failed save could not be undone yet, so a restart \
+             may bring it for as long as the status says `unsaved`: {why}"
+        );
+        return Failure::new(Status::SaveInDoubt, cause, OR_NO_SAVE);
+    }
+    let cause = format!("the change could not be saved: {why}");
+    Failure::new(Status::SaveFailed, cause, OR_NO_SAVE)
 }
 
 /// Without random numbers, a host that is given a key is locked out.
@@ -322,5 +365,5 @@ fn parse(file: &[u8], current: &Config, platform: &dyn Platform) -> Result<Confi
     need(config::memory_to_decode(file))?;
     let text = config::decode(file)?;
     need(config::memory_to_parse(&text))?;
-    Ok(Config::read(&text, Some(current))?)
+    Ok(Config::read(&text, Purpose::Replace(current))?)
 }

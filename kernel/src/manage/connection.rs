@@ -7,10 +7,11 @@ use core::time::Duration;
 
 use smoltcp::iface::{SocketHandle, SocketSet};
 use smoltcp::socket::tcp::{Socket, SocketBuffer, State};
+use smoltcp::wire::IpAddress;
 
 use super::Appliance;
-use super::api::{Api, Route};
-use super::apply::{NO_MEMORY, Options};
+use super::api::{Api, Route, UNAUTHORIZED};
+use super::apply::{NO_MEMORY, Options, Outcome};
 use super::http::{CONTINUE, Head, MAX_HEAD, Problem, Status};
 use super::reply::{Manner, Reply};
 use crate::drive::DriveQueue;
@@ -25,6 +26,8 @@ const LONGEST_STAGE: Duration = Duration::from_secs(60);
 const LINGER: Duration = Duration::from_secs(2);
 /// A reset to a peer that answers no ARP request never leaves.
 const RESET_TIME: Duration = Duration::from_millis(50);
+/// How long the refusal of a wrong token is held back. The right token never waits.
+const PENALTY: Duration = Duration::from_secs(1);
 
 const TOO_SLOW: Problem = Status::TooSlow.because(
     "the request did not arrive in time",
@@ -34,8 +37,13 @@ const CUT_SHORT: Problem =
     Status::BadRequest.because("the request ended early", "send all of it before closing");
 const BUSY: Problem = Status::Busy.because("another change is under way", "try again");
 const UNFINISHED: Problem = Status::Unfinished.because(
-    "the change still waits for commands or drives, and is not saved yet",
-    "watch `configuration.changing` in the status",
+    "the change still waits for commands or drives",
+    "watch `configuration` in the status to see how it ends",
+);
+const STALE: Problem = Status::Stale.because(
+    "the configuration is not the one that the request expects: \
+     it has been changed since, or the appliance has restarted",
+    "look at the running configuration, add its changes to the file, and apply again",
 );
 
 enum Stage {
@@ -43,6 +51,8 @@ enum Stage {
     Listening(Option<u16>),
     /// So many bytes have been looked at.
     Head(usize),
+    /// It has sent a wrong token, and waits for the refusal.
+    Penalised(Manner),
     Body(Upload),
     Applying(Manner),
     Replying(Reply),
@@ -58,8 +68,20 @@ struct Upload {
     manner: Manner,
 }
 
+/// What a connection would lose if it had to make way, from the least to the most.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Claim {
+    /// It has its reply.
+    Nothing,
+    /// It has sent a wrong token.
+    Refusal,
+    /// It may yet show the right one.
+    Request,
+}
+
 pub(super) struct Connection {
     socket: SocketHandle,
+    peer: Option<IpAddress>,
     stage: Stage,
     /// When the stage began, and when the client last sent or took anything.
     since: Duration,
@@ -76,6 +98,7 @@ impl Connection {
         socket.set_ack_delay(None);
         Self {
             socket: sockets.add(socket),
+            peer: None,
             stage: Stage::Listening(None),
             since: Duration::ZERO,
             heard: Duration::ZERO,
@@ -101,14 +124,41 @@ impl Connection {
         matches!(&self.stage, Stage::Replying(reply) if reply.awaits_adapter())
     }
 
-    /// How good its claim to the socket is. `None` if it need not make way at all.
-    pub fn claim(&self) -> Option<(bool, Duration)> {
-        let has_its_reply = matches!(self.stage, Stage::Closing) && self.unacknowledged == 0;
-        let may_go = has_its_reply || !(self.has_shown_token || self.is_spare());
-        may_go.then_some((!has_its_reply, self.since))
+    pub fn peer(&self) -> Option<IpAddress> {
+        self.peer.filter(|_| !self.is_spare())
     }
 
-    pub fn reset(&mut self, now: Duration, sockets: &mut SocketSet<'static>) {
+    /// Its claim to the socket, and since when it has had it. `None` if it need not make way.
+    pub fn claim(&self, sockets: &SocketSet<'static>) -> Option<(Claim, Duration)> {
+        let claim = match self.stage {
+            Stage::Closing if self.unacknowledged == 0 => Claim::Nothing,
+            Stage::Penalised(_) => Claim::Refusal,
+            _ if self.has_shown_token || self.is_spare() => return None,
+            // Its first bytes have come, and are read within a few turns.
+            Stage::Head(0) if sockets.get::<Socket>(self.socket).can_recv() => return None,
+            _ => Claim::Request,
+        };
+        Some((claim, self.since))
+    }
+
+    /// Gives the socket up. A client with a wrong token is told nothing, since a reset would let
+    /// it try the next one at once.
+    pub fn make_way(&mut self, now: Duration, sockets: &mut SocketSet<'static>, port: Option<u16>) {
+        let socket: &mut Socket = sockets.get_mut(self.socket);
+        match (&self.stage, port) {
+            (Stage::Penalised(_), Some(_)) => self.listen(now, socket, port),
+            _ => self.reset(now, sockets),
+        }
+    }
+
+    /// Forgets the last client, without a word to it.
+    fn listen(&mut self, now: Duration, socket: &mut Socket<'_>, port: Option<u16>) {
+        socket.abort();
+        let listens = port.filter(|&port| socket.listen(port).is_ok());
+        self.enter(Stage::Listening(listens), now);
+    }
+
+    fn reset(&mut self, now: Duration, sockets: &mut SocketSet<'static>) {
         sockets.get_mut::<Socket>(self.socket).abort();
         self.enter(Stage::Resetting, now);
     }
@@ -137,6 +187,7 @@ impl Connection {
         let must_end = match self.stage {
             Stage::Listening(_) if !is_over => {
                 self.has_shown_token = false;
+                self.peer = socket.remote_endpoint().map(|peer| peer.addr);
                 self.enter(Stage::Head(0), now);
                 false
             }
@@ -151,9 +202,7 @@ impl Connection {
             // The outcome is still to be collected.
             Stage::Applying(_) => false,
             _ if is_over => {
-                socket.abort();
-                let listens = port.filter(|&port| socket.listen(port).is_ok());
-                self.enter(Stage::Listening(listens), now);
+                self.listen(now, socket, port);
                 false
             }
             Stage::Head(_) => socket.state() == State::SynReceived && now >= self.since + PATIENCE,
@@ -185,8 +234,16 @@ impl Connection {
         let next = match &mut self.stage {
             Stage::Head(_) => self.read_head(now, appliance, api, another_uploads),
             Stage::Body(_) => return self.read_body(now, appliance, api),
+            &mut Stage::Penalised(manner) => {
+                (now >= self.since + PENALTY).then(|| refuse(UNAUTHORIZED, manner))
+            }
             &mut Stage::Applying(manner) => match api.changes.take_outcome() {
-                Some((status, body)) => Some(Stage::Replying(Reply::json(status, body, manner))),
+                Some(Outcome { status, body, etag }) => Some(Stage::Replying(Reply::json(
+                    status,
+                    body,
+                    Some(&etag),
+                    manner,
+                ))),
                 None => (now >= self.since + LONGEST_STAGE).then(|| refuse(UNFINISHED, manner)),
             },
             Stage::Replying(reply) => {
@@ -238,20 +295,34 @@ impl Connection {
             Err(problem) => return Some(refuse(problem, Manner::PLAIN)),
         };
         let _ = socket.recv(|_| (head.size, ()));
+        // A socket that a reset has put back to listening may have another peer by now.
+        self.peer = socket.remote_endpoint().map(|peer| peer.addr);
 
         let manner = Manner::of(&head);
         let management = appliance.config().management.as_ref();
         let route = Route::of(&head, management.map(|it| &it.token));
         self.has_shown_token = !matches!(route, Err(_) | Ok(Route::Page(..)));
+        let (is_changing, revision) = (api.changes.is_under_way(), &mut api.changes.revision);
+        let running = appliance.config();
+        let mut is_stale =
+            || (head.if_match).is_some_and(|it| !revision.follow(running).matches(it));
         let reply = match route {
+            Err(UNAUTHORIZED) if head.bearer.is_some() => {
+                api.wrong_tokens.record(self.peer?, now);
+                return Some(Stage::Penalised(manner));
+            }
             Err(problem) => return Some(refuse(problem, manner)),
             Ok(Route::Page(content_type, content)) => Reply::page(content_type, content, manner),
-            Ok(Route::Status) => Reply::status(api.snapshot(appliance), manner),
-            Ok(Route::Config) => Reply::config(api.snapshot(appliance), manner),
-            Ok(Route::Metrics) => Reply::metrics(api.snapshot(appliance), now, appliance, manner),
-            Ok(Route::Apply(..)) if another_uploads || api.changes.is_under_way() => {
+            Ok(Route::Apply(..)) if another_uploads || is_changing => {
                 return Some(refuse(BUSY, manner));
             }
+            // From here to its outcome, a PUT keeps every other change out.
+            Ok(Route::Config | Route::Apply(..)) if is_stale() => {
+                return Some(refuse(STALE, manner));
+            }
+            Ok(Route::Status) => Reply::status(revision.follow(running), manner),
+            Ok(Route::Config) => Reply::config(revision.follow(running), manner),
+            Ok(Route::Metrics) => Reply::metrics(revision.follow(running), now, appliance, manner),
             Ok(Route::Apply(length, options)) => {
                 let mut file = Vec::new();
                 let fits = api.platform.set_aside(length) && file.try_reserve_exact(length).is_ok();

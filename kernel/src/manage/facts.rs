@@ -19,7 +19,11 @@ pub(crate) trait Appliance {
     fn config(&self) -> &Config;
     fn check_next_boot(&self, config: &Config, parsing_bytes: u64) -> Result<(), Refusal>;
     fn check_change(&self, config: &Config, force: bool) -> Result<(), Refusal>;
-    fn begin_change(&mut self, config: Config, force: bool) -> Result<(), Refusal>;
+    /// Starts on all of a change that can fail. It then waits to be released or abandoned.
+    fn prepare_change(&mut self, config: Config, force: bool) -> Result<(), Refusal>;
+    fn is_change_prepared(&self) -> bool;
+    fn release_change(&mut self);
+    fn abandon_change(&mut self);
     fn change_outcome(&mut self) -> Option<Result<(), Refusal>>;
     fn awaiting_restart(&self, config: &Config) -> Vec<&'static str>;
 

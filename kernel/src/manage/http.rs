@@ -14,6 +14,7 @@ pub(super) struct Head<'a> {
     pub path: &'a str,
     pub query: &'a str,
     pub bearer: Option<&'a [u8]>,
+    pub if_match: Option<&'a [u8]>,
     /// `None` if the request does not say, or sends its body in chunks.
     pub length: Option<u64>,
     pub expects_continue: bool,
@@ -39,10 +40,14 @@ pub(super) enum Status {
     WrongMethod(&'static str),
     TooSlow,
     NeedsForce,
+    CannotSave,
     NeedsLength,
+    Stale,
     TooLarge,
     Invalid,
     HeadTooLarge,
+    SaveFailed,
+    SaveInDoubt,
     Busy,
     Unfinished,
     NoMemory,
@@ -59,10 +64,14 @@ impl Status {
             Self::WrongMethod(_) => (405, "Method Not Allowed", "wrong_method"),
             Self::TooSlow => (408, "Request Timeout", "too_slow"),
             Self::NeedsForce => (409, "Conflict", "needs_force"),
+            Self::CannotSave => (409, "Conflict", "cannot_save"),
             Self::NeedsLength => (411, "Length Required", "needs_length"),
+            Self::Stale => (412, "Precondition Failed", "stale"),
             Self::TooLarge => (413, "Content Too Large", "too_large"),
             Self::Invalid => (422, "Unprocessable Content", "invalid"),
             Self::HeadTooLarge => (431, "Request Header Fields Too Large", "head_too_large"),
+            Self::SaveFailed => (500, "Internal Server Error", "save_failed"),
+            Self::SaveInDoubt => (500, "Internal Server Error", "save_in_doubt"),
             Self::Busy => (503, "Service Unavailable", "busy"),
             Self::Unfinished => (504, "Gateway Timeout", "unfinished"),
             Self::NoMemory => (507, "Insufficient Storage", "no_memory"),
@@ -115,6 +124,7 @@ impl<'a> Head<'a> {
             path,
             query,
             bearer: header("authorization")?.and_then(bearer),
+            if_match: header("if-match")?,
             length: length.filter(|_| !is_chunked),
             expects_continue: is_modern && expectation.eq_ignore_ascii_case(b"100-continue"),
             takes_chunks: is_modern,
@@ -151,7 +161,12 @@ pub(super) const CONTINUE: &[u8] = b"HTTP/1.1 100 Continue\r\n\r\n";
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; \
     connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 
-pub(super) fn reply_head(status: Status, content_type: &str, framing: Framing) -> String {
+pub(super) fn reply_head(
+    status: Status,
+    content_type: &str,
+    etag: Option<&str>,
+    framing: Framing,
+) -> String {
     let (code, phrase, _) = status.names();
     let mut head = format!(
         "HTTP/1.1 {code} {phrase}\r\nContent-Type: {content_type}\r\nConnection: close\r\n\
@@ -159,6 +174,9 @@ pub(super) fn reply_head(status: Status, content_type: &str, framing: Framing) -
     );
     if content_type.starts_with("text/html") {
         head += &format!("Content-Security-Policy: {POLICY}\r\n");
+    }
+    if let Some(etag) = etag {
+        head += &format!("ETag: {etag}\r\n");
     }
     match status {
         Status::Unauthorized => head += "WWW-Authenticate: Bearer\r\n",

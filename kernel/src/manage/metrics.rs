@@ -290,7 +290,7 @@ fn write_appliance<Q>(
         (
             "config_unsaved",
             "1 if a restart would undo changes.",
-            api.changes.is_unsaved(config).into(),
+            (!api.changes.lasting.is(config)).into(),
         ),
         (
             "namespaces",
@@ -340,6 +340,13 @@ fn write_appliance<Q>(
     for (code, count) in &api.replies {
         replies.labelled(&format!("code=\"{code}\""), count);
     }
+    family(
+        out,
+        "management_wrong_tokens_total",
+        "counter",
+        "Requests with a wrong token.",
+    )
+    .one(api.wrong_tokens.total);
     family(
         out,
         "adapter_resets_total",

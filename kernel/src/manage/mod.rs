@@ -10,10 +10,13 @@ mod difference;
 mod facts;
 mod http;
 mod json;
+mod lasting;
 mod metrics;
 mod reply;
+mod revision;
 mod server;
 mod status;
+mod wrong_tokens;
 
 use alloc::boxed::Box;
 use alloc::string::String;
@@ -84,17 +87,21 @@ pub(crate) struct Service<Q> {
 }
 
 impl<Q: DriveQueue> Service<Q> {
-    pub fn new(config: &Config, sockets: &mut smoltcp::iface::SocketSet<'static>) -> Self {
+    pub fn new(
+        config: &Config,
+        boot_id: u128,
+        sockets: &mut smoltcp::iface::SocketSet<'static>,
+    ) -> Self {
         Self {
             server: Server::new(sockets),
-            api: Api::new(config, Box::new(NoPlatform)),
+            api: Api::new(config, boot_id, Box::new(NoPlatform)),
             due: Duration::ZERO,
         }
     }
 
     pub fn use_platform(&mut self, platform: Box<dyn Platform>, saving: Saving<Q>) {
         self.api.platform = platform;
-        self.api.changes.saving = saving;
+        self.api.changes.lasting.saving = saving;
     }
 
     #[inline]
@@ -111,14 +118,18 @@ impl<Q: DriveQueue> Service<Q> {
     pub fn step(&mut self, now: Duration, appliance: &mut dyn Appliance) -> bool {
         const DEADLINE_PERIOD: Duration = Duration::from_millis(100);
         let Api {
-            changes, platform, ..
+            changes,
+            platform,
+            wrong_tokens,
+            ..
         } = &mut self.api;
+        wrong_tokens.sum_up(now);
         let busy = changes.step(now, appliance, &**platform)
             | self.server.step(now, appliance, &mut self.api);
         self.due = if busy || self.api.changes.is_under_way() || self.server.awaits_adapter() {
             now
-        } else if self.server.is_idle() {
-            Duration::MAX
+        } else if self.server.is_idle() && !self.api.changes.lasting.is_in_doubt() {
+            self.api.wrong_tokens.due()
         } else {
             now + DEADLINE_PERIOD
         };

@@ -14,6 +14,7 @@ use super::api::Api;
 use super::http::{Framing, Head, Problem, Status, reply_head};
 use super::json::{Json, object};
 use super::metrics::Metrics;
+use super::revision::Revision;
 use super::status::Report;
 use crate::config::{Config, Secrets};
 
@@ -71,51 +72,52 @@ impl Reply {
         } = problem;
         let mut body = String::new();
         object! { "error": status.names().2, "cause": cause, "cure": cure }.write(&mut body);
-        Self::json(status, body, manner)
+        Self::json(status, body, None, manner)
     }
 
-    pub fn json(status: Status, body: String, manner: Manner) -> Self {
-        Self::new(status, JSON, Rest::Whole((body + "\n").into()), manner)
+    pub fn json(status: Status, body: String, etag: Option<&str>, manner: Manner) -> Self {
+        Self::new(
+            status,
+            JSON,
+            etag,
+            Rest::Whole((body + "\n").into()),
+            manner,
+        )
     }
 
     pub fn page(content_type: &str, content: &'static str, manner: Manner) -> Self {
-        Self::new(
-            Status::Ok,
-            content_type,
-            Rest::Whole(content.into()),
-            manner,
-        )
+        let rest = Rest::Whole(content.into());
+        Self::new(Status::Ok, content_type, None, rest, manner)
     }
 
-    pub fn status(config: Arc<Config>, manner: Manner) -> Self {
-        Self::new(Status::Ok, JSON, Rest::Status(Report::new(config)), manner)
+    pub fn status(revision: &Revision, manner: Manner) -> Self {
+        let rest = Rest::Status(Report::new(revision));
+        Self::new(Status::Ok, JSON, None, rest, manner)
     }
 
-    pub fn config(config: Arc<Config>, manner: Manner) -> Self {
-        Self::new(
-            Status::Ok,
-            "application/toml",
-            Rest::Config(config, 0),
-            manner,
-        )
+    pub fn config(revision: &Revision, manner: Manner) -> Self {
+        let (etag, rest) = (revision.etag(), Rest::Config(revision.config(), 0));
+        Self::new(Status::Ok, "application/toml", Some(&etag), rest, manner)
     }
 
     pub fn metrics(
-        config: Arc<Config>,
+        revision: &Revision,
         now: Duration,
         appliance: &dyn Appliance,
         manner: Manner,
     ) -> Self {
-        let rest = Rest::Metrics(Box::new(Metrics::new(config, now, appliance)));
-        Self::new(
-            Status::Ok,
-            "text/plain; version=0.0.4; charset=utf-8",
-            rest,
-            manner,
-        )
+        let rest = Rest::Metrics(Box::new(Metrics::new(revision.config(), now, appliance)));
+        let content_type = "text/plain; version=0.0.4; charset=utf-8";
+        Self::new(Status::Ok, content_type, None, rest, manner)
     }
 
-    fn new(status: Status, content_type: &str, rest: Rest, manner: Manner) -> Self {
+    fn new(
+        status: Status,
+        content_type: &str,
+        etag: Option<&str>,
+        rest: Rest,
+        manner: Manner,
+    ) -> Self {
         let framing = match &rest {
             Rest::Whole(body) => Framing::Length(body.len()),
             _ if manner.takes_chunks => Framing::Chunks,
@@ -123,7 +125,7 @@ impl Reply {
         };
         Self {
             status,
-            ready: reply_head(status, content_type, framing).into(),
+            ready: reply_head(status, content_type, etag, framing).into(),
             sent: 0,
             rest: if manner.has_body { rest } else { Rest::Nothing },
             in_chunks: matches!(framing, Framing::Chunks),

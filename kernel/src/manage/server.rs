@@ -1,6 +1,7 @@
 //! A fixed set of sockets, and whose turn it is.
 
 use alloc::vec::Vec;
+use core::cmp::Reverse;
 use core::time::Duration;
 
 use smoltcp::iface::SocketSet;
@@ -10,9 +11,9 @@ use super::api::Api;
 use super::connection::Connection;
 use crate::drive::DriveQueue;
 
-const SOCKETS: usize = 20;
+const SOCKETS: usize = 24;
 /// Clients that have shown no token make way, to keep this many sockets listening.
-const SPARE_SOCKETS: usize = 4;
+const SPARE_SOCKETS: usize = 8;
 
 pub(super) struct Server {
     connections: Vec<Connection>,
@@ -48,7 +49,7 @@ impl Server {
         for connection in &mut self.connections {
             busy |= connection.tend(now, appliance.sockets(), port);
         }
-        busy |= self.make_room(now, appliance.sockets());
+        busy |= self.make_room(now, appliance.sockets(), port);
         let is_uploading = self.connections.iter().any(Connection::is_uploading);
         let mut order = (self.next..SOCKETS).chain(0..self.next);
         let served =
@@ -63,13 +64,33 @@ impl Server {
         busy
     }
 
-    fn make_room(&mut self, now: Duration, sockets: &mut SocketSet<'static>) -> bool {
-        if self.connections.iter().filter(|it| it.is_spare()).count() >= SPARE_SOCKETS {
-            return false;
+    /// Returns whether any connection had to make way.
+    fn make_room(
+        &mut self,
+        now: Duration,
+        sockets: &mut SocketSet<'static>,
+        port: Option<u16>,
+    ) -> bool {
+        let spare = self.connections.iter().filter(|it| it.is_spare()).count();
+        let mut has_made_room = false;
+        for _ in spare..SPARE_SOCKETS {
+            let Some(weakest) = self.weakest(sockets) else {
+                break;
+            };
+            self.connections[weakest].make_way(now, sockets, port);
+            has_made_room = true;
         }
-        let all = self.connections.iter_mut();
-        let ranked = all.filter_map(|connection| Some((connection.claim()?, connection)));
-        let weakest = ranked.min_by_key(|&(claim, _)| claim);
-        weakest.map(|(_, it)| it.reset(now, sockets)).is_some()
+        has_made_room
+    }
+
+    /// Among equal claims, it is the oldest of the address that has the most connections.
+    fn weakest(&self, sockets: &SocketSet<'static>) -> Option<usize> {
+        let all = &self.connections;
+        let ranked = all.iter().enumerate().filter_map(|(index, connection)| {
+            let (claim, since) = connection.claim(sockets)?;
+            let crowd = all.iter().filter(|it| it.peer() == connection.peer());
+            Some((claim, Reverse(crowd.count()), since, index))
+        });
+        ranked.min().map(|(.., index)| index)
     }
 }

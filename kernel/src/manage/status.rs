@@ -12,6 +12,7 @@ use uuid::Uuid;
 use super::api::Api;
 use super::facts::{Appliance, NamespaceCursor};
 use super::json::{Json, Seconds, object};
+use super::revision::Revision;
 use crate::config::{Backing, Config, Namespace, Subsystem};
 use crate::drive::{Health, Monitor};
 
@@ -38,6 +39,7 @@ const MAX_LOG_LINES: usize = 200;
 
 pub(super) struct Report {
     config: Arc<Config>,
+    etag: String,
     /// How many lists have been opened, and how many items the last of them has.
     lists: usize,
     items: usize,
@@ -46,9 +48,10 @@ pub(super) struct Report {
 }
 
 impl Report {
-    pub fn new(config: Arc<Config>) -> Self {
+    pub fn new(revision: &Revision) -> Self {
         Self {
-            config,
+            config: revision.config(),
+            etag: revision.etag(),
             lists: 0,
             items: 0,
             namespaces: NamespaceCursor::default(),
@@ -77,7 +80,7 @@ impl Report {
             out.truncate(before);
             out.push(']');
         } else {
-            write_opening(out, now, &self.config, appliance, api);
+            write_opening(out, now, self, appliance, api);
         }
         let Some((name, _)) = LISTS.get(self.lists) else {
             out.push_str("}\n");
@@ -149,7 +152,7 @@ impl Report {
 fn write_opening<Q>(
     out: &mut String,
     now: Duration,
-    config: &Config,
+    Report { config, etag, .. }: &Report,
     appliance: &dyn Appliance,
     api: &Api<Q>,
 ) {
@@ -161,10 +164,11 @@ fn write_opening<Q>(
         "uptime_seconds": Seconds::from(now),
         "address": overview.address.map(|address| address.to_string()),
         "configuration": object! {
-            "booted_from": changes.saving.source.name(),
+            "etag": etag,
+            "booted_from": changes.lasting.saving.source.name(),
             "changing": changes.is_under_way(),
-            "unsaved": changes.is_unsaved(config),
-            "cannot_save": changes.obstacle(),
+            "unsaved": !changes.lasting.is(config),
+            "cannot_save": changes.lasting.obstacle(),
             "awaiting_restart": appliance.awaiting_restart(config).as_slice(),
         },
         "memory": object! { "free_bytes": free_bytes, "free_frames": free_bytes / PAGE_SIZE as u64 },
@@ -246,7 +250,7 @@ fn write_disk<Q>(
     let block_size = disk.map(|disk| 1u64 << disk.geometry.block_shift);
     let blocks = disk.map_or(0, |disk| disk.geometry.blocks);
     let monitor = api.platform.monitor(&drive.description);
-    let medium = api.changes.saving.medium.as_ref().ok();
+    let medium = api.changes.lasting.saving.medium.as_ref().ok();
     object! {
         "serial": drive.serial,
         "description": drive.description,

@@ -3,6 +3,7 @@
 //! The loader reads the area and the boot file. [`Boot::choose`] picks the configuration to run,
 //! and [`Boot::find_medium`] the drive to save to.
 
+mod edited;
 mod format;
 mod medium;
 mod port;
@@ -74,6 +75,8 @@ pub struct Saving<Q> {
     pub(crate) medium: Result<Medium<Q>, Unsaved>,
     /// The serial numbers of the boot medium and its copies. They hold secrets.
     pub(crate) labelled: Vec<String>,
+    /// The comment that ends a saved text, by which a later boot tells what has been edited.
+    pub(crate) lineage: String,
 }
 
 impl<Q> Saving<Q> {
@@ -83,24 +86,28 @@ impl<Q> Saving<Q> {
             source: Source::File,
             medium: Err(Unsaved::NoArea),
             labelled: Vec::new(),
+            lineage: String::new(),
         }
     }
 }
 
 /// The configuration to boot with.
 pub struct Boot<'a> {
-    /// The saved one, unless there is none or the boot file has been edited since.
+    /// The saved one, with any edits that the boot file has had since, or else the boot file.
     pub config: Config,
     source: Source,
     ancestor: [u8; 32],
+    lineage: String,
     area: Option<Area<'a>>,
 }
 
 impl<'a> Boot<'a> {
     /// Picks between the boot file and what `area` holds, and says which on the console.
     pub fn choose(file: &[u8], area: Option<&'a [u8]>) -> Result<Self, config::Error> {
+        let config = Config::parse(file)?;
         let mut boot = Self {
-            config: Config::parse(file)?,
+            lineage: edited::lineage(&config),
+            config,
             source: Source::File,
             ancestor: Sha256::digest(file).into(),
             area: area.and_then(Area::parse),
@@ -128,8 +135,14 @@ impl<'a> Boot<'a> {
                     )),
                 }
             }
+            Some((_, record)) if is_managed => match edited::merge(record.text, &boot.config) {
+                Ok(config) => (boot.config, boot.source) = (config, Source::Saved),
+                Err(error) => boot.rescue(format_args!(
+                    "the saved one is refused with this file's edits ({error}): apply it again"
+                )),
+            },
             Some(_) => log::warn!(
-                "configuration: pollux.toml, and not the saved one, because the file has been edited since"
+                "configuration: pollux.toml, and not the saved one, because the file has no [management] any more"
             ),
             None if is_managed && found.has_ever_been_saved() => {
                 boot.rescue("the saved one is damaged or of a later release: apply it again")
@@ -171,6 +184,7 @@ impl<'a> Boot<'a> {
             source: self.source,
             medium,
             labelled,
+            lineage: self.lineage.clone(),
         }
     }
 }

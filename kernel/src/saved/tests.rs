@@ -237,14 +237,12 @@ fn damage_brings_no_earlier_configuration_back() {
 }
 
 #[test]
-fn an_edited_boot_file_wins_until_the_next_save() {
+fn an_edited_boot_file_gives_its_token_until_the_next_save() {
     let stick = saved_stick();
-    let edited = FILE.replace("first", "edited");
+    let edited = FILE.replace("'t'", "'edited'");
     let (config, mut saving) = stick.boot(&edited);
-    assert_eq!(
-        (config.subsystems[0].nqn.as_str(), saving.source),
-        ("edited", Source::File)
-    );
+    assert_eq!(config.subsystems, version(1, 1).subsystems);
+    assert_eq!(config.management.unwrap().token.reveal(), "edited");
     save(&mut saving, &version(2, 1), 100);
     assert_eq!(stick.boot(&edited).0, version(2, 1));
 }
@@ -283,7 +281,7 @@ fn only_the_one_unexported_boot_medium_is_saved_to() {
 
     let exporting = FILE.replace("true", "true, namespace = [{ id = 1, drive = 'boot' }]");
     assert_eq!(
-        stick.boot(&exporting).1.medium.err(),
+        other.boot(&exporting).1.medium.err(),
         Some(Unsaved::Exported)
     );
 }

@@ -162,7 +162,7 @@ fn a_drive_is_drained_and_flushed_before_its_removal_is_reported() {
     (controller.io[1].submit(FULL_CACHED.write(1, &FULL_CACHED.pattern(2, 1)))).unwrap();
     lab.until(|| lab.full_drive().outstanding() == 1);
 
-    begin(&lab, &ram(MIB), false).unwrap();
+    begin(&lab, &ram(MIB), true).unwrap();
     lab.pass(seconds(1));
     assert_eq!(lab.control().change_outcome(), None);
     assert_eq!(begin(&lab, "", true).unwrap_err().kind, RefusalKind::Busy);

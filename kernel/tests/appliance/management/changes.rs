@@ -4,10 +4,6 @@ use serde_json::json;
 
 use super::*;
 
-fn standard() -> String {
-    file(&format!("{STANDARD}{MANAGEMENT}"))
-}
-
 fn lines(reply: &Value) -> Vec<String> {
     let line = |it: &Value| {
         ["action", "what", "details"]
@@ -43,8 +39,8 @@ fn a_dry_run_lists_what_applying_then_does() {
         "change|polling|spin = true (was false)",
     ];
     for (query, applied, size) in [
-        ("?dry_run", false, 4 << 20),
-        ("?dry_run=false", true, 8 << 20),
+        ("?dry_run&force&no_save", false, 4 << 20),
+        ("?dry_run=false&force&no_save", true, 8 << 20),
     ] {
         let (code, reply) = client.put(query, &new);
         assert_eq!(
@@ -104,8 +100,60 @@ fn a_refused_file_changes_nothing() {
         assert_eq!(*lab.control().config(), before);
     }
     assert_eq!(client.put("", "\n\nnonsense").1["line"], 3);
-    assert_eq!(client.put("?force=true", &smaller).0, 200);
+    assert_eq!(client.put("?force=true&no_save", &smaller).0, 200);
     assert_eq!(client.status()["namespaces"][0]["bytes"], 1 << 20);
+}
+
+#[test]
+fn removing_what_is_served_needs_force_and_every_loss_is_named() {
+    let with = |namespaces: &str, more: &str| {
+        format!(
+            "{MANAGEMENT}[[subsystem]]\nnqn = 'a'\nallowed_hosts = []\nnamespace = [{namespaces}]\n{more}"
+        )
+    };
+    let (full, gone) = ("{ id = 1, drive = 'FULL' }", "{ id = 2, drive = 'GONE' }");
+    let (both, empty) = (
+        format!("{full}, {gone}"),
+        "[[subsystem]]\nnqn = 'b'\nallowed_hosts = []",
+    );
+    let (lab, _) = start(Setup::new(&with(&both, empty)));
+    let client = TcpClient::new(&lab, 50);
+    let edited = |from, to| with(&both.replace(from, to), empty);
+    for (new, losses) in [
+        (with(&both, ""), &["subsystem b would be removed"][..]),
+        (
+            with(gone, empty),
+            &["1 of a is on drive \"FULL\", and would be removed"],
+        ),
+        (
+            with(full, empty),
+            &["2 of a is on drive \"GONE\", and would be removed"],
+        ),
+        (edited("id = 1", "id = 3"), &["namespace 1 of a"]),
+        (edited("'FULL'", "'BASIC'"), &["other storage"]),
+        (edited("'GONE'", "'BASIC'"), &["other storage"]),
+        (
+            edited("'FULL'", "'FULL', drive_namespace = 2"),
+            &["other storage"],
+        ),
+        (edited("drive = 'FULL'", "ram = '1M'"), &["other storage"]),
+        (
+            String::new(),
+            &[
+                "a would be removed (and 1 more like it)",
+                "drive \"FULL\"",
+                "no [management]",
+            ],
+        ),
+    ] {
+        let (code, reply) = client.put("?no_save", &file(&new));
+        assert!(code == 409 && reply["error"] == "needs_force", "{reply}");
+        let cause = reply["cause"].as_str().unwrap();
+        assert!(losses.iter().all(|it| cause.contains(it)), "{cause}");
+        assert_eq!(client.put("?no_save&force&dry_run", &file(&new)).0, 200);
+    }
+    let same_disk = edited("'FULL'", "'FULL', drive_namespace = 1, read_only = true");
+    assert_eq!(client.put("?no_save", &file(&same_disk)).0, 200);
 }
 
 #[test]
@@ -124,7 +172,10 @@ fn a_file_that_is_cut_short_changes_nothing() {
 fn the_token_and_the_port_can_change_and_management_can_end() {
     let lab = managed();
     let client = TcpClient::new(&lab, 50);
-    let (code, reply) = client.put("", &standard().replace(TOKEN, "s3cret-next"));
+    let (code, reply) = client.put(
+        "?no_save",
+        &standard().replace(TOKEN, "s3cret-token-that-is-next"),
+    );
     assert_eq!(
         (code, lines(&reply)),
         (200, vec!["change|management|a new token".into()])
@@ -134,7 +185,14 @@ fn the_token_and_the_port_can_change_and_management_can_end() {
     let put = |port, new: String| {
         let length = format!("Content-Length: {}\r\n", new.len());
         let stream = client.connect(port).unwrap();
-        stream.send((head("PUT /api/v1/config?force", "s3cret-next", &length) + &new).as_bytes());
+        stream.send(
+            (head(
+                "PUT /api/v1/config?force&no_save",
+                "s3cret-token-that-is-next",
+                &length,
+            ) + &new)
+                .as_bytes(),
+        );
         assert_eq!(Answer::parse(stream.receive_to_end()).code, 200);
         drop(stream);
         lab.turns(20);
@@ -161,7 +219,7 @@ fn a_change_that_waits_for_a_drive_outlasts_its_client_and_keeps_others_out() {
 
     let new = standard().replace("{ id = 3,", "# ");
     let stream = client.connect(PORT).unwrap();
-    stream.send((put_head("", new.len()) + &new).as_bytes());
+    stream.send((put_head("?force&no_save", new.len()) + &new).as_bytes());
     lab.turns(300);
     stream.abort();
     assert_eq!(client.put("", &standard()).0, 503);
@@ -189,7 +247,10 @@ fn a_file_is_refused_if_reading_it_would_leave_the_next_boot_short() {
         let subsystem = format!(
             "[[subsystem]]\nnqn = 'n'\nallowed_hosts = [{hosts}]\nnamespace = [{{ id = 1, ram = '{kib}KiB' }}]"
         );
-        client.put("?dry_run", &file(&format!("{MANAGEMENT}{subsystem}")))
+        client.put(
+            "?dry_run&no_save",
+            &file(&format!("{MANAGEMENT}{subsystem}")),
+        )
     };
     let mut sizes = (48 << 10..64 << 10).rev().step_by(128);
     let largest = sizes.find(|&kib| verdict(kib, 1).0 == 200).unwrap();

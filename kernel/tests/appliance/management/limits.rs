@@ -33,7 +33,8 @@ fn huge_and_malformed_requests_are_refused_before_any_body() {
     ] {
         let start = lab.fabric.time();
         assert_eq!(client.ask(&request).code, code, "{request:.100}");
-        assert!(lab.fabric.time() - start < seconds(1));
+        let penalty = seconds((code == 401).into());
+        assert!(lab.fabric.time() - start < penalty + seconds(1));
     }
     free_memory.set(900 << 10);
     assert_eq!(client.ask(&put_head("", 1 << 20)).code, 507);
@@ -120,7 +121,7 @@ fn a_long_reply_shares_the_core_and_outlasts_a_change_but_not_a_deaf_client() {
         .count();
     assert_eq!(counts, 2000);
 
-    let (code, reply) = client.put("?force", &file(MANAGEMENT));
+    let (code, reply) = client.put("?force&no_save", &file(MANAGEMENT));
     let listed = reply["changes"].as_array().unwrap().len() as u64;
     assert_eq!(
         (code, listed + reply["more_changes"].as_u64().unwrap()),

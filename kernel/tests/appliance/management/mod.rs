@@ -1,10 +1,12 @@
 //! The management API, as an HTTP client sees it.
 
 mod changes;
+mod etags;
 mod limits;
 mod openapi;
 mod reading;
 mod saving;
+mod tokens;
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -16,8 +18,8 @@ use serde_json::Value;
 use crate::harness::*;
 
 const PORT: u16 = 8080;
-const TOKEN: &str = "s3cret-token";
-const MANAGEMENT: &str = "[management]\ntoken = 's3cret-token'\n";
+const TOKEN: &str = "s3cret-token-of-tests";
+const MANAGEMENT: &str = "[management]\ntoken = 's3cret-token-of-tests'\n";
 const KEY: &str = "DHHC-1:00:AQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQHMnzFi:";
 
 /// A machine with a two-line log, and as much free memory as the test says.
@@ -59,6 +61,10 @@ fn managed() -> Lab {
 /// The whole of a file, as the lab would boot with it.
 fn file(config: &str) -> String {
     format!("network.address = '192.0.2.10/24'\n{config}")
+}
+
+fn standard() -> String {
+    file(&format!("{STANDARD}{MANAGEMENT}"))
 }
 
 #[derive(Debug)]

@@ -96,7 +96,8 @@ fn the_document_has_just_the_routes_that_are_served() {
             let is_open = operation.get("security").is_some();
             assert_eq!(ask("", "wrong").code, if is_open { 200 } else { 401 });
             assert_eq!(ask("", TOKEN).code, 200);
-            for parameter in list(&operation["parameters"]) {
+            let parameters = list(&operation["parameters"]).iter().map(follow);
+            for parameter in parameters.filter(|it| it["in"] == "query") {
                 let name = parameter["name"].as_str().unwrap();
                 assert_eq!(ask(&format!("?{name}=true"), TOKEN).code, 200);
             }

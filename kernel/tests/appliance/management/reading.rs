@@ -24,9 +24,9 @@ fn every_route_but_the_page_needs_the_whole_token() {
     ] {
         for token in [
             "",
-            "s3cret-toke",
-            "s3cret-token2",
-            "S3CRET-TOKEN",
+            "s3cret-token-of-test",
+            "s3cret-token-of-tests2",
+            "S3CRET-TOKEN-OF-TESTS",
             "<unchanged>",
         ] {
             assert_eq!(
@@ -171,7 +171,9 @@ fn what_is_read_back_can_be_applied_and_keeps_the_secrets() {
     );
 
     assert_eq!(
-        client.put("", &read_back.replace("sha256", "sha512")).0,
+        client
+            .put("?no_save", &read_back.replace("sha256", "sha512"))
+            .0,
         200
     );
     assert_eq!(lab.control().config().hosts[0].key.reveal(), KEY);

@@ -1,44 +1,198 @@
-//! Changes that are saved on the boot medium.
+//! What runs, what the next boot reads, and what the operator is told must all agree.
 
+use kernel::config::Config;
+use kernel::drive::DriveError;
 use kernel::saved::{self, AREA_SIZE, Boot};
 
 use super::*;
 
 const BLOCK: usize = 4096;
 
+fn admitting(hosts: &str) -> String {
+    let subsystem = format!("[[subsystem]]\nnqn = 'a'\nallowed_hosts = [{hosts}]\n");
+    file(&format!("{MANAGEMENT}{subsystem}"))
+}
+
+fn boot_file() -> String {
+    admitting("'db1', 'db2'")
+}
+
+/// It shuts a host out, lets another in, and takes memory.
+fn next_file() -> String {
+    admitting("'db1', 'db3'") + "namespace = [{ id = 1, ram = '8MiB' }]"
+}
+
+fn parse(file: &str) -> Config {
+    Config::parse(file.as_bytes()).unwrap()
+}
+
 fn area_on(medium: &SimulatedDrive) -> Vec<u8> {
     let block = |number| medium.durable_block(1, number).unwrap_or(vec![0; BLOCK]);
     (0..(AREA_SIZE / BLOCK) as u64).flat_map(block).collect()
 }
 
-#[test]
-fn the_power_button_waits_for_a_save() {
-    let old = file(&format!("{STANDARD}{MANAGEMENT}"));
-    let new = format!("{old}[[referral]]\naddress = '192.0.2.11'\n");
-    let (lab, free) = start(Setup::standard(3, MANAGEMENT));
+/// What would run after a power cut, with this boot file.
+fn next_boot(medium: &SimulatedDrive, file: &str) -> Config {
+    let area = area_on(medium);
+    Boot::choose(file.as_bytes(), Some(&area)).unwrap().config
+}
+
+fn start_on_medium() -> (Lab, SimulatedDrive) {
+    let file = boot_file();
+    let (lab, free) = start(Setup::new(file.split_once('\n').unwrap().1));
     let mut medium = SimulatedDrive::full();
     medium.serial = "BOOT";
     let mut label = saved::label([7; 16], 0);
     label.resize(BLOCK, 0);
     medium.preload(1, 0, &label);
     let area = area_on(&medium);
-    let boot = Boot::choose(old.as_bytes(), Some(&area)).unwrap();
+    let boot = Boot::choose(file.as_bytes(), Some(&area)).unwrap();
     let saving = boot.find_medium(&lab.adapter, &mut [medium.attach(1)]);
     lab.control().use_platform(Machine(free), saving);
     lab.turns(10);
+    (lab, medium)
+}
 
+/// Sends the next file, and waits until the medium has finished so many requests of its save.
+/// Returns false if the save has fewer.
+fn save_as_far_as(lab: &Lab, medium: &SimulatedDrive, stream: &TcpStream, count: usize) -> bool {
+    let (before, new) = (medium.history().len(), next_file());
     medium.stall();
-    let client = TcpClient::new(&lab, 50);
-    let stream = client.connect(PORT).unwrap();
     stream.send((put_head("", new.len()) + &new).as_bytes());
     lab.until(|| medium.outstanding() == 1);
+    medium.resume();
+    lab.until(|| medium.history().len() >= before + count || stream.has_ended());
+    medium.outstanding() == 1
+}
+
+#[test]
+fn a_change_with_nowhere_to_save_is_refused_unless_it_is_not_to_be_saved() {
+    let lab = managed();
+    let client = TcpClient::new(&lab, 50);
+    let new = standard().replace("allow_any_host = true", "allowed_hosts = []");
+    let assert_refused = |query| {
+        let (code, reply) = client.put(query, &new);
+        assert!(code == 409 && reply["error"] == "cannot_save", "{reply}");
+        assert!(reply["cure"].to_string().contains("--no-save"));
+    };
+    ["", "?force", "?dry_run"]
+        .into_iter()
+        .for_each(assert_refused);
+    assert_eq!(*lab.control().config(), parse(&standard()));
+
+    assert_eq!(client.put("?no_save", &new).1["unsaved"], true);
+    assert_eq!(*lab.control().config(), parse(&new));
+    assert_refused("");
+    assert_eq!(client.put("", &standard()).1["unsaved"], false);
+}
+
+#[test]
+fn a_change_that_is_not_to_be_saved_is_saved_when_it_is_applied_again() {
+    let (lab, medium) = start_on_medium();
+    let client = TcpClient::new(&lab, 50);
+    for (query, lasting) in [("?no_save", boot_file()), ("", next_file())] {
+        let (code, reply) = client.put(query, &next_file());
+        assert!(code == 200 && reply["unsaved"] == !query.is_empty());
+        assert_eq!(*lab.control().config(), parse(&next_file()));
+        assert_eq!(next_boot(&medium, &boot_file()), parse(&lasting));
+    }
+}
+
+#[test]
+fn a_change_that_finds_no_memory_is_not_saved() {
+    let (lab, medium) = start_on_medium();
+    let _hoard = erdma::Memory::allocate_runs(&lab.adapter, 200 << 20).unwrap();
+    let large = next_file().replace("8MiB", "100MiB");
+    let (code, reply) = TcpClient::new(&lab, 50).put("", &large);
+    assert!(
+        code == 422 && reply.to_string().contains("too little memory"),
+        "{reply}"
+    );
+    assert_eq!(next_boot(&medium, &boot_file()), parse(&boot_file()));
+}
+
+#[test]
+fn a_save_that_fails_at_any_request_changes_nothing() {
+    let mut new_ones_undone = 0;
+    for count in 0.. {
+        let (lab, medium) = start_on_medium();
+        let (client, before) = (TcpClient::new(&lab, 50), lab.holdings());
+        let stream = client.connect(PORT).unwrap();
+        if !save_as_far_as(&lab, &medium, &stream, count) {
+            break;
+        }
+        let finished = medium.history().len();
+        medium.fail(Some(DriveError::Failed));
+        lab.until(|| medium.history().len() > finished);
+        medium.fail(None);
+        new_ones_undone += usize::from(next_boot(&medium, &boot_file()) == parse(&next_file()));
+
+        let answer = Answer::parse(stream.receive_to_end());
+        openapi::check_reply("PUT /api/v1/config", &answer);
+        assert_eq!(answer.json()["error"], "save_failed", "request {count}");
+        assert_eq!(*lab.control().config(), parse(&boot_file()));
+        assert_eq!(next_boot(&medium, &boot_file()), parse(&boot_file()));
+        assert_eq!(client.status()["configuration"]["unsaved"], false);
+        assert_eq!(lab.holdings(), before);
+        assert_eq!(client.put("", &next_file()).0, 200);
+    }
+    assert!(new_ones_undone > 0, "no failure came after the first copy");
+}
+
+#[test]
+fn a_save_that_cannot_be_undone_yet_is_reported_and_undone_later() {
+    for hangs in [false, true] {
+        let (lab, medium) = start_on_medium();
+        let client = TcpClient::new(&lab, 50);
+        let stream = client.connect(PORT).unwrap();
+        assert!(save_as_far_as(&lab, &medium, &stream, 3));
+        match hangs {
+            true => medium.stall(),
+            false => medium.fail(Some(DriveError::Failed)),
+        }
+        assert_eq!(next_boot(&medium, &boot_file()), parse(&next_file()));
+        while !stream.has_ended() {
+            lab.pass(seconds(1));
+        }
+        let answer = Answer::parse(stream.receive());
+        openapi::check_reply("PUT /api/v1/config", &answer);
+        assert_eq!(answer.json()["error"], "save_in_doubt");
+        assert_eq!(*lab.control().config(), parse(&boot_file()));
+        assert_eq!(client.status()["configuration"]["unsaved"], true);
+        // A host can still be shut out at once.
+        assert_eq!(client.put("?no_save", &admitting("")).0, 200);
+
+        medium.fail(None);
+        medium.resume();
+        lab.pass(seconds(12));
+        assert_eq!(next_boot(&medium, &boot_file()), parse(&boot_file()));
+        assert_eq!(client.put("?no_save", &boot_file()).1["unsaved"], false);
+    }
+}
+
+#[test]
+fn the_way_back_from_a_lost_token_changes_only_the_token() {
+    let (lab, medium) = start_on_medium();
+    let saved = next_file().replace(".10/", ".11/") + "\n[polling]\nspin = true";
+    let lost = saved.replace(TOKEN, "the-token-that-is-lost");
+    assert_eq!(TcpClient::new(&lab, 50).put("", &lost).0, 200);
+    let [edited, expected] =
+        [boot_file(), saved].map(|it| it.replace(TOKEN, "a-token-that-is-new"));
+    assert_eq!(next_boot(&medium, &edited), parse(&expected));
+}
+
+#[test]
+fn the_power_button_waits_for_a_save() {
+    let (lab, medium) = start_on_medium();
+    let client = TcpClient::new(&lab, 50);
+    let stream = client.connect(PORT).unwrap();
+    assert!(save_as_far_as(&lab, &medium, &stream, 0));
+    medium.stall();
     lab.control().shut_down();
     lab.pass(seconds(5));
     assert_ne!(lab.control().state(), kernel::State::Down);
 
     medium.resume();
     lab.until(|| lab.control().state() == kernel::State::Down);
-    let area = area_on(&medium);
-    let next = Boot::choose(old.as_bytes(), Some(&area)).unwrap();
-    assert_eq!(next.config.referrals.len(), 1);
+    assert_eq!(next_boot(&medium, &boot_file()), parse(&next_file()));
 }

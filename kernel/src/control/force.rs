@@ -1,0 +1,130 @@
+//! The changes that an operator may not mean, and that therefore need `--force`.
+//!
+//! To add one, write a function like those below, and list it in [`Proposal::refusal`].
+
+use alloc::collections::BTreeMap;
+use alloc::format;
+use alloc::string::String;
+use alloc::vec::Vec;
+
+use super::{Refusal, RefusalKind};
+use crate::config::{Backing, Config, Namespace, Size, Subsystem};
+
+/// A change that is asked for, with all that it takes to judge it.
+pub(super) struct Proposal<'a> {
+    pub old: &'a Config,
+    pub new: &'a Config,
+}
+
+impl Proposal<'_> {
+    /// Names every kind of loss, since `--force` allows them all at once.
+    pub fn refusal(&self) -> Option<Refusal> {
+        let reasons = [
+            self.removes_subsystem(),
+            self.removes_drive(),
+            self.replaces_drive(),
+            self.loses_ram(),
+            self.ends_management(),
+            self.forgets_card(),
+        ];
+        let reasons: Vec<String> = reasons.into_iter().flatten().collect();
+        (!reasons.is_empty()).then(|| Refusal {
+            kind: RefusalKind::NeedsForce,
+            cause: reasons.join("; "),
+            cure: "check that the file is whole and right, and if so apply with --force".into(),
+        })
+    }
+
+    fn removes_subsystem(&self) -> Option<String> {
+        let gone = self.subsystems().filter(|(_, new)| new.is_none());
+        first(gone.map(|(old, _)| format!("subsystem {} would be removed", old.nqn)))
+    }
+
+    fn removes_drive(&self) -> Option<String> {
+        self.of_namespaces(|old, new| match (old, new) {
+            (Backing::Drive { serial, .. }, None) => {
+                Some(format!("is on drive {serial:?}, and would be removed"))
+            }
+            _ => None,
+        })
+    }
+
+    fn replaces_drive(&self) -> Option<String> {
+        self.of_namespaces(|old, new| {
+            let ((serial, _), new) = (disk(old)?, new?);
+            (disk(old) != disk(new)).then(|| {
+                format!(
+                    "is on drive {serial:?}, and would get other storage, \
+                     to which its hosts would go on writing"
+                )
+            })
+        })
+    }
+
+    fn loses_ram(&self) -> Option<String> {
+        self.of_namespaces(|old, new| {
+            let &Backing::Ram { size, block_size } = old else {
+                return None;
+            };
+            match new {
+                Some(&Backing::Ram {
+                    size: new_size,
+                    block_size: new_block_size,
+                }) if new_block_size == block_size => (new_size < size)
+                    .then(|| format!("is in RAM, and would lose its data past {}", Size(new_size))),
+                _ => Some("is in RAM, and its data would be lost".into()),
+            }
+        })
+    }
+
+    fn ends_management(&self) -> Option<String> {
+        (self.old.management.is_some() && self.new.management.is_none())
+            .then(|| "the file has no [management], so no further change could be applied".into())
+    }
+
+    fn forgets_card(&self) -> Option<String> {
+        (self.old.network.mac.is_some() && self.new.network.mac.is_none()).then(|| {
+            "without network.mac, the next boot takes the first card, which may be another".into()
+        })
+    }
+
+    /// Each subsystem of the old configuration, with its successor.
+    fn subsystems(&self) -> impl Iterator<Item = (&Subsystem, Option<&Subsystem>)> {
+        let new = self.new.subsystems.iter();
+        let new: BTreeMap<_, _> = new.map(|it| (&it.nqn, it)).collect();
+        (self.old.subsystems.iter()).map(move |old| (old, new.get(&old.nqn).copied()))
+    }
+
+    /// Asks `loss` what each old namespace loses, given its storage before and after.
+    fn of_namespaces(
+        &self,
+        loss: fn(&Backing, Option<&Backing>) -> Option<String>,
+    ) -> Option<String> {
+        first(self.subsystems().flat_map(|(old, new)| {
+            let successors = new.map_or(&[][..], |it| &it.namespaces);
+            let namespaces = old.namespaces.iter();
+            namespaces.filter_map(move |Namespace { id, backing, .. }| {
+                let place = successors.binary_search_by_key(id, |it| it.id).ok();
+                let loss = loss(backing, place.map(|place| &successors[place].backing))?;
+                Some(format!("namespace {id} of {} {loss}", old.nqn))
+            })
+        }))
+    }
+}
+
+/// A drive's serial number, and which of its namespaces.
+fn disk(backing: &Backing) -> Option<(&str, u32)> {
+    match backing {
+        Backing::Drive { serial, namespace } => Some((serial, namespace.unwrap_or(1))),
+        Backing::Ram { .. } => None,
+    }
+}
+
+/// Spells out the first loss of a kind, and counts the rest.
+fn first(mut losses: impl Iterator<Item = String>) -> Option<String> {
+    let first = losses.next()?;
+    Some(match losses.count() {
+        0 => first,
+        more => format!("{first} (and {more} more like it)"),
+    })
+}

@@ -1,0 +1,169 @@
+//! What runs when the boot file has been edited since a configuration was saved.
+//!
+//! Editing is the way back from a lost token or a wrong address. The rest of the file may be long
+//! out of date, so the saved configuration stays, and only what was edited is laid over it. To
+//! tell what that is, a saved text ends in a comment with a digest of each table of the boot file.
+
+use alloc::collections::{BTreeMap, BTreeSet};
+use alloc::format;
+use alloc::string::{String, ToString};
+use alloc::vec::Vec;
+
+use sha2::{Digest, Sha256};
+
+use crate::config::{self, Config, Secrets};
+
+const LINEAGE: &str = "# pollux.toml had:";
+
+/// Lays an edited table of the boot file over the saved configuration.
+type Overlay = fn(saved: &mut Config, file: &Config);
+
+/// `[[host]]` is not among them, since the file's keys may be ones that were withdrawn.
+const TABLES: [(&str, Overlay); 8] = [
+    ("network", |saved, file| saved.network = file.network),
+    ("port", |saved, file| saved.ports = file.ports.clone()),
+    ("subsystem", narrow_access),
+    ("referral", |saved, file| {
+        saved.referrals = file.referrals.clone();
+    }),
+    ("pool", |saved, file| saved.pool = file.pool),
+    ("polling", |saved, file| saved.polling = file.polling),
+    ("management", |saved, file| {
+        saved.management = file.management.clone();
+    }),
+    ("state", |saved, file| saved.state = file.state.clone()),
+];
+
+/// The comment that ends each text that is saved under this boot file.
+pub(super) fn lineage(file: &Config) -> String {
+    let digests = TABLES.map(|(table, _)| digest(file, table));
+    format!("\n{LINEAGE} {}\n", digests.join(" "))
+}
+
+/// A word such as `network=0123456789abcdef`.
+fn digest(file: &Config, table: &str) -> String {
+    let (mut hasher, mut text) = (Sha256::new(), String::new());
+    for part in file.parts().filter(|part| part.table() == table) {
+        text.clear();
+        let _ = part.write(&mut text, Secrets::Hidden);
+        hasher.update(&text);
+    }
+    let digest = hasher.finalize();
+    let start = u64::from_be_bytes(core::array::from_fn(|index| digest[index]));
+    format!("{table}={start:016x}")
+}
+
+/// The saved `text`, with the token of `file` and its edited tables. Without a lineage, every
+/// table may have been edited.
+pub(super) fn merge(text: &[u8], file: &Config) -> Result<Config, config::Error> {
+    let mut config = Config::parse(text)?;
+    let last_line = text.trim_ascii_end().rsplit(|&byte| byte == b'\n').next();
+    let lineage = last_line.and_then(|line| str::from_utf8(line).ok()?.strip_prefix(LINEAGE));
+    let before: Vec<_> = lineage.unwrap_or_default().split_whitespace().collect();
+    let mut taken = String::from("token");
+    for (table, overlay) in TABLES {
+        if !before.contains(&digest(file, table).as_str()) {
+            overlay(&mut config, file);
+            taken += &format!(", [{table}]");
+        }
+    }
+    match (&mut config.management, &file.management) {
+        (Some(saved), Some(edited)) => saved.token = edited.token.clone(),
+        (saved, edited) => *saved = edited.clone(),
+    }
+    // Tables from two files may contradict each other.
+    let config = Config::parse(config.to_string().as_bytes())?;
+    log::warn!("configuration: the saved one, with these from the edited pollux.toml: {taken}");
+    log::warn!(
+        "pollux.toml can shut a host out of a saved subsystem, but adds no host, key or \
+         namespace: use `pollux apply` for that"
+    );
+    Ok(config)
+}
+
+/// A subsystem that is in both admits only the hosts that both admit.
+fn narrow_access(saved: &mut Config, file: &Config) {
+    let closed = file.subsystems.iter().filter(|it| !it.allow_any_host);
+    let lists: BTreeMap<_, _> = closed.map(|it| (&it.nqn, &it.allowed_hosts)).collect();
+    for subsystem in &mut saved.subsystems {
+        let Some(&listed) = lists.get(&subsystem.nqn) else {
+            continue;
+        };
+        if core::mem::take(&mut subsystem.allow_any_host) {
+            subsystem.allowed_hosts = listed.clone();
+        } else {
+            let listed: BTreeSet<_> = listed.iter().collect();
+            subsystem.allowed_hosts.retain(|it| listed.contains(it));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(text: &str) -> Config {
+        Config::parse(text.as_bytes()).unwrap()
+    }
+
+    const FILE: &str = "management.token = 'first'
+        network.address = '192.0.2.10/24'
+        subsystem = [{ nqn = 'a', allowed_hosts = ['out', 'in'] }, { nqn = 'gone', allow_any_host = true }]";
+    const SAVED: &str = "management = { token = 'lost', service = 81 }
+        network.address = '192.0.2.11/24'
+        port = [{ transport = 'tcp' }]
+        subsystem = [{ nqn = 'a', allowed_hosts = ['in', 'new'] }, { nqn = 'b', allow_any_host = true }]";
+
+    fn boot(saved: &str, edited: &str) -> Result<Config, config::Error> {
+        let text = parse(saved).to_string() + &lineage(&parse(FILE));
+        merge(text.as_bytes(), &parse(edited))
+    }
+
+    #[test]
+    fn a_new_token_changes_nothing_else() {
+        let edited = FILE.replace("first", "next") + " # A comment.";
+        let expected = SAVED.replace("lost", "next");
+        assert_eq!(boot(SAVED, &edited), Ok(parse(&expected)));
+
+        let (_, unmanaged) = SAVED.split_once('\n').unwrap();
+        let expected = format!("management.token = 'next'\n{unmanaged}");
+        assert_eq!(boot(unmanaged, &edited), Ok(parse(&expected)));
+    }
+
+    #[test]
+    fn an_edited_table_replaces_the_saved_one() {
+        let expected = SAVED.replace("lost", "first").replace(".11/", ".12/");
+        assert_eq!(
+            boot(SAVED, &FILE.replace(".10/", ".12/")),
+            Ok(parse(&expected))
+        );
+        let clash = boot(SAVED, &format!("{FILE}\nport = [{{ service = 81 }}]"));
+        assert!(clash.unwrap_err().cause.contains("both have the port"));
+    }
+
+    #[test]
+    fn a_host_gets_in_only_where_both_admit_it() {
+        let accesses = [
+            "allow_any_host = true",
+            "allowed_hosts = []",
+            "allowed_hosts = ['x']",
+            "allowed_hosts = ['y', 'x']",
+            "allowed_hosts = ['y']",
+        ];
+        let file = |access| format!("management.token = 't'\n[[subsystem]]\nnqn = 'a'\n{access}");
+        let admits = |config: &Config, host: &str| {
+            let subsystem = &config.subsystems[0];
+            subsystem.allow_any_host || subsystem.allowed_hosts.contains(&host.into())
+        };
+        for (saved, edited) in accesses.iter().flat_map(|a| accesses.map(|b| (a, b))) {
+            let (saved, edited) = (file(*saved), file(edited));
+            let without_lineage = merge(saved.as_bytes(), &parse(&edited));
+            for merged in [boot(&saved, &edited), without_lineage].map(Result::unwrap) {
+                for host in ["x", "y", "z"] {
+                    let both = admits(&parse(&saved), host) && admits(&parse(&edited), host);
+                    assert_eq!(admits(&merged, host), both, "{host}\n{saved}\n{edited}");
+                }
+            }
+        }
+    }
+}

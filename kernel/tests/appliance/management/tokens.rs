@@ -1,0 +1,108 @@
+//! Short tokens, and wrong ones.
+
+use super::*;
+
+fn guess<'a>(client: &TcpClient<'a>) -> TcpStream<'a> {
+    let stream = client.connect(PORT).expect("a socket is spare");
+    stream.send(head("GET /metrics", "s3cret-guess", "").as_bytes());
+    stream
+}
+
+fn logged_lines() -> Vec<String> {
+    let console = console();
+    assert!(!console.contains("s3cret"));
+    let lines = console.lines().filter(|it| it.contains("wrong token"));
+    lines.map(String::from).collect()
+}
+
+#[test]
+fn a_short_token_that_is_stored_serves_and_lets_a_longer_one_in() {
+    let (lab, _) = start(Setup::standard(3, &MANAGEMENT.replace(TOKEN, "short")));
+    assert!(console().contains("fewer than 16"));
+    lab.connect().io[0].ok(RAM.read(0, 1));
+    let client = TcpClient::new(&lab, 50);
+    let put = |token| {
+        let new = standard().replace(TOKEN, token);
+        let length = format!("Content-Length: {}\r\n", new.len());
+        client.ask(&(head("PUT /api/v1/config?force&no_save", "short", &length) + &new))
+    };
+    for token in ["short", "<unchanged>", "...", "fifteen-letters"] {
+        let answer = put(token);
+        assert!(
+            answer.code == 422 && answer.body.contains("openssl rand"),
+            "{answer:?}"
+        );
+    }
+    assert_eq!(put(TOKEN).code, 200);
+    client.get("/metrics");
+}
+
+#[test]
+fn a_wrong_token_waits_while_the_right_one_from_its_address_does_not() {
+    let lab = managed();
+    let client = TcpClient::new(&lab, 50);
+    let (start, wrong) = (lab.fabric.time(), guess(&client));
+    lab.turns(20);
+    let metrics = client.get("/metrics").body;
+    assert!(metrics.contains("pollux_management_wrong_tokens_total 1\n"));
+    assert_eq!(client.ask("GET /favicon.ico HTTP/1.1\r\n\r\n").code, 401);
+    assert!(wrong.receive().is_empty());
+    assert_eq!(
+        logged_lines(),
+        ["management: a wrong token from 192.0.2.50"]
+    );
+    assert_eq!(Answer::parse(wrong.receive_to_end()).code, 401);
+    assert!(lab.fabric.time() >= start + seconds(1));
+}
+
+#[test]
+fn wrong_tokens_that_fill_the_server_are_not_answered_sooner_and_keep_nobody_out() {
+    let lab = managed();
+    let client = TcpClient::new(&lab, 50);
+    // Its request is slow to come, as from far away.
+    let early = client.connect(PORT).unwrap();
+    let mut guesses = Vec::new();
+    for _ in 0..10 {
+        guesses.extend((0..10).map(|_| guess(&client)));
+        client.get("/api/v1/config");
+    }
+    early.send(head("GET /api/v1/config", TOKEN, "").as_bytes());
+    assert_eq!(Answer::parse(early.receive_to_end()).code, 200);
+    assert!(!guesses.iter().any(TcpStream::has_ended));
+    lab.pass(seconds(2));
+    let answered = guesses.iter().filter(|it| !it.receive().is_empty()).count();
+    assert!((1..=16).contains(&answered), "{answered}");
+}
+
+#[test]
+fn a_crowd_from_one_address_displaces_only_itself() {
+    let lab = managed();
+    let (crowd, operator) = (TcpClient::new(&lab, 51), TcpClient::new(&lab, 50));
+    let early = operator.connect(PORT).unwrap();
+    let _silent = Vec::from_iter((0..60).map(|_| crowd.connect(PORT)));
+    early.send(head("GET /api/v1/config", TOKEN, "").as_bytes());
+    assert_eq!(Answer::parse(early.receive_to_end()).code, 200);
+}
+
+#[test]
+fn the_log_counts_every_wrong_token_in_a_few_lines() {
+    let lab = managed();
+    let clients = Vec::from_iter((50..56).map(|number| TcpClient::new(&lab, number)));
+    for client in clients.iter().cycle().take(18) {
+        let stream = guess(client);
+        lab.turns(20);
+        stream.abort();
+    }
+    assert_eq!(logged_lines().len(), 4);
+    lab.pass(seconds(61));
+    let sums = logged_lines();
+    assert_eq!(sums.len(), 5);
+    assert!(sums[0].contains("2 more wrong tokens from 192.0.2.50"));
+    assert!(sums[4].contains("6 wrong tokens") && sums[4].ends_with("192.0.2.55"));
+    let _again = guess(&clients[5]);
+    lab.turns(20);
+    assert_eq!(
+        logged_lines(),
+        ["management: a wrong token from 192.0.2.55"]
+    );
+}
