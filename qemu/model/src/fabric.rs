@@ -84,7 +84,13 @@ impl Fabric {
     /// Makes the clock move by `tick` each time a driver reads it, so that a blocking wait reaches
     /// its deadline. Zero, the default, stops that.
     pub fn set_tick(&self, tick: Duration) {
-        self.0.clock.set_tick(tick);
+        self.set_tick_after(0, tick);
+    }
+
+    /// As [`set_tick`](Self::set_tick), but the first `looks` after each
+    /// [`advance`](Self::advance) cost nothing. So the clock moves only for a driver that blocks.
+    pub fn set_tick_after(&self, looks: u64, tick: Duration) {
+        self.0.clock.set_tick(tick, looks);
     }
 
     /// Removes and returns the violations so far, function by function.

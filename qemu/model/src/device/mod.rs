@@ -65,6 +65,12 @@ pub struct Counters {
     pub held_sends: u64,
     /// Requests of this function whose key, rights or range the peer's adapter refused.
     pub remote_faults: u64,
+    /// Commands that an injected fault refused.
+    pub refused_commands: u64,
+    /// Commands that an injected fault left without an answer.
+    pub unanswered_commands: u64,
+    /// Datagrams of this function that an injected fault lost.
+    pub lost_datagrams: u64,
 }
 
 /// How many objects a function holds.

@@ -156,10 +156,15 @@ impl Wire {
             }),
         };
         let answer = self.devices[device].note(answer).flatten();
+        let counters = &mut self.devices[device].counters;
+        counters.refused_commands += u64::from(fault == Some(CommandFault::Refuse));
         let answer = match fault {
             None | Some(CommandFault::Refuse) => answer,
             Some(CommandFault::Garble(results)) => answer.map(|_| results),
-            Some(CommandFault::Ignore | CommandFault::LoseAnswer) => return,
+            Some(CommandFault::Ignore | CommandFault::LoseAnswer) => {
+                counters.unanswered_commands += 1;
+                return;
+            }
         };
         self.devices[device].answer(command, answer);
     }

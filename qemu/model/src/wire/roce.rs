@@ -96,6 +96,7 @@ impl Wire {
         device.stats.sent.packets += 1;
         device.stats.sent.bytes += u64::from(length);
         let copies = device.faults.datagram_copies();
+        device.counters.lost_datagrams += u64::from(copies == 0);
         let address = &handle.address;
         let Some((device, source)) = self.route(us.id.device, address) else {
             return Ok(length);
