@@ -7,6 +7,7 @@ use fastrand::Rng;
 
 use kernel::{Card as _, Control, Hardware, State, Worker};
 
+use crate::ailments::Ailments;
 use crate::drive::{DISK_BLOCKS, DISKS, Defect, Disk, Drive};
 use crate::harness::{Card, Namespace, hardware, mac};
 use crate::memory::machine;
@@ -14,7 +15,6 @@ use crate::queue::Queue;
 use crate::reference::{BLOCKS, Volume};
 use crate::scene::{Checked, Promise, Scene, tell};
 use crate::shape::Shape;
-use crate::tally::Count;
 
 const MEMORY: usize = 48 << 20;
 /// No core is held up for longer.
@@ -24,13 +24,15 @@ struct Cores {
     control: Control<Function, Card, Queue>,
     workers: Vec<Worker<Function, Queue>>,
     booted_as: Shape,
-    changing_to: Option<Shape>,
+    /// With when the change began.
+    changing_to: Option<(Shape, Duration)>,
     adapter_resets: u64,
 }
 
 pub struct Appliance {
     pub adapter: Function,
     pub drives: [Drive; 2],
+    pub ailments: Ailments,
     /// For each core, when it next gets a turn.
     pub awake_at: Vec<Duration>,
     card: Card,
@@ -60,6 +62,7 @@ impl Appliance {
         let appliance = Self {
             adapter,
             drives,
+            ailments: Ailments::default(),
             awake_at: vec![Duration::ZERO; [1, 1, 2, 2, 3, 3, 3, 4][rng.usize(..8)]],
             card: Card::new(fabric.port(mac(10))),
             shape: Shape::of(&volumes),
@@ -81,7 +84,8 @@ impl Appliance {
         };
         let volumes = &mut scene.reference.volumes;
         for (volume, &write_back) in volumes.iter_mut().zip(&self.shape.write_back) {
-            (volume.write_back, volume.may_be_stranded) = (write_back, false);
+            volume.write_back = write_back;
+            volume.end_change(scene.now);
         }
         let (control, workers) = Control::start(&self.shape.config(volumes), hardware)
             .map_err(|error| Promise::NoCrash.broken(error))?;
@@ -115,10 +119,15 @@ impl Appliance {
         let begun = cores.control.begin_change(shape.config(volumes), true);
         begun.map_err(|refusal| Promise::NoDisturbance.broken(refusal))?;
         for (volume, write_back) in volumes.iter_mut().zip(&shape.write_back) {
+            if volume.write_back && !write_back {
+                volume.uncached_at = Some(Duration::MAX);
+            }
             volume.write_back |= write_back;
         }
-        volumes[0].has_shrunk |= shape.spare_blocks < self.shape.spare_blocks;
-        cores.changing_to = Some(shape);
+        if shape.spare_blocks < self.shape.spare_blocks {
+            volumes[0].shrunk_at = Some(Duration::MAX);
+        }
+        cores.changing_to = Some((shape, scene.now));
         Ok(true)
     }
 
@@ -138,24 +147,26 @@ impl Appliance {
         }
         if cores.adapter_resets != cores.control.adapter_resets() {
             cores.adapter_resets += 1;
-            scene.tally[Count::AdapterReset] += 1;
-            self.adapter.clear_faults();
+            self.ailments.was_reset(&self.adapter, scene)?;
         }
         let Some(outcome) = cores.control.change_outcome() else {
             return Ok(());
         };
-        let shape = cores.changing_to.take().unwrap();
+        let (shape, began) = cores.changing_to.take().unwrap();
+        let volumes = &mut scene.reference.volumes;
+        let may_fail_flush =
+            |it: &Volume| it.uncached_at >= Some(began) && it.may_fail_flush(None, began);
         match outcome {
             Ok(()) => self.shape = shape,
-            Err(_) if scene.tally[Count::NoMemory] > 0 => {}
+            Err(_) if self.ailments.out_of_memory_at >= Some(began) => {}
+            Err(_) if volumes.iter().any(may_fail_flush) => {}
             Err(refusal) => return Err(Promise::NoDisturbance.broken(refusal)),
         }
-        let mut volumes = scene
-            .reference
-            .volumes
-            .iter_mut()
-            .zip(&self.shape.write_back);
-        volumes.try_for_each(|(volume, &on)| volume.set_write_back(on, &mut scene.tally))
+        for (volume, &on) in volumes.iter_mut().zip(&self.shape.write_back) {
+            volume.end_change(scene.now);
+            volume.set_write_back(on, began, &mut scene.tally)?;
+        }
+        Ok(())
     }
 
     pub fn cut_power(&mut self) -> Checked {
@@ -174,9 +185,8 @@ impl Appliance {
         }
     }
 
-    pub fn clear_faults(&self) {
-        self.adapter.clear_faults();
-        self.adapter.fail_allocation(None);
+    pub fn clear_faults(&mut self) {
+        self.ailments.disarm(&self.adapter);
     }
 
     /// Gives the cores their turns, from any one on. While there is work, some miss theirs.
@@ -199,8 +209,11 @@ impl Appliance {
                 None => control.step(scene.now),
                 Some(worker) => workers[worker].step(scene.now),
             };
+            // The clock stops again, if the core has set it going by blocking.
+            self.adapter.fabric().advance(Duration::ZERO);
         }
         scene.active |= scene.is_roce && self.adapter.counters().commands != commands;
+        self.ailments.observe(&self.adapter, scene)?;
         self.observe(scene)
     }
 

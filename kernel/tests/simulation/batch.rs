@@ -1,21 +1,43 @@
 //! Runs many seeds on all cores, and adds up what they did.
 
 use std::ops::Range;
-use std::panic::catch_unwind;
-use std::sync::Mutex;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Mutex, mpsc};
 use std::thread;
+use std::time::Duration;
 
 use crate::drive::Defect;
-use crate::scene::{Breach, Promise};
+use crate::scene::{Breach, Checked, Promise};
 use crate::tally::{Count, Tally};
 use crate::world::World;
 
 /// A batch stops early once it has this many to show.
 const MOST_FAILURES: usize = 20;
 const PROGRESS_EVERY: u64 = 10_000;
+/// Thousands of times as long as a seed takes. A loop that calls nothing of ours cannot be counted.
+const PATIENCE: Duration = Duration::from_secs(120);
 
 pub fn run(seed: u64, defect: Option<Defect>) -> Result<Tally, Breach> {
-    catch_unwind(|| World::new(seed, defect).run()).unwrap_or_else(|panic| {
+    watch(seed, PATIENCE, move || World::new(seed, defect).run())
+}
+
+/// Runs a seed on a thread of its own, which is left behind if it does not end.
+pub fn watch(
+    seed: u64,
+    patience: Duration,
+    run: impl FnOnce() -> Checked<Tally> + Send + 'static,
+) -> Checked<Tally> {
+    let (sender, outcome) = mpsc::channel();
+    let thread = thread::Builder::new().name(format!("seed {seed}"));
+    thread.spawn(move || sender.send(catch(run))).unwrap();
+    outcome.recv_timeout(patience).unwrap_or_else(|_| {
+        let how = format!("seed {seed} spins: it has not ended in {patience:?}");
+        Err(Promise::NoHang.broken(how))
+    })
+}
+
+fn catch(run: impl FnOnce() -> Checked<Tally>) -> Checked<Tally> {
+    catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|panic| {
         let text = panic.downcast_ref::<String>().map(String::as_str);
         let text = text.or(panic.downcast_ref::<&str>().copied());
         Err(Promise::NoCrash.broken(text.unwrap_or("a panic")))
@@ -24,6 +46,8 @@ pub fn run(seed: u64, defect: Option<Defect>) -> Result<Tally, Breach> {
 
 pub struct Batch {
     left: Range<u64>,
+    /// Whether it goes on to the last seed, to show what share of them catch a bug.
+    counts_failures: bool,
     passed: u64,
     tally: Tally,
     failures: Vec<(u64, Breach)>,
@@ -33,6 +57,7 @@ impl Batch {
     pub fn run(seeds: Range<u64>) -> Self {
         let batch = Mutex::new(Self {
             left: seeds,
+            counts_failures: std::env::var_os("POLLUX_ALL_FAILURES").is_some(),
             passed: 0,
             tally: Tally::default(),
             failures: Vec::new(),
@@ -52,7 +77,7 @@ impl Batch {
     }
 
     fn next_seed(&mut self) -> Option<u64> {
-        let goes_on = self.failures.len() < MOST_FAILURES;
+        let goes_on = self.failures.len() < MOST_FAILURES || self.counts_failures;
         self.left.next().filter(|_| goes_on)
     }
 

@@ -17,6 +17,11 @@ impl Stamp {
         Self(u64::from(namespace) << 56 | block << 44 | u64::from(write))
     }
 
+    /// The namespace and the block.
+    pub fn place(self) -> (u32, u64) {
+        ((self.0 >> 56) as u32, self.0 >> 44 & 0xfff)
+    }
+
     fn words(self) -> impl Iterator<Item = [u8; 8]> {
         let step = u64::from(self != Self::ZEROES) << INDEX_SHIFT;
         (0..).map(move |index: u64| (self.0 | index.wrapping_mul(step)).to_le_bytes())
@@ -31,7 +36,7 @@ impl Stamp {
 
 impl fmt::Debug for Stamp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (namespace, block, write) = (self.0 >> 56, self.0 >> 44 & 0xfff, self.0 as u32);
+        let ((namespace, block), write) = (self.place(), self.0 as u32);
         match *self {
             Self::ZEROES => write!(f, "zeroes"),
             _ => write!(f, "write {write} to {namespace}:{block}"),

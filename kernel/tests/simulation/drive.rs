@@ -10,12 +10,15 @@ use kernel::drive::{self, Action, DriveError, Geometry, QueueFull, Request};
 use kernel::{Page, Span};
 
 use crate::content::Content;
+use crate::mishaps::Mishaps;
 use crate::nvme::Front;
 use crate::queue::Queue;
 use crate::scene::tell;
 
 pub const DISKS: [u32; 2] = [1, 2];
 pub const DISK_BLOCKS: u64 = 256;
+/// A drive that holds a request for no longer gives its driver no cause to reset it.
+pub const LONGEST_HOLD: Duration = Duration::from_secs(6);
 
 /// A way for a drive to break its side of the bargain, which the checker must notice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,6 +59,15 @@ struct Cell {
 /// A disk's id and a block's number.
 pub type Address = (u32, u64);
 
+/// A block has got new contents.
+pub struct Change {
+    pub address: Address,
+    pub before: Content,
+    pub after: Content,
+    /// The drive is being reset. No host can read it before it has settled.
+    pub is_reset: bool,
+}
+
 struct Job {
     /// `None` if nobody is to hear of its end.
     queue: Option<usize>,
@@ -75,9 +87,8 @@ pub struct State {
     pub serial: &'static str,
     pub geometry: Geometry,
     pub spell: Spell,
-    /// Whether it has been told to fail any request.
-    pub may_fail: bool,
-    pub changed: Vec<Address>,
+    pub mishaps: Mishaps,
+    pub changed: Vec<Change>,
     pub reordered: u64,
     pub resets: u64,
     /// While the appliance is on, if this is an NVMe drive.
@@ -130,7 +141,7 @@ impl Drive {
             serial,
             geometry,
             spell: Spell::default(),
-            may_fail: false,
+            mishaps: Mishaps::default(),
             changed: Vec::new(),
             reordered: 0,
             resets: 0,
@@ -157,6 +168,7 @@ impl Drive {
     pub fn attach(&self, polling_cores: usize) -> drive::Drive<Queue> {
         let state = &mut *self.state();
         let (geometry, queues) = (state.geometry, polling_cores.min(state.most_queues));
+        state.mishaps.boot();
         if state.is_nvme {
             let shape = (queues, state.depth);
             let (front, drive) = Front::bring_up(state.serial, &geometry, shape, &state.memory);
@@ -207,6 +219,11 @@ impl State {
     /// Carries out the requests whose time has come. Returns whether there were any.
     pub fn advance(&mut self, now: Duration) -> bool {
         self.now = now;
+        if let Some(front) = &self.front {
+            let is_overdue = |job: &Job| job.ends_at > now + 2 * LONGEST_HOLD;
+            let ails = front.is_fatal() || self.jobs.iter().any(is_overdue);
+            self.mishaps.follow_driver(now, front.is_healthy(), ails);
+        }
         let mut acted = self.follow_driver();
         let mut jobs = std::mem::take(&mut self.jobs);
         for job in &mut jobs {
@@ -267,8 +284,13 @@ impl State {
             for block in (0..DISK_BLOCKS).filter(|_| !keeps_cache) {
                 let cell = &mut self.cells[index((disk, block))];
                 if cell.current.number != cell.durable.number {
+                    self.changed.push(Change {
+                        address: (disk, block),
+                        before: cell.current.content,
+                        after: cell.durable.content,
+                        is_reset: true,
+                    });
                     cell.current = cell.durable;
-                    self.changed.push((disk, block));
                 }
             }
         }
@@ -311,7 +333,7 @@ impl State {
         queue: usize,
         mut finished: impl FnMut(u64, Result<(), DriveError>),
     ) {
-        let mut overtakes = false;
+        let (mut overtakes, is_provoked) = (false, !self.has(Defect::FailsUnprovoked));
         self.jobs.retain(|job| {
             if job.queue != Some(queue) {
                 return true;
@@ -320,6 +342,9 @@ impl State {
             overtakes |= stays;
             if !stays {
                 self.reordered += u64::from(overtakes);
+                if let Some(error) = job.error.filter(|_| is_provoked) {
+                    self.mishaps.record(self.now, job.request, error);
+                }
                 finished(job.request.tag, job.error.map_or(Ok(()), Err));
             }
             stays
@@ -412,11 +437,16 @@ impl State {
         self.versions += 1;
         let number = self.versions;
         let cell = &mut self.cells[index(address)];
+        self.changed.push(Change {
+            address,
+            before: cell.current.content,
+            after: content,
+            is_reset: self.mishaps.is_out(),
+        });
         cell.current = Version { number, content };
         if forced || !self.geometry.write_cache {
             cell.durable = cell.current;
         }
-        self.changed.push(address);
     }
 
     fn has(&self, defect: Defect) -> bool {
@@ -474,7 +504,6 @@ impl State {
         let is_held = job.ends_at > self.now + Duration::from_millis(1);
         match self.defect {
             Some(Defect::ReportsAHeldWriteAsFailed) if is_held && !job.contents.is_empty() => {
-                self.may_fail = true;
                 self.jobs.push(Job {
                     queue: None,
                     pages: Vec::new(),

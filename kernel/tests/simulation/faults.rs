@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
-use erdma::abi::command::RdmaOpcode::{self, *};
+use erdma::abi::command::{CommonOpcode, RdmaOpcode::*};
 use erdma_model::{CommandFault, Commands, Crash};
 use kernel::drive::DriveError;
 
+use crate::ailments::{Ailments, COMMAND_TIMEOUT, HEARTBEAT, RECOVERY};
 use crate::appliance::LONGEST_CORE_DELAY;
-use crate::drive::Spell;
+use crate::drive::{LONGEST_HOLD, Spell};
 use crate::harness::seconds;
 use crate::nvme::Ailment;
 use crate::scene::{Checked, tell};
@@ -23,6 +24,8 @@ pub const FAULTS: &[Count] = &[
     SilentDeath,
     Failover,
     Failover,
+    Abort,
+    Abort,
     ControllerReset,
     Shutdown,
     HostPowerCut,
@@ -38,6 +41,7 @@ pub const FAULTS: &[Count] = &[
     EmptyPool,
     NoMemory,
     SlowCore,
+    FabricStall,
     QpError,
     CqError,
     BadDatagrams,
@@ -58,17 +62,19 @@ const ERRORS: &[DriveError] = &[
     DriveError::Refused,
     DriveError::Full,
 ];
-/// Those that the driver does not block on. A blocking wait would never end on this clock.
-const POLLED_COMMANDS: &[RdmaOpcode] = &[
-    CreateQp,
-    ModifyQp,
-    DestroyQp,
-    RegisterMr,
-    DeregisterMr,
-    CreateCq,
-    DestroyCq,
+/// Which commands may time out, beside any one that comes soon.
+const SLOW_COMMANDS: &[Commands] = &[
+    Commands::Rdma(CreateQp),
+    Commands::Rdma(ModifyQp),
+    Commands::Rdma(DestroyQp),
+    Commands::Rdma(RegisterMr),
+    Commands::Rdma(DeregisterMr),
+    Commands::Rdma(CreateCq),
+    Commands::Rdma(DestroyCq),
+    Commands::Rdma(CreateAh),
+    Commands::Rdma(DestroyAh),
+    Commands::Common(CommonOpcode::QueryFirmware),
 ];
-const LONGEST_HOLD: Duration = seconds(6);
 /// A hold that only the driver's reset ends.
 const FOR_EVER: Duration = seconds(100_000);
 
@@ -95,6 +101,10 @@ impl World {
                 }
                 was_awake
             }
+            FabricStall => {
+                self.stalled_turns = self.scene.rng.u32(10..60);
+                true
+            }
             BadDatagrams => {
                 let rng = &mut self.scene.rng;
                 let adapter = if rng.bool() {
@@ -104,7 +114,6 @@ impl World {
                 };
                 let copies = [(); 3].map(|()| rng.u8(..3));
                 adapter.copy_datagrams(copies);
-                self.scene.may_miss_datagrams |= copies.contains(&0);
                 self.scene.is_roce
             }
             LiveChange => self.appliance.begin_change(true, &mut self.scene)?,
@@ -136,7 +145,6 @@ impl World {
             DriveTimeout => Some(DriveError::Failed),
             _ => None,
         };
-        drive.may_fail |= error.is_some();
         drive.spell = Spell {
             requests,
             until: scene.now + lasts,
@@ -152,7 +160,6 @@ impl World {
             return false;
         };
         front.afflict(ailment, scene.now + seconds(scene.rng.u64(..10)));
-        drive.may_fail = true;
         true
     }
 
@@ -174,39 +181,48 @@ impl World {
         flooded
     }
 
+    /// A fault that is only armed here gets its excuse when it strikes.
     fn afflict_adapter(&mut self, fault: Count) -> bool {
-        let (scene, adapter) = (&mut self.scene, &self.appliance.adapter);
+        let scene = &mut self.scene;
+        let (adapter, ailments) = (&self.appliance.adapter, &mut self.appliance.ailments);
         let nth = scene.rng.u64(..8);
+        let silence = scene.pick(&[CommandFault::Ignore, CommandFault::LoseAnswer]);
         match fault {
-            QpError => match scene.rng.choice(adapter.qp_numbers()) {
-                Some(number) => adapter.break_qp(number),
-                None => return false,
-            },
-            CqError => match scene.rng.choice(adapter.cq_numbers()) {
-                Some(number) => adapter.break_cq(number),
-                None => return false,
-            },
-            NoMemory => adapter.fail_allocation(Some(nth * nth)),
+            QpError => {
+                let Some(number) = scene.rng.choice(adapter.qp_numbers()) else {
+                    return false;
+                };
+                adapter.break_qp(number);
+                Ailments::strike_queues(seconds(1), scene);
+            }
+            CqError => {
+                let Some(number) = scene.rng.choice(adapter.cq_numbers()) else {
+                    return false;
+                };
+                adapter.break_cq(number);
+                // The connection manager's CQ takes the adapter with it.
+                match scene.is_roce {
+                    true => ailments.strike(RECOVERY, scene),
+                    false => Ailments::strike_queues(seconds(1), scene),
+                }
+            }
+            NoMemory => ailments.fail_allocation(adapter, nth * nth),
             AdapterRefusal => adapter.fail_commands(Commands::Nth(nth), CommandFault::Refuse),
-            // After a reset, the driver blocks while it makes the connection manager's QP.
-            AdapterTimeout if scene.is_roce && adapter.qp_numbers().is_empty() => return false,
-            AdapterTimeout => adapter.fail_commands(
-                Commands::Rdma(scene.pick(POLLED_COMMANDS)),
-                scene.pick(&[CommandFault::Ignore, CommandFault::LoseAnswer]),
-            ),
-            _ => adapter.crash(scene.pick(&[Crash::Reported, Crash::Silent])),
+            AdapterTimeout if scene.one_in(4) => adapter.fail_commands(Commands::Nth(nth), silence),
+            AdapterTimeout => adapter.fail_commands(scene.pick(SLOW_COMMANDS), silence),
+            _ if scene.rng.bool() => {
+                adapter.crash(Crash::Reported);
+                ailments.strike(RECOVERY, scene);
+            }
+            _ => {
+                adapter.crash(Crash::Silent);
+                ailments.strike(HEARTBEAT + COMMAND_TIMEOUT + RECOVERY, scene);
+            }
         }
-        let until = match fault {
-            QpError => scene.now,
-            // The connection manager's CQ takes the adapter with it.
-            CqError if scene.is_roce => Duration::MAX,
-            // Its event is seen by the next timer.
-            CqError => scene.now + seconds(1),
-            _ => Duration::MAX,
-        };
-        scene.troubled_until = scene.troubled_until.max(Some(until));
-        // These can stop the connection manager's QP before the appliance knows of it.
-        scene.may_miss_datagrams |= matches!(fault, QpError | CqError | AdapterCrash);
+        if matches!(fault, AdapterTimeout | AdapterCrash) && scene.one_in(3) {
+            let fault = scene.pick(&[silence, silence, CommandFault::Refuse]);
+            ailments.relapse = Some((Commands::Nth(nth), fault));
+        }
         true
     }
 }

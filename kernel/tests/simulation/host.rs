@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use erdma_model::{Fabric, Port};
 
+use crate::commands::Draft;
 use crate::harness::{self, Error, mac, seconds};
 use crate::memory::machine;
 use crate::path::{Connection, End, Path, Station};
@@ -29,7 +30,6 @@ pub struct Host {
     pub credit: u32,
     pub workload: Workload,
     number: u8,
-    name: String,
     slots: Vec<Slot>,
     /// Connections that died without a word.
     silent: Vec<Connection>,
@@ -41,6 +41,7 @@ pub struct Host {
     completions: u64,
     /// And how many commands it had run.
     commands: u64,
+    lost_datagrams: u64,
     /// Until then the appliance may hold a handshake from before the host's power cut.
     haunted_until: Option<Duration>,
 }
@@ -63,7 +64,6 @@ impl Host {
             credit: 0,
             workload,
             number,
-            name: format!("nqn.2026-12.example.host:{number}"),
             slots: (0..paths).map(|_| Slot::default()).collect(),
             silent: Vec::new(),
             station: boot(fabric, &port, number),
@@ -71,6 +71,7 @@ impl Host {
             network_turns: 0,
             completions: 0,
             commands: 0,
+            lost_datagrams: 0,
             haunted_until: None,
         }
     }
@@ -79,6 +80,11 @@ impl Host {
     pub fn turn(&mut self, long: bool, scene: &mut Scene) -> Checked {
         // In RoCEv2 mode, connections are made with commands and completions, and not with frames.
         let counters = self.station.adapter.counters();
+        if std::mem::replace(&mut self.lost_datagrams, counters.lost_datagrams)
+            != counters.lost_datagrams
+        {
+            scene.lose_datagram();
+        }
         let has_news = std::mem::replace(&mut self.commands, counters.commands)
             != counters.commands
             || counters.cqes != self.completions;
@@ -101,7 +107,7 @@ impl Host {
         let is_due = |slot: &Slot| slot.path.is_none() && scene.now >= slot.connect_at;
         if let Some(slot) = self.slots.iter().position(is_due) {
             (scene.active, self.network_turns) = (true, NETWORK_TURNS);
-            let Ok(path) = Path::begin(&self.station, &self.name, scene) else {
+            let Ok(path) = Path::begin(&self.station, self.number, scene) else {
                 panic!("a host's own adapter failed");
             };
             self.slots[slot].path = Some(path);
@@ -147,7 +153,7 @@ impl Host {
         self.slots.iter_mut().find_map(|slot| {
             let path = slot.path.as_mut()?;
             let queue = path.any_queue(VERIFIES_TO_EMPTY_A_LANE, scene)?;
-            let verify = |_| Workload::large_verify(volume, scene);
+            let verify = |_| Draft::new(self.workload.host, volume, 0..0, scene).large_verify();
             path.send(
                 queue,
                 (0..VERIFIES_TO_EMPTY_A_LANE).map(verify).collect(),
@@ -158,22 +164,22 @@ impl Host {
     }
 
     fn lose(&mut self, slot: usize, end: End, scene: &mut Scene) -> Checked {
-        let is_troubled = |path: &Path| path.is_troubled(scene);
+        let path = self.slots[slot].path.as_ref().unwrap();
+        let is_haunted = Some(path.begun()) < self.haunted_until && path.is_dialling();
         match end {
             End::Breach(breach) => return Err(breach),
             // Unlike Linux, this host's TCP does not reset a connection of its last life that
             // sends it data, so it waits until the appliance gives that up.
-            End::Lost(Error::Disconnected(erdma::Error::Timeout(_)))
-                if self.slots[slot]
-                    .path
-                    .as_ref()
-                    .is_some_and(|path| Some(path.begun()) < self.haunted_until) => {}
+            End::Lost(Error::Disconnected(erdma::Error::Timeout(_))) | End::Silence
+                if is_haunted => {}
             End::Lost(error @ (Error::Rejected(_) | Error::Disconnected(_))) => {
-                tell!(scene.now, "{}: {error}", self.name);
-                if !self.slots[slot].path.as_ref().is_some_and(is_troubled) {
+                tell!(scene.now, "host {}: {error}", self.number);
+                if !path.may_be_lost(scene) && !path.may_be_refused(scene) {
                     return Err(Promise::NoDisturbance.broken(error));
                 }
             }
+            End::Silence if path.may_be_lost(scene) => {}
+            End::Silence => return Err(Promise::NoHang.broken("an admin command is not answered")),
             End::Lost(error) => return Err(Promise::NoCrash.broken(error)),
             End::Left => {}
         }
@@ -197,7 +203,7 @@ impl Host {
         let slot = scene.rng.usize(..self.slots.len());
         let is_live = |slot: &Slot| slot.path.as_ref().is_some_and(Path::is_live);
         let all_are_live = self.slots.len() > 1 && self.slots.iter().all(is_live);
-        let Some(path) = &mut self.slots[slot].path else {
+        let Some(path) = self.slots[slot].path.as_mut() else {
             return Ok(false);
         };
         match fault {
@@ -218,6 +224,11 @@ impl Host {
                 let silence = scene.rng.bool().then_some(&self.station);
                 let shuts_down = fault == Count::Shutdown;
                 (self.silent).extend(path.disable(shuts_down, silence, &mut self.workload, scene));
+            }
+            Count::Abort => {
+                if path.abort_any(scene).is_none() {
+                    return Ok(false);
+                }
             }
             Count::HostPowerCut => self.cut_power(scene),
             _ => return Ok(false),

@@ -5,21 +5,27 @@
 
 extern crate harness;
 
+mod ailments;
 mod appliance;
 mod batch;
 mod commands;
 mod content;
 mod drive;
+mod excuses;
 mod faults;
 mod host;
 mod memory;
+mod mishaps;
 mod nvme;
 mod path;
 mod queue;
 mod reference;
+mod reservation;
 mod scene;
 mod shape;
+mod shared;
 mod tally;
+mod verdict;
 mod workload;
 mod world;
 
@@ -68,6 +74,19 @@ fn a_seed_runs_the_same_way_every_time() {
     for seed in 0..25 {
         assert_eq!(run(seed, None), run(seed, None), "seed {seed}");
     }
+}
+
+#[test]
+fn a_seed_that_spins_is_named() {
+    let breach = batch::watch(7, std::time::Duration::ZERO, || {
+        loop {
+            std::thread::park();
+        }
+    });
+    assert_eq!(
+        breach,
+        Err(Promise::NoHang.broken("seed 7 spins: it has not ended in 0ns"))
+    );
 }
 
 #[test]

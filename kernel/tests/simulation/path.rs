@@ -5,6 +5,7 @@ use std::time::Duration;
 use erdma_model::Function;
 
 use crate::commands::{Commands, Sent};
+use crate::excuses::{CONTROLLER_LOST, Transport};
 use crate::harness::*;
 use crate::reference::Covered;
 use crate::scene::{Breach, Promise, Scene, tell};
@@ -16,7 +17,7 @@ const KEEP_ALIVE: Duration = seconds(4);
 const CONNECT_PATIENCE: Duration = seconds(12);
 const ADMIN_ENTRIES: u16 = 8;
 /// How soon the appliance must have acted on a FIN that reached it.
-const FIN_GRACE: Duration = crate::appliance::LONGEST_CORE_DELAY.saturating_mul(5);
+pub const FIN_GRACE: Duration = crate::appliance::LONGEST_CORE_DELAY.saturating_mul(5);
 /// In a connection this old, a FIN may have to wait for ARP.
 const ARP_LIFETIME: Duration = seconds(50);
 
@@ -29,7 +30,9 @@ pub struct Station {
 /// Why a path cannot go on.
 pub enum End {
     Lost(Error),
-    /// The host chose to leave, or was told to try again.
+    /// The appliance has not answered an admin command.
+    Silence,
+    /// The host chose to leave, or a Connect has failed with an excuse.
     Left,
     Breach(Breach),
 }
@@ -52,7 +55,10 @@ pub struct Connection {
     qp: Option<u32>,
     /// Connect, until the connection is open.
     unsent: Option<Request>,
+    dialled: Duration,
     is_connected: bool,
+    /// Whether it takes the id of a queue that the host closed as it dialled.
+    is_replacement: bool,
     sent: Vec<(u16, Sent)>,
 }
 
@@ -62,6 +68,7 @@ impl Connection {
         options: &ControllerOptions,
         queue_id: u16,
         controller: u16,
+        now: Duration,
     ) -> Result<Self, End> {
         let entries = if queue_id == 0 {
             ADMIN_ENTRIES
@@ -75,7 +82,9 @@ impl Connection {
             // The driver hands numbers out in order, and no run uses them up.
             qp: (station.adapter.qp_numbers().pop()).filter(|_| options.tcp.is_none()),
             unsent: Some(options.connect_command(queue_id, entries, controller)),
+            dialled: now,
             is_connected: false,
+            is_replacement: false,
             sent: Vec::new(),
         })
     }
@@ -98,22 +107,24 @@ enum Stage {
     CountQueues,
     Live,
     Reset,
-    /// With what each volume must have made durable.
-    Shutdown(Vec<Covered>),
+    /// With its start, and what each volume must have made durable.
+    Shutdown(Duration, Vec<Covered>),
 }
 
 pub struct Path {
     options: ControllerOptions,
+    transport: Transport,
     stage: Stage,
     io: Vec<Connection>,
     admin: Connection,
     id: u16,
     begun: Duration,
     resets: u32,
-    /// One that it forgot at a reset may have been overtaken, and hold its queue's id.
+    /// One that it forgot at a reset may have been overtaken, and hold its queue's id. That ends
+    /// once every queue has connected again.
     left_a_connect: bool,
-    /// Until the appliance hears of its close, the old queue holds the id.
-    replaced_a_queue: bool,
+    /// An Abort's own id, and the queue and id of the command that it names.
+    abort: Option<(u16, (usize, u16))>,
     in_capsule: bool,
     keep_alive_at: Duration,
     keep_alive_id: Option<u16>,
@@ -122,7 +133,7 @@ pub struct Path {
 }
 
 impl Path {
-    pub fn begin(station: &Station, name: &str, scene: &mut Scene) -> Result<Self, End> {
+    pub fn begin(station: &Station, number: u8, scene: &mut Scene) -> Result<Self, End> {
         let mut options = ControllerOptions::new(TARGET, SUBSYSTEM);
         if scene.one_in(3) {
             options.target = TCP_TARGET;
@@ -132,12 +143,18 @@ impl Path {
                 alignment: scene.pick(&[0, 0, 3, 31]),
             });
         }
-        options.host = name.into();
+        options.host = format!("nqn.2026-12.example.host:{number}");
+        options.host_id = [number; 16];
         options.keep_alive = KEEP_ALIVE.as_millis() as u32;
         options.io_queues = scene.pick(&[1, 1, 2, 3]);
         options.io_entries = scene.pick(&[2, 4, 8, 8, 24]);
         Ok(Self {
-            admin: Connection::dial(station, &options, 0, 0xffff)?,
+            admin: Connection::dial(station, &options, 0, 0xffff, scene.now)?,
+            transport: match (options.tcp, scene.is_roce) {
+                (Some(_), _) => Transport::Tcp,
+                (None, true) => Transport::Roce,
+                (None, false) => Transport::Iwarp,
+            },
             options,
             stage: Stage::Connect,
             io: Vec::new(),
@@ -145,7 +162,7 @@ impl Path {
             begun: scene.now,
             resets: 0,
             left_a_connect: false,
-            replaced_a_queue: false,
+            abort: None,
             in_capsule: false,
             keep_alive_at: Duration::MAX,
             keep_alive_id: None,
@@ -165,13 +182,21 @@ impl Path {
         self.io.iter().any(|it| !it.is_connected)
     }
 
-    /// Whether a fault of the appliance may have ended it.
-    pub fn is_troubled(&self, scene: &Scene) -> bool {
-        Some(self.begun) <= scene.troubled_until
+    pub fn is_dialling(&self) -> bool {
+        !self.admin.is_connected || self.is_joining()
     }
 
-    fn is_roce(&self, scene: &Scene) -> bool {
-        scene.is_roce && self.options.tcp.is_none()
+    /// Whether a fault of the appliance may have ended it.
+    pub fn may_be_lost(&self, scene: &Scene) -> bool {
+        (scene.excuses).allow_loss(self.transport, self.begun, scene.now)
+    }
+
+    /// Whether a fault of the appliance may have kept one of its connections from being made.
+    pub fn may_be_refused(&self, scene: &Scene) -> bool {
+        let mut all = self.io.iter().chain([&self.admin]);
+        all.any(|it| {
+            !it.is_connected && (scene.excuses).allow_refusal(self.transport, it.dialled, scene.now)
+        })
     }
 
     pub fn is_idle(&self) -> bool {
@@ -189,23 +214,23 @@ impl Path {
         workload: &mut Workload,
         scene: &mut Scene,
     ) -> Result<(), End> {
-        let is_troubled = self.is_troubled(scene);
         let heard_by = match self.keep_alive_at {
             Duration::MAX => self.begun + CONNECT_PATIENCE,
             next if self.keep_alive_id.is_some() => next + KEEP_ALIVE,
             _ => Duration::MAX,
         };
-        if is_troubled && scene.now > heard_by {
-            return Err(End::Left);
+        if scene.now > heard_by {
+            return Err(End::Silence);
         }
-        let may_hold_an_id = self.left_a_connect
-            || self.replaced_a_queue && self.is_roce(scene) && scene.may_miss_datagrams;
-        for connection in &mut self.io {
+        let may_be_lost = self.may_be_lost(scene);
+        for (queue, connection) in self.io.iter_mut().enumerate() {
             while let Some(reply) = connection.poll(scene)? {
                 if !std::mem::replace(&mut connection.is_connected, true) {
-                    let status = status_of(&reply);
-                    if is_troubled && status != SUCCESS
-                        || may_hold_an_id && status == SEQUENCE_ERROR
+                    let (status, closed) = (status_of(&reply), connection.dialled);
+                    let is_unheard = connection.is_replacement
+                        && (scene.excuses).allow_missed_close(self.transport, closed, scene.now);
+                    if may_be_lost && CONTROLLER_LOST.contains(&status)
+                        || (self.left_a_connect || is_unheard) && status == SEQUENCE_ERROR
                     {
                         return Err(End::Left);
                     }
@@ -213,7 +238,8 @@ impl Path {
                     continue;
                 }
                 let index = connection.sent.iter().position(|(id, _)| *id == reply.id());
-                let (id, sent) = connection.sent.swap_remove(index.unwrap());
+                let (id, mut sent) = connection.sent.swap_remove(index.unwrap());
+                sent.is_aborted |= self.abort.is_some_and(|(_, victim)| victim == (queue, id));
                 tell!(
                     scene.now,
                     "controller {} ends {id:#x} with {:?}",
@@ -223,10 +249,19 @@ impl Path {
                 workload.answered(sent, &reply, scene)?;
             }
         }
+        self.left_a_connect &= !self.is_live() || self.is_joining();
         while let Some(reply) = self.admin.poll(scene)? {
             expect_success(&reply)?;
-            if self.keep_alive_id.take_if(|id| *id == reply.id()).is_none() {
-                self.advance(&reply, station, scene)?;
+            self.admin.is_connected = true;
+            if let Some((_, (queue, id))) = self.abort.take_if(|(id, _)| *id == reply.id()) {
+                let commands = self
+                    .io
+                    .get_mut(queue)
+                    .into_iter()
+                    .flat_map(|it| &mut it.sent);
+                commands.for_each(|(it, sent)| sent.is_aborted |= *it == id);
+            } else if self.keep_alive_id.take_if(|id| *id == reply.id()).is_none() {
+                self.advance(&reply, station, workload.host, scene)?;
             }
         }
         if scene.now >= self.keep_alive_at && self.keep_alive_id.is_none() {
@@ -239,7 +274,13 @@ impl Path {
         Ok(())
     }
 
-    fn advance(&mut self, reply: &Reply, station: &Station, scene: &mut Scene) -> Result<(), End> {
+    fn advance(
+        &mut self,
+        reply: &Reply,
+        station: &Station,
+        host: usize,
+        scene: &mut Scene,
+    ) -> Result<(), End> {
         let (result, enable) = (reply.result(), Request::set_property(CC, ENABLED));
         // A reply to CC's write has no result. Bit 0 of CSTS is ready, and bit 1 is fatal.
         let is_status = self.status_at.take().is_none();
@@ -248,7 +289,7 @@ impl Path {
                 self.id = result as u16;
                 scene.tally[Count::Controller] += 1;
                 scene.tally[Count::TcpController] += u64::from(self.options.tcp.is_some());
-                scene.tally[Count::RoceController] += u64::from(self.is_roce(scene));
+                scene.tally[Count::RoceController] += u64::from(self.transport == Transport::Roce);
                 (Stage::Enable, enable)
             }
             Stage::Enable if self.resets == 0 && !scene.one_in(4) => {
@@ -265,8 +306,13 @@ impl Path {
             }
             Stage::CountQueues => {
                 for queue_id in 1..=self.options.io_queues.min(result as u16 + 1) {
-                    self.io
-                        .push(Connection::dial(station, &self.options, queue_id, self.id)?);
+                    self.io.push(Connection::dial(
+                        station,
+                        &self.options,
+                        queue_id,
+                        self.id,
+                        scene.now,
+                    )?);
                 }
                 self.stage = Stage::Live;
                 return Ok(());
@@ -275,16 +321,21 @@ impl Path {
                 self.resets += 1;
                 (Stage::Enable, enable)
             }
-            Stage::Shutdown(covered) if is_status && result & 0xc == 8 => {
-                let volumes = scene.reference.volumes.iter_mut().zip(covered);
-                for (volume, covered) in
-                    volumes.filter(|it| result & 2 == 0 && !it.0.may_be_stranded)
+            Stage::Shutdown(began, covered) if is_status && result & 0xc == 8 => {
+                let volumes = &mut scene.reference.volumes;
+                if result & 2 == 0 {
+                    for (volume, covered) in volumes.iter_mut().zip(covered) {
+                        volume.end_shutdown(covered, &mut scene.tally)?;
+                    }
+                } else if !volumes
+                    .iter()
+                    .any(|it| it.may_fail_flush(Some(host), *began))
                 {
-                    volume.end_flush(covered, &mut scene.tally)?;
+                    return Err(Promise::NoDisturbance.broken("a shutdown failed").into());
                 }
                 return Err(End::Left);
             }
-            Stage::Reset | Stage::Shutdown(_) | Stage::Live => {
+            Stage::Reset | Stage::Shutdown(..) | Stage::Live => {
                 self.status_at = Some(scene.now + scene.span(seconds(1)) * u32::from(is_status));
                 return Ok(());
             }
@@ -332,6 +383,25 @@ impl Path {
         scene.active = true;
     }
 
+    /// Asks for the end of any one command on blocks.
+    pub fn abort_any(&mut self, scene: &mut Scene) -> Option<()> {
+        let all = self.io.iter().enumerate().flat_map(|(queue, connection)| {
+            let commands = (connection.sent.iter()).filter(|it| it.1.kind.access().is_some());
+            commands.map(move |&(id, _)| (queue, id))
+        });
+        let (queue, id) =
+            (scene.rng.choice(Vec::from_iter(all))).filter(|_| self.abort.is_none())?;
+        tell!(
+            scene.now,
+            "controller {} aborts {id:#x} of queue {}",
+            self.id,
+            queue + 1
+        );
+        let request = Request::new(0x08).dword::<10>(u32::from(id) << 16 | (queue as u32 + 1));
+        self.abort = Some((self.admin.queue.submit(request).ok()?, (queue, id)));
+        Some(())
+    }
+
     /// Gives up on a queue's commands. The appliance hears of it at once, or by keep-alive.
     fn abandon(
         &mut self,
@@ -340,22 +410,12 @@ impl Path {
         workload: &mut Workload,
         scene: &mut Scene,
     ) {
-        let is_prompt = !silently && scene.now < self.begun + ARP_LIFETIME;
-        let expired = scene.now + 2 * KEEP_ALIVE;
-        let noticed = if is_prompt {
-            scene.now + FIN_GRACE
-        } else {
-            expired
-        };
         let doubt = Doubt {
             left_by: self.lineage(queue),
+            transport: self.transport,
             died: scene.now,
-            noticed,
-            surely_noticed: if self.is_roce(scene) {
-                expired
-            } else {
-                noticed
-            },
+            was_closed: !silently && scene.now < self.begun + ARP_LIFETIME,
+            expired: scene.now + 2 * KEEP_ALIVE,
         };
         for (_, sent) in self.io[queue].sent.drain(..) {
             workload.unanswered(sent, doubt, scene);
@@ -401,8 +461,9 @@ impl Path {
     ) -> Result<(), End> {
         let queue = scene.rng.usize(..self.io.len());
         self.abandon(queue, false, workload, scene);
-        self.replaced_a_queue = true;
-        self.io[queue] = Connection::dial(station, &self.options, queue as u16 + 1, self.id)?;
+        self.io[queue] =
+            Connection::dial(station, &self.options, queue as u16 + 1, self.id, scene.now)?;
+        self.io[queue].is_replacement = true;
         Ok(())
     }
 
@@ -418,7 +479,7 @@ impl Path {
         let configuration;
         (self.stage, configuration) = match shuts_down {
             true => (
-                Stage::Shutdown(volumes.map(|it| it.begin_flush()).collect()),
+                Stage::Shutdown(scene.now, volumes.map(|it| it.begin_flush()).collect()),
                 SHUTTING_DOWN,
             ),
             false => (Stage::Reset, DISABLED),
@@ -454,10 +515,8 @@ fn next_keep_alive(now: Duration) -> Duration {
 }
 
 fn expect_success(reply: &Reply) -> Result<(), End> {
-    const CONTROLLER_BUSY: u16 = 0x181;
     match status_of(reply) {
         SUCCESS => Ok(()),
-        CONTROLLER_BUSY => Err(End::Left),
         status => Err(Promise::NoDisturbance
             .broken(format_args!(
                 "a Fabrics or admin command ended with {status:#x}"

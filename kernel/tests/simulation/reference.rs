@@ -1,20 +1,30 @@
 //! The reference disk: what each block may hold, given what the hosts have sent and been told.
 //!
-//! A block belongs to one host, which has one command on it at a time. So its writes are in a
-//! line, and all that can be in doubt is how far along that line the block is.
+//! Most blocks belong to one host, which has one command on each at a time. So a block's writes are
+//! in a line, and all that can be in doubt is how far along that line the block is. A few blocks are
+//! shared, and have a [`History`].
 
 use std::ops::Range;
+use std::time::Duration;
 
 use crate::content::{Content, Stamp};
-use crate::drive::Disk;
+use crate::drive::{Change, Disk};
 use crate::harness::Namespace;
+use crate::reservation::{Access, Reservation};
 use crate::scene::{Checked, Promise};
+use crate::shared::History;
 use crate::tally::{Count, Tally};
 
 pub const MOST_HOSTS: u64 = 3;
 pub const BLOCKS_PER_HOST: u64 = 24;
-/// Those after the hosts' blocks are never written.
-pub const BLOCKS: u64 = MOST_HOSTS * BLOCKS_PER_HOST;
+const OWNED_BLOCKS: u64 = MOST_HOSTS * BLOCKS_PER_HOST;
+pub const SHARED: Range<u64> = OWNED_BLOCKS..BLOCKS;
+/// Those after the shared blocks are never written.
+pub const BLOCKS: u64 = OWNED_BLOCKS + 4;
+
+/// Numbers the events of a run, of which many share one time on the clock.
+pub type Tick = u64;
+pub const NEVER: Tick = Tick::MAX;
 
 #[derive(Clone, Copy, Debug)]
 struct Write {
@@ -30,6 +40,8 @@ struct Block {
     visible: usize,
     /// The oldest that a power cut may leave.
     durable: usize,
+    /// It was in the cache when a change turned that off, and the drive may have failed the flush.
+    is_stranded: bool,
 }
 
 impl Block {
@@ -42,6 +54,7 @@ impl Block {
             }],
             visible: 0,
             durable: 0,
+            is_stranded: false,
         }
     }
 
@@ -69,11 +82,15 @@ pub struct Volume {
     /// `None` for RAM.
     pub disk: Option<Disk>,
     pub write_back: bool,
-    /// The cache was turned off while its drive may have failed the flush.
-    pub may_be_stranded: bool,
-    /// A change has made it smaller, which tells the hosts to send its waiting commands again.
-    pub has_shrunk: bool,
+    /// When a change that turns the cache off was last under way.
+    pub uncached_at: Option<Duration>,
+    /// The same for one that makes it smaller, which has its waiting commands sent again.
+    pub shrunk_at: Option<Duration>,
+    pub reservation: Reservation,
+    /// By host, when it was last told that a reset may have emptied the cache.
+    told_at: [Option<Duration>; MOST_HOSTS as usize],
     blocks: Vec<Block>,
+    shared: Vec<History>,
 }
 
 /// For each block of a volume, the write that a flush makes durable.
@@ -85,10 +102,68 @@ impl Volume {
             namespace,
             disk,
             write_back,
-            may_be_stranded: false,
-            has_shrunk: false,
-            blocks: vec![Block::holding(Stamp::ZEROES); BLOCKS as usize],
+            uncached_at: None,
+            shrunk_at: None,
+            reservation: Reservation::new(),
+            told_at: Default::default(),
+            blocks: vec![Block::holding(Stamp::ZEROES); OWNED_BLOCKS as usize],
+            shared: Vec::from_iter(SHARED.map(|block| History::new((namespace.id, block)))),
         }
+    }
+
+    pub fn shared(&mut self, number: u64) -> &mut History {
+        &mut self.shared[(number - SHARED.start) as usize]
+    }
+
+    fn with_shared(
+        &mut self,
+        number: u64,
+        check: impl FnOnce(&mut History, &Reservation) -> Checked,
+    ) -> Checked {
+        check(
+            &mut self.shared[(number - SHARED.start) as usize],
+            &self.reservation,
+        )
+    }
+
+    pub fn end_shared_write(
+        &mut self,
+        blocks: Range<u64>,
+        life: (Tick, Tick),
+        has_failed: bool,
+    ) -> Checked {
+        for number in blocks {
+            self.with_shared(number, |it, rules| it.write_ended(life, has_failed, rules))?;
+            if let Some(disk) = &self.disk {
+                self.see_shared(number, disk.current(number), (life.1, life.1))?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn end_shared_compare(
+        &mut self,
+        number: u64,
+        life: (Tick, Tick),
+        matched: bool,
+    ) -> Checked {
+        self.with_shared(number, |it, rules| it.compare_ended(life, matched, rules))
+    }
+
+    fn see_shared(&mut self, number: u64, content: Content, span: (Tick, Tick)) -> Checked {
+        let stamp = self.whole(number, content)?;
+        self.with_shared(number, |it, rules| it.see(stamp, span, rules))
+    }
+
+    fn whole(&self, number: u64, content: Content) -> Checked<Stamp> {
+        let place = (self.namespace.id, number);
+        let is_ours = |stamp: Stamp| stamp == Stamp::ZEROES || stamp.place() == place;
+        let promise = match content {
+            Content::Whole(stamp) => return Ok(stamp),
+            Content::Mixed(a, b) if is_ours(a) && is_ours(b) => Promise::NoTornBlock,
+            _ => Promise::NoForeignBytes,
+        };
+        Err(promise.broken(format_args!("shared block {place:?} has {content:?}")))
     }
 
     /// What the block holds, if there is no doubt of it.
@@ -108,6 +183,15 @@ impl Volume {
         });
     }
 
+    /// The latest write of each block came from a fenced host, so it has not landed.
+    pub fn rule_out(&mut self, blocks: Range<u64>) {
+        for block in &mut self.blocks[blocks.start as usize..blocks.end as usize] {
+            block
+                .writes
+                .truncate((block.writes.len() - 1).max(block.visible + 1));
+        }
+    }
+
     /// The latest write of each block has succeeded.
     pub fn acknowledge(&mut self, blocks: Range<u64>, durably: bool, tally: &mut Tally) -> Checked {
         for number in blocks {
@@ -123,23 +207,52 @@ impl Volume {
         Ok(())
     }
 
-    /// A change has ended. One that turns the cache off flushes it.
-    pub fn set_write_back(&mut self, on: bool, tally: &mut Tally) -> Checked {
-        if on || !self.write_back {
-            return Ok(());
-        }
-        if self.may_fail() {
-            self.may_be_stranded = true;
-            return Ok(());
-        }
-        self.write_back = false;
-        self.end_flush(&self.begin_flush(), tally)
+    /// Ends the excuses of a change, for commands that are sent from `now` on.
+    pub fn end_change(&mut self, now: Duration) {
+        self.uncached_at = self.uncached_at.min(Some(now));
+        self.shrunk_at = self.shrunk_at.min(Some(now));
     }
 
-    pub fn may_fail(&self) -> bool {
-        self.disk
-            .as_ref()
-            .is_some_and(|it| it.drive.state().may_fail)
+    /// A change that `began` then has ended. One that turns the cache off flushes it.
+    pub fn set_write_back(&mut self, on: bool, began: Duration, tally: &mut Tally) -> Checked {
+        let was_on = std::mem::replace(&mut self.write_back, on);
+        if on || !was_on {
+            return Ok(());
+        }
+        if self.may_fail_flush(None, began) {
+            (self.blocks.iter_mut()).for_each(|it| it.is_stranded = it.durable < it.visible);
+            return Ok(());
+        }
+        self.end_shutdown(&self.begin_flush(), tally)
+    }
+
+    /// Whether the drive's cache may hold an acknowledged write.
+    pub fn may_be_dirty(&self) -> bool {
+        self.write_back || self.blocks.iter().any(|it| it.is_stranded)
+    }
+
+    /// Whether a reset may have emptied the cache, and the host had not been told when it `sent`.
+    pub fn owes_report(&self, host: usize, sent: Duration) -> bool {
+        let lost_at = (self.disk.as_ref()).and_then(|it| it.drive.state().mishaps.cache_lost_at);
+        lost_at.is_some() && (self.told_at[host] <= lost_at || self.told_at[host] >= Some(sent))
+    }
+
+    pub fn report_lost_cache(&mut self, host: usize, now: Duration) {
+        self.told_at[host] = Some(now);
+    }
+
+    /// Whether a flush that `began` then may have failed, for a host's shutdown or for a change.
+    pub fn may_fail_flush(&self, host: Option<usize>, began: Duration) -> bool {
+        let mut hosts = host.map_or(0..MOST_HOSTS as usize, |host| host..host + 1);
+        let has_failed = |it: &Disk| it.drive.state().mishaps.allow_failed_flush(it.id, began);
+        self.disk.as_ref().is_some_and(has_failed) || hosts.any(|it| self.owes_report(it, began))
+    }
+
+    /// Unlike a Flush, a shutdown passes over a namespace whose cache is off.
+    pub fn end_shutdown(&mut self, covered: &Covered, tally: &mut Tally) -> Checked {
+        let blocks = self.blocks.iter().zip(&covered.0);
+        let writes = blocks.map(|(block, &write)| if block.is_stranded { 0 } else { write });
+        self.end_flush(&Covered(writes.collect()), tally)
     }
 
     pub fn begin_flush(&self) -> Covered {
@@ -158,6 +271,7 @@ impl Volume {
             return Ok(());
         };
         block.durable = write;
+        block.is_stranded &= write < block.visible;
         tally[Count::BlockDurable] += 1;
         self.check_durable(number, disk.durable(number), "the drive's medium has")
     }
@@ -170,20 +284,56 @@ impl Volume {
         })
     }
 
+    /// Judges what a drive has just done. The change lies between `now` and the tick before.
+    pub fn drive_changed(&mut self, change: &Change, now: Tick) -> Checked {
+        let (id, number) = (self.namespace.id, change.address.1);
+        let host = (number / BLOCKS_PER_HOST) as usize;
+        if number >= BLOCKS {
+            let how = format!("block {id}:{number} is no host's");
+            Err(Promise::NoForeignBytes.broken(how))
+        } else if SHARED.contains(&number) && change.is_reset {
+            let left = self.whole(number, change.after)?;
+            self.shared(number).restart(left, now)
+        } else if SHARED.contains(&number) {
+            self.see_shared(number, change.before, (now - 1, now - 1))?;
+            self.see_shared(number, change.after, (now, now))
+        } else if !change.is_reset && self.reservation.fences(host, Access::Write, (now, now)) {
+            let how = format!(
+                "block {id}:{number} got {:?} from a fenced host",
+                change.after
+            );
+            Err(Promise::NoBrokenFence.broken(how))
+        } else {
+            self.check_drive(number)
+        }
+    }
+
     /// Looks at what the drive would give for a read.
-    pub fn check_drive(&self, number: u64) -> Checked {
+    fn check_drive(&self, number: u64) -> Checked {
         let Some(disk) = &self.disk else {
             return Ok(());
         };
-        let Some(block) = self.blocks.get(number as usize) else {
-            let how = format!("block {}:{number} is no host's", self.namespace.id);
-            return Err(Promise::NoForeignBytes.broken(how));
-        };
-        let content = disk.current(number);
-        self.check(number, content, block.visible, "the drive has", |it| it)
+        let (content, oldest) = (disk.current(number), self.blocks[number as usize].visible);
+        self.check(number, content, oldest, "the drive has", |it| it)
     }
 
-    pub fn check_read(&self, number: u64, bytes: &[u8]) -> Checked {
+    pub fn check_read(
+        &mut self,
+        number: u64,
+        bytes: &[u8],
+        host: usize,
+        life: (Tick, Tick),
+    ) -> Checked {
+        if SHARED.contains(&number) {
+            let stamp = self.whole(number, Content::of(bytes))?;
+            self.see_shared(number, Content::Whole(stamp), life)?;
+            let since_landing = (self.shared(number).landed_after(stamp), life.1);
+            if self.reservation.fences(host, Access::Read, since_landing) {
+                let how = format!("host {host} read {stamp:?}, which landed after it was fenced");
+                return Err(Promise::NoBrokenFence.broken(how));
+            }
+            return Ok(());
+        }
         let oldest = self.blocks[number as usize].visible;
         // What a drive holds is checked as it changes, so anything older came from a buffer.
         let blame = |promise| match self.disk {
@@ -213,8 +363,15 @@ impl Volume {
     }
 
     /// Checks what a power cut has left, and starts again from that.
-    pub fn power_was_cut(&mut self, tally: &mut Tally) -> Checked {
-        for number in 0..BLOCKS {
+    pub fn power_was_cut(&mut self, now: Tick, tally: &mut Tally) -> Checked {
+        self.reservation.power_was_cut(false, now);
+        for number in SHARED {
+            let left = (self.disk.as_ref()).map_or(Content::ZEROES, |it| it.current(number));
+            let left = self.whole(number, left)?;
+            self.shared(number).forget_pending();
+            self.shared(number).restart(left, now)?;
+        }
+        for number in 0..OWNED_BLOCKS {
             let mut left = Content::ZEROES;
             if let Some(disk) = &self.disk {
                 left = disk.current(number);
@@ -233,6 +390,7 @@ impl Volume {
 pub struct Reference {
     pub volumes: Vec<Volume>,
     last_write: u32,
+    last_tick: Tick,
 }
 
 impl Reference {
@@ -240,7 +398,14 @@ impl Reference {
         Self {
             volumes,
             last_write: 0,
+            last_tick: 0,
         }
+    }
+
+    /// A new moment. The one just before it is unused, to stand for the instant before an event.
+    pub fn tick(&mut self) -> Tick {
+        self.last_tick += 2;
+        self.last_tick
     }
 
     pub fn new_stamps(&mut self, volume: usize, blocks: Range<u64>) -> Vec<Stamp> {

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
+use crate::excuses::{Excuses, Harm, Transport};
 use crate::reference::Reference;
 use crate::tally::Tally;
 
@@ -18,6 +19,10 @@ pub enum Promise {
     NoLateWrite,
     /// No host sees, and no block holds, another's bytes or stale ones.
     NoForeignBytes,
+    /// Nothing comes between a fused Compare and its Write.
+    NoBrokenPair,
+    /// No write of a host that a reservation shuts out lands, and no read gives it later bytes.
+    NoBrokenFence,
     NoLeak,
     /// Once the faults stop, every command ends and every host is served.
     NoHang,
@@ -58,14 +63,17 @@ pub struct Scene {
     pub is_roce: bool,
     /// Whether anything has moved in this turn. While nothing does, the clock runs faster.
     pub active: bool,
-    /// Connections that were begun by this time may end through a fault of the appliance.
-    pub troubled_until: Option<Duration>,
-    /// A fault may have kept a datagram from the appliance, and with it the news of a close.
-    pub may_miss_datagrams: bool,
+    pub excuses: Excuses,
     pub last_power_cut: Option<Duration>,
 }
 
 impl Scene {
+    /// It may have been the news of a close.
+    pub fn lose_datagram(&mut self) {
+        let span = (self.now, Duration::ZERO);
+        (self.excuses).grant(Harm::MissedClose, &[Transport::Roce], span);
+    }
+
     /// Small values are as likely as large ones, digit for digit.
     pub fn span(&mut self, longest: Duration) -> Duration {
         longest / (1 << self.rng.u32(..16))

@@ -1,16 +1,39 @@
-//! Which commands a host sends on which blocks, and what their replies must be.
+//! Which commands a host sends on which blocks.
 
 use std::ops::Range;
 use std::time::Duration;
 
-use crate::commands::{Commands, Draft, Kind, Sent};
-use crate::harness::{COMPARE_FAILURE, Reply, Request, SUCCESS, status_of};
-use crate::reference::{BLOCKS, BLOCKS_PER_HOST, Volume};
-use crate::scene::{Checked, Promise, Scene};
-use crate::tally::Count;
+use fastrand::Rng;
 
-const FAILED_FUSED: u16 = 0x009 | crate::harness::DO_NOT_RETRY;
-const NAMESPACE_NOT_READY: u16 = 0x082;
+use crate::commands::{Commands, Draft, Kind, Sent};
+use crate::excuses::{Excuses, Transport};
+use crate::harness::{Reply, SUCCESS, status_of};
+use crate::path::FIN_GRACE;
+use crate::reference::{BLOCKS_PER_HOST, SHARED, Tick, Volume};
+use crate::scene::{Checked, Scene};
+use crate::tally::Count;
+use crate::verdict::{judge, judge_pair};
+
+/// What the hosts of one run do.
+#[derive(Clone, Copy)]
+pub struct Mix {
+    /// This volume gets half of the commands on the hosts' own blocks, and all others, so they meet.
+    pub favourite: usize,
+    /// How many of 16 commands are on shared blocks, and how many are reservation commands.
+    shared: u8,
+    reservations: u8,
+}
+
+impl Mix {
+    pub fn new(volumes: usize, rng: &mut Rng) -> Self {
+        let (shared, reservations) = [(0, 0), (0, 0), (8, 0), (6, 3), (2, 3)][rng.usize(..5)];
+        Self {
+            favourite: rng.usize(..volumes),
+            shared,
+            reservations,
+        }
+    }
+}
 
 /// Names an I/O queue, to say which dead ones the appliance knows it to succeed.
 #[derive(Clone, Copy, Debug)]
@@ -21,23 +44,33 @@ pub struct Lineage {
     pub queue: usize,
 }
 
-/// A dead connection left a write of the block unanswered.
+/// A dead connection left a command unanswered.
 #[derive(Clone, Copy)]
 pub struct Doubt {
     pub left_by: Lineage,
+    pub transport: Transport,
     pub died: Duration,
-    /// By this time the appliance must know of the death, unless it has missed a datagram.
-    pub noticed: Duration,
-    /// And by this time in any case.
-    pub surely_noticed: Duration,
+    /// Whether the host sent a close that needed no ARP.
+    pub was_closed: bool,
+    /// By this time its keep-alive has expired.
+    pub expired: Duration,
 }
 
 impl Doubt {
+    /// Whether the appliance must know of the death.
+    pub fn is_noticed(&self, excuses: &Excuses, now: Duration) -> bool {
+        let heard_by = self.died + FIN_GRACE;
+        let is_heard = self.was_closed
+            && now >= heard_by
+            && !excuses.allow_missed_close(self.transport, self.died, heard_by);
+        // A control core that hears nothing even over TCP runs no timers either.
+        is_heard || now >= self.expired && !excuses.allow_missed_close(Transport::Tcp, now, now)
+    }
+
     /// Whether the appliance must put a command on `queue` after the unanswered write.
     fn is_settled_for(&self, queue: Lineage, scene: &Scene) -> bool {
         let old = self.left_by;
-        scene.now >= self.surely_noticed
-            || scene.now >= self.noticed && !scene.may_miss_datagrams
+        self.is_noticed(&scene.excuses, scene.now)
             || queue.controller > self.died
             || queue.controller == old.controller
                 && (queue.resets > old.resets || queue.queue == old.queue)
@@ -46,17 +79,22 @@ impl Doubt {
 
 #[derive(Clone, Copy, Default)]
 struct Claim {
-    busy: bool,
+    /// How many commands are under way on it: two for a fused pair.
+    commands: u8,
     doubt: Option<Doubt>,
 }
 
 /// One host's blocks.
 pub struct Workload {
+    pub host: usize,
     first: u64,
     /// By volume, then from `first`.
     claims: Vec<[Claim; BLOCKS_PER_HOST as usize]>,
-    /// It gets half of the commands, so that they meet.
-    favourite: usize,
+    mix: Mix,
+    /// The shared blocks of each of its writes that is under way. It has one on a block at most.
+    shared_writes: Vec<Range<u64>>,
+    /// The fused pairs of which one half has ended, each with that half's status.
+    half_ended: Vec<(Tick, u16)>,
     /// Where writes went unanswered. A real host would write there first.
     to_rewrite: Vec<(usize, Range<u64>)>,
     /// What is left of the last pass over the blocks.
@@ -64,11 +102,14 @@ pub struct Workload {
 }
 
 impl Workload {
-    pub fn new(host: u64, favourite: usize, volumes: usize) -> Self {
+    pub fn new(host: usize, mix: Mix, volumes: usize) -> Self {
         Self {
-            first: host * BLOCKS_PER_HOST,
+            host,
+            first: host as u64 * BLOCKS_PER_HOST,
             claims: vec![[Claim::default(); _]; volumes],
-            favourite,
+            mix,
+            shared_writes: Vec::new(),
+            half_ended: Vec::new(),
             to_rewrite: Vec::new(),
             to_read: Vec::new(),
         }
@@ -82,7 +123,9 @@ impl Workload {
 
     fn is_free(&mut self, volume: usize, blocks: &Range<u64>, on: Lineage, scene: &Scene) -> bool {
         let mut claims = self.claims(volume, blocks);
-        claims.all(|it| !it.busy && it.doubt.is_none_or(|doubt| doubt.is_settled_for(on, scene)))
+        claims.all(|it| {
+            it.commands == 0 && it.doubt.is_none_or(|doubt| doubt.is_settled_for(on, scene))
+        })
     }
 
     fn any_blocks(&self, count: u64, scene: &mut Scene) -> Range<u64> {
@@ -92,9 +135,43 @@ impl Workload {
 
     /// One command or a fused pair, unless the blocks that it picks are not free.
     pub fn any_command(&mut self, on: Lineage, scene: &mut Scene) -> Option<Commands> {
+        let (
+            Mix {
+                favourite,
+                shared,
+                reservations,
+            },
+            choice,
+        ) = (self.mix, scene.rng.u8(..16));
+        let commands = if choice < reservations {
+            vec![Draft::new(self.host, favourite, 0..0, scene).reservation_command()?]
+        } else if choice < reservations + shared {
+            self.shared_command(scene)?
+        } else {
+            self.own_command(on, scene)?
+        };
+        commands.iter().for_each(|(_, sent)| self.mark(sent, true));
+        Some(commands)
+    }
+
+    fn shared_command(&self, scene: &mut Scene) -> Option<Commands> {
+        let start = SHARED.start + scene.pick(&[0, 0, 0, 1, 3]);
+        let blocks = start..SHARED.end.min(start + scene.pick(&[1, 1, 2, 4]));
+        let is_free =
+            (self.shared_writes.iter()).all(|it| it.end <= blocks.start || blocks.end <= it.start);
+        let choice = scene.rng.u8(..3);
+        let draft = Draft::new(self.host, self.mix.favourite, blocks, scene);
+        match choice {
+            0 => Some(vec![draft.read()]),
+            1 => is_free.then(|| vec![draft.write()]),
+            _ => is_free.then(|| draft.contested_swap()),
+        }
+    }
+
+    fn own_command(&mut self, on: Lineage, scene: &mut Scene) -> Option<Commands> {
         let mut volume = scene.rng.usize(..self.claims.len());
         if scene.rng.bool() {
-            volume = self.favourite;
+            volume = self.mix.favourite;
         }
         let count = scene.pick(&[1, 1, 1, 1, 2, 2, 3, 4, 7, 9, 17]);
         let mut blocks = self.any_blocks(count, scene);
@@ -109,13 +186,9 @@ impl Workload {
         if rewrite < self.to_rewrite.len() {
             self.to_rewrite.swap_remove(rewrite);
         }
-        let draft = Draft {
-            volume,
-            blocks,
-            scene,
-        };
-        let commands = match choice {
-            0..8 => vec![draft.write(false)],
+        let draft = Draft::new(self.host, volume, blocks, scene);
+        Some(match choice {
+            0..8 => vec![draft.write()],
             8..13 => vec![draft.read()],
             13..15 => vec![draft.flush()],
             15 => vec![draft.write_zeroes()],
@@ -128,16 +201,7 @@ impl Workload {
                 let is_free = apart && self.is_free(volume, &source, on, draft.scene);
                 vec![draft.copy(is_free.then_some(source)?)?]
             }
-        };
-        commands.iter().for_each(|(_, sent)| self.mark(sent, true));
-        Some(commands)
-    }
-
-    /// A command that changes nothing, and takes 64 KiB of a drive's lane of the pool.
-    pub fn large_verify(volume: usize, scene: &Scene) -> (Request, Sent) {
-        let namespace = scene.reference.volumes[volume].namespace;
-        let request = namespace.verify(BLOCKS, ((64 << 10) / namespace.block) as u32);
-        (request, Sent::new(Kind::Verify, volume, 0..0))
+        })
     }
 
     /// Plans to read all of RAM, which the checker cannot see into, and a little of each drive.
@@ -152,18 +216,16 @@ impl Workload {
             let pieces = (self.first..end).step_by(4);
             (self.to_read).extend(pieces.map(|start| (index, start..end.min(start + 4))));
         }
+        if self.mix.shared > 0 {
+            self.to_read.push((self.mix.favourite, SHARED));
+        }
     }
 
     pub fn next_last_read(&mut self, on: Lineage, scene: &mut Scene) -> Option<Commands> {
         let (volume, blocks) = self.to_read.last()?.clone();
         self.is_free(volume, &blocks, on, scene).then(|| {
             self.to_read.pop();
-            let (request, sent) = Draft {
-                volume,
-                blocks,
-                scene,
-            }
-            .read();
+            let (request, sent) = Draft::new(self.host, volume, blocks, scene).read();
             self.mark(&sent, true);
             vec![(request, sent)]
         })
@@ -174,69 +236,58 @@ impl Workload {
     }
 
     fn mark(&mut self, sent: &Sent, busy: bool) {
+        if sent.is_shared() && matches!(sent.kind, Kind::Write { .. }) {
+            self.shared_writes.retain(|it| *it != sent.blocks);
+            self.shared_writes.extend(busy.then(|| sent.blocks.clone()));
+        }
         for blocks in [&sent.blocks, &sent.source] {
-            self.claims(sent.volume, blocks)
-                .for_each(|claim| claim.busy = busy);
+            for claim in self.claims(sent.volume, blocks) {
+                claim.commands = if busy {
+                    claim.commands + 1
+                } else {
+                    claim.commands - 1
+                };
+            }
         }
     }
 
     pub fn unanswered(&mut self, sent: Sent, doubt: Doubt, scene: &mut Scene) {
         self.mark(&sent, false);
-        if let Kind::Write { .. } | Kind::Deallocate | Kind::Doomed = sent.kind {
-            scene.tally[Count::Unanswered] += 1;
-            for blocks in [&sent.blocks, &sent.source] {
-                self.claims(sent.volume, blocks)
-                    .for_each(|claim| claim.doubt = Some(doubt));
+        match sent.kind {
+            Kind::Write { .. } | Kind::Deallocate | Kind::Doomed if !sent.is_shared() => {
+                scene.tally[Count::Unanswered] += 1;
+                for blocks in [&sent.blocks, &sent.source] {
+                    self.claims(sent.volume, blocks)
+                        .for_each(|claim| claim.doubt = Some(doubt));
+                }
+                self.to_rewrite.push((sent.volume, sent.blocks));
             }
-            self.to_rewrite.push((sent.volume, sent.blocks));
+            Kind::Reservation => {
+                (scene.reference.volumes[sent.volume].reservation).unanswered(sent.tick, doubt);
+            }
+            _ => {}
         }
     }
 
     pub fn answered(&mut self, sent: Sent, reply: &Reply, scene: &mut Scene) -> Checked {
         self.mark(&sent, false);
-        let Scene {
-            reference, tally, ..
-        } = scene;
-        let (volume, status) = (&mut reference.volumes[sent.volume], status_of(reply));
-        let id = volume.namespace.id;
-        for (number, bytes) in sent
-            .blocks
-            .clone()
-            .zip(reply.data.chunks(volume.namespace.block))
-        {
-            if status == SUCCESS || bytes.iter().any(|&byte| byte != Reply::UNTOUCHED) {
-                volume.check_read(number, bytes)?;
-                tally[Count::BlockRead] += 1;
-            }
+        let (status, is_write) = (status_of(reply), matches!(sent.kind, Kind::Write { .. }));
+        if is_write && status == SUCCESS {
+            let claims = self.claims(sent.volume, &sent.blocks);
+            scene.tally[Count::Rewritten] += claims.filter_map(|it| it.doubt.take()).count() as u64;
         }
-        match (&sent.kind, status) {
-            (&Kind::Write { durable, fused }, SUCCESS) => {
-                tally[Count::Write] += 1;
-                tally[Count::FusedWrite] += u64::from(fused);
-                let claims = self.claims(sent.volume, &sent.blocks);
-                tally[Count::Rewritten] += claims.filter_map(|it| it.doubt.take()).count() as u64;
-                volume.acknowledge(sent.blocks, durable, tally)
-            }
-            (Kind::Flush(covered), SUCCESS) => {
-                tally[Count::Flush] += 1;
-                volume.end_flush(covered, tally)
-            }
-            (Kind::Compare { matches: true }, COMPARE_FAILURE)
-            | (Kind::Compare { matches: false } | Kind::Doomed, SUCCESS) => {
-                Err(Promise::NoLostWrite.broken(format_args!(
-                    "a compare in namespace {id} ended with {status:#x}"
-                )))
-            }
-            (_, SUCCESS) | (Kind::Compare { .. }, COMPARE_FAILURE) | (Kind::Doomed, _) => Ok(()),
-            (_, NAMESPACE_NOT_READY) if volume.has_shrunk => Ok(()),
-            (Kind::Write { fused: true, .. }, FAILED_FUSED) if volume.has_shrunk => Ok(()),
-            _ if volume.may_fail() => {
-                tally[Count::FailedCommand] += 1;
+        judge(&sent, reply, scene)?;
+        let other_half = self
+            .half_ended
+            .extract_if(.., |it| it.0 == sent.tick)
+            .next();
+        match (other_half, sent.kind) {
+            (Some((_, write)), Kind::Compare { .. }) => judge_pair(status, write),
+            (Some((_, compare)), _) => judge_pair(compare, status),
+            (None, _) => {
+                (self.half_ended).extend(sent.is_fused.then_some((sent.tick, status)));
                 Ok(())
             }
-            _ => Err(Promise::NoDisturbance.broken(format_args!(
-                "a command on namespace {id} ended with {status:#x}"
-            ))),
         }
     }
 }

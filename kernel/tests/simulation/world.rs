@@ -6,14 +6,15 @@ use erdma_model::Fabric;
 use fastrand::Rng;
 
 use crate::appliance::Appliance;
-use crate::drive::Defect;
+use crate::drive::{DISKS, Defect};
+use crate::excuses::{EVERY_TRANSPORT, Excuses, Harm};
 use crate::faults::FAULTS;
 use crate::harness::seconds;
 use crate::host::Host;
 use crate::reference::{MOST_HOSTS, Reference};
 use crate::scene::{Checked, Promise, Scene, tell};
 use crate::tally::{Count, Tally};
-use crate::workload::Workload;
+use crate::workload::{Mix, Workload};
 
 /// How far the clock moves in a turn. After some quiet turns it grows eightfold with each.
 const BUSY_TURN: Duration = Duration::from_micros(10);
@@ -25,11 +26,16 @@ const LONGEST_TIMED_TURN: Duration = Duration::from_millis(250);
 /// Longer than any time-out of the appliance.
 const PATIENCE: Duration = seconds(150);
 const MOST_TURNS_TO_SETTLE: u32 = 50_000;
+/// Whoever reads the clock this often in one turn is blocked, and each further look moves it.
+const LOOKS_OF_A_WAIT: u64 = 2000;
+const WAITING_TICK: Duration = Duration::from_millis(20);
 
 pub struct World {
     pub scene: Scene,
     pub hosts: Vec<Host>,
     pub appliance: Appliance,
+    /// For this many turns no adapter sends anything.
+    pub stalled_turns: u32,
     fabric: Fabric,
     boot_at: Duration,
     quiet_turns: u32,
@@ -47,10 +53,11 @@ impl World {
             settings.remote_fault_is_violation = true;
             settings.quiet = true;
         });
+        fabric.set_tick_after(LOOKS_OF_A_WAIT, WAITING_TICK);
         let (appliance, volumes) = Appliance::new(&fabric, defect, &mut rng);
-        let favourite = rng.usize(..volumes.len());
+        let mix = Mix::new(volumes.len(), &mut rng);
         let hosts = (0..rng.u64(2..=MOST_HOSTS)).map(|index| {
-            let workload = Workload::new(index, favourite, volumes.len());
+            let workload = Workload::new(index as usize, mix, volumes.len());
             Host::new(
                 &fabric,
                 index as u8 + 1,
@@ -67,11 +74,11 @@ impl World {
                 tally: Tally::default(),
                 is_roce,
                 active: true,
-                troubled_until: None,
-                may_miss_datagrams: false,
+                excuses: Excuses::default(),
                 last_power_cut: None,
             },
             appliance,
+            stalled_turns: 0,
             fabric,
             boot_at: Duration::ZERO,
             quiet_turns: 0,
@@ -172,23 +179,24 @@ impl World {
         if !appliance.is_on() && scene.now >= self.boot_at {
             appliance.boot(scene)?;
         }
-        for (drive, volumes) in appliance
-            .drives
-            .iter()
-            .zip(scene.reference.volumes[1..].chunks(2))
-        {
+        for (drive, first) in appliance.drives.iter().zip((1..).step_by(DISKS.len())) {
+            let reference = &mut scene.reference;
             let changed = {
                 let mut state = drive.state();
-                state.keeps_cache = [0, 1].map(|disk| volumes[disk].write_back);
+                state.keeps_cache = [0, 1].map(|it| reference.volumes[first + it].may_be_dirty());
                 scene.active |= state.advance(scene.now);
                 std::mem::take(&mut state.changed)
             };
-            for (disk, block) in changed {
-                volumes[disk as usize - 1].check_drive(block)?;
+            for change in changed {
+                let (tick, volume) = (reference.tick(), first + change.address.0 as usize - 1);
+                reference.volumes[volume].drive_changed(&change, tick)?;
             }
         }
         appliance.turn(scene, self.quiet_turns > 0)?;
-        for _ in 0..scene.pick(&[1, 4, 16, 64]) {
+        let is_stalled = self.stalled_turns > 0;
+        self.stalled_turns -= u32::from(is_stalled);
+        scene.active |= is_stalled;
+        for _ in 0..scene.pick(&[1, 4, 16, 64]) * u32::from(!is_stalled) {
             if !self.fabric.step() {
                 break;
             }
@@ -232,9 +240,11 @@ impl World {
         let scene = &mut self.scene;
         scene.last_power_cut = Some(scene.now);
         self.boot_at = scene.now + scene.span(seconds(2));
-        scene.troubled_until = scene.troubled_until.max(Some(self.boot_at + LONGEST_TURN));
+        let outage = (scene.now, self.boot_at - scene.now + LONGEST_TURN);
+        scene.excuses.grant(Harm::Loss, EVERY_TRANSPORT, outage);
+        let tick = scene.reference.tick();
         let mut volumes = scene.reference.volumes.iter_mut();
-        volumes.try_for_each(|volume| volume.power_was_cut(&mut scene.tally))
+        volumes.try_for_each(|volume| volume.power_was_cut(tick, &mut scene.tally))
     }
 
     fn check_rules(&self) -> Checked {
