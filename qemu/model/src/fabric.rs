@@ -66,6 +66,16 @@ impl Fabric {
         self.act(Wire::step)
     }
 
+    /// Makes all that a QP's peer sends to it, or reads from it, wait until this is undone. The
+    /// QP's own requests go on.
+    pub fn stall_qp(&self, adapter: &Adapter, qpn: u32, is_stalled: bool) {
+        adapter.disturb(|device| {
+            if let Some(qp) = device.qps.find_mut(qpn) {
+                qp.stalled = is_stalled;
+            }
+        });
+    }
+
     /// Runs all deferred work.
     pub fn run(&self) {
         while self.step() {}

@@ -42,6 +42,8 @@ pub(crate) struct Qp {
     pub scheduled: bool,
     /// Whether the next WQE has been counted as waiting for a receive.
     pub starved: bool,
+    /// Whether its peer's transfers wait, as they do behind a congested link.
+    pub stalled: bool,
     pub(super) doorbells: Owner,
     sq: SendQueue,
     rq: ReceiveQueue,
@@ -168,6 +170,7 @@ impl Device {
             suitor: None,
             scheduled: false,
             starved: false,
+            stalled: false,
             doorbells: match command.cq[SQ].extended_doorbells() {
                 true => self.doorbell_pages.owner_for_qp(sq_page, rq_page)?,
                 false => Owner::Shared,

@@ -169,6 +169,9 @@ impl Wire {
                     None => self.roce_peer(id),
                 };
                 return match peer {
+                    Peer::Ready { id, .. } if self.qp(id).is_some_and(|it| it.stalled) => {
+                        Err(Setback::Held)
+                    }
                     Peer::Ready { id, pd } => self.transfer(us, End { id, pd }, transfer),
                     Peer::NotYet => Err(Setback::Held),
                     Peer::Gone => Err(Setback::PeerGone),
