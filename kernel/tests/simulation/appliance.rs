@@ -65,7 +65,7 @@ impl Appliance {
             ailments: Ailments::default(),
             awake_at: vec![Duration::ZERO; [1, 1, 2, 2, 3, 3, 3, 4][rng.usize(..8)]],
             card: Card::new(fabric.port(mac(10))),
-            shape: Shape::of(&volumes),
+            shape: Shape::of(&volumes, rng),
             cores: None,
             when_idle: Default::default(),
         };

@@ -150,6 +150,15 @@ impl<'a> Draft<'a> {
         self.write_over(None)
     }
 
+    /// A write of one block that has no data to fetch.
+    pub fn write_at_once(self) -> (Request, Sent) {
+        if self.scene.one_in(3) {
+            return self.write_zeroes();
+        }
+        let (request, sent) = self.write();
+        (request.carried(Carriage::InCapsule), sent)
+    }
+
     fn write_over(&mut self, replaces: Option<Stamp>) -> (Request, Sent) {
         let stamps = self.new_stamps();
         self.may_leave(&stamps, replaces);

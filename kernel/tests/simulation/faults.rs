@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use erdma::abi::command::{CommonOpcode, RdmaOpcode::*};
+use erdma::abi::roce::GSI_QPN;
 use erdma_model::{CommandFault, Commands, Crash};
 use kernel::drive::DriveError;
 
@@ -24,6 +25,11 @@ pub const FAULTS: &[Count] = &[
     SilentDeath,
     Failover,
     Failover,
+    DeathInBacklog,
+    DeathInBacklog,
+    Withholding,
+    Withholding,
+    Withholding,
     Abort,
     Abort,
     ControllerReset,
@@ -41,7 +47,6 @@ pub const FAULTS: &[Count] = &[
     EmptyPool,
     NoMemory,
     SlowCore,
-    FabricStall,
     QpError,
     CqError,
     BadDatagrams,
@@ -100,10 +105,6 @@ impl World {
                     *awake_at = self.scene.now + LONGEST_CORE_DELAY;
                 }
                 was_awake
-            }
-            FabricStall => {
-                self.stalled_turns = self.scene.rng.u32(10..60);
-                true
             }
             BadDatagrams => {
                 let rng = &mut self.scene.rng;
@@ -193,7 +194,11 @@ impl World {
                     return false;
                 };
                 adapter.break_qp(number);
-                Ailments::strike_queues(seconds(1), scene);
+                // If the connection manager's QP will not start again, the adapter is reset.
+                match scene.is_roce && number == GSI_QPN {
+                    true => ailments.strike(RECOVERY, scene),
+                    false => Ailments::strike_queues(seconds(1), scene),
+                }
             }
             CqError => {
                 let Some(number) = scene.rng.choice(adapter.cq_numbers()) else {

@@ -18,11 +18,15 @@ const HANDSHAKE_TIMEOUT: Duration = seconds(10);
 const MEMORY: usize = 32 << 20;
 /// This many of the largest Verify need more than the smallest lane of the pool.
 const VERIFIES_TO_EMPTY_A_LANE: usize = 19;
+/// The commands that a host may send to make up for a burst that went unanswered.
+const REWRITES: u32 = 6;
 
 #[derive(Default)]
 struct Slot {
     path: Option<Path>,
     connect_at: Duration,
+    /// After this many turns its path dies without a word, and the host connects again at once.
+    dies_in: Option<u8>,
 }
 
 pub struct Host {
@@ -103,6 +107,17 @@ impl Host {
             || paths.any(|path| path.has_timer_due(scene.now))
         {
             self.take_replies(scene)?;
+        }
+        for slot in 0..self.slots.len() {
+            match &mut self.slots[slot].dies_in {
+                Some(0) => {
+                    self.give_up(slot, true, scene);
+                    self.slots[slot].connect_at = scene.now;
+                    self.credit += REWRITES;
+                }
+                Some(turns) => *turns -= 1,
+                None => {}
+            }
         }
         let is_due = |slot: &Slot| slot.path.is_none() && scene.now >= slot.connect_at;
         if let Some(slot) = self.slots.iter().position(is_due) {
@@ -190,7 +205,7 @@ impl Host {
     fn give_up(&mut self, slot: usize, silently: bool, scene: &mut Scene) {
         self.network_turns = NETWORK_TURNS;
         let slot = &mut self.slots[slot];
-        slot.connect_at = scene.now + scene.span(seconds(1));
+        (slot.connect_at, slot.dies_in) = (scene.now + scene.span(seconds(1)), None);
         if let Some(path) = slot.path.take() {
             let silence = silently.then_some(&self.station);
             self.silent
@@ -225,6 +240,27 @@ impl Host {
                 let shuts_down = fault == Count::Shutdown;
                 (self.silent).extend(path.disable(shuts_down, silence, &mut self.workload, scene));
             }
+            Count::DeathInBacklog => {
+                let Some(queue) = path.any_queue(4, scene) else {
+                    return Ok(false);
+                };
+                let writes = self.workload.burst(queue, path.room(queue), scene);
+                path.send(queue, writes, scene);
+                self.slots[slot].dies_in = Some(scene.rng.u8(2..16));
+            }
+            Count::Withholding => {
+                let Some(queue) = path.withhold(&self.station, scene) else {
+                    return Ok(false);
+                };
+                // It leaves commands behind, whose data is then late.
+                for _ in 0..4 {
+                    if path.room(queue) >= 2
+                        && let Some(commands) = self.workload.any_command(queue, scene)
+                    {
+                        path.send(queue, commands, scene);
+                    }
+                }
+            }
             Count::Abort => {
                 if path.abort_any(scene).is_none() {
                     return Ok(false);
@@ -248,6 +284,12 @@ impl Host {
         self.silent.clear();
         self.haunted_until = Some(scene.now + HANDSHAKE_TIMEOUT);
         self.station = boot(adapter.fabric(), &self.port, self.number);
+    }
+
+    pub fn stop_withholding(&mut self) {
+        for path in self.slots.iter_mut().filter_map(|slot| slot.path.as_mut()) {
+            path.stop_withholding(&self.station);
+        }
     }
 
     /// Gives up the I/O queues on their way, which would name controllers of the appliance's last life.

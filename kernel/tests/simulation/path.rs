@@ -16,6 +16,7 @@ const KEEP_ALIVE: Duration = seconds(4);
 /// Until keep-alives start, only this tells a host that the appliance has gone.
 const CONNECT_PATIENCE: Duration = seconds(12);
 const ADMIN_ENTRIES: u16 = 8;
+const LONGEST_WITHHOLDING: Duration = Duration::from_millis(500);
 /// How soon the appliance must have acted on a FIN that reached it.
 pub const FIN_GRACE: Duration = crate::appliance::LONGEST_CORE_DELAY.saturating_mul(5);
 /// In a connection this old, a FIN may have to wait for ARP.
@@ -59,6 +60,8 @@ pub struct Connection {
     is_connected: bool,
     /// Whether it takes the id of a queue that the host closed as it dialled.
     is_replacement: bool,
+    /// Until then the host takes no replies, and gives no data that is not in a capsule.
+    withheld_until: Option<Duration>,
     sent: Vec<(u16, Sent)>,
 }
 
@@ -85,11 +88,22 @@ impl Connection {
             dialled: now,
             is_connected: false,
             is_replacement: false,
+            withheld_until: None,
             sent: Vec::new(),
         })
     }
 
+    fn withhold(&mut self, until: Option<Duration>, station: &Station) {
+        self.withheld_until = until;
+        if let Some(qp) = self.qp {
+            (station.adapter.fabric()).stall_qp(&station.adapter, qp, until.is_some());
+        }
+    }
+
     fn poll(&mut self, scene: &mut Scene) -> Result<Option<Reply>, End> {
+        if self.withheld_until.is_some() {
+            return Ok(None);
+        }
         if self.unsent.is_some() && matches!(self.queue.state(), State::Open(_)) {
             self.queue.submit(self.unsent.take().unwrap())?;
         }
@@ -204,7 +218,8 @@ impl Path {
     }
 
     pub fn has_timer_due(&self, now: Duration) -> bool {
-        now >= self.keep_alive_at || self.status_at.is_some_and(|at| now >= at)
+        let mut timers = (self.io.iter().map(|it| it.withheld_until)).chain([self.status_at]);
+        now >= self.keep_alive_at || timers.any(|it| it.is_some_and(|at| now >= at))
     }
 
     /// Takes the replies that have come, and sends the admin commands that follow from them.
@@ -224,6 +239,10 @@ impl Path {
         }
         let may_be_lost = self.may_be_lost(scene);
         for (queue, connection) in self.io.iter_mut().enumerate() {
+            if connection.withheld_until.is_some_and(|at| scene.now >= at) {
+                connection.withhold(None, station);
+                scene.active = true;
+            }
             while let Some(reply) = connection.poll(scene)? {
                 if !std::mem::replace(&mut connection.is_connected, true) {
                     let (status, closed) = (status_of(&reply), connection.dialled);
@@ -381,6 +400,25 @@ impl Path {
         }
         connection.queue.ring();
         scene.active = true;
+    }
+
+    /// Holds up any one I/O queue, but too briefly for the appliance to drop it.
+    pub fn withhold(&mut self, station: &Station, scene: &mut Scene) -> Option<Lineage> {
+        let on = self.any_queue(0, scene)?;
+        let until = scene.now + LONGEST_WITHHOLDING / scene.pick(&[1, 10, 500]);
+        let connection = &mut self.io[on.queue];
+        connection.withheld_until.is_none().then(|| {
+            connection.withhold(Some(until), station);
+            on
+        })
+    }
+
+    pub fn stop_withholding(&mut self, station: &Station) {
+        (self.io.iter_mut()).for_each(|connection| connection.withhold(None, station));
+    }
+
+    pub fn room(&self, on: Lineage) -> usize {
+        self.io[on.queue].queue.room()
     }
 
     /// Asks for the end of any one command on blocks.

@@ -328,7 +328,8 @@ impl Volume {
             let stamp = self.whole(number, Content::of(bytes))?;
             self.see_shared(number, Content::Whole(stamp), life)?;
             let since_landing = (self.shared(number).landed_after(stamp), life.1);
-            if self.reservation.fences(host, Access::Read, since_landing) {
+            // A read of RAM takes its bytes only when they are sent, which its host can put off.
+            if self.disk.is_some() && self.reservation.fences(host, Access::Read, since_landing) {
                 let how = format!("host {host} read {stamp:?}, which landed after it was fenced");
                 return Err(Promise::NoBrokenFence.broken(how));
             }

@@ -21,11 +21,11 @@ pub struct Shape {
 }
 
 impl Shape {
-    pub fn of(volumes: &[Volume]) -> Self {
+    pub fn of(volumes: &[Volume], rng: &mut Rng) -> Self {
         Self {
             write_back: volumes.iter().map(|volume| volume.write_back).collect(),
             spare_blocks: 0,
-            is_throttled: false,
+            is_throttled: rng.u8(..6) == 0,
             has_idle_namespace: false,
             has_idle_subsystem: false,
         }

@@ -14,6 +14,8 @@ use crate::scene::{Checked, Scene};
 use crate::tally::Count;
 use crate::verdict::{judge, judge_pair};
 
+const LONGEST_BURST: usize = 12;
+
 /// What the hosts of one run do.
 #[derive(Clone, Copy)]
 pub struct Mix {
@@ -202,6 +204,20 @@ impl Workload {
                 vec![draft.copy(is_free.then_some(source)?)?]
             }
         })
+    }
+
+    /// Up to `count` small writes to one volume, which the appliance can run without their host.
+    pub fn burst(&mut self, on: Lineage, count: usize, scene: &mut Scene) -> Commands {
+        let (volume, mut commands) = (scene.rng.usize(..self.claims.len()), Vec::new());
+        for _ in 0..count.min(LONGEST_BURST) {
+            let blocks = self.any_blocks(1, scene);
+            if self.is_free(volume, &blocks, on, scene) {
+                let (request, sent) = Draft::new(self.host, volume, blocks, scene).write_at_once();
+                self.mark(&sent, true);
+                commands.push((request, sent));
+            }
+        }
+        commands
     }
 
     /// Plans to read all of RAM, which the checker cannot see into, and a little of each drive.

@@ -34,8 +34,6 @@ pub struct World {
     pub scene: Scene,
     pub hosts: Vec<Host>,
     pub appliance: Appliance,
-    /// For this many turns no adapter sends anything.
-    pub stalled_turns: u32,
     fabric: Fabric,
     boot_at: Duration,
     quiet_turns: u32,
@@ -78,7 +76,6 @@ impl World {
                 last_power_cut: None,
             },
             appliance,
-            stalled_turns: 0,
             fabric,
             boot_at: Duration::ZERO,
             quiet_turns: 0,
@@ -193,10 +190,7 @@ impl World {
             }
         }
         appliance.turn(scene, self.quiet_turns > 0)?;
-        let is_stalled = self.stalled_turns > 0;
-        self.stalled_turns -= u32::from(is_stalled);
-        scene.active |= is_stalled;
-        for _ in 0..scene.pick(&[1, 4, 16, 64]) * u32::from(!is_stalled) {
+        for _ in 0..scene.pick(&[1, 4, 16, 64]) {
             if !self.fabric.step() {
                 break;
             }
@@ -232,6 +226,7 @@ impl World {
     pub fn cut_power(&mut self) -> Checked {
         // A response that has reached a host's memory is an acknowledgement.
         for host in &mut self.hosts {
+            host.stop_withholding();
             host.take_replies(&mut self.scene)?;
             host.stop_joining(&mut self.scene);
         }
