@@ -47,6 +47,11 @@ impl<S, R> Channel<S, R> {
         }
     }
 
+    /// Whether so many messages wait that no more data should join them.
+    pub fn is_congested(&self) -> bool {
+        self.backlog.len() >= 2 * Self::CAPACITY
+    }
+
     #[inline]
     pub fn receive(&mut self) -> Option<R> {
         if !self.backlog.is_empty() {

@@ -28,6 +28,15 @@ impl Transport {
             Self::Tcp => "tcp",
         }
     }
+
+    /// The room that every capsule needs. Over TCP a Fabrics command always brings its data, and
+    /// the longest is an authentication's reply.
+    pub(crate) fn fabrics_data_bytes(self) -> u32 {
+        match self {
+            Self::Rdma => 0,
+            Self::Tcp => 1216,
+        }
+    }
 }
 
 /// Everything that a [`Target`](crate::Target) serves.
@@ -39,15 +48,26 @@ pub struct Catalog {
     pub ports: Vec<(Transport, u16)>,
     /// Other discovery services.
     pub referrals: Vec<(Transport, SocketAddrV4)>,
-    /// The bytes that all queues together may set aside for in-capsule data.
+    /// The bytes that all connections together may take.
+    pub connection_memory: u64,
+    /// A host whose queues have this many bytes for in-capsule data is offered no more of it.
     pub in_capsule_budget: u64,
     /// The hosts that must authenticate.
     pub hosts: Vec<KnownHost>,
 }
 
 impl Catalog {
+    /// Sorts the lists of hosts, so that they can be searched.
+    pub(crate) fn sort_hosts(&mut self) {
+        self.hosts.sort_unstable_by(|a, b| a.nqn.cmp(&b.nqn));
+        for subsystem in &mut self.subsystems {
+            (subsystem.allowed_hosts.iter_mut()).for_each(|hosts| hosts.sort_unstable());
+        }
+    }
+
     pub(crate) fn known_host(&self, nqn: &str) -> Option<&KnownHost> {
-        self.hosts.iter().find(|host| host.nqn == nqn)
+        let found = self.hosts.binary_search_by_key(&nqn, |host| &host.nqn);
+        self.hosts.get(found.ok()?)
     }
 }
 
@@ -91,7 +111,7 @@ impl Subsystem {
     pub(crate) fn admits(&self, host_nqn: &str) -> bool {
         self.allowed_hosts
             .as_ref()
-            .is_none_or(|hosts| hosts.iter().any(|host| host == host_nqn))
+            .is_none_or(|hosts| hosts.binary_search_by_key(&host_nqn, |it| it).is_ok())
     }
 
     pub(crate) fn ana_state(&self, group: u32) -> AnaState {

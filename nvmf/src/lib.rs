@@ -24,7 +24,8 @@ pub use ana::AnaState;
 pub use catalog::{Access, Catalog, KnownHost, Namespace, Subsystem, Transport};
 pub use queue::{Binding, Responder};
 pub use target::{
-    Action, ControllerView, Failure, Outcome, QueueId, QueuePlan, Target, Usage, UsageSource,
+    Action, ControllerView, Failure, Footprint, Outcome, QueueId, QueuePlan, Target, Usage,
+    UsageSource,
 };
 
 /// The most entries in a queue.

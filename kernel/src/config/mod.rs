@@ -289,7 +289,7 @@ pub struct Pool {
     pub min: u64,
     /// What the pool may grow to: at least 1 MiB.
     pub max: u64,
-    /// The budget for in-capsule receive buffers, apart from the pool. 0 turns them off.
+    /// Each host's budget for in-capsule receive buffers, apart from the pool. 0 turns them off.
     pub in_capsule: u64,
 }
 

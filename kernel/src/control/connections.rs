@@ -1,13 +1,13 @@
 //! A connection's life on the control core, as far as it is the same for every transport.
 
-use alloc::collections::BTreeMap;
+use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::vec::Vec;
 use core::fmt::Display;
 use core::net::Ipv4Addr;
 
 use erdma::cm::ConnectionId;
 use erdma::{Error, Fault, Machine};
-use nvmf::{QueueId, QueuePlan};
+use nvmf::{QueueId, QueuePlan, Transport};
 
 use super::rdma::Verbs;
 use super::{Card, Control, State};
@@ -15,9 +15,17 @@ use crate::drive::DriveQueue;
 use crate::link::Link;
 use crate::message::{Order, QueueOrder};
 
-/// The most connections at once, in all and from one address.
-const MAX_CONNECTIONS: u16 = 2048;
-const MAX_CONNECTIONS_PER_HOST: usize = 1280;
+/// The memory that the target charges for a connection, apart from its own records.
+pub(super) fn footprint(plan: &QueuePlan) -> u64 {
+    // A QP's smallest rings and its first keys, or a socket's smallest buffers.
+    let connection = match plan.transport {
+        Transport::Rdma => 24 << 10,
+        Transport::Tcp => 40 << 10,
+    };
+    // For each entry: its command, its state, its part of the rings and a message about it.
+    const ENTRY_BYTES: u32 = 704;
+    connection + u64::from(plan.depth) * u64::from(ENTRY_BYTES + plan.in_capsule_bytes)
+}
 
 pub(super) struct Connection<M> {
     pub plan: QueuePlan,
@@ -31,6 +39,8 @@ pub(super) struct Connections<M> {
     pub by_cm: BTreeMap<ConnectionId, QueueId>,
     /// Those that wait for the adapter.
     pub pending: Vec<QueueId>,
+    /// The ids that have been given back.
+    unused_ids: BTreeSet<QueueId>,
 }
 
 impl<M> Connections<M> {
@@ -39,6 +49,7 @@ impl<M> Connections<M> {
             by_id: BTreeMap::new(),
             by_cm: BTreeMap::new(),
             pending: Vec::new(),
+            unused_ids: BTreeSet::new(),
         }
     }
 
@@ -48,14 +59,12 @@ impl<M> Connections<M> {
 }
 
 impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
-    /// The lowest unused id, which keeps the workers' tables short, if `peer` may have one.
-    pub(super) fn free_id(&self, peer: Ipv4Addr) -> Option<QueueId> {
-        let by_id = &self.connections.by_id;
-        let of_host = by_id.values().filter(|it| it.plan.peer == peer).count();
-        let in_a_row = (by_id.keys().zip(0..)).take_while(|(id, index)| id.0 == *index);
-        let id = in_a_row.count() as u16;
-        let has_room = id < MAX_CONNECTIONS && of_host < MAX_CONNECTIONS_PER_HOST;
-        (has_room && self.state == State::Running).then_some(QueueId(id))
+    /// The lowest unused id, which keeps the workers' tables short. The target limits how many
+    /// are in use.
+    pub(super) fn free_id(&self) -> Option<QueueId> {
+        let next = QueueId(self.connections.count() as u16);
+        let id = self.connections.unused_ids.first().copied().unwrap_or(next);
+        (self.state == State::Running).then_some(id)
     }
 
     /// Records a connection that the target has admitted, and gives the index of its worker.
@@ -70,15 +79,16 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             verbs,
         };
         self.connections.by_id.insert(id, connection);
+        self.connections.unused_ids.remove(&id);
         worker
     }
 
     pub(super) fn warn_of_refusal(&mut self, peer: Ipv4Addr, why: impl Display) {
-        (self.target).warn(format_args!("refused a connection from {peer}: {why}"));
+        (self.target).warn_of_connection(format_args!("refused a connection from {peer}: {why}"));
     }
 
     pub(super) fn warn_of_drop(&mut self, peer: Ipv4Addr, why: impl Display) {
-        (self.target).warn(format_args!("dropped a connection from {peer}: {why}"));
+        (self.target).warn_of_connection(format_args!("dropped a connection from {peer}: {why}"));
     }
 
     pub(super) fn order_queue(&mut self, id: QueueId, order: QueueOrder) {
@@ -127,6 +137,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
                 self.connections.by_cm.remove(&verbs.cm);
             }
             self.workers[worker].remove_queue(verbs.and_then(|it| it.cq));
+            self.connections.unused_ids.insert(id);
             self.target.queue_closed(id);
         }
     }

@@ -94,7 +94,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         data: &[u8],
         read_depth: usize,
     ) -> Result<(), RdmaReject> {
-        let id = self.free_id(peer).filter(|_| self.recovery.is_none());
+        let id = self.free_id().filter(|_| self.recovery.is_none());
         let id = id.ok_or(RdmaReject::NoResources)?;
         let pd = self.device.as_ref().and_then(|it| it.create_pd().ok());
         // A key has one RDMA READ in flight. A host that claims to serve none gets one.

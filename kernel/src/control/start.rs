@@ -22,6 +22,8 @@ use crate::tcp::Server;
 const BASE_MEMORY: u64 = 3 << 20;
 /// The same for each polling core's least share of the pool.
 const MEMORY_PER_CORE: u64 = 2 << 20;
+/// TCP's sockets get one of this many parts of the spare memory.
+const SOCKET_SHARE: u64 = 8;
 
 /// The machine that an appliance runs on.
 pub struct Hardware<M, C, Q> {
@@ -121,11 +123,20 @@ pub(super) struct Booted {
     pub settings: BootSettings,
     pub has_adapter: bool,
     pub free_memory: u64,
+    pub polling_cores: usize,
     /// The budget for in-capsule data, as it was fitted to the machine.
     pub in_capsule: u64,
 }
 
 impl Booted {
+    /// What the pool and TCP's sockets leave of the spare memory.
+    fn connection_memory(&self, config: &Config) -> u64 {
+        let fitted = fit_pool(config, self.free_memory, self.polling_cores);
+        let spare = fitted.map_or(0, |(_, spare)| spare);
+        let pool = self.settings.pool.max.min(spare / 2);
+        BASE_MEMORY + spare - pool - spare / SOCKET_SHARE
+    }
+
     pub fn catalog(&self, config: &Config, layout: &Layout<impl Machine>) -> Catalog {
         let ports = ports::served(config, self.has_adapter);
         let referrals = config.referrals.iter();
@@ -142,6 +153,7 @@ impl Booted {
             referrals: referrals
                 .map(|to| (to.transport, SocketAddrV4::new(to.address, to.service)))
                 .collect(),
+            connection_memory: self.connection_memory(config),
             in_capsule_budget: self.in_capsule,
             hosts: config.hosts.iter().map(known).collect(),
         }
@@ -149,7 +161,7 @@ impl Booted {
 }
 
 /// The pool's sizes, lowered so that load alone cannot use up a small machine's memory, and the
-/// budget for TCP's sockets. An error gives the memory that is lacking.
+/// memory that is spare. An error gives the memory that is lacking.
 pub(super) fn fit_pool(
     config: &Config,
     free_memory: u64,
@@ -177,7 +189,7 @@ pub(super) fn fit_pool(
     };
     pool.max = pool.max.min(least_pool + spare / 2);
     pool.in_capsule = pool.in_capsule.min(spare / 4);
-    Ok((pool, spare / 8))
+    Ok((pool, spare))
 }
 
 impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
@@ -199,14 +211,14 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             random,
         } = hardware;
         let polling = polling_cores(cores);
-        let (pool, socket_memory) =
+        let (pool, spare) =
             fit_pool(config, free_memory, polling).map_err(StartError::TooLittleMemory)?;
         if !has_adapter {
             let served = ports::served(config, false).next();
             served.ok_or(StartError::NoAdapter)?;
             log::info!("no erdma adapter: serving TCP alone");
         }
-        let streams = Server::new(adapter.clone(), socket_memory);
+        let streams = Server::new(adapter.clone(), spare / SOCKET_SHARE);
         let mut network = Network::new(
             card,
             streams,
@@ -251,6 +263,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             settings: BootSettings::of(config),
             has_adapter,
             free_memory,
+            polling_cores: polling,
             in_capsule: pool.in_capsule,
         };
         let catalog = booted.catalog(config, &layout);
@@ -264,7 +277,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             change: None,
             management: Management::new(config, boot_id, &mut network),
             network,
-            target: Target::new(catalog, polling as u16, random),
+            target: Target::new(catalog, super::connections::footprint, random),
             connections: Connections::new(),
             workers: peers,
             unsynchronised: 0,

@@ -36,7 +36,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
 
     fn admit_stream(&mut self, ends: Ends, first: &Command) -> Option<()> {
         let peer = *ends.peer.ip();
-        let id = self.free_id(peer)?;
+        let id = self.free_id()?;
         let plan = self.target.admit_stream(id, peer, first)?;
         let inboxes = Inbox::new(&self.adapter, &plan).and_then(|it| it.share(&self.adapter));
         let [ours, theirs] = inboxes.inspect_err(|_| self.target.queue_closed(id)).ok()?;

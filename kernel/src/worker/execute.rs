@@ -67,6 +67,15 @@ impl<M: Machine, Q: DriveQueue> Core<M, Q> {
         };
         let capsule = queue.inbox.command(slot);
         let length = command.data.length();
+        // The copy is on the heap, so while the control core is behind, a queue gets only one.
+        let has_data = |it: &&Command| matches!(it.work, Work::Control) && it.data.length() > 0;
+        if self.control.is_congested()
+            && length > 0
+            && takes_control_input(&capsule, command.data)
+            && queue.commands.iter().flatten().filter(has_data).count() > 1
+        {
+            return self.finish(queue, slot, Status::INTERNAL_ERROR.retry_later().into());
+        }
         let mut data = vec![
             0;
             if takes_control_input(&capsule, command.data) {

@@ -40,7 +40,7 @@ fn private_data_is_judged() {
         (edited(|data| data.truncate(31)), 1),
         (edited(|data| data[0] = 1), 2),
         (QueueOptions::new(0xffff, 32, 0), 3),
-        (QueueOptions::new(0, 33, 0), 4),
+        (QueueOptions::new(0, 129, 0), 4),
         (QueueOptions::new(1, 1024, 0), 4),
         (edited(|data| data[6..8].fill(0xff)), 4),
         (edited(|data| data[4] = 0), 5),
@@ -66,9 +66,9 @@ fn a_refused_admin_connect_names_the_field_and_can_be_tried_again() {
         let options = ControllerOptions::new(TARGET, name);
         assert_points_at(queue, options.connect_command(0, 32, 0xffff), SUBNQN);
     }
-    for name in ["", &"n".repeat(256)] {
+    for name in ["n".repeat(224), "n".repeat(256)] {
         let mut options = good.clone();
-        options.host = name.into();
+        options.host = name;
         assert_points_at(queue, options.connect_command(0, 32, 0xffff), HOSTNQN);
     }
     let connect = good.connect_command(0, 32, 0xffff);

@@ -50,7 +50,7 @@ fn the_log_lists_itself_each_subsystem_on_each_port_and_the_referrals() {
         assert_eq!(entry[..2], [1, 1], "RDMA over IPv4");
         assert_eq!(
             (entry.number(6, 2), entry.number(8, 2)),
-            (0xffff, 32),
+            (0xffff, 128),
             "CNTLID and ASQSZ"
         );
         assert_eq!(
@@ -115,14 +115,15 @@ fn a_long_log_reads_the_same_in_any_pieces() {
     assert!(whole[514 * 1024..].is_zero());
     let mut rng = fastrand::Rng::with_seed(1);
     for _ in 0..100 {
-        let (offset, length) = (4 * rng.usize(..132_000), 4 * rng.usize(1..3000));
+        let (offset, length) = (4 * rng.usize(..=514 * 256), 4 * rng.usize(1..3000));
         assert_same(
             &admin.data(Request::log(LOG, offset as u64, length)),
             &whole[offset..][..length],
         );
     }
-    assert!(admin.data(Request::log(LOG, u64::MAX - 3, 4096)).is_zero());
-    assert_eq!(admin.status(Request::log(LOG, 2, 4)), INVALID_FIELD);
+    for offset in [2, 514 * 1024 + 4, u64::MAX - 3] {
+        assert_eq!(admin.status(Request::log(LOG, offset, 4)), INVALID_FIELD);
+    }
 }
 
 #[test]

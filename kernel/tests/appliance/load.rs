@@ -234,7 +234,7 @@ fn a_full_appliance_refuses_one_more_host_and_disturbs_nobody() {
             Err(error) => break error,
         }
     };
-    assert_eq!(refusal, Error::Rejected(vec![0, 0, 6, 0]));
+    assert!(matches!(refusal, Error::Failed { status, .. } if status.bits() == 0x181));
     assert!(controllers.len() > 4);
 
     let mut queues: Vec<_> = controllers.iter_mut().flat_map(|it| &mut it.io).collect();

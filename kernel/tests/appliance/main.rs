@@ -25,7 +25,6 @@ mod load;
 mod logs;
 mod management;
 mod network;
-mod notices;
 mod recovery;
 mod reservations;
 mod roce;

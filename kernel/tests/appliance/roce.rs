@@ -23,7 +23,7 @@ fn a_host_is_served_or_told_why_not_and_leaves_nothing_behind() {
         controller.io[0].ok(namespace.write(0, &data));
         assert_same(&controller.io[1].data(namespace.read(0, 64)), &data);
     }
-    let too_deep = Queue::open(&lab.host(), TARGET, &QueueOptions::new(0, 33, 0));
+    let too_deep = Queue::open(&lab.host(), TARGET, &QueueOptions::new(0, 129, 0));
     let Err(Error::Rejected(reason)) = too_deep else {
         panic!("it was not refused");
     };

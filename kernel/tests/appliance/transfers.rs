@@ -93,7 +93,7 @@ fn new_ram_reads_as_zeroes_and_namespaces_are_apart() {
 
 #[test]
 fn the_in_capsule_budget_decides_who_is_offered_it_and_everyone_is_served() {
-    // A queue of 128 entries takes 512 KiB.
+    // A queue of 128 entries takes 512 KiB, and all three controllers are of one host.
     for (budget, offered) in [("0", 0), ("1MiB", 1), ("64MiB", 3)] {
         let lab = Setup::standard(3, &format!("[pool]\nin_capsule = '{budget}'")).start();
         let mut controllers = [(); 3].map(|()| lab.connect_queues(4, 128));
@@ -102,7 +102,7 @@ fn the_in_capsule_budget_decides_who_is_offered_it_and_everyone_is_served() {
             let in_capsule = identity.number(1792, 4) > 4;
             assert_eq!(in_capsule, index < offered, "{budget}: controller {index}");
             assert_eq!(identity.number(536, 4) >> 20 & 1 == 1, in_capsule);
-            assert_eq!(io.len(), if (budget, index) == ("1MiB", 0) { 2 } else { 4 });
+            assert_eq!(io.len(), 4);
             let carriage = if in_capsule {
                 Carriage::InCapsule
             } else {

@@ -4,18 +4,16 @@ use crate::bystander::Bystander;
 use crate::harness::*;
 use crate::raw::RawQueue;
 
-const MOST_CONNECTIONS: usize = 2048;
-const MOST_CONNECTIONS_PER_HOST: usize = 1280;
-const MOST_UNCONNECTED: usize = 1024;
-const MOST_UNCONNECTED_PER_HOST: usize = 512;
-const MOST_CONTROLLERS: usize = 1024;
-const MOST_CONTROLLERS_PER_HOST: usize = 640;
+const MOST_STRANGERS: usize = 512;
 const CONTROLLER_BUSY: u16 = 0x181;
 const MOST_IO_QUEUES: u16 = 128;
-const NO_RESOURCES: [u8; 4] = [0, 0, 6, 0];
 
 fn without_in_capsule_data() -> Lab {
-    Setup::standard(3, "[pool]\nin_capsule = 0").start()
+    Setup {
+        memory: 1 << 30,
+        ..Setup::standard(3, "[pool]\nin_capsule = 0")
+    }
+    .start()
 }
 
 /// Opens `count` admin queues, a hundred at a time.
@@ -31,41 +29,40 @@ fn open_many(lab: &Lab, host: &Host, count: usize) -> Vec<Queue> {
     queues
 }
 
-#[track_caller]
-fn assert_refused(lab: &Lab, host: &Host) {
-    let (asked, before) = (lab.fabric.time(), lab.holdings());
-    let refusal = Queue::open(host, TARGET, &QueueOptions::new(0, 2, 0)).err();
-    assert_eq!(refusal, Some(Error::Rejected(NO_RESOURCES.into())));
-    assert!(lab.fabric.time() - asked < Duration::from_millis(50));
-    assert_eq!(lab.holdings(), before);
+fn options_of(lab: &Lab, number: u8) -> ControllerOptions {
+    let mut options = lab.options();
+    options.host = format!("nqn.2026-12.example.host:{number}");
+    options
 }
 
 #[test]
-fn connections_without_connect_are_limited_for_each_host_and_in_all() {
+fn connections_without_connect_give_way_to_a_host() {
     let lab = without_in_capsule_data();
     let mut bystander = Bystander::new(&lab);
     let before = lab.holdings();
+    let mut patient = lab.open(0, 32, 0);
     let mut queues = Vec::new();
-    for number in (20..).take(MOST_UNCONNECTED / MOST_UNCONNECTED_PER_HOST) {
-        let host = lab.add_host(number);
-        queues.extend(open_many(&lab, &host, MOST_UNCONNECTED_PER_HOST));
-        assert_refused(&lab, &host);
+    for number in [20, 21] {
+        queues.extend(open_many(&lab, &lab.add_host(number), MOST_STRANGERS));
     }
-    assert_refused(&lab, &lab.host());
+    lab.until(|| lab.adapter.objects().qps == before.0.qps + MOST_STRANGERS);
+    // It is the oldest of all, but its address has the fewest.
+    patient.ok(lab.options().connect_command(0, 32, 0xffff));
+    lab.connect().io[0].ok(RAM.read(0, 1));
     bystander.assert_undisturbed(&lab);
-    drop(queues);
+    drop((queues, patient));
     lab.until(|| lab.holdings() == before);
 }
 
 #[test]
-fn controllers_are_limited_for_each_host_and_in_all() {
+fn hosts_that_take_all_the_controllers_they_can_leave_room_for_another() {
     let lab = without_in_capsule_data();
     let mut bystander = Bystander::new(&lab);
-    let connect = || lab.options().connect_command(0, 2, 0xffff);
     let mut queues = Vec::new();
-    let left = MOST_CONTROLLERS - MOST_CONTROLLERS_PER_HOST - 1;
-    for (number, count) in [(20, MOST_CONTROLLERS_PER_HOST), (21, left), (22, 0)] {
-        let host = lab.add_host(number);
+    // Each gets two thirds of what is left of 1,024.
+    for (number, count) in [(20, 682), (21, 227)] {
+        let (host, options) = (lab.add_host(number), options_of(&lab, number));
+        let connect = || options.connect_command(0, 2, 0xffff);
         for first in (0..count).step_by(100) {
             let mut batch = open_many(&lab, &host, (count - first).min(100));
             assert_answered(&lab, &mut batch.iter_mut().collect::<Vec<_>>(), 1, connect);
@@ -74,6 +71,7 @@ fn controllers_are_limited_for_each_host_and_in_all() {
         let status = open_many(&lab, &host, 1)[0].status(connect());
         assert_eq!(status, CONTROLLER_BUSY);
     }
+    lab.connect().io[0].ok(RAM.read(0, 1));
     bystander.assert_undisturbed(&lab);
 }
 
@@ -98,23 +96,27 @@ fn assert_answered(lab: &Lab, queues: &mut [&mut Queue], count: usize, make: imp
 }
 
 #[test]
-fn connections_are_limited_for_each_host_and_in_all() {
+fn hosts_that_take_all_the_connections_they_can_leave_room_for_another() {
     let lab = without_in_capsule_data();
     let mut bystander = Bystander::new(&lab);
     let before = lab.holdings();
-    let left = MOST_CONNECTIONS - MOST_CONNECTIONS_PER_HOST - before.0.qps;
     let mut controllers = Vec::new();
-    for (number, count) in [(20, MOST_CONNECTIONS_PER_HOST), (21, left), (22, 0)] {
+    // Each gets two thirds of what is left of 2,048, whatever names it gives itself.
+    for (number, count) in [(20, 1363), (21, 455)] {
         let host = lab.add_host(number);
         for first in (0..count).step_by(128) {
-            let mut options = lab.options();
-            options.host = format!("nqn.2026-12.example.host:{number}-{first}");
+            let mut options = options_of(&lab, number);
+            options.host += &format!("-{first}");
             (options.io_queues, options.io_entries) = ((count - first).min(128) as u16 - 1, 4);
             controllers.push(Lab::connect_from(&host, options));
         }
-        assert_refused(&lab, &host);
+        let connect = options_of(&lab, number).connect_command(0, 2, 0xffff);
+        assert_eq!(
+            open_many(&lab, &host, 1)[0].status(connect),
+            CONTROLLER_BUSY
+        );
     }
-    assert_eq!(lab.adapter.objects().qps, MOST_CONNECTIONS);
+    controllers.push(lab.connect_queues(128, 4));
 
     // Every completion queue takes all that its connections can send at once.
     let mut queues = Vec::from_iter(controllers.iter_mut().flat_map(|it| &mut it.io));
@@ -122,10 +124,7 @@ fn connections_are_limited_for_each_host_and_in_all() {
     assert_answered(&lab, &mut queues, room, || RAM.read(0, 1));
     bystander.assert_undisturbed(&lab);
 
-    controllers[0].io.pop();
-    lab.until(|| lab.adapter.objects().qps < MOST_CONNECTIONS);
-    lab.turns(30);
-    drop((open_many(&lab, &lab.host(), 1), controllers));
+    drop(controllers);
     lab.until(|| lab.holdings() == before);
 }
 

@@ -90,7 +90,7 @@ fn join<'a>(client: &TcpClient<'a>, controller: &Controller) -> TcpStream<'a> {
     stream
 }
 
-/// The in-capsule budget goes by address, and these tests join from another.
+/// Without in-capsule data, a capsule has room only for a Fabrics command's.
 const NO_BUDGET: &str = "[pool]\nin_capsule = 0\n";
 
 #[test]
@@ -251,7 +251,8 @@ fn one_address_cannot_take_all_the_sockets_of_a_small_machine() {
         let dialled = (0..400).map_while(|_| client.connect(TCP_TARGET.port()));
         let streams = Vec::from_iter(dialled.inspect(|it| assert!(it.send(&sent))));
         lab.pass(seconds(3));
-        assert!(streams.len() < 400 && streams[0].is_established());
+        // A connection that has a queue gives way to a newer one.
+        assert!(streams.len() < 400 && streams[0].is_established() == sent.is_empty());
         join(&TcpClient::new(&lab, 8), &controller);
     }
 }

@@ -12,16 +12,15 @@ impl Target {
         submission: &Submission,
         usage: &impl UsageSource,
     ) -> Handled {
-        let (command, now) = (&submission.command, self.now);
-        let controller = self.controller(key);
+        let command = &submission.command;
         if command.opcode == admin::KEEP_ALIVE {
             // Also answered during a slow reset or shutdown: after an error a host sends no more.
-            controller.last_keep_alive = now;
-            if controller.registers.was_ever_enabled {
+            self.restart_keep_alive(key);
+            if self.controller(key).registers.was_ever_enabled {
                 return Ok(Some(Outcome::result(0)));
             }
         }
-        if !controller.is_running() {
+        if !self.controller(key).is_running() {
             return Err(Status::SEQUENCE_ERROR);
         }
         match command.opcode {

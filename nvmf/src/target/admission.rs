@@ -1,36 +1,43 @@
-//! Which connections are let in, and which of them get room for in-capsule data.
+//! Which connections are let in, and who is charged for each.
+//!
+//! A connection starts as a stranger's. Once its host has connected to a subsystem, and has
+//! authenticated if it must, that host is charged for it. Strangers have a small capacity of their
+//! own, in which they give way to newcomers. The I/O connections of an address that has a
+//! controller wait apart from them, in what the hosts have left.
 
-use alloc::collections::BTreeMap;
 use core::net::Ipv4Addr;
 use core::time::Duration;
 
 use zerocopy::FromBytes;
 
-use super::barriers::Barriers;
+use super::barriers::QueueBarriers;
 use super::controller::ControllerKey;
+use super::hosts::{Charge, SHARE};
+use super::load::Load;
 use super::{Queue, QueueId, Target};
 use crate::wire::codes::fabrics;
 use crate::wire::{Command, RdmaReject, RdmaRequest};
 use crate::{IN_CAPSULE_BYTES, MAX_IO_QUEUES, MAX_QUEUE_DEPTH, Transport};
 
-pub(super) const MAX_ADMIN_DEPTH: u16 = 32;
 /// How long a connection may take to send Connect, and then to authenticate. A host opens all its
 /// connections before it sends Connect on any.
 pub(super) const PATIENCE: Duration = Duration::from_secs(60);
-/// Limits on the connections that have yet to do either.
-const MAX_UNTRUSTED: usize = 1024;
-const MAX_UNTRUSTED_PER_ADDRESS: usize = 512;
-/// Over TCP a Fabrics command always brings its data. The longest is an authentication's reply.
-const FABRICS_DATA_BYTES: u32 = 1216;
+/// The admin queue that every controller must allow.
+const USUAL_ADMIN_DEPTH: u16 = 32;
 
-/// The queues with in-capsule data of one address.
-#[derive(Clone, Copy, Default)]
-struct Claim {
-    /// What its controllers have been granted.
-    promised: u16,
-    /// A closing queue does not count: its host may already be connecting its successor.
-    open: u16,
-}
+/// What all hosts together may have, and what strangers may have beside that.
+const MAX_CONNECTIONS: u64 = 2048;
+const MAX_CONTROLLERS: u64 = 1024;
+const MAX_STRANGERS: u64 = 512;
+/// Room for the deepest admin queue, however small the machine.
+const LEAST_STRANGER_BYTES: u64 = 1 << 20;
+
+/// The most that the target keeps for a connection: its records, its logs and a waiting Connect.
+const QUEUE_BYTES: u64 = 6 << 10;
+/// An exchange in the largest group, with its table of powers.
+const EXCHANGE_BYTES: u64 = 28 << 10;
+/// A controller's own view of one namespace, the view before that, its masks and its notices.
+const NAMESPACE_BYTES: u64 = 320;
 
 /// What the transport must provide for an admitted connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,13 +61,6 @@ impl QueuePlan {
     }
 }
 
-pub(super) fn max_depth(queue_id: u16) -> u16 {
-    match queue_id {
-        0 => MAX_ADMIN_DEPTH,
-        _ => MAX_QUEUE_DEPTH,
-    }
-}
-
 impl Target {
     /// Judges an RDMA connection request. If it is admitted, `id` names it from now on.
     pub fn admit(
@@ -77,7 +77,7 @@ impl Target {
             return Err(RdmaReject::Format);
         } else if queue_id > MAX_IO_QUEUES {
             return Err(RdmaReject::QueueId);
-        } else if !(2..=max_depth(queue_id)).contains(&depth) {
+        } else if !(2..=MAX_QUEUE_DEPTH).contains(&depth) {
             return Err(RdmaReject::SendEntries);
         } else if request.receive_entries == 0 {
             return Err(RdmaReject::ReceiveEntries);
@@ -101,18 +101,19 @@ impl Target {
         peer: Ipv4Addr,
         first: &Command,
     ) -> Option<QueuePlan> {
-        let (queue_id, depth) = match (first.fabrics_type(), (first.dword::<10>() >> 16) as u16) {
-            (Some(fabrics::CONNECT), queue_id @ 1..=MAX_IO_QUEUES) => {
-                (queue_id, (first.dword::<11>() as u16).saturating_add(1))
-            }
-            _ => (0, MAX_ADMIN_DEPTH),
+        let is_connect = first.fabrics_type() == Some(fabrics::CONNECT);
+        let entries = (first.dword::<11>() as u16).saturating_add(1);
+        let (queue_id, depth) = match (first.dword::<10>() >> 16) as u16 {
+            queue_id @ 1..=MAX_IO_QUEUES if is_connect => (queue_id, entries),
+            0 if is_connect => (0, entries.max(USUAL_ADMIN_DEPTH)),
+            _ => (0, USUAL_ADMIN_DEPTH),
         };
         let plan = QueuePlan {
             queue_id,
-            depth: depth.clamp(2, max_depth(queue_id)),
+            depth: depth.clamp(2, MAX_QUEUE_DEPTH),
             in_capsule_bytes: match queue_id {
                 0 => IN_CAPSULE_BYTES,
-                _ => FABRICS_DATA_BYTES,
+                _ => Transport::Tcp.fabrics_data_bytes(),
             },
             peer,
             transport: Transport::Tcp,
@@ -121,102 +122,108 @@ impl Target {
     }
 
     fn enter(&mut self, id: QueueId, mut plan: QueuePlan, controller_id: u16) -> Option<QueuePlan> {
-        if !self.has_room_for_untrusted(plan.peer) {
-            return None;
-        }
-        // A queue that goes without, although its controller needs it, is turned away at Connect.
-        if plan.queue_id != 0
-            && self.expects_in_capsule(plan.peer, controller_id)
-            && self.affords_in_capsule_queue(plan.peer)
-        {
+        let is_io = plan.queue_id != 0;
+        if is_io && self.joinable.needs_in_capsule(plan.peer, controller_id) {
             plan.in_capsule_bytes = IN_CAPSULE_BYTES;
         }
-        self.queues.insert(
-            id,
-            Queue {
-                plan,
-                deadline: Some(self.now + PATIENCE),
-                member: None,
-                is_trusted: false,
-                authentication: None,
-                barriers: Barriers::default(),
-                closing: false,
-            },
-        );
+        let load = self.load_of(&plan);
+        let (capacity, pool) = match is_io && self.joinable.has_any_at(plan.peer) {
+            true => (self.room_for_joining(), &mut self.joining),
+            false => (self.room_for_strangers(), &mut self.strangers),
+        };
+        if !load.fits(capacity) || !pool.has_room(plan.peer, load, capacity) {
+            return None;
+        }
+        pool.insert(id, plan.peer, load);
+        self.last_ticket += 1;
+        let queue = Queue {
+            plan,
+            number: self.last_ticket,
+            member: None,
+            waits_for: None,
+            last_refusal: None,
+            is_trusted: false,
+            charge: None,
+            authentication: None,
+            barriers: QueueBarriers::default(),
+            closing: false,
+        };
+        self.queues.insert(id, queue);
+        self.deadlines.set(id, self.now + PATIENCE);
+        self.make_strangers_give_way();
         Some(plan)
     }
 
-    fn has_room_for_untrusted(&self, peer: Ipv4Addr) -> bool {
-        let untrusted = || (self.queues.values()).filter(|it| !it.is_trusted && !it.closing);
-        untrusted().count() < MAX_UNTRUSTED
-            && untrusted().filter(|it| it.plan.peer == peer).count() < MAX_UNTRUSTED_PER_ADDRESS
-    }
-
-    /// Receive buffers are posted before Connect names the controller, and the id in the private
-    /// data is optional. Without a match, any controller of that host may be the one.
-    fn expects_in_capsule(&self, peer: Ipv4Addr, controller_id: u16) -> bool {
-        let candidates = || {
-            self.controllers
-                .values()
-                .filter(|c| c.host.address == peer && c.is_running())
-        };
-        let named = candidates().any(|c| c.id == controller_id);
-        candidates().any(|c| c.has_in_capsule_data() && (c.id == controller_id || !named))
-    }
-
-    /// Claims go by address, since a connection has its buffers before it names its controller.
-    fn in_capsule_claims(&self) -> BTreeMap<Ipv4Addr, Claim> {
-        let mut claims = BTreeMap::<_, Claim>::new();
-        for controller in self.controllers.values() {
-            let claim = claims.entry(controller.host.address).or_default();
-            claim.promised += controller.in_capsule_queues.unwrap_or(0);
+    fn make_strangers_give_way(&mut self) {
+        while let Some(id) = (self.strangers.victim(self.room_for_strangers()))
+            .or_else(|| self.joining.victim(self.room_for_joining()))
+        {
+            self.evict(id, "it uses no subsystem, and a newer one needs its place");
         }
-        for queue in self.queues.values().filter(|queue| !queue.closing) {
-            claims.entry(queue.plan.peer).or_default().open +=
-                u16::from(queue.plan.takes_in_capsule_writes());
+    }
+
+    pub(super) fn load_of(&self, plan: &QueuePlan) -> Load {
+        let exchange = u64::from(!self.catalog.hosts.is_empty()) * EXCHANGE_BYTES;
+        Load {
+            connections: 1,
+            controllers: 0,
+            bytes: (self.footprint)(plan) + QUEUE_BYTES + exchange,
         }
-        claims
     }
 
-    /// What is neither promised nor in use.
-    fn spare_in_capsule_queues(&self) -> u16 {
-        let per_queue = u64::from(MAX_QUEUE_DEPTH) * u64::from(IN_CAPSULE_BYTES);
-        let budget = u16::try_from(self.catalog.in_capsule_budget / per_queue).unwrap_or(u16::MAX);
-        let claims = self.in_capsule_claims().into_values();
-        claims.fold(budget, |left, it| {
-            left.saturating_sub(it.promised.max(it.open))
-        })
-    }
-
-    fn affords_in_capsule_queue(&self, peer: Ipv4Addr) -> bool {
-        let claim = self.in_capsule_claims().remove(&peer).unwrap_or_default();
-        claim.open < claim.promised || self.spare_in_capsule_queues() > 0
-    }
-
-    /// Offers in-capsule data only while the budget has a queue for every polling core.
-    pub(super) fn decide_in_capsule(&mut self, key: ControllerKey) {
-        let wanted = self.polling_cores.min(MAX_IO_QUEUES);
-        let affordable = self.spare_in_capsule_queues() >= wanted;
-        let controller = self.controller(key);
-        // A host that has already sized its queues did so without in-capsule data.
-        let in_time = controller.features.io_queues.is_none() && controller.io_queues.is_empty();
-        let offered = affordable && in_time && controller.subsystem.is_some();
-        controller
-            .in_capsule_queues
-            .get_or_insert(if offered { wanted } else { 0 });
-    }
-
-    /// Grants up to `wanted` I/O queues. A controller with in-capsule data takes at most half of
-    /// what is left of the budget, so that later hosts find some too.
-    pub(super) fn grant_io_queues(&mut self, key: ControllerKey, wanted: u16) -> u16 {
-        let spare = self.spare_in_capsule_queues();
-        let controller = self.controller(key);
-        let mut granted = wanted.min(MAX_IO_QUEUES);
-        if let Some(held @ 1..) = &mut controller.in_capsule_queues {
-            granted = granted.min((*held).max((*held + spare) / 2));
-            *held = granted;
+    /// Strangers get an eighth of the memory, and half as much again while some of them close.
+    fn room_for_strangers(&self) -> Load {
+        Load {
+            connections: MAX_STRANGERS,
+            controllers: 0,
+            bytes: (self.catalog.connection_memory / 8).max(LEAST_STRANGER_BYTES),
         }
-        controller.features.io_queues = Some(granted);
-        granted
+    }
+
+    pub(super) fn room_for_hosts(&self) -> Load {
+        Load {
+            connections: MAX_CONNECTIONS,
+            controllers: MAX_CONTROLLERS,
+            bytes: self.catalog.connection_memory / 16 * 13,
+        }
+    }
+
+    /// As much as one host could be charged for.
+    pub(super) fn room_for_joining(&self) -> Load {
+        self.hosts.free().scaled(SHARE, SHARE + 1)
+    }
+
+    /// An admin queue is charged for its controller too.
+    fn charge_for(&self, id: QueueId, subsystem: Option<usize>) -> Charge {
+        let plan = &self.queues[&id].plan;
+        let mut load = self.load_of(plan);
+        if let Some(subsystem) = subsystem.filter(|_| plan.queue_id == 0) {
+            load.controllers = 1;
+            load.bytes += self.subsystems[&subsystem].view.len() as u64 * NAMESPACE_BYTES;
+        }
+        let in_capsule = u64::from(plan.depth) * u64::from(IN_CAPSULE_BYTES);
+        Charge {
+            address: plan.peer,
+            load,
+            in_capsule: in_capsule * u64::from(plan.takes_in_capsule_writes()),
+        }
+    }
+
+    pub(super) fn host_affords(&self, id: QueueId, subsystem: Option<usize>, nqn: &str) -> bool {
+        let charge = self.charge_for(id, subsystem);
+        self.hosts.affords(nqn, charge.address, charge.load)
+    }
+
+    /// Charges the controller's host for a connection, unless that would be over its share.
+    pub(super) fn charge_host(&mut self, id: QueueId, key: ControllerKey) -> bool {
+        let (charge, controller) = (self.charge_for(id, key.subsystem), &self.controllers[&key]);
+        if !(self.hosts).affords(&controller.host.nqn, charge.address, charge.load) {
+            return false;
+        }
+        self.controller(key).host_index = self.hosts.charge(&controller.host.nqn, charge);
+        self.queue(id).charge = Some(charge);
+        self.strangers.remove(id);
+        self.joining.remove(id);
+        true
     }
 }

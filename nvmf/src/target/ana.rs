@@ -1,4 +1,4 @@
-//! The ANA log: each group's state and namespaces.
+//! The ANA log: each group's state and namespaces (NVMe 1.4, section 5.14.1.12).
 
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;

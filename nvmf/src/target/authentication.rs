@@ -1,7 +1,8 @@
-//! Authentication Send and Receive, and the arithmetic that they wait for.
+//! Authentication Send and Receive, and the arithmetic that they wait for
+//! (NVMe over Fabrics 1.1, sections 3.1 and 3.2).
 
 use alloc::boxed::Box;
-use alloc::collections::VecDeque;
+use alloc::collections::BTreeMap;
 use core::net::Ipv4Addr;
 use core::time::Duration;
 
@@ -25,28 +26,25 @@ struct Waiter {
     controller: ControllerKey,
 }
 
-/// Addresses take turns, so that one with many connections holds up only itself.
+/// Addresses take turns, so that one with many connections holds up only itself. Of an address's
+/// connections the oldest goes first, so that some finish however many come.
 #[derive(Default)]
-pub(super) struct Backlog(VecDeque<(Ipv4Addr, VecDeque<Waiter>)>);
+pub(super) struct Backlog {
+    /// By address, and by the connection's number.
+    waiters: BTreeMap<(Ipv4Addr, u64), Waiter>,
+    last_served: Option<Ipv4Addr>,
+}
 
 impl Backlog {
-    fn push(&mut self, address: Ipv4Addr, waiter: Waiter) {
-        match self.0.iter_mut().find(|(it, _)| *it == address) {
-            Some((_, waiters)) => waiters.push_back(waiter),
-            None => self.0.push_back((address, [waiter].into())),
-        }
+    fn next_turn(&mut self) -> Option<((Ipv4Addr, u64), Waiter)> {
+        let later = (self.last_served).and_then(|it| self.waiters.range((it, u64::MAX)..).next());
+        let (&place, &waiter) = later.or(self.waiters.first_key_value())?;
+        self.last_served = Some(place.0);
+        Some((place, waiter))
     }
 
-    fn next_turn(&mut self) -> Option<Waiter> {
-        self.0.rotate_left(self.0.len().min(1));
-        self.0.front()?.1.front().copied()
-    }
-
-    pub fn remove(&mut self, queue: QueueId) {
-        self.0.retain_mut(|(_, waiters)| {
-            waiters.retain(|waiter| waiter.queue != queue);
-            !waiters.is_empty()
-        });
+    pub fn remove(&mut self, address: Ipv4Addr, number: u64) {
+        self.waiters.remove(&(address, number));
     }
 }
 
@@ -95,7 +93,8 @@ impl Target {
             tag: submission.tag,
             controller: key,
         };
-        self.backlog.push(self.queues[&id].plan.peer, waiter);
+        let queue = &self.queues[&id];
+        (self.backlog.waiters).insert((queue.plan.peer, queue.number), waiter);
         Ok(None)
     }
 
@@ -136,10 +135,10 @@ impl Target {
             // A queue that was trusted stays so until it closes: its host takes a lost connection
             // for a failed path, but would take refused commands for a failed disk.
             Some(Err(refusal)) => {
-                queue.deadline = Some(now + FAREWELL);
+                self.deadlines.set(id, now + FAREWELL);
                 let controller = &self.controllers[&key];
                 let line = format_args!("{controller}: authentication failed: {refusal}");
-                self.journal.write(now, Level::Warn, line);
+                self.stranger_journal.write(now, Level::Warn, line);
             }
         }
         true
@@ -148,7 +147,7 @@ impl Target {
     /// Does a bounded slice of slow arithmetic. Returns whether there was any.
     #[inline]
     pub fn work(&mut self) -> bool {
-        let has_work = !self.backlog.0.is_empty();
+        let has_work = !self.backlog.waiters.is_empty();
         if has_work {
             self.compute();
         }
@@ -157,14 +156,15 @@ impl Target {
 
     #[cold]
     fn compute(&mut self) {
-        let Some(waiter) = self.backlog.next_turn() else {
+        let Some(((address, number), waiter)) = self.backlog.next_turn() else {
             return;
         };
+        self.touch(waiter.queue);
         if let Some(exchange) = &mut self.queue(waiter.queue).authentication {
             exchange.work();
         }
         if self.follow_exchange(waiter.queue, waiter.controller) {
-            self.backlog.remove(waiter.queue);
+            self.backlog.remove(address, number);
             let answer = Action::Respond(waiter.queue, waiter.tag, Outcome::result(0));
             self.actions.push_back(answer);
         }

@@ -2,47 +2,76 @@
 //! hearing of it, and will send their writes again. The new controller gets no I/O queue until the
 //! old copies have landed, or are behind a fence.
 
+use alloc::collections::BTreeSet;
 use alloc::vec::Vec;
 
-use super::controller::ControllerKey;
+use super::controller::{Controller, ControllerKey};
 use super::{Action, QueueId, Target};
 
-/// One queue's barriers, which are numbered from 1 and pass in order.
+/// A queue has one barrier under way at most. Controllers that come meanwhile share the next.
+#[derive(Default)]
+pub(super) struct QueueBarriers {
+    /// The number of the first controller that waits for the one under way, and for the next.
+    running: Option<u64>,
+    next: Option<u64>,
+    has_stopped: bool,
+}
+
 #[derive(Default)]
 pub(super) struct Barriers {
-    raised: u64,
-    passed: u64,
-    has_stopped: bool,
+    last_number: u64,
+    /// Those under way: by host, subsystem and the first controller that waits.
+    running: BTreeSet<(u32, Option<usize>, u64, QueueId)>,
+}
+
+impl Barriers {
+    pub fn hold(&self, controller: &Controller) -> bool {
+        let (host, subsystem) = (controller.host_index, controller.subsystem);
+        let last = (host, subsystem, controller.number, QueueId(u16::MAX));
+        let mut earlier = self.running.range((host, subsystem, 0, QueueId(0))..=last);
+        earlier.next().is_some()
+    }
 }
 
 impl Target {
     pub(super) fn await_earlier_controllers(&mut self, key: ControllerKey) {
-        let host = &self.controllers[&key].host.nqn;
-        let earlier: Vec<QueueId> = (self.controllers.values())
-            .filter(|it| it.subsystem == key.subsystem && it.host.nqn == *host)
-            .flat_map(|it| it.io_queues.values().copied())
+        self.barriers.last_number += 1;
+        let number = self.barriers.last_number;
+        self.controller(key).number = number;
+        let earlier: Vec<QueueId> = (self.siblings(key))
+            .flat_map(|it| self.controllers[&it].io_queues.values().copied())
             .filter(|id| self.queues[id].is_trusted && !self.queues[id].barriers.has_stopped)
             .collect();
         for id in earlier {
-            let queue = self.queue(id);
-            queue.barriers.raised += 1;
-            let number = queue.barriers.raised;
-            if !queue.closing {
-                self.actions.push_back(Action::Barrier(id));
+            let barriers = &mut self.queue(id).barriers;
+            if barriers.running.is_some() {
+                barriers.next.get_or_insert(number);
+            } else {
+                self.raise_barrier(id, key, number);
             }
-            self.controller(key).awaited_barriers.push((id, number));
         }
     }
 
-    /// Reports that the queue's oldest [`Action::Barrier`] has ended.
+    /// All controllers of the same host and subsystem.
+    fn siblings(&self, key: ControllerKey) -> impl Iterator<Item = ControllerKey> {
+        (self.hosts).controllers(&self.controllers[&key].host.nqn, key.subsystem)
+    }
+
+    fn raise_barrier(&mut self, id: QueueId, key: ControllerKey, number: u64) {
+        let host = self.controllers[&key].host_index;
+        (self.barriers.running).insert((host, key.subsystem, number, id));
+        let queue = self.queue(id);
+        queue.barriers.running = Some(number);
+        if !queue.closing {
+            self.actions.push_back(Action::Barrier(id));
+        }
+    }
+
+    /// Reports that the queue's [`Action::Barrier`] has ended.
     pub fn passed(&mut self, id: QueueId) {
-        if let Some(queue) = self.queues.get_mut(&id) {
-            queue.barriers.passed += 1;
-            let number = queue.barriers.passed;
-            if let Some(member) = queue.member {
-                self.fence(member.controller);
-            }
-            self.lift_barriers(id, number);
+        if let Some(member) = self.queues.get(&id).and_then(|queue| queue.member) {
+            self.fence(member.controller);
+            self.lift_barrier(id);
         }
     }
 
@@ -50,16 +79,28 @@ impl Target {
     pub fn queue_stopped(&mut self, id: QueueId) {
         self.close_queue(id);
         if let Some(queue) = self.queues.get_mut(&id) {
-            queue.barriers.has_stopped = true;
-            self.lift_barriers(id, u64::MAX);
+            (queue.barriers.has_stopped, queue.barriers.next) = (true, None);
+            self.lift_barrier(id);
         }
     }
 
-    /// Lets the Connects go on that wait for nothing but the queue's barriers up to `last`.
-    pub(super) fn lift_barriers(&mut self, id: QueueId, last: u64) {
-        for controller in self.controllers.values_mut() {
-            (controller.awaited_barriers).retain(|&(queue, number)| queue != id || number > last);
+    fn lift_barrier(&mut self, id: QueueId) {
+        let queue = self.queue(id);
+        let (Some(number), Some(member)) = (queue.barriers.running.take(), queue.member) else {
+            return;
+        };
+        let (next, key) = (queue.barriers.next.take(), member.controller);
+        let host = self.controllers[&key].host_index;
+        (self.barriers.running).remove(&(host, key.subsystem, number, id));
+        if let Some(next) = next {
+            self.raise_barrier(id, key, next);
         }
-        self.retry_connects();
+        let is_freed = |key: &ControllerKey| {
+            let controller = &self.controllers[key];
+            !controller.waiting_connects.is_empty() && !self.barriers.hold(controller)
+        };
+        for key in self.siblings(key).filter(is_freed).collect::<Vec<_>>() {
+            self.retry_connects(key, ..);
+        }
     }
 }

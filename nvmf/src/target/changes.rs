@@ -1,6 +1,7 @@
 //! A new catalog, while hosts are connected.
 
 use alloc::collections::{BTreeMap, BTreeSet};
+use alloc::vec::Vec;
 use core::mem;
 
 use log::Level;
@@ -24,11 +25,15 @@ fn has_departed(namespace: &Namespace, view: &[Namespace]) -> bool {
 impl Target {
     /// Serves `catalog` from now on. Hosts that lose their access are disconnected, and the others
     /// hear of what has changed for them.
-    pub fn replace_catalog(&mut self, catalog: Catalog) {
+    pub fn replace_catalog(&mut self, mut catalog: Catalog) {
+        catalog.sort_hosts();
         let old = mem::replace(&mut self.catalog, catalog);
-        self.disconnect_outsiders();
+        self.hosts.capacity = self.room_for_hosts();
         let offers = self.catalog.subsystems.clone();
-        (self.subsystems).retain(|_, served| offers.iter().any(|it| it.nqn == served.offer.nqn));
+        let by_nqn: BTreeMap<_, _> = offers.iter().map(|it| (&*it.nqn, it)).collect();
+        self.disconnect_outsiders(&by_nqn);
+        (self.subsystems).retain(|_, served| by_nqn.contains_key(&*served.offer.nqn));
+        (self.subsystem_keys).retain(|nqn, _| by_nqn.contains_key(&**nqn));
         for offer in offers {
             match self.subsystem_named(&offer.nqn) {
                 Some(subsystem) => self.change_subsystem(subsystem, offer),
@@ -39,11 +44,12 @@ impl Target {
     }
 
     pub(super) fn subsystem_named(&self, nqn: &str) -> Option<usize> {
-        let found = self.subsystems.iter().find(|(_, it)| it.offer.nqn == nqn);
-        found.map(|(&key, _)| key)
+        self.subsystem_keys.get(nqn).copied()
     }
 
     fn add_subsystem(&mut self, offer: Subsystem) {
+        self.last_subsystem_key += 1;
+        (self.subsystem_keys).insert(offer.nqn.clone(), self.last_subsystem_key);
         let served = Served {
             view: common_view(&offer),
             offer,
@@ -51,14 +57,15 @@ impl Target {
             ana_changes: Default::default(),
             flushes: Default::default(),
         };
-        self.last_subsystem_key += 1;
         self.subsystems.insert(self.last_subsystem_key, served);
     }
 
-    fn disconnect_outsiders(&mut self) {
+    fn disconnect_outsiders(&mut self, offers: &BTreeMap<&str, &Subsystem>) {
         for key in self.controllers_where(|it| it.subsystem.is_some()) {
             let controller = &self.controllers[&key];
-            if let Some(reason) = self.reason_to_disconnect(controller) {
+            let served = key.subsystem.map(|it| &self.subsystems[&it]);
+            let offer = served.and_then(|it| offers.get(&*it.offer.nqn)).copied();
+            if let Some(reason) = self.reason_to_disconnect(controller, offer) {
                 let line = format_args!("{controller}: {reason}; closing its connections");
                 self.journal.write(self.now, Level::Info, line);
                 if let Some(admin) = controller.admin_queue {
@@ -68,31 +75,33 @@ impl Target {
                 && self.catalog.known_host(&controller.host.nqn).is_none()
             {
                 // A queue that was told to authenticate no longer can.
+                let io_queues = controller.io_queues.values();
+                let queues = controller.admin_queue.iter().chain(io_queues).copied();
+                let untrusted: Vec<_> = queues.filter(|id| !self.queues[id].is_trusted).collect();
                 self.controller(key).key = None;
-                self.close_where(|_, queue| {
-                    !queue.is_trusted && queue.member.is_some_and(|it| it.controller == key)
-                });
+                untrusted.into_iter().for_each(|id| self.close_queue(id));
             }
         }
     }
 
-    fn reason_to_disconnect(&self, controller: &Controller) -> Option<&'static str> {
-        let nqn = &self.subsystems[&controller.subsystem?].offer.nqn;
+    fn reason_to_disconnect(
+        &self,
+        controller: &Controller,
+        offer: Option<&Subsystem>,
+    ) -> Option<&'static str> {
         let known = self.catalog.known_host(&controller.host.nqn);
-        Some(
-            match self.catalog.subsystems.iter().find(|it| it.nqn == *nqn) {
-                None => "its subsystem has been removed",
-                Some(it) if !it.admits(&controller.host.nqn) => "it is no longer allowed",
-                // Another appliance may be about to give the id out.
-                Some(it) if !it.controller_ids.contains(&controller.id) => {
-                    "its id is no longer within controller_ids"
-                }
-                _ if known.is_some_and(|it| Some(&it.key) != controller.key.as_ref()) => {
-                    "it has a new key"
-                }
-                _ => return None,
-            },
-        )
+        Some(match offer {
+            None => "its subsystem has been removed",
+            Some(it) if !it.admits(&controller.host.nqn) => "it is no longer allowed",
+            // Another appliance may be about to give the id out.
+            Some(it) if !it.controller_ids.contains(&controller.id) => {
+                "its id is no longer within controller_ids"
+            }
+            _ if known.is_some_and(|it| Some(&it.key) != controller.key.as_ref()) => {
+                "it has a new key"
+            }
+            _ => return None,
+        })
     }
 
     fn change_subsystem(&mut self, subsystem: usize, offer: Subsystem) {
@@ -110,7 +119,7 @@ impl Target {
         let ids = old.iter().chain(&*new).map(|namespace| namespace.id);
         let changed: BTreeSet<u32> = ids.filter(|&id| look(&old, id) != look(&new, id)).collect();
 
-        for key in self.controllers_where(|it| it.subsystem == Some(subsystem) && it.is_trusted) {
+        for key in self.controllers_in(Some(subsystem), |it| it.is_trusted) {
             let controller = self.controller(key);
             // A host that asks for no notices would never come for the successor.
             if Topic::Namespaces.is_enabled(controller.features.notices) {

@@ -14,7 +14,7 @@ use super::logs::ErrorLog;
 use super::news::News;
 use super::notifications::NotificationLog;
 use super::properties::{Registers, Shutdown};
-use super::{Action, QueueId, Target};
+use super::{Action, QueueId, Submission, Target};
 use crate::auth::Key;
 use crate::reservation::HostIdentity;
 use crate::wire::Status;
@@ -94,13 +94,17 @@ pub(super) struct Controller {
     pub view: Arc<[Namespace]>,
     /// Fixed until a reset, since a host that was told of no cache never sends a Flush.
     pub has_write_cache: bool,
-    /// The barriers that its I/O Connects wait for: a queue, and the barrier's number there.
-    pub awaited_barriers: Vec<(QueueId, u64)>,
+    /// Greater for each later controller. It waits for the barriers up to this number.
+    pub number: u64,
+    /// The Connects that wait for its host's earlier connections: one for each queue id at most.
+    pub waiting_connects: BTreeMap<u16, Submission>,
     pub admin_queue: Option<QueueId>,
     /// The connections by the id that the host gave them, closing ones included.
     pub io_queues: BTreeMap<u16, QueueId>,
-    /// The queues that the in-capsule budget holds for it; `None` until Identify decides.
-    pub in_capsule_queues: Option<u16>,
+    /// The most I/O queues that it may ask for.
+    pub full_grant: u16,
+    /// Whether its I/O queues take in-capsule data; `None` until Identify decides.
+    pub in_capsule: Option<bool>,
     pub registers: Registers,
     pub features: Features,
     pub events: Events,
@@ -110,19 +114,15 @@ pub(super) struct Controller {
     pub errors: ErrorLog,
     /// The numbers of the flushes that admin commands wait for, with those commands' tags.
     pub awaiting_flush: Vec<(u64, u16)>,
-    /// Zero turns the timer off.
+    /// The Set Features that its I/O queues have yet to hear of: each tag and feature id.
+    pub new_features: Vec<(u16, u8)>,
+    /// KATO. Zero turns the timer off.
     pub keep_alive_timeout: Duration,
-    pub last_keep_alive: Duration,
     ended: bool,
 }
 
 impl Controller {
-    pub fn new(
-        ControllerKey { id, subsystem }: ControllerKey,
-        host: Host,
-        admin: QueueId,
-        now: Duration,
-    ) -> Self {
+    pub fn new(ControllerKey { id, subsystem }: ControllerKey, host: Host, admin: QueueId) -> Self {
         Self {
             id,
             subsystem,
@@ -132,10 +132,12 @@ impl Controller {
             host_index: Binding::STRANGER,
             view: Arc::default(),
             has_write_cache: false,
-            awaited_barriers: Vec::new(),
+            number: 0,
+            waiting_connects: BTreeMap::new(),
             admin_queue: Some(admin),
             io_queues: BTreeMap::new(),
-            in_capsule_queues: None,
+            full_grant: 0,
+            in_capsule: None,
             registers: Registers::default(),
             features: Features::default(),
             events: Events::default(),
@@ -145,8 +147,15 @@ impl Controller {
             errors: ErrorLog::default(),
             awaiting_flush: Vec::new(),
             keep_alive_timeout: Duration::ZERO,
-            last_keep_alive: now,
+            new_features: Vec::new(),
             ended: false,
+        }
+    }
+
+    pub fn table_key(&self) -> ControllerKey {
+        ControllerKey {
+            id: self.id,
+            subsystem: self.subsystem,
         }
     }
 
@@ -167,20 +176,7 @@ impl Controller {
     }
 
     pub fn has_in_capsule_data(&self) -> bool {
-        self.in_capsule_queues.is_some_and(|queues| queues > 0)
-    }
-
-    pub fn has_expired(&self, now: Duration) -> bool {
-        /// Frees the discovery connections of hosts that asked for no timer and went away.
-        const IDLE_DISCOVERY: Duration = Duration::from_secs(120);
-        let allowed = match (self.keep_alive_timeout, self.subsystem) {
-            (Duration::ZERO, Some(_)) => return false,
-            (Duration::ZERO, None) => IDLE_DISCOVERY,
-            // Some hosts send at the very end of the period.
-            (timeout, _) => timeout + timeout / 4,
-        };
-        // A host starts its keep-alives only once it has authenticated.
-        self.is_trusted && !self.ended && now > self.last_keep_alive + allowed
+        self.in_capsule == Some(true)
     }
 
     /// Drops what a controller reset drops, apart from the I/O queues.
@@ -195,6 +191,7 @@ impl Controller {
         self.ended = true;
         self.events = Events::default();
         self.awaiting_flush.clear();
+        self.new_features.clear();
     }
 
     pub fn flushed(&mut self, number: u64, status: Status, actions: &mut VecDeque<Action>) {

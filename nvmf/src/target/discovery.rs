@@ -1,16 +1,15 @@
-//! The discovery log: where a host can connect.
+//! The discovery log: where a host can connect (NVMe over Fabrics 1.1, section 5.3).
 
 use alloc::string::ToString;
 use alloc::vec::Vec;
 use core::net::{Ipv4Addr, SocketAddrV4};
 
 use super::Target;
-use super::admission::MAX_ADMIN_DEPTH;
 use super::events::Topic;
 use super::logs::Window;
 use super::record::Record;
-use crate::wire::{ConnectData, DISCOVERY_NQN};
-use crate::{Catalog, Transport};
+use crate::wire::{Command, ConnectData, DISCOVERY_NQN, Status};
+use crate::{Catalog, MAX_QUEUE_DEPTH, Transport};
 
 /// The size of the header, and of each entry.
 const RECORD_SIZE: usize = 1024;
@@ -52,7 +51,7 @@ impl Entry<'_> {
             .u8(3, 1 << 2) // TREQ: flow control may be turned off
             .u16(4, self.port_id) // PORTID
             .u16(6, ConnectData::ANY_CONTROLLER) // CNTLID
-            .u16(8, MAX_ADMIN_DEPTH) // ASQSZ
+            .u16(8, MAX_QUEUE_DEPTH) // ASQSZ
             .u16(10, flags) // EFLAGS
             .text(32, 32, &self.address.port().to_string()) // TRSVCID
             .nqn(256, self.nqn) // SUBNQN
@@ -102,7 +101,7 @@ impl Target {
     pub fn set_address(&mut self, address: Ipv4Addr) {
         if core::mem::replace(&mut self.address, address) != address {
             self.discovery_generation += 1;
-            for key in self.controllers_where(|it| it.subsystem.is_none()) {
+            for key in self.controllers_in(None, |_| true) {
                 self.announce(key, Topic::Discovery);
             }
         }
@@ -124,16 +123,23 @@ impl Target {
             let [old, new] = [old, &self.catalog].map(|it| entries(it, self.address, host));
             old.ne(new)
         };
-        for key in self.controllers_where(|it| it.subsystem.is_none() && differs(&it.host.nqn)) {
+        for key in self.controllers_in(None, |it| differs(&it.host.nqn)) {
             self.announce(key, Topic::Discovery);
         }
     }
 
-    pub(super) fn discovery_log(&self, host_nqn: &str, window: &mut Window) {
-        let mut count = 0;
-        for entry in entries(&self.catalog, self.address, host_nqn) {
-            count += 1;
-            window.place(count * RECORD_SIZE as u64, RECORD_SIZE, || entry.record());
+    pub(super) fn discovery_log(
+        &self,
+        host_nqn: &str,
+        command: &Command,
+    ) -> Result<Vec<u8>, Status> {
+        let entries = || entries(&self.catalog, self.address, host_nqn);
+        let count = entries().count() as u64;
+        let mut window = Window::of(command, (count + 1) * RECORD_SIZE as u64)?;
+        let end = window.end();
+        let positions = (RECORD_SIZE as u64..end).step_by(RECORD_SIZE);
+        for (position, entry) in positions.zip(entries()) {
+            window.place(position, RECORD_SIZE, || entry.record());
         }
         window.place(0, RECORD_SIZE, || {
             Record::new(RECORD_SIZE)
@@ -141,5 +147,6 @@ impl Target {
                 .u64(8, count)
                 .finish()
         });
+        Ok(window.into_bytes())
     }
 }

@@ -1,14 +1,16 @@
-//! Get Features and Set Features.
+//! Get Features and Set Features (NVMe 1.4, sections 5.13 and 5.21).
 
 use alloc::vec;
+use core::mem;
 use core::time::Duration;
 
 use super::controller::{Controller, ControllerKey};
 use super::events::{ANA_NOTICES, DISCOVERY_NOTICES, NAMESPACE_NOTICES};
-use super::{Handled, Outcome, Submission, Target};
+use super::hints::Hints;
+use super::{Action, Handled, Outcome, Submission, Target};
+use crate::Access;
 use crate::wire::codes::feature;
 use crate::wire::{Command, Status};
-use crate::{Access, MAX_IO_QUEUES};
 
 const SAVE: u32 = 1 << 31;
 /// Anything but the current value: the default, the saved one, or what can be changed.
@@ -24,6 +26,7 @@ pub(super) struct Features {
     pub notices: u32,
     pub write_cache: bool,
     pub retry_delay: bool,
+    hints: Hints,
 }
 
 impl Default for Features {
@@ -33,14 +36,14 @@ impl Default for Features {
             notices: 0,
             write_cache: true,
             retry_delay: false,
+            hints: Hints::default(),
         }
     }
 }
 
 impl Controller {
     pub fn io_queue_limit(&self) -> u16 {
-        let covered = self.in_capsule_queues.filter(|&queues| queues > 0);
-        self.features.io_queues.or(covered).unwrap_or(MAX_IO_QUEUES)
+        self.features.io_queues.unwrap_or(self.full_grant)
     }
 
     pub fn supported_notices(&self) -> u32 {
@@ -79,6 +82,9 @@ impl Target {
         {
             namespace.access.allows(Access::Reserved)?;
         }
+        if id == feature::ERROR_RECOVERY && command.namespace != 0 {
+            self.controllers[&key].one_or_all(command.namespace.get())?;
+        }
         Ok(id)
     }
 
@@ -115,7 +121,7 @@ impl Target {
                 controller.namespace(command.namespace.get())?;
                 Outcome::result(0)
             }
-            _ => return Err(Status::INVALID_FIELD),
+            _ => Outcome::result(controller.features.hints.get(id, command)?.into()),
         })
     }
 
@@ -125,11 +131,12 @@ impl Target {
         if command.dword::<10>() & SAVE != 0 {
             return Err(Status::NOT_SAVEABLE);
         }
-        let (value, now) = (command.dword::<11>(), self.now);
+        let value = command.dword::<11>();
         let controller = self.controller(key);
         match id {
             feature::WRITE_CACHE => {
-                return self.set_write_cache(key, submission.tag, value & 1 != 0);
+                controller.features.write_cache = value & 1 != 0;
+                return self.pass_to_io_queues(key, submission.tag, id);
             }
             feature::QUEUE_COUNT => return self.set_queue_count(key, value).map(Some),
             feature::ASYNC_EVENTS => {
@@ -140,14 +147,14 @@ impl Target {
             }
             feature::KEEP_ALIVE_TIMER => {
                 controller.keep_alive_timeout = Duration::from_millis(value.into());
-                controller.last_keep_alive = now;
+                self.restart_keep_alive(key);
             }
             feature::HOST_BEHAVIOR => {
                 if submission.data.len() != HOST_BEHAVIOR_SIZE {
                     return Err(Status::SGL_LENGTH);
                 }
                 controller.features.retry_delay = submission.data[0] & 1 != 0;
-                self.rebind_io_queues(key);
+                return self.pass_to_io_queues(key, submission.tag, id);
             }
             feature::RESERVATION_NOTIFICATION_MASK => {
                 let namespaces = controller.one_or_all(command.namespace.get())?.to_vec();
@@ -161,7 +168,7 @@ impl Target {
             }
             // Connect has fixed it.
             feature::HOST_ID => return Err(Status::SEQUENCE_ERROR),
-            _ => return Err(Status::INVALID_FIELD),
+            _ => controller.features.hints.set(id, value)?,
         }
         Ok(Some(Outcome::result(0)))
     }
@@ -171,21 +178,50 @@ impl Target {
         if submission == u16::MAX || completion == u16::MAX {
             return Err(Status::INVALID_FIELD);
         }
-        if !self.controller(key).io_queues.is_empty() {
+        let controller = self.controller(key);
+        if !controller.io_queues.is_empty() {
             return Err(Status::SEQUENCE_ERROR);
         }
-        Ok(queue_counts(
-            self.grant_io_queues(key, submission.min(completion) + 1),
-        ))
+        let granted = (submission.min(completion) + 1).min(controller.full_grant);
+        controller.features.io_queues = Some(granted);
+        Ok(queue_counts(granted))
     }
 
-    /// Completes after a flush, by when every queue has the setting and the cache is empty.
-    fn set_write_cache(&mut self, key: ControllerKey, tag: u16, enabled: bool) -> Handled {
-        let subsystem = key.subsystem.ok_or(Status::INVALID_FIELD)?;
-        self.controller(key).features.write_cache = enabled;
-        self.rebind_io_queues(key);
-        let flush = self.request_flush(subsystem);
-        self.controller(key).awaiting_flush.push((flush, tag));
+    /// A change costs a message for each I/O queue. So it waits for the timer, and however many a
+    /// host makes until then cost as much as one.
+    fn pass_to_io_queues(&mut self, key: ControllerKey, tag: u16, id: u8) -> Handled {
+        let controller = self.controller(key);
+        if controller.io_queues.is_empty() {
+            return Ok(self.complete_feature(key, tag, id));
+        }
+        controller.new_features.push((tag, id));
+        self.with_new_features.insert(key);
         Ok(None)
+    }
+
+    pub(super) fn apply_features(&mut self) {
+        while let Some(key) = self.with_new_features.pop_first() {
+            let controller = self.controller(key);
+            let Some(admin) = controller.admin_queue.filter(|_| !controller.has_ended()) else {
+                continue;
+            };
+            let commands = mem::take(&mut controller.new_features);
+            self.rebind_io_queues(key);
+            for (tag, id) in commands {
+                let outcome = self.complete_feature(key, tag, id);
+                (self.actions).extend(outcome.map(|it| Action::Respond(admin, tag, it)));
+            }
+        }
+    }
+
+    /// A change of the write cache completes after a flush, by when every queue has the setting
+    /// and the cache is empty.
+    fn complete_feature(&mut self, key: ControllerKey, tag: u16, id: u8) -> Option<Outcome> {
+        let Some(subsystem) = key.subsystem.filter(|_| id == feature::WRITE_CACHE) else {
+            return Some(Outcome::result(0));
+        };
+        let flush = self.request_flush(subsystem, key);
+        self.controller(key).awaiting_flush.push((flush, tag));
+        None
     }
 }

@@ -1,4 +1,4 @@
-//! The Identify command. Each field carries its name in the specification.
+//! The Identify command (NVMe 1.4, section 5.15). Each field carries its name in the specification.
 
 use alloc::vec::Vec;
 
@@ -24,6 +24,13 @@ const SIZE: usize = 4096;
 const RETRY_DELAY: u16 = 30;
 /// In microseconds: how long a host should wait for a shutdown, which flushes the drives.
 const SHUTDOWN_LATENCY: u32 = 60_000_000;
+/// CQT, in milliseconds: how long after a keep-alive time-out a controller's commands can still take
+/// effect. A host waits so long before it sends them again. The timer's period is well within it,
+/// and later commands are ordered behind what a drive already holds.
+const QUIESCE_TIME: u16 = 1000;
+/// Another appliance cannot order its commands behind ours, so here the host must also outwait the
+/// 26 s after which a drive's command has ended or the drive has been reset.
+const SHARED_QUIESCE_TIME: u16 = QUIESCE_TIME + 26_000;
 
 impl Target {
     pub(super) fn identify(
@@ -101,6 +108,7 @@ fn any_controller(controller: &Controller, nqn: &str, serial: &str, model: &str)
         .u32(92, controller.supported_notices()) // OAES
         .u8(259, MAX_EVENT_REQUESTS - 1) // AERL
         .u16(320, 1) // KAS: 100 ms
+        .u16(386, QUIESCE_TIME) // CQT, from NVMe 2.1
         .u16(514, MAX_QUEUE_DEPTH) // MAXCMD
         .u32(536, SGLS | sgls) // SGLS
         .nqn(768, nqn) // SUBNQN
@@ -126,6 +134,10 @@ fn io_controller(controller: &Controller, subsystem: &Subsystem) -> Vec<u8> {
     const COPY: u16 = 1 << 8;
     const FLUSH_NEEDS_A_NAMESPACE: u8 = 0b100;
     let reservations = if subsystem.shared { 0 } else { RESERVATIONS };
+    let quiesce_time = match subsystem.shared {
+        true => SHARED_QUIESCE_TIME,
+        false => QUIESCE_TIME,
+    };
     any_controller(
         controller,
         &subsystem.nqn,
@@ -145,6 +157,7 @@ fn io_controller(controller: &Controller, subsystem: &Subsystem) -> Vec<u8> {
     .u8(343, 0b111) // ANACAP: optimized, non-optimized, inaccessible
     .u32(344, MAX_ANA_GROUPS) // ANAGRPMAX
     .u32(348, MAX_ANA_GROUPS) // NANAGRPID
+    .u16(386, quiesce_time) // CQT
     .u8(512, 0x66) // SQES: 64 bytes
     .u8(513, 0x44) // CQES: 16 bytes
     .u32(516, highest_valid_id(&controller.view)) // NN

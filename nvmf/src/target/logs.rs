@@ -1,7 +1,6 @@
-//! Get Log Page, and the logs of an I/O controller.
+//! Get Log Page, and the logs of an I/O controller (NVMe 1.4, section 5.14).
 
 use alloc::collections::VecDeque;
-use alloc::vec;
 use alloc::vec::Vec;
 use core::time::Duration;
 
@@ -10,10 +9,10 @@ use super::events::Topic;
 use super::identify::FIRMWARE_REVISION;
 use super::record::Record;
 use super::{QueueId, Submission, Target};
-use crate::Namespace;
 use crate::io::{self, RESERVATION_COMMANDS};
 use crate::wire::codes::{admin, log, nvm};
 use crate::wire::{Command, Status};
+use crate::{MAX_ANA_GROUPS, MAX_NAMESPACES, Namespace};
 
 const RETAIN_EVENT: u32 = 1 << 15;
 
@@ -100,17 +99,57 @@ impl ErrorLog {
     }
 }
 
-/// The part of a log that a host asked for. Bytes past the log's end are zero.
+/// The bytes that a Get Log Page asks for (NUMD).
+fn asked_length(command: &Command) -> u64 {
+    (u64::from((command.qword::<10>() >> 16) as u32) + 1) * 4
+}
+
+/// The size of each log of an I/O controller. Hosts read the ANA log by the most that it can be.
+fn log_size(id: u8) -> Option<u64> {
+    Some(match id {
+        log::ERRORS => (ErrorLog::ENTRIES * ErrorLog::ENTRY_SIZE) as u64,
+        log::SMART | log::FIRMWARE_SLOTS => 512,
+        log::CHANGED_NAMESPACES | log::EFFECTS => 4096,
+        log::ANA => (16 + 32 * MAX_ANA_GROUPS + 4 * MAX_NAMESPACES).into(),
+        log::RESERVATION_NOTIFICATION => 64,
+        _ => return None,
+    })
+}
+
+/// The part of a log that a host asked for. The owner sends zeroes for what lies past its end.
 pub(super) struct Window {
     offset: u64,
     bytes: Vec<u8>,
 }
 
 impl Window {
+    /// Zeroes for the part that `command` asks for of a log of `size` bytes.
+    pub fn of(command: &Command, size: u64) -> Result<Self, Status> {
+        let offset = command.qword::<12>();
+        if !offset.is_multiple_of(4) || offset > size {
+            return Err(Status::INVALID_FIELD);
+        }
+        // Without any data, the owner would send no zeroes either.
+        let length = asked_length(command).min(size - offset).max(4) as usize;
+        let mut bytes = Vec::new();
+        (bytes.try_reserve_exact(length)).map_err(|_| Status::INTERNAL_ERROR.retry_later())?;
+        bytes.resize(length, 0);
+        Ok(Self { offset, bytes })
+    }
+
+    /// Where in the log it ends.
+    pub fn end(&self) -> u64 {
+        self.offset + self.bytes.len() as u64
+    }
+
+    pub fn into_bytes(self) -> Vec<u8> {
+        self.bytes
+    }
+
     /// Places the `size` bytes that start at `position` in the log, building them only if needed.
     pub fn place(&mut self, position: u64, size: usize, build: impl FnOnce() -> Vec<u8>) {
         let start = position.max(self.offset);
-        let end = (position + size as u64).min(self.offset.saturating_add(self.bytes.len() as u64));
+        let end = (position + size as u64).min(self.end());
         if start < end {
             let part = &build()[(start - position) as usize..(end - position) as usize];
             self.bytes[(start - self.offset) as usize..][..part.len()].copy_from_slice(part);
@@ -140,28 +179,22 @@ impl Target {
         usage: &impl UsageSource,
     ) -> Result<Vec<u8>, Status> {
         let command = &submission.command;
-        let dwords = (command.qword::<10>() >> 16) as u32;
-        let offset = command.qword::<12>();
-        if (u64::from(dwords) + 1) * 4 != submission.length.into() {
+        if asked_length(command) != submission.length.into() {
             return Err(Status::SGL_LENGTH);
-        } else if !offset.is_multiple_of(4) {
-            return Err(Status::INVALID_FIELD);
         }
-        let mut window = Window {
-            offset,
-            bytes: vec![0; submission.length as usize],
-        };
         let id = command.dword::<10>() as u8;
-        match (id, key.subsystem) {
+        let bytes = match (id, key.subsystem) {
             (log::DISCOVERY, None) => {
-                self.discovery_log(&self.controllers[&key].host.nqn, &mut window);
+                self.discovery_log(&self.controllers[&key].host.nqn, command)?
             }
             (_, None) => return Err(Status::INVALID_FIELD),
             (_, Some(subsystem)) => {
+                let mut window = Window::of(command, log_size(id).ok_or(Status::INVALID_FIELD)?)?;
                 let page = self.log_page(key, subsystem, command, usage)?;
                 window.place(0, page.len(), || page);
+                window.into_bytes()
             }
-        }
+        };
         if let Some(topic) = Topic::of_log(id).filter(|_| command.dword::<10>() & RETAIN_EVENT == 0)
         {
             self.controller(key).events.acknowledge(topic);
@@ -169,7 +202,7 @@ impl Target {
                 self.refresh_view(key);
             }
         }
-        Ok(window.bytes)
+        Ok(bytes)
     }
 
     fn log_page(
@@ -211,21 +244,22 @@ fn smart(
     uptime: Duration,
 ) -> Vec<u8> {
     const DATA_UNIT: u64 = 512_000;
-    let total = |counter: fn(Usage) -> u64| -> u64 {
-        namespaces
-            .iter()
-            .flat_map(|namespace| usage.usage(namespace.volume))
-            .map(counter)
-            .sum()
-    };
+    let mut total = Usage::default();
+    for part in namespaces.iter().flat_map(|it| usage.usage(it.volume)) {
+        total.reads += part.reads;
+        total.writes += part.writes;
+        total.bytes_read += part.bytes_read;
+        total.bytes_written += part.bytes_written;
+        total.media_errors += part.media_errors;
+    }
     Record::new(512)
         .u8(3, 100) // Available spare, in percent
-        .u64(32, total(|usage| usage.bytes_read).div_ceil(DATA_UNIT))
-        .u64(48, total(|usage| usage.bytes_written).div_ceil(DATA_UNIT))
-        .u64(64, total(|usage| usage.reads))
-        .u64(80, total(|usage| usage.writes))
+        .u64(32, total.bytes_read.div_ceil(DATA_UNIT))
+        .u64(48, total.bytes_written.div_ceil(DATA_UNIT))
+        .u64(64, total.reads)
+        .u64(80, total.writes)
         .u64(128, uptime.as_secs() / 3600)
-        .u64(160, total(|usage| usage.media_errors))
+        .u64(160, total.media_errors)
         .u64(176, logged_errors)
         .finish()
 }

@@ -11,23 +11,33 @@ mod changes;
 mod closing;
 mod connect;
 mod controller;
+mod controller_ids;
 mod discovery;
 mod events;
 mod features;
 mod flushes;
+mod grants;
+mod hints;
 mod hosts;
 mod identify;
 mod journal;
+mod load;
 mod logs;
 mod news;
 mod notifications;
 mod properties;
 mod record;
+mod refusal;
 mod reservations;
+mod strangers;
+#[cfg(test)]
+mod tests;
+mod timers;
 mod views;
 
 use alloc::boxed::Box;
-use alloc::collections::{BTreeMap, VecDeque};
+use alloc::collections::{BTreeMap, BTreeSet, VecDeque};
+use alloc::string::String;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::fmt;
@@ -42,21 +52,30 @@ pub use logs::{Failure, Usage, UsageSource};
 use crate::auth::{Exchange, Random};
 use crate::io::RESERVATION_COMMANDS;
 use crate::reservation::Reservations;
+use crate::wire::codes::admin::GET_LOG_PAGE;
 use crate::wire::codes::{fabrics, nvm};
 use crate::wire::{Command, Direction, Fuse, Status};
 use crate::{Catalog, Namespace, Subsystem};
 use ana::ChangeCounts;
 use authentication::Backlog;
-use barriers::Barriers;
+use barriers::{Barriers, QueueBarriers};
 use controller::{Controller, ControllerKey};
+use controller_ids::ControllerIds;
 use flushes::Flushes;
-use hosts::Hosts;
+use grants::Joinable;
+use hosts::{Charge, Hosts};
 use journal::Journal;
 use log::Level;
+use refusal::Refusal;
+use strangers::StrangerPool;
+use timers::Timers;
 
 /// The owner's name for one connection. It may be used again after [`Target::queue_closed`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct QueueId(pub u16);
+
+/// The bytes that the owner needs for a connection, from when it is admitted until it has closed.
+pub type Footprint = fn(&QueuePlan) -> u64;
 
 /// A command on its way through the target.
 #[derive(Clone, Debug)]
@@ -74,14 +93,19 @@ type Handled = Result<Option<Outcome>, Status>;
 
 struct Queue {
     plan: QueuePlan,
-    /// When it is closed, unless its host has connected and authenticated by then.
-    deadline: Option<Duration>,
+    /// Greater for each later connection.
+    number: u64,
     /// Set by a successful Connect.
     member: Option<Member>,
+    /// The controller that holds its Connect, while that waits.
+    waits_for: Option<ControllerKey>,
+    last_refusal: Option<Refusal>,
     /// Its host has connected, and has authenticated if it must.
     is_trusted: bool,
+    /// What its host is charged. Without this, it is in one of the pools of strangers.
+    charge: Option<Charge>,
     authentication: Option<Box<Exchange>>,
-    barriers: Barriers,
+    barriers: QueueBarriers,
     /// The connection is ending, but drives may still hold its commands.
     closing: bool,
 }
@@ -107,53 +131,77 @@ struct Served {
 /// An NVMe over Fabrics target, apart from its I/O commands.
 ///
 /// The owner reports connections and commands, and carries out each [`Action`].
+///
+/// What it keeps for a connection is bounded, and is charged when the connection is admitted. What
+/// it does for a connection, a command or a timer depends on that host's own objects and on the
+/// catalog. Other hosts add only the logarithm of a lookup.
 pub struct Target {
     catalog: Catalog,
     /// By a key that is never used again. Only a controller that has ended can name a missing one.
     subsystems: BTreeMap<usize, Served>,
     last_subsystem_key: usize,
-    polling_cores: u16,
+    subsystem_keys: BTreeMap<String, usize>,
+    footprint: Footprint,
     random: Random,
     address: Ipv4Addr,
     discovery_generation: u64,
     queues: BTreeMap<QueueId, Queue>,
     controllers: BTreeMap<ControllerKey, Controller>,
-    last_controller_id: u16,
+    controller_ids: ControllerIds,
     hosts: Hosts,
+    /// Discovery controllers, and connections that have yet to connect or authenticate.
+    strangers: StrangerPool,
+    /// Of the latter, the I/O connections from an address that has a controller.
+    joining: StrangerPool,
+    joinable: Joinable,
+    /// When a connection is closed, unless its host has connected and authenticated by then.
+    deadlines: Timers<QueueId>,
+    keep_alives: Timers<ControllerKey>,
+    /// The controllers whose I/O queues have yet to hear of a Set Features.
+    with_new_features: BTreeSet<ControllerKey>,
     /// The controller of each Abort that waits, by its ticket.
     aborting: BTreeMap<u64, ControllerKey>,
-    /// I/O Connects that wait for their host's earlier connections.
-    waiting_connects: Vec<Submission>,
+    barriers: Barriers,
     backlog: Backlog,
     /// The reservation commands that wait for their [`Action::Settle`], by its ticket.
     settling: BTreeMap<u64, (QueueId, u16)>,
     last_ticket: u64,
     journal: Journal,
+    /// For the lines that anyone can cause, so that they do not crowd out the rest.
+    stranger_journal: Journal,
     actions: VecDeque<Action>,
     now: Duration,
 }
 
 impl Target {
-    /// A target without connections, whose I/O queues are spread over `polling_cores`.
-    pub fn new(catalog: Catalog, polling_cores: u16, random: Random) -> Self {
+    /// A target without connections.
+    pub fn new(catalog: Catalog, footprint: Footprint, random: Random) -> Self {
         let mut target = Self {
             catalog: Catalog::default(),
             subsystems: BTreeMap::new(),
             last_subsystem_key: 0,
-            polling_cores,
+            subsystem_keys: BTreeMap::new(),
+            footprint,
             random,
             address: Ipv4Addr::UNSPECIFIED,
             discovery_generation: 0,
             queues: BTreeMap::new(),
             controllers: BTreeMap::new(),
-            last_controller_id: 0,
+            controller_ids: ControllerIds::default(),
             hosts: Hosts::default(),
+            strangers: StrangerPool::default(),
+            joining: StrangerPool::default(),
+            joinable: Joinable::default(),
+            deadlines: Timers::new(),
+            keep_alives: Timers::new(),
+            with_new_features: BTreeSet::new(),
             aborting: BTreeMap::new(),
-            waiting_connects: Vec::new(),
+            barriers: Barriers::default(),
             backlog: Backlog::default(),
             settling: BTreeMap::new(),
             last_ticket: 0,
             journal: Journal::default(),
+            stranger_journal: Journal::default(),
             actions: VecDeque::new(),
             now: Duration::ZERO,
         };
@@ -170,6 +218,8 @@ impl Target {
     /// Takes a command from an admin queue or a queue that is not bound, or one that
     /// [`is_for_target`](crate::io::is_for_target).
     /// Its SGL describes `length` bytes; `data` holds them if the host sent them.
+    /// A reply's data is on the heap and may be as long, so the owner must limit the sum of the
+    /// lengths that it has outstanding.
     pub fn submit(
         &mut self,
         (queue, tag): (QueueId, u16),
@@ -179,6 +229,7 @@ impl Target {
         usage: &impl UsageSource,
     ) {
         if self.queues.get(&queue).is_some_and(|queue| !queue.closing) {
+            self.touch(queue);
             let submission = Submission {
                 queue,
                 tag,
@@ -229,8 +280,9 @@ impl Target {
             Ok(None) => return,
             Ok(Some(outcome)) if outcome.data.is_empty() => outcome,
             Ok(Some(outcome)) => {
-                // An I/O queue can ask for far more of these than the heap could pad.
-                let may_be_short = command.opcode == nvm::RESERVATION_REPORT
+                // A host can ask for far more of these than the heap could pad.
+                let may_be_short = [nvm::RESERVATION_REPORT, GET_LOG_PAGE]
+                    .contains(&command.opcode)
                     || command.fabrics_type() == Some(fabrics::AUTHENTICATION_RECEIVE);
                 let fits = (may_be_short || outcome.data.len() == length as usize)
                     && command.direction() == Direction::ToHost;
@@ -255,6 +307,17 @@ impl Target {
         self.journal.write(self.now, Level::Warn, line);
     }
 
+    /// The same for a connection that is refused or dropped, which anyone can cause.
+    pub fn warn_of_connection(&mut self, line: fmt::Arguments<'_>) {
+        self.stranger_journal.write(self.now, Level::Warn, line);
+    }
+
+    /// Strangers' connections give way in the order in which they were last used.
+    fn touch(&mut self, id: QueueId) {
+        self.strangers.touch(id);
+        self.joining.touch(id);
+    }
+
     /// A controller lives as long as any of its queues, and keys come only from queues.
     fn controller(&mut self, key: ControllerKey) -> &mut Controller {
         self.controllers
@@ -270,6 +333,18 @@ impl Target {
     fn served(&mut self, subsystem: usize) -> &mut Served {
         let served = self.subsystems.get_mut(&subsystem);
         served.expect("a subsystem's controllers end before it goes")
+    }
+
+    /// The subsystem's controllers that have not ended and meet `condition`.
+    fn controllers_in(
+        &self,
+        subsystem: Option<usize>,
+        condition: impl Fn(&Controller) -> bool,
+    ) -> Vec<ControllerKey> {
+        let is_chosen = |it: &Controller| !it.has_ended() && condition(it);
+        let keys = self.controller_ids.of(subsystem);
+        keys.filter(|key| is_chosen(&self.controllers[key]))
+            .collect()
     }
 
     /// The controllers that have not ended and meet `condition`.

@@ -1,4 +1,4 @@
-//! Controller properties: enable, reset and shutdown.
+//! Controller properties: enable, reset and shutdown (NVMe 1.4, sections 3.1, 7.3 and 7.6).
 
 use super::controller::ControllerKey;
 use super::{Action, Handled, Outcome, Target};
@@ -120,7 +120,7 @@ impl Target {
         }
         if !self.controller(key).is_running() {
             // A Connect that still waits must fail now, or it would take a queue id afterwards.
-            self.retry_connects();
+            self.retry_connects(key, ..);
         }
         Ok(Some(Outcome::result(0)))
     }
@@ -149,7 +149,7 @@ impl Target {
         // Even one that offers no cache may have had one until a moment ago.
         let served = (key.subsystem).filter(|it| self.subsystems.contains_key(it));
         self.controller(key).registers.shutdown = match served {
-            Some(subsystem) => Shutdown::Flushing(self.request_flush(subsystem)),
+            Some(subsystem) => Shutdown::Flushing(self.request_flush(subsystem, key)),
             None => Shutdown::Complete,
         };
     }

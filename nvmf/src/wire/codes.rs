@@ -74,8 +74,13 @@ pub mod log {
 
 /// Feature ids.
 pub mod feature {
+    pub const ARBITRATION: u8 = 0x01;
+    pub const POWER_MANAGEMENT: u8 = 0x02;
+    pub const TEMPERATURE_THRESHOLD: u8 = 0x04;
+    pub const ERROR_RECOVERY: u8 = 0x05;
     pub const WRITE_CACHE: u8 = 0x06;
     pub const QUEUE_COUNT: u8 = 0x07;
+    pub const WRITE_ATOMICITY: u8 = 0x0a;
     pub const ASYNC_EVENTS: u8 = 0x0b;
     pub const KEEP_ALIVE_TIMER: u8 = 0x0f;
     pub const HOST_BEHAVIOR: u8 = 0x16;

@@ -78,9 +78,7 @@ impl fmt::Display for RdmaReject {
         f.write_str(match self {
             Self::Length | Self::Format => "it is not an NVMe over Fabrics request",
             Self::QueueId => "its queue id is too high: use fewer I/O queues",
-            Self::SendEntries | Self::ReceiveEntries => {
-                "a queue must have 2 to 128 entries, and an admin queue at most 32"
-            }
+            Self::SendEntries | Self::ReceiveEntries => "a queue must have 2 to 128 entries",
             Self::NoResources => "no room for another connection: disconnect some",
         })
     }
@@ -109,12 +107,20 @@ impl ConnectData {
     pub const ANY_CONTROLLER: u16 = 0xffff;
     const MAX_NQN: usize = 223;
 
-    /// Reads one of the name fields, if it holds a name.
-    pub(crate) fn nqn(field: &[u8; 256]) -> Option<&str> {
+    /// The subsystem's NQN, if the field holds one.
+    pub(crate) fn subsystem(&self) -> Option<&str> {
+        Self::nqn(&self.subsystem_nqn).filter(|name| !name.is_empty())
+    }
+
+    /// The host's NQN, if the field holds one. Some of SPDK's tools leave it empty.
+    pub(crate) fn host(&self) -> Option<&str> {
+        Self::nqn(&self.host_nqn)
+    }
+
+    fn nqn(field: &[u8; 256]) -> Option<&str> {
         let length = field.iter().position(|&byte| byte == 0)?;
         let name = str::from_utf8(&field[..length]).ok()?;
-        let valid = (1..=Self::MAX_NQN).contains(&length) && !name.contains(char::is_control);
-        valid.then_some(name)
+        (length <= Self::MAX_NQN && !name.contains(char::is_control)).then_some(name)
     }
 }
 

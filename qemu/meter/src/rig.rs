@@ -24,7 +24,7 @@ pub(crate) const DRIVE: &str = "METER";
 const TARGET: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(192, 0, 2, 10), 4420);
 const HOST: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 const PREFIX_LENGTH: u8 = 24;
-const MEMORY: usize = 512 << 20;
+const MEMORY: usize = 1 << 30;
 const QUEUE_DEPTH: u16 = 128;
 const IDENTIFY_CONTROLLER: u8 = 1;
 /// How far the clock moves in a turn. It is long, so that a short run pays for the timers too.

@@ -69,6 +69,7 @@ pub fn catalog(variant: u8) -> Catalog {
             Transport::Rdma,
             "192.0.2.11:4420".parse().expect("an address"),
         )],
+        connection_memory: 1 << 30,
         in_capsule_budget: 1 << 20,
         hosts: hosts.filter(|_| !is(WITHOUT_KEYS)).map(known).collect(),
     }

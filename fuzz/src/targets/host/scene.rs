@@ -115,7 +115,7 @@ impl Scene {
             true
         };
         Self {
-            target: Target::new(catalog(0), 1, not_random),
+            target: Target::new(catalog(0), |plan| plan.depth.into(), not_random),
             queues: BTreeMap::new(),
             is_slow: false,
             accepted: false,
