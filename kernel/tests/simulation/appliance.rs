@@ -100,6 +100,10 @@ impl Appliance {
         Ok(())
     }
 
+    pub fn is_throttled(&self) -> bool {
+        self.shape.is_throttled
+    }
+
     pub fn is_on(&self) -> bool {
         self.cores.is_some()
     }

@@ -97,6 +97,8 @@ impl World {
             DriveStuck => self.afflict_controller(Ailment::Stuck),
             DriveAbsent => self.afflict_controller(Ailment::Absent),
             EmptyPool => self.empty_pool(),
+            DeathInBacklog => self.kill_in_backlog(host).is_some(),
+            Seizure => self.seize_from(host).is_some(),
             SlowCore => {
                 let core = self.scene.rng.usize(..self.appliance.awake_at.len());
                 let awake_at = &mut self.appliance.awake_at[core];
@@ -162,6 +164,39 @@ impl World {
         };
         front.afflict(ailment, scene.now + seconds(scene.rng.u64(..10)));
         true
+    }
+
+    /// A path dies with writes in the appliance, and often in a drive too.
+    fn kill_in_backlog(&mut self, host: usize) -> Option<()> {
+        let volume = self.scene.rng.usize(..self.scene.reference.volumes.len());
+        let slot = self.hosts[host].send_burst(volume, &mut self.scene)?;
+        self.hosts[host].doom(slot, self.scene.rng.u8(2..16));
+        if !self.appliance.is_throttled() {
+            self.hold_requests(volume);
+        }
+        Some(())
+    }
+
+    /// Another host reaches for the reservation while a drive holds writes of the `victim`.
+    fn seize_from(&mut self, victim: usize) -> Option<()> {
+        self.hosts[victim].send_burst(self.mix.favourite, &mut self.scene)?;
+        self.hold_requests(self.mix.favourite);
+        let other = (victim + 1) % self.hosts.len();
+        self.hosts[other].seize();
+        Some(())
+    }
+
+    fn hold_requests(&mut self, volume: usize) {
+        let scene = &mut self.scene;
+        let spell = Spell {
+            requests: scene.rng.usize(1..3),
+            until: scene.now + Duration::from_millis(scene.pick(&[2, 50])),
+            holds: true,
+            error: None,
+        };
+        if let Some(disk) = &scene.reference.volumes[volume].disk {
+            disk.drive.state().spell = spell;
+        }
     }
 
     /// A stalled drive keeps the pages of its commands, until its lane has none for the rest.

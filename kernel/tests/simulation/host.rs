@@ -25,7 +25,7 @@ const REWRITES: u32 = 6;
 struct Slot {
     path: Option<Path>,
     connect_at: Duration,
-    /// After this many turns its path dies without a word, and the host connects again at once.
+    /// After this many turns the host forsakes the path, and connects again at once.
     dies_in: Option<u8>,
 }
 
@@ -111,8 +111,8 @@ impl Host {
         for slot in 0..self.slots.len() {
             match &mut self.slots[slot].dies_in {
                 Some(0) => {
-                    self.give_up(slot, true, scene);
-                    self.slots[slot].connect_at = scene.now;
+                    let path = std::mem::take(&mut self.slots[slot]).path.unwrap();
+                    (self.silent).extend(path.forsake(&self.station, &mut self.workload, scene));
                     self.credit += REWRITES;
                 }
                 Some(turns) => *turns -= 1,
@@ -178,6 +178,27 @@ impl Host {
         })
     }
 
+    /// Fills a queue with small writes, and gives the number of its path.
+    pub fn send_burst(&mut self, volume: usize, scene: &mut Scene) -> Option<usize> {
+        let slot = scene.rng.usize(..self.slots.len());
+        let path = self.slots[slot].path.as_mut()?;
+        let queue = path.any_queue(2, scene)?;
+        let writes = self.workload.burst(volume, queue, path.room(queue), scene);
+        path.send(queue, writes, scene);
+        self.network_turns = NETWORK_TURNS;
+        Some(slot)
+    }
+
+    pub fn doom(&mut self, slot: usize, turns: u8) {
+        self.slots[slot].dies_in = Some(turns);
+    }
+
+    /// Sends enough reservation commands to register, and to acquire or preempt.
+    pub fn seize(&mut self) {
+        self.workload.seizes = 2;
+        self.credit += 2;
+    }
+
     fn lose(&mut self, slot: usize, end: End, scene: &mut Scene) -> Checked {
         let path = self.slots[slot].path.as_ref().unwrap();
         let is_haunted = Some(path.begun()) < self.haunted_until && path.is_dialling();
@@ -239,14 +260,6 @@ impl Host {
                 let silence = scene.rng.bool().then_some(&self.station);
                 let shuts_down = fault == Count::Shutdown;
                 (self.silent).extend(path.disable(shuts_down, silence, &mut self.workload, scene));
-            }
-            Count::DeathInBacklog => {
-                let Some(queue) = path.any_queue(4, scene) else {
-                    return Ok(false);
-                };
-                let writes = self.workload.burst(queue, path.room(queue), scene);
-                path.send(queue, writes, scene);
-                self.slots[slot].dies_in = Some(scene.rng.u8(2..16));
             }
             Count::Withholding => {
                 let Some(queue) = path.withhold(&self.station, scene) else {

@@ -490,6 +490,23 @@ impl Path {
         silent
     }
 
+    /// Gives the path up, and leaves its connections open. Unlike dead ones they do not answer a
+    /// response with an error, so only the keep-alive ends them.
+    pub fn forsake(
+        mut self,
+        station: &Station,
+        workload: &mut Workload,
+        scene: &mut Scene,
+    ) -> Vec<Connection> {
+        tell!(scene.now, "controller {} is forsaken", self.id);
+        for queue in 0..self.io.len() {
+            self.abandon(queue, true, workload, scene);
+            self.io[queue].withhold(Some(Duration::MAX), station);
+        }
+        self.io.push(self.admin);
+        self.io
+    }
+
     /// Closes any one I/O queue, and at once connects its id again.
     pub fn replace_queue(
         &mut self,

@@ -15,7 +15,7 @@ pub struct Shape {
     /// The RAM namespace's blocks past those of the hosts.
     pub spare_blocks: u64,
     /// Low enough for commands to wait.
-    is_throttled: bool,
+    pub is_throttled: bool,
     has_idle_namespace: bool,
     has_idle_subsystem: bool,
 }

@@ -35,6 +35,10 @@ impl Mix {
             reservations,
         }
     }
+
+    pub fn has_reservations(&self) -> bool {
+        self.reservations > 0
+    }
 }
 
 /// Names an I/O queue, to say which dead ones the appliance knows it to succeed.
@@ -93,6 +97,8 @@ pub struct Workload {
     /// By volume, then from `first`.
     claims: Vec<[Claim; BLOCKS_PER_HOST as usize]>,
     mix: Mix,
+    /// So many of its next commands are reservation commands.
+    pub seizes: u8,
     /// The shared blocks of each of its writes that is under way. It has one on a block at most.
     shared_writes: Vec<Range<u64>>,
     /// The fused pairs of which one half has ended, each with that half's status.
@@ -110,6 +116,7 @@ impl Workload {
             first: host as u64 * BLOCKS_PER_HOST,
             claims: vec![[Claim::default(); _]; volumes],
             mix,
+            seizes: 0,
             shared_writes: Vec::new(),
             half_ended: Vec::new(),
             to_rewrite: Vec::new(),
@@ -145,8 +152,10 @@ impl Workload {
             },
             choice,
         ) = (self.mix, scene.rng.u8(..16));
-        let commands = if choice < reservations {
-            vec![Draft::new(self.host, favourite, 0..0, scene).reservation_command()?]
+        let commands = if choice < reservations || self.seizes > 0 {
+            let command = Draft::new(self.host, favourite, 0..0, scene).reservation_command()?;
+            self.seizes = self.seizes.saturating_sub(1);
+            vec![command]
         } else if choice < reservations + shared {
             self.shared_command(scene)?
         } else {
@@ -206,10 +215,16 @@ impl Workload {
         })
     }
 
-    /// Up to `count` small writes to one volume, which the appliance can run without their host.
-    pub fn burst(&mut self, on: Lineage, count: usize, scene: &mut Scene) -> Commands {
-        let (volume, mut commands) = (scene.rng.usize(..self.claims.len()), Vec::new());
-        for _ in 0..count.min(LONGEST_BURST) {
+    /// Up to `room` small writes, which the appliance can run without their host.
+    pub fn burst(
+        &mut self,
+        volume: usize,
+        on: Lineage,
+        room: usize,
+        scene: &mut Scene,
+    ) -> Commands {
+        let mut commands = Vec::new();
+        for _ in 0..room.min(LONGEST_BURST) {
             let blocks = self.any_blocks(1, scene);
             if self.is_free(volume, &blocks, on, scene) {
                 let (request, sent) = Draft::new(self.host, volume, blocks, scene).write_at_once();

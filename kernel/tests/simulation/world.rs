@@ -34,6 +34,7 @@ pub struct World {
     pub scene: Scene,
     pub hosts: Vec<Host>,
     pub appliance: Appliance,
+    pub mix: Mix,
     fabric: Fabric,
     boot_at: Duration,
     quiet_turns: u32,
@@ -76,6 +77,7 @@ impl World {
                 last_power_cut: None,
             },
             appliance,
+            mix,
             fabric,
             boot_at: Duration::ZERO,
             quiet_turns: 0,
@@ -99,8 +101,15 @@ impl World {
     /// Each run has its own few kinds of fault, so that those of a kind come close together.
     fn storm(&mut self) -> Checked {
         let rng = &mut self.scene.rng;
-        let kinds =
+        let mut kinds =
             Vec::from_iter((0..rng.usize(3..12)).map(|_| FAULTS[rng.usize(..FAULTS.len())]));
+        // These matter most in runs of their own kind.
+        if self.appliance.is_throttled() {
+            kinds.extend([Count::DeathInBacklog; 4]);
+        }
+        if self.mix.has_reservations() {
+            kinds.extend([Count::Seizure; 2]);
+        }
         for round in 0..=self.scene.rng.u32(6..16) {
             if round > 0 {
                 let fault = self.scene.pick(&kinds);
