@@ -18,66 +18,85 @@ const LINEAGE: &str = "# pollux.toml had:";
 /// Lays an edited table of the boot file over the saved configuration.
 type Overlay = fn(saved: &mut Config, file: &Config);
 
-/// `[[host]]` is not among them, since the file's keys may be ones that were withdrawn.
-const TABLES: [(&str, Overlay); 8] = [
+const TABLES: [(&str, Overlay); 9] = [
     ("network", |saved, file| saved.network = file.network),
     ("port", |saved, file| saved.ports = file.ports.clone()),
     ("subsystem", narrow_access),
+    // The file's keys may be ones that were withdrawn.
+    ("host", |_, _| {}),
     ("referral", |saved, file| {
         saved.referrals = file.referrals.clone();
     }),
     ("pool", |saved, file| saved.pool = file.pool),
     ("polling", |saved, file| saved.polling = file.polling),
     ("management", |saved, file| {
-        saved.management = file.management.clone();
+        if let (Some(saved), Some(file)) = (&mut saved.management, &file.management) {
+            saved.service = file.service;
+        }
     }),
     ("state", |saved, file| saved.state = file.state.clone()),
 ];
 
 /// The comment that ends each text that is saved under this boot file.
 pub(super) fn lineage(file: &Config) -> String {
-    let digests = TABLES.map(|(table, _)| digest(file, table));
-    format!("\n{LINEAGE} {}\n", digests.join(" "))
+    let digests = TABLES.map(|(table, _)| table_digest(file, table));
+    format!("\n{LINEAGE} {} {}\n", digests.join(" "), token_digest(file))
 }
 
-/// A word such as `network=0123456789abcdef`.
-fn digest(file: &Config, table: &str) -> String {
+fn table_digest(file: &Config, table: &str) -> String {
     let (mut hasher, mut text) = (Sha256::new(), String::new());
     for part in file.parts().filter(|part| part.table() == table) {
         text.clear();
         let _ = part.write(&mut text, Secrets::Hidden);
         hasher.update(&text);
     }
-    let digest = hasher.finalize();
-    let start = u64::from_be_bytes(core::array::from_fn(|index| digest[index]));
-    format!("{table}={start:016x}")
+    word(table, hasher)
 }
 
-/// The saved `text`, with the token of `file` and its edited tables. Without a lineage, every
-/// table may have been edited.
+fn token_digest(file: &Config) -> String {
+    let token = file.management.as_ref().map_or("", |it| it.token.reveal());
+    word("token", Sha256::new_with_prefix(token))
+}
+
+/// Such as `network=0123456789abcdef`.
+fn word(name: &str, hasher: Sha256) -> String {
+    let digest = hasher.finalize();
+    let start = u64::from_be_bytes(core::array::from_fn(|index| digest[index]));
+    format!("{name}={start:016x}")
+}
+
+/// The saved `text`, with the edits of `file`. Without a lineage, anything may have been edited.
 pub(super) fn merge(text: &[u8], file: &Config) -> Result<Config, config::Error> {
     let mut config = Config::parse(text)?;
     let last_line = text.trim_ascii_end().rsplit(|&byte| byte == b'\n').next();
     let lineage = last_line.and_then(|line| str::from_utf8(line).ok()?.strip_prefix(LINEAGE));
     let before: Vec<_> = lineage.unwrap_or_default().split_whitespace().collect();
-    let mut taken = String::from("token");
+    let is_new = |digest: String| !before.contains(&digest.as_str());
+    let mut edits = Vec::new();
     for (table, overlay) in TABLES {
-        if !before.contains(&digest(file, table).as_str()) {
+        if is_new(table_digest(file, table)) {
             overlay(&mut config, file);
-            taken += &format!(", [{table}]");
+            edits.push(table);
         }
     }
-    match (&mut config.management, &file.management) {
-        (Some(saved), Some(edited)) => saved.token = edited.token.clone(),
-        (saved, edited) => *saved = edited.clone(),
+    // An edit to a table must not bring back a token that was withdrawn. One that changes only
+    // comments can have no other purpose.
+    if is_new(token_digest(file)) || edits.is_empty() {
+        match (&mut config.management, &file.management) {
+            (Some(saved), Some(edited)) => saved.token = edited.token.clone(),
+            (saved, edited) => *saved = edited.clone(),
+        }
+        edits.push("token");
     }
     // Tables from two files may contradict each other.
     let config = Config::parse(config.to_string().as_bytes())?;
-    log::warn!("configuration: the saved one, with these from the edited pollux.toml: {taken}");
-    log::warn!(
-        "pollux.toml can shut a host out of a saved subsystem, but adds no host, key or \
-         namespace: use `pollux apply` for that"
-    );
+    log::warn!("configuration: the saved one, with pollux.toml's edits to: {}", edits.join(", "));
+    if edits.iter().any(|it| ["subsystem", "host"].contains(it)) {
+        log::warn!(
+            "pollux.toml can only take a host off a saved subsystem's list: \
+             use `pollux apply` for every other change to subsystems and keys"
+        );
+    }
     Ok(config)
 }
 
@@ -125,14 +144,17 @@ mod tests {
         let expected = SAVED.replace("lost", "next");
         assert_eq!(boot(SAVED, &edited), Ok(parse(&expected)));
 
+        let commented = boot(SAVED, &format!("{FILE} # A comment."));
+        assert_eq!(commented, Ok(parse(&SAVED.replace("lost", "first"))));
+
         let (_, unmanaged) = SAVED.split_once('\n').unwrap();
         let expected = format!("management.token = 'next'\n{unmanaged}");
         assert_eq!(boot(unmanaged, &edited), Ok(parse(&expected)));
     }
 
     #[test]
-    fn an_edited_table_replaces_the_saved_one() {
-        let expected = SAVED.replace("lost", "first").replace(".11/", ".12/");
+    fn an_edited_table_replaces_the_saved_one_and_brings_no_token_back() {
+        let expected = SAVED.replace(".11/", ".12/");
         assert_eq!(
             boot(SAVED, &FILE.replace(".10/", ".12/")),
             Ok(parse(&expected))
