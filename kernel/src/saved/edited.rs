@@ -90,7 +90,10 @@ pub(super) fn merge(text: &[u8], file: &Config) -> Result<Config, config::Error>
     }
     // Tables from two files may contradict each other.
     let config = Config::parse(config.to_string().as_bytes())?;
-    log::warn!("configuration: the saved one, with pollux.toml's edits to: {}", edits.join(", "));
+    log::warn!(
+        "configuration: the saved one, with pollux.toml's edits to: {}",
+        edits.join(", ")
+    );
     if edits.iter().any(|it| ["subsystem", "host"].contains(it)) {
         log::warn!(
             "pollux.toml can only take a host off a saved subsystem's list: \

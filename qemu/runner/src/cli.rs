@@ -45,10 +45,13 @@ pub(crate) enum Command {
     Check {
         /// The configuration
         file: PathBuf,
+        /// Print the token and the keys, in place of "<unchanged>"
+        #[arg(long)]
+        show_secrets: bool,
     },
     /// Write a boot image for BIOS and UEFI, with a configuration inside
     Image {
-        /// The configuration [default: DHCP and one open subsystem]
+        /// The configuration [default: DHCP, and nothing exported]
         #[arg(long, value_name = "FILE")]
         config: Option<PathBuf>,
         /// The image: a CD if the name ends in .iso, else a raw disk
@@ -230,9 +233,31 @@ pub(crate) struct Apply {
     /// Check it on the appliance and show the difference, but change nothing
     #[arg(long)]
     pub(crate) dry_run: bool,
-    /// Apply it even if a RAM namespace loses data, or management ends
+    /// Apply it even if it removes what is served, loses data or ends management
     #[arg(long)]
     pub(crate) force: bool,
+    /// Do not save it, so that a restart undoes it; a change that cannot be saved needs this
+    #[arg(long)]
+    pub(crate) no_save: bool,
+    /// Apply it only in place of the configuration with this ETag, which `status` shows
+    #[arg(long, value_name = "ETAG", value_parser = parse_etag)]
+    pub(crate) if_match: Option<String>,
+    /// Print the appliance's reply, with the difference, as JSON
+    #[arg(long)]
+    pub(crate) json: bool,
+}
+
+/// Gives it with its quotes, which a shell may have taken off.
+fn parse_etag(text: &str) -> Result<String, String> {
+    let tag = text.trim().trim_matches('"');
+    if tag.is_empty()
+        || !tag
+            .chars()
+            .all(|it| it.is_ascii_alphanumeric() || it == '-')
+    {
+        return Err("give the ETag that `pollux status` shows".into());
+    }
+    Ok(format!("\"{tag}\""))
 }
 
 fn parse_memory(text: &str) -> Result<u64, String> {

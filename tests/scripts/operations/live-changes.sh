@@ -94,9 +94,10 @@ ana_group = 7
 id = 7
 state = "non-optimized"
 EOF
-    [[ $(apply --dry-run) == *ana_group* ]] || complain "the dry run does not show the difference"
+    refused --force apply
+    [[ $(apply --dry-run --force) == *ana_group* ]] || complain "the dry run does not show the difference"
     expect "the namespaces after a dry run" "$(nvme list-ns "/dev/$controller" | grep -c ':0x')" 3
-    apply >/dev/null
+    apply --force >/dev/null
     within $NOTICE_SECONDS not has_namespace 3
     for id in 4 5 6; do
         within $NOTICE_SECONDS has_size $id 1
@@ -176,7 +177,8 @@ EOF
     write_sample "$disk"
     cmp -n 64K /tmp/sample /share/spare-virtio.img
     remove subsystem
-    apply_and_discover "discovery:4420 live:4420"
+    refused --force apply
+    apply_and_discover "discovery:4420 live:4420" --force
     expect_shut_out
 }
 

@@ -9,8 +9,7 @@ has_state() {
 # set_state APPLIANCE STATE
 set_state() {
     unit=$1 edit "s/state = \"[a-z-]*\"/state = \"$2\"/"
-    # These appliances have no boot medium.
-    [[ $(unit=$1 apply 2>&1) == *"NOT SAVED"* || $2 == optimized ]] || complain "apply claims to have saved"
+    [[ $(unit=$1 apply --no-save 2>&1) == *"NOT SAVED"* || $2 == optimized ]] || complain "apply claims to have saved"
     eventually has_state "$1" "$2"
 }
 

@@ -8,7 +8,7 @@ use std::process::Command;
 
 use end_to_end::{Outcome, Running, pollux_binary};
 
-const TOKEN: &str = "s3cret-token";
+const TOKEN: &str = "s3cret-token-of-tests";
 const KEY: &str = "DHHC-1:00:AQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQHMnzFi:";
 
 /// Where the lab forwards the appliance's management port.

@@ -110,12 +110,11 @@ fn log_in(browser: &mut Browser, url: &str) {
     browser.wait_until("innerWidth == 400 && document.documentElement.scrollWidth <= 400");
 }
 
-/// This machine has no boot medium to save on.
 fn follow_a_change(browser: &mut Browser, url: &str, config: &Path) {
     let changed = config.with_extension("new");
     let read_back = get(&format!("{url}api/v1/config"));
     fs::write(&changed, read_back.replace("5000", "7000")).unwrap();
-    let applied = pollux(url, &["apply", changed.to_str().unwrap()]);
+    let applied = pollux(url, &["apply", changed.to_str().unwrap(), "--no-save"]);
     applied
         .assert_success()
         .assert_printed("max_iops = 7000 (was 5000)");

@@ -74,3 +74,70 @@ fn a_host_that_was_shut_out_stays_out_after_a_power_cut() {
     assert!(applied.stderr.contains("applied and saved"), "{applied}");
     assert_no_secret(&lab.stdout());
 }
+
+#[test]
+fn a_new_token_in_the_boot_file_lets_the_operator_in_and_no_host() {
+    const FIRST: &str = "the-token-that-is-old";
+    let folder = tempdir().unwrap();
+    let (image, file) = (folder.path().join("img"), folder.path().join("new.toml"));
+    let first = |hosts| config(hosts, "").replace(TOKEN, FIRST);
+    let writing = Pollux::new("image").config(&first("'db1', 'db2'"));
+    writing.arg("--out").arg(&image).run().assert_success();
+
+    let (lab, url) = boot("bios", "nvme", &image, &[]);
+    fs::write(&file, first("'db1', 'db3'")).unwrap();
+    let path = file.to_str().unwrap();
+    pollux(&url, &["apply", path, "--token-file", path]).assert_success();
+    pollux(&url, &["status"]).assert_failure("refuses the token");
+    assert!(lab.stdout().contains("a wrong token from 192.0.2."));
+    drop(lab);
+
+    // The file is in the last partition, and the two tokens have one length.
+    let mut disk = fs::read(&image).unwrap();
+    let mut places = disk.windows(FIRST.len());
+    let place = places.rposition(|it| it == FIRST.as_bytes()).unwrap();
+    disk[place..][..FIRST.len()].copy_from_slice(TOKEN.as_bytes());
+    fs::write(&image, disk).unwrap();
+
+    let (_lab, url) = boot("bios", "nvme", &image, &[]);
+    let running = get(&format!("{url}api/v1/config"));
+    assert!(
+        running.contains(r#"allowed_hosts = ["db1", "db3"]"#),
+        "{running}"
+    );
+}
+
+#[test]
+fn apply_refuses_to_undo_or_remove_what_its_caller_has_not_seen() {
+    let folder = tempdir().unwrap();
+    let file = folder.path().join("new.toml");
+    let mut lab = Pollux::new("up").config(&config("", "")).start();
+    lab.await_output("] serving on ");
+    let url = url(&mut lab);
+    let apply = |text: &str, flags: &[&str]| {
+        fs::write(&file, text).unwrap();
+        let start = ["apply", file.to_str().unwrap(), "--no-save"];
+        pollux(&url, &[&start, flags].concat())
+    };
+    let json = |text: &str| serde_json::from_str::<Value>(text).expect(text);
+
+    let preview = json(&apply(&config("'db1'", ""), &["--dry-run", "--json"]).stdout);
+    assert_eq!(preview["changes"][0]["what"], "access of db1 to storage");
+    let seen = preview["etag"].as_str().unwrap();
+    pollux(&url, &["status"]).assert_printed(seen);
+    let applied = apply(&config("'db1'", ""), &["--if-match", seen]);
+    assert_eq!(applied.stdout, "+ access of db1 to storage\n");
+    assert!(applied.assert_success().stderr.contains("NOT SAVED"));
+    apply(&config("'db2'", ""), &["--if-match", seen]).assert_failure("changed since");
+
+    let whole = config("'db1'", "");
+    let (cut_off, _) = whole.split_once("[[subsystem]]").unwrap();
+    let refused = apply(cut_off, &["--json"]);
+    refused.assert_status(1).assert_failure("--force");
+    assert_eq!(json(&refused.stdout)["error"], "needs_force");
+    assert!(get(&format!("{url}api/v1/config")).contains("db1"));
+    assert_eq!(
+        json(&apply(cut_off, &["--json", "--force"]).stdout)["applied"],
+        true
+    );
+}

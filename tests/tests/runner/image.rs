@@ -108,10 +108,21 @@ fn an_image_with_a_secret_is_for_its_owner_alone() {
         if let Some(mode) = earlier {
             fs::set_permissions(&image, fs::Permissions::from_mode(mode)).unwrap();
         }
-        write_image(&image, "management.token = 'a-secret'");
+        write_image(&image, "management.token = 'a-secret-of-the-tests'");
         let mode = image.metadata().unwrap().permissions().mode();
         assert_eq!(mode & 0o777, 0o600);
     }
+}
+
+#[test]
+fn an_image_without_a_configuration_exports_nothing() {
+    let folder = tempdir().unwrap();
+    let image = folder.path().join("pollux.img");
+    let outcome = Pollux::new("image").arg("--out").arg(&image).run();
+    assert!(outcome.assert_success().stderr.contains("exports nothing"));
+    // The partition that holds pollux.toml.
+    let partition = String::from_utf8_lossy(&fs::read(image).unwrap()[55 << 20..]).into_owned();
+    assert!(partition.contains("# Nothing is exported") && !partition.contains("subsystem"));
 }
 
 #[test]

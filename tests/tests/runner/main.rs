@@ -5,3 +5,4 @@ mod failures;
 mod image;
 mod lab;
 mod run_kernel;
+mod secrets;

@@ -7,7 +7,6 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use kernel::config::Transport;
 use tempfile::NamedTempFile;
 
 use crate::cache::Cache;
@@ -17,15 +16,15 @@ use crate::process::Group;
 use crate::{interrupt, note};
 
 pub(super) fn run(config: Option<&Path>, out: &Path) -> Result<ExitCode> {
-    let file = config.map_or_else(
-        || ConfigFile::open_to_all("dhcp", Transport::Rdma, &[]),
-        ConfigFile::read,
-    )?;
+    let file = config.map_or_else(ConfigFile::exporting_nothing, ConfigFile::read_new)?;
     check_replaceable(out, config)?;
     interrupt::catch()?;
     let cannot_write = || format!("cannot write {out:?}");
-    let has_secrets = file.config.management.is_some() || !file.config.hosts.is_empty();
-    let mode = if has_secrets { 0o600 } else { 0o666 };
+    let mode = if file.config.has_secrets() {
+        0o600
+    } else {
+        0o666
+    };
     // Fail before the slow part, if at all.
     file_beside(out, mode).with_context(cannot_write)?;
 
@@ -46,7 +45,7 @@ pub(super) fn run(config: Option<&Path>, out: &Path) -> Result<ExitCode> {
         "wrote {out:?}, a {kind} image for BIOS and UEFI"
     ));
     if config.is_none() {
-        note("without --config, it takes its address from DHCP and offers RAM to any host");
+        note("without --config, it exports nothing: its console only lists the drives");
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -8,6 +8,7 @@ mod up;
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
@@ -23,11 +24,7 @@ pub(crate) fn run(command: Command) -> Result<ExitCode> {
         Command::Demo(appliances) => host::demo(&appliances),
         Command::Host { host, appliances } => host::run(&appliances, &host),
         Command::Up(appliances) => up::run(&appliances),
-        Command::Check { file } => {
-            let config = ConfigFile::read(&file)?.config;
-            write!(io::stdout(), "{config}").context("cannot print the configuration")?;
-            Ok(ExitCode::SUCCESS)
-        }
+        Command::Check { file, show_secrets } => check(&file, show_secrets),
         Command::Image { config, out } => image::run(config.as_deref(), &out),
         Command::Import { file, map } => crate::import::run(&file, &map),
         Command::RunKernel(flags) => run_kernel::run(&flags),
@@ -42,6 +39,19 @@ pub(crate) fn run(command: Command) -> Result<ExitCode> {
         }
         Command::Model { arguments } => Ok(erdma_model::serve(arguments)),
     }
+}
+
+fn check(file: &Path, show_secrets: bool) -> Result<ExitCode> {
+    let config = ConfigFile::read_new(file)?.config;
+    let text = match show_secrets {
+        true => config.to_string(),
+        false => config.redacted().to_string(),
+    };
+    write!(io::stdout(), "{text}").context("cannot print the configuration")?;
+    if config.has_secrets() && !show_secrets {
+        note("secrets are masked: --show-secrets prints them");
+    }
+    Ok(ExitCode::SUCCESS)
 }
 
 fn completions(shell: clap_complete::Shell) -> Result<ExitCode> {

@@ -20,6 +20,15 @@ const APPLY_TIMEOUT: Duration = Duration::from_secs(90);
 const BUSY_PATIENCE: Duration = Duration::from_secs(10);
 const MAX_REPLY: u64 = 64 << 20;
 
+/// How a file is to be applied.
+#[derive(Clone, Copy)]
+pub(super) struct Terms<'a> {
+    pub dry_run: bool,
+    pub force: bool,
+    pub no_save: bool,
+    pub if_match: Option<&'a str>,
+}
+
 pub(super) struct Client {
     /// A host and a port.
     address: String,
@@ -45,21 +54,32 @@ impl Client {
     }
 
     /// Gives a refusal of the file as a reply too.
-    pub fn apply(&self, file: &[u8], dry_run: bool, force: bool) -> Result<Value> {
-        let url = format!(
-            "http://{}/api/v1/config?dry_run={dry_run}&force={force}",
-            self.address
-        );
+    pub fn apply(&self, file: &[u8], terms: Terms<'_>) -> Result<Value> {
+        let options = [
+            ("dry_run", terms.dry_run),
+            ("force", terms.force),
+            ("no_save", terms.no_save),
+        ];
+        let chosen = options.into_iter().filter(|&(_, is_on)| is_on);
+        let query = Vec::from_iter(chosen.map(|(name, _)| format!("{name}=true"))).join("&");
+        let url = format!("http://{}/api/v1/config?{query}", self.address);
+        let if_cut_off = match terms.dry_run {
+            true => "try again",
+            false => "see with --dry-run whether the change was made",
+        };
         let start = Instant::now();
         loop {
             let request = agent(APPLY_TIMEOUT)
                 .put(&url)
                 .content_type("application/toml");
-            let request = request.header("Expect", "100-continue");
+            let mut request = request.header("Expect", "100-continue");
+            if let Some(etag) = terms.if_match {
+                request = request.header("If-Match", etag);
+            }
             let reply = request
                 .header("Authorization", self.credentials())
                 .send(file);
-            let (_, reply) = self.read(reply, "see with --dry-run whether the change was made")?;
+            let (_, reply) = self.read(reply, if_cut_off)?;
             if reply["error"] != "busy" || start.elapsed() > BUSY_PATIENCE {
                 return Ok(reply);
             }

@@ -6,42 +6,74 @@ mod token;
 
 use std::fmt::Write as _;
 use std::io::{self, Write};
+use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Error, Result, anyhow};
+use kernel::config::Token;
 use serde_json::Value;
 
 use crate::cli::{Apply, Remote};
 use crate::note;
-use client::Client;
+use client::{Client, Terms};
 use report::{items, text};
 use token::Access;
 
+/// Shows the difference first, and then applies the file only to the configuration that it was
+/// compared with.
 pub(crate) fn apply(flags: &Apply) -> Result<ExitCode> {
     let (file, own) = crate::plan::read_file(&flags.file, |bytes| {
         let access = Access::in_config(&bytes)?;
+        access.token.iter().try_for_each(Token::check_length)?;
         Ok((bytes, access))
     })?;
     let client = Client::new(&flags.remote.to, Access::choose(&flags.remote, own)?)?;
-    let reply = client.apply(&file, flags.dry_run, flags.force)?;
-    let changes = difference(&reply);
-    print(&changes)?;
-    if reply.get("error").is_some() {
-        let line = reply["line"].as_u64().map(|line| format!("line {line}: "));
-        let refusal = anyhow!("{}{}", line.unwrap_or_default(), client::complaint(&reply));
-        let refusal = refusal.context(flags.file.to_string_lossy().escape_debug().to_string());
-        return Err(match reply["error"].as_str() {
-            Some("unfinished") => refusal,
-            _ => refusal.context("nothing has changed"),
-        });
+    let terms = Terms {
+        dry_run: true,
+        force: flags.force,
+        no_save: flags.no_save,
+        if_match: flags.if_match.as_deref(),
+    };
+    let mut reply = client.apply(&file, terms)?;
+    if !flags.json {
+        print(&difference(&reply))?;
     }
+    if !flags.dry_run && reply.get("error").is_none() {
+        let terms = Terms {
+            dry_run: false,
+            if_match: reply["etag"].as_str(),
+            ..terms
+        };
+        reply = client.apply(&file, terms)?;
+    }
+    if flags.json {
+        print(&format!("{reply}\n"))?;
+    }
+    if reply.get("error").is_some() {
+        return Err(refusal(&flags.file, &reply));
+    }
+    tell_outcome(flags, &reply);
+    Ok(ExitCode::SUCCESS)
+}
 
+fn refusal(file: &Path, reply: &Value) -> Error {
+    let line = reply["line"].as_u64().map(|line| format!("line {line}: "));
+    let refusal = anyhow!("{}{}", line.unwrap_or_default(), client::complaint(reply));
+    let refusal = refusal.context(file.to_string_lossy().escape_debug().to_string());
+    match reply["error"].as_str() {
+        Some("unfinished" | "save_in_doubt") => refusal,
+        _ => refusal.context("nothing has changed"),
+    }
+}
+
+fn tell_outcome(flags: &Apply, reply: &Value) {
     let is_unsaved = reply["unsaved"] == true;
-    note(match (flags.dry_run, changes.is_empty(), is_unsaved) {
+    let is_same = items(&reply["changes"]).is_empty();
+    note(match (flags.dry_run, is_same, is_unsaved) {
         (_, true, _) => "the appliance has this configuration already",
         (true, ..) => "this was a dry run: nothing has changed",
         (_, _, true) => "applied",
-        (_, _, false) if reply["cannot_save"].is_null() => "applied and saved",
+        _ if reply["cannot_save"].is_null() && !flags.no_save => "applied and saved",
         _ => "applied; it is what the appliance boots with",
     });
     for part in items(&reply["awaiting_restart"]) {
@@ -50,18 +82,9 @@ pub(crate) fn apply(flags: &Apply) -> Result<ExitCode> {
             text(part)
         ));
     }
-    match &reply["cannot_save"] {
-        Value::Null => {}
-        why if flags.dry_run && !changes.is_empty() => {
-            note(format_args!("it would not be saved: {}", text(why)))
-        }
-        why if is_unsaved => note(format_args!(
-            "NOT SAVED, so a restart undoes it: {}",
-            text(why)
-        )),
-        _ => {}
+    if is_unsaved && (is_same || !flags.dry_run) {
+        note("NOT SAVED, so a restart undoes it");
     }
-    Ok(ExitCode::SUCCESS)
 }
 
 pub(crate) fn status(remote: &Remote, as_json: bool) -> Result<ExitCode> {

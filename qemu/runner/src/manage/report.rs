@@ -128,6 +128,7 @@ fn summary(status: &Value) -> Vec<String> {
     let mut lines = vec![
         format!("Pollux {version} at {address}, up {hours}:{minutes:02}:{seconds:02}"),
         format!("Configuration: {standing}"),
+        format!("  its ETag is {}", text(&config["etag"])),
     ];
     if !config["cannot_save"].is_null() {
         lines.push(format!(

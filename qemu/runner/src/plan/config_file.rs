@@ -34,6 +34,18 @@ impl ConfigFile {
         read_file(path, Self::parse)
     }
 
+    /// Reads a file that is to be put on a machine, which may therefore not have a short token.
+    pub(crate) fn read_new(path: &Path) -> Result<Self> {
+        read_file(path, |bytes| {
+            let config = Config::parse_new(&bytes)?;
+            Ok(Self { bytes, config })
+        })
+    }
+
+    pub(crate) fn exporting_nothing() -> Result<Self> {
+        Self::parse("# Nothing is exported. Replace this file with a configuration.\n".into())
+    }
+
     /// One subsystem for any host, with `drives` as its namespaces, or else RAM.
     pub(crate) fn open_to_all(
         address: &str,
