@@ -94,6 +94,24 @@ impl Adapter {
         self.with(|device| device.faults.ignore_control = true);
     }
 
+    /// Makes each reset, start and command wait for [`let_one_pass`](Self::let_one_pass), from now until
+    /// [`clear_faults`](Self::clear_faults). Meanwhile the function goes on as before.
+    pub fn hold(&self) {
+        self.with(|device| device.faults.is_slow = true);
+    }
+
+    /// Whether a reset, a start or a command is being held.
+    pub fn is_holding(&self) -> bool {
+        self.with(|device| device.is_holding())
+    }
+
+    /// Lets one of those go on. Returns false if there is none.
+    pub fn let_one_pass(&self) -> bool {
+        let mut was_holding = false;
+        self.disturb(|device| was_holding = device.let_one_pass());
+        was_holding
+    }
+
     /// Makes each of the function's next datagrams arrive as often as its entry in `copies` says.
     /// Zero loses it.
     pub fn copy_datagrams(&self, copies: impl IntoIterator<Item = u8>) {

@@ -125,6 +125,10 @@ impl Device {
     }
 
     pub fn has_command(&self) -> bool {
+        self.has_posted_command() && (!self.faults.is_slow || self.faults.lets_one_pass)
+    }
+
+    pub(super) fn has_posted_command(&self) -> bool {
         self.admin
             .as_ref()
             .is_some_and(|admin| admin.fetched != admin.posted && !self.crashed)
@@ -142,6 +146,7 @@ impl Device {
         };
         admin.fetched = admin.fetched.wrapping_add(STEP);
         self.counters.commands += 1;
+        self.faults.lets_one_pass = false;
         let read = admin
             .commands
             .read(&self.memory, command.index, &mut command.slot);

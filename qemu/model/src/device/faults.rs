@@ -59,6 +59,12 @@ pub enum CommandFault {
 #[derive(Default)]
 pub(crate) struct Faults {
     pub ignore_control: bool,
+    /// Whether each reset, start and command waits to be released.
+    pub is_slow: bool,
+    /// Whether the next command has been released.
+    pub lets_one_pass: bool,
+    /// The write to the control register that has not taken effect yet.
+    pub held_control: Option<u32>,
     /// How often each of the next datagrams arrives.
     pub datagrams: std::collections::VecDeque<u8>,
     /// The offsets and values of bytes that the next datagram gets.

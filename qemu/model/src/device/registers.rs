@@ -174,8 +174,36 @@ impl Device {
     }
 
     fn control(&mut self, value: u32) -> Checked<Effect> {
+        if self.faults.ignore_control {
+            return Ok(Effect::None);
+        }
+        if self.faults.is_slow {
+            (self.faults.held_control, self.registers.status) = (Some(value), 0);
+            return Ok(Effect::None);
+        }
+        self.obey(value)
+    }
+
+    /// Whether a reset, a start or a command waits to be released.
+    pub fn is_holding(&self) -> bool {
+        self.faults.held_control.is_some() || self.faults.is_slow && self.has_posted_command()
+    }
+
+    /// Lets the oldest of those go on, and says whether there was one.
+    pub fn let_one_pass(&mut self) -> bool {
+        let was_holding = self.is_holding();
+        match self.faults.held_control.take() {
+            Some(value) => {
+                let outcome = self.obey(value);
+                self.note(outcome);
+            }
+            None => self.faults.lets_one_pass = was_holding,
+        }
+        was_holding
+    }
+
+    fn obey(&mut self, value: u32) -> Checked<Effect> {
         match value {
-            _ if self.faults.ignore_control => Ok(Effect::None),
             CONTROL_RESET => {
                 let was_running = self.admin.is_some() || self.registers.was_running;
                 self.reset();
