@@ -2,7 +2,7 @@
 
 use crate::abi::completion::{Cqe, CqeHeader, QueueType, Syndrome};
 use crate::abi::work::Opcode;
-use crate::device::DeviceId;
+use crate::cq::Position;
 use core::fmt;
 
 /// One of a QP's two queues.
@@ -122,19 +122,21 @@ pub struct Sender {
 pub struct Completion {
     header: CqeHeader,
     pub(crate) index: u16,
-    /// The QP's number, qualified by its device.
-    pub(crate) qp: u64,
+    qp_number: u32,
+    /// Where its CQ stood once it had been taken. Indexes and QP numbers repeat, and this does not.
+    pub(crate) position: Position,
     immediate: [u8; 4],
     length: u32,
 }
 
 impl Completion {
     #[inline]
-    pub(crate) fn decode(cqe: Cqe, device: DeviceId) -> Self {
+    pub(crate) fn decode(cqe: Cqe, position: Position) -> Self {
         Self {
             header: CqeHeader::from_bits(cqe.header.get()),
             index: cqe.index.get() as u16,
-            qp: device.qualify(cqe.qpn.get()),
+            qp_number: cqe.qpn.get(),
+            position,
             immediate: cqe.immediate,
             length: cqe.length.get(),
         }
@@ -143,7 +145,7 @@ impl Completion {
     /// The number of the QP that the work was posted on.
     #[inline]
     pub fn qp_number(&self) -> u32 {
-        self.qp as u32
+        self.qp_number
     }
 
     /// The queue that the work was posted on.

@@ -8,7 +8,7 @@ use crate::lifecycle::Context;
 use crate::memory::record::Record;
 use crate::{Error, PAGE_SIZE, Result};
 use alloc::sync::Arc;
-use core::sync::atomic::{Ordering, fence};
+use core::sync::atomic::{Ordering, compiler_fence, fence};
 
 /// One queue's doorbell register and its record.
 pub(crate) struct Doorbell<M> {
@@ -28,18 +28,26 @@ impl<M: Machine> Doorbell<M> {
         })
     }
 
+    /// Does nothing once the device is closed, since the queue's number may come to mean another.
+    ///
+    /// A core can stall between seeing the device open and ringing. So it raises a flag first, and
+    /// the adapter is not started again while one is up. No fence follows the flag, for that would
+    /// lock the bus on every doorbell. The flag may thus show a moment late, but it is looked at
+    /// again at each step of the next start, the last time after two resets and several commands.
     #[inline]
     pub fn ring(&mut self, value: u64) {
-        // After a reset the queue's number may come to mean another queue.
-        if !self.context.is_open() {
-            return;
+        let ringing = self.record.ringing();
+        ringing.store(true, Ordering::Relaxed);
+        compiler_fence(Ordering::SeqCst);
+        if self.context.is_open() {
+            // The adapter may act on the record alone, so the entries must precede it.
+            fence(Ordering::Release);
+            self.record.store(value);
+            // SAFETY: a doorbell holds no address. It announces entries that this crate wrote, and
+            // those name only memory that an object on the adapter keeps alive.
+            unsafe { self.machine.write64(self.offset, value) }
         }
-        // The adapter may act on the record alone, so the entries must precede it.
-        fence(Ordering::Release);
-        self.record.store(value);
-        // SAFETY: a doorbell holds no address. It announces entries that this crate wrote, and
-        // those name only memory that an object on the adapter keeps alive.
-        unsafe { self.machine.write64(self.offset, value) }
+        ringing.store(false, Ordering::Release);
     }
 }
 

@@ -5,7 +5,7 @@
 //! | To do this | Use |
 //! |---|---|
 //! | Give the driver registers, frames and a clock | [`Machine`] |
-//! | Start the adapter, and create objects on it | [`Device`], [`Pending`] |
+//! | Start the adapter, and create objects on it | [`Device`], [`Opening`], [`Pending`] |
 //! | Hold bytes that the adapter can reach | [`Memory`], [`Pool`] |
 //! | Name those bytes in work requests | [`Region`], [`FastRegion`], [`Sge`], [`Remote`] |
 //! | Post work and collect it | [`Qp`], [`Request`], [`Cq`], [`Completion`] |
@@ -63,8 +63,8 @@ pub use address::{Address, AddressHandle};
 pub use completion::{Completion, Fault, Operation, Queue, Sender};
 pub use cq::{Cq, CqHandle, CqOptions, Notify};
 pub use device::{
-    Counters, Device, DeviceOptions, Event, EventQueue, Info, Mode, Objects, Pd, QpErrorKind,
-    Traffic,
+    Closing, Counters, Device, DeviceOptions, Event, EventQueue, Info, Mode, Objects, Opening, Pd,
+    QpErrorKind, Traffic, reset,
 };
 pub use error::{BatchError, Error, Result};
 pub use lifecycle::{Pending, Resource};

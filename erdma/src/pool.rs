@@ -5,9 +5,13 @@ use crate::{Error, Machine, Memory, PAGE_SIZE, Page, Result};
 use alloc::vec::Vec;
 use core::ops::Range;
 use core::ptr::NonNull;
+use core::sync::atomic::{AtomicU32, Ordering};
 use core::time::Duration;
 
 const WORD_BITS: usize = u64::BITS as usize;
+
+/// The id of the newest pool. The default lease has 0, which no pool has.
+static LAST_ID: AtomicU32 = AtomicU32::new(0);
 
 /// The sizes of a [`Pool`], in pages.
 #[derive(Clone, Copy, Debug)]
@@ -36,10 +40,11 @@ impl PoolOptions {
     }
 }
 
-/// Pages that are attached to one piece of work. It means something only to the pool that gave it.
+/// Pages that are attached to one piece of work. Every pool but the one that gave it refuses it.
 #[derive(Debug, Default, PartialEq, Eq)]
 #[must_use = "its pages are lost unless it is detached"]
 pub struct Lease {
+    pool: u32,
     first: u32,
     count: u32,
 }
@@ -88,6 +93,7 @@ impl Entry {
 /// # Ok(()) }
 /// ```
 pub struct Pool<M> {
+    id: u32,
     /// One for each page of each place in `units`.
     entries: Vec<Entry>,
     /// A bit for each free entry.
@@ -114,7 +120,10 @@ impl<M: Machine> Pool<M> {
                 "a pool's maximum must hold one unit, and its minimum in whole units",
             ));
         }
+        let next = |last: u32| last.checked_add(1);
+        let last = LAST_ID.fetch_update(Ordering::Relaxed, Ordering::Relaxed, next);
         let mut pool = Self {
+            id: last.map_err(|_| Error::Exhausted("pool ids"))? + 1,
             entries: Vec::new(),
             free_bits: Vec::new(),
             first_free_word: 0,
@@ -161,7 +170,8 @@ impl<M: Machine> Pool<M> {
         if count > 1 {
             self.take_after(first, count - 1);
         }
-        Some(Lease { first, count })
+        let pool = self.id;
+        Some(Lease { pool, first, count })
     }
 
     /// Out of line, to keep the path of one page short.
@@ -192,14 +202,37 @@ impl<M: Machine> Pool<M> {
         self.first_free_word += later.take_while(|&&word| word == 0).count();
     }
 
-    /// Gives a lease's pages back.
+    /// Gives a lease's pages back. Another pool's lease changes nothing here, and its pages are
+    /// lost: use [`try_detach`](Self::try_detach) if it could be one.
     #[inline]
     pub fn detach(&mut self, lease: Lease) {
+        _ = self.try_detach(lease);
+    }
+
+    /// Gives a lease's pages back, or returns the lease if it is another pool's.
+    #[inline]
+    pub fn try_detach(&mut self, lease: Lease) -> Result<(), Lease> {
+        if self.check_own(&lease).is_err() {
+            return Err(lease);
+        }
         self.free += lease.page_count();
         match lease.count {
             1 => self.mark_free(lease.first as usize),
             _ => self.mark_all_free(lease),
         }
+        Ok(())
+    }
+
+    /// An empty lease is at home in any pool.
+    #[inline]
+    fn check_own(&self, lease: &Lease) -> Result<()> {
+        if lease.pool != self.id {
+            core::hint::cold_path();
+            if lease.count != 0 {
+                return Err(Error::Invalid("the lease belongs to another pool"));
+            }
+        }
+        Ok(())
     }
 
     #[inline(never)]
@@ -217,18 +250,19 @@ impl<M: Machine> Pool<M> {
         self.first_free_word = self.first_free_word.min(index / WORD_BITS);
     }
 
-    /// The pages of a lease, in order.
+    /// The pages of a lease, in order. Another pool's lease has none here.
     #[inline]
     pub fn pages(&self, lease: &Lease) -> LeasePages<'_> {
         LeasePages {
             entries: &self.entries,
             next: lease.first,
-            remaining: lease.count,
+            remaining: self.check_own(lease).map_or(0, |()| lease.count),
         }
     }
 
     /// Copies the bytes at `offset` in a lease into `buffer`.
     pub fn read(&self, lease: &Lease, offset: usize, buffer: &mut [u8]) -> Result<()> {
+        self.check_own(lease)?;
         for (unit, start, part) in locate(&self.entries, &self.options, lease, offset, buffer)? {
             let memory = self.units[unit].as_ref().ok_or(Error::OutOfBounds)?;
             memory.read(start, &mut buffer[part])?;
@@ -238,6 +272,7 @@ impl<M: Machine> Pool<M> {
 
     /// Copies `bytes` in at `offset` in a lease.
     pub fn write(&mut self, lease: &Lease, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.check_own(lease)?;
         for (unit, start, part) in locate(&self.entries, &self.options, lease, offset, bytes)? {
             let memory = self.units[unit].as_mut().ok_or(Error::OutOfBounds)?;
             memory.write(start, &bytes[part])?;

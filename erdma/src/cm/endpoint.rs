@@ -3,18 +3,20 @@
 use super::poll::instant;
 use super::{ConnectionId, Event, Manager};
 use crate::abi::limits::MAX_WQEBBS_PER_WQE;
+use crate::cq::CqId;
+use crate::device::EVENT_DEPTH;
 use crate::{
     Access, Completion, Cq, CqOptions, Device, DeviceOptions, Error, Machine, Memory, Pd, Qp,
     QpOptions, Region, Result,
 };
-use alloc::vec::Vec;
+use alloc::{collections::BTreeMap, vec::Vec};
 use core::net::{Ipv4Addr, SocketAddrV4};
 use core::time::Duration;
 use smoltcp::iface::{Config, Interface, SocketSet};
 use smoltcp::phy;
 use smoltcp::wire::{EthernetAddress, IpCidr};
 
-/// All that a simple kernel needs to connect and exchange messages.
+/// All that a simple kernel needs to connect and exchange messages, in either mode.
 ///
 /// ```
 /// use core::time::Duration;
@@ -34,7 +36,7 @@ use smoltcp::wire::{EthernetAddress, IpCidr};
 /// ```
 #[non_exhaustive]
 pub struct Endpoint<M: Machine, C> {
-    /// The adapter.
+    /// The adapter. Its events stay in it, although the endpoint acts on them too.
     pub device: Device<M>,
     /// The domain of the queues and buffers made here.
     pub pd: Pd,
@@ -46,6 +48,8 @@ pub struct Endpoint<M: Machine, C> {
     pub interface: Interface,
     /// The interface's sockets. The caller may add its own.
     pub sockets: SocketSet<'static>,
+    /// The number of each CQ that has failed, and an id that only later CQs exceed.
+    failed_cqs: BTreeMap<u32, CqId>,
 }
 
 impl<M: Machine, C: phy::Device> Endpoint<M, C> {
@@ -83,21 +87,61 @@ impl<M: Machine, C: phy::Device> Endpoint<M, C> {
         interface.update_ip_addrs(|addresses| addresses.extend([network]));
         let mut manager = Manager::default();
         manager.attach(&mut device)?;
-        Ok(Self {
+        // The card keeps a request until the first step. The adapter does so once it has a GID.
+        while let Some(table) = &mut manager.roce
+            && table.follow_addresses(&interface)?
+        {
+            device.step();
+        }
+        let mut endpoint = Self {
             pd: device.create_pd()?,
             device,
             manager,
             card,
             interface,
             sockets: SocketSet::new(Vec::new()),
-        })
+            failed_cqs: BTreeMap::new(),
+        };
+        endpoint.follow_events();
+        Ok(endpoint)
     }
 
-    /// Gives the device and the network one turn.
+    /// Gives the device and the network one turn. A connection whose QP has failed is ended.
     pub fn step(&mut self) {
         self.device.step();
+        self.follow_events();
         let now = self.device.machine().now();
         (self.manager).poll(now, &mut self.interface, &mut self.card, &mut self.sockets);
+    }
+
+    /// Why no connection can be made until the endpoint has been opened anew. The calls that
+    /// connect and accept then fail with it.
+    pub fn failure(&self) -> Option<Error> {
+        self.check_device().err().or(self.manager.failure())
+    }
+
+    fn check_device(&self) -> Result<()> {
+        match self.device.is_unresponsive() {
+            true => Err(Error::Unresponsive),
+            false => Ok(()),
+        }
+    }
+
+    fn follow_events(&mut self) {
+        // Bounded, so that an adapter that never stops writing cannot hold the core.
+        for _ in 0..EVENT_DEPTH {
+            let Some(event) = self.device.observe_event() else {
+                break;
+            };
+            self.manager.notice(event);
+            match event {
+                crate::Event::QpError { qp_number, .. } => self.manager.fail_qp(qp_number),
+                crate::Event::CqError { cq_number } if cq_number <= self.device.info().max_cqs => {
+                    self.failed_cqs.insert(cq_number, CqId::new());
+                }
+                _ => {}
+            }
+        }
     }
 
     /// Creates a QP for `depth` requests of any size and as many receives, and a CQ for it.
@@ -124,6 +168,7 @@ impl<M: Machine, C: phy::Device> Endpoint<M, C> {
         peer: SocketAddrV4,
         private_data: &[u8],
     ) -> Result<(ConnectionId, Vec<u8>)> {
+        self.failure().map_or(Ok(()), Err)?;
         let id = self.manager.connect(qp.handle(), peer, private_data)?;
         Ok((id, self.establish(id)?))
     }
@@ -139,7 +184,8 @@ impl<M: Machine, C: phy::Device> Endpoint<M, C> {
     ) -> Result<(ConnectionId, Vec<u8>)> {
         self.manager.listen(port)?;
         let (id, request) = self.step_until(timeout, "a connection request", |node| {
-            node.take_event(|event| match event {
+            node.failure().map_or(Ok(()), Err)?;
+            Ok(node.take_event(|event| match event {
                 Event::Request {
                     id,
                     local,
@@ -147,7 +193,7 @@ impl<M: Machine, C: phy::Device> Endpoint<M, C> {
                     ..
                 } if local.port() == port => Some((*id, private_data.clone())),
                 _ => None,
-            })
+            }))
         })?;
         self.manager.accept(id, qp.handle(), private_data)?;
         self.establish(id)?;
@@ -163,22 +209,38 @@ impl<M: Machine, C: phy::Device> Endpoint<M, C> {
     }
 
     /// Waits for the next completion on a CQ that only `qp` uses, and retires it. Gives it with
-    /// its token, or [`Error::Work`] if the work failed.
+    /// its token, or [`Error::Work`] if the work failed. If the CQ or the adapter has failed, it
+    /// says so once the CQ is empty.
     pub fn complete(
         &mut self,
         qp: &mut Qp<M>,
         cq: &mut Cq<M>,
         timeout: Duration,
     ) -> Result<(u32, Completion)> {
-        let completion = self.step_until(timeout, "a completion", |_| cq.poll())?;
+        let completion = self.step_until(timeout, "a completion", |node| match cq.poll() {
+            None => node.check_cq(cq).map(|()| None),
+            completion => Ok(completion),
+        })?;
         let token = qp.complete(&completion)?;
         completion.status().map_err(Error::Work)?;
         Ok((token, completion))
     }
 
+    /// Checks that completions can still come.
+    fn check_cq(&self, cq: &Cq<M>) -> Result<()> {
+        match self.failed_cqs.get(&cq.number()) {
+            Some(&later) if cq.position().cq < later => Err(Error::Garbage("an error on the CQ")),
+            _ => self.check_device(),
+        }
+    }
+
     /// Waits for the outcome of a set-up, which the manager's own time-outs bound.
     fn establish(&mut self, id: ConnectionId) -> Result<Vec<u8>> {
         self.step_until(Duration::MAX, "a connection", |node| {
+            if let Some(failure) = node.failure() {
+                node.manager.disconnect(id);
+                return Err(failure);
+            }
             node.take_event(|event| match event {
                 _ if event.id() != id => None,
                 Event::Established { private_data, .. } => Some(Ok(private_data.clone())),
@@ -186,7 +248,8 @@ impl<M: Machine, C: phy::Device> Endpoint<M, C> {
                 Event::Disconnected { cause, .. } => Some(Err(*cause)),
                 Event::Request { .. } => None,
             })
-        })?
+            .transpose()
+        })
     }
 
     /// Removes the first event that `pick` makes something of.
@@ -201,13 +264,13 @@ impl<M: Machine, C: phy::Device> Endpoint<M, C> {
         &mut self,
         timeout: Duration,
         what: &'static str,
-        mut ready: impl FnMut(&mut Self) -> Option<T>,
+        mut ready: impl FnMut(&mut Self) -> Result<Option<T>>,
     ) -> Result<T> {
         let deadline = self.device.machine().now().saturating_add(timeout);
         loop {
             let expired = self.device.machine().now() >= deadline;
             self.step();
-            match ready(self) {
+            match ready(self)? {
                 Some(value) => return Ok(value),
                 None if expired => return Err(Error::Timeout(what)),
                 None => {}

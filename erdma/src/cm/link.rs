@@ -99,6 +99,10 @@ impl Link {
         matches!(self.stage, Stage::Closing)
     }
 
+    pub fn qp(&self) -> Option<&QpHandle> {
+        self.qp.as_deref()
+    }
+
     fn has_lost_qp(&self) -> bool {
         self.qp.as_ref().is_some_and(|qp| qp.is_over())
     }

@@ -5,6 +5,7 @@
 //! [`Manager`] never blocks and shares the caller's interface. [`Endpoint`] owns everything and
 //! blocks, for kernels with one thing to do.
 
+mod attach;
 mod booking;
 mod desk;
 mod endpoint;
@@ -16,10 +17,11 @@ mod poll;
 mod roce;
 mod timestamp;
 
+pub use attach::Attaching;
 pub use endpoint::Endpoint;
 
 use crate::qp::Kind;
-use crate::{Device, Error, Machine, Mode, QpHandle, Result};
+use crate::{Error, QpHandle, Result};
 use alloc::boxed::Box;
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
@@ -135,7 +137,7 @@ struct Dial {
 /// Makes and watches connections, and moves their QPs through their states.
 ///
 /// Call [`poll`](Self::poll) in place of smoltcp's `Interface::poll`, always with the same
-/// sockets, and keep stepping the [`Device`]. The manager holds only a
+/// sockets, and keep stepping the [`Device`](crate::Device). The manager holds only a
 /// [`QpHandle`], so the QP can move to another core.
 ///
 /// ```
@@ -182,29 +184,6 @@ impl Manager {
         manager
     }
 
-    /// Readies the manager for `device`, in whichever mode that is. Call it each time that the
-    /// device has been opened. It blocks as [`Device::wait`] does.
-    ///
-    /// In iWARP mode it does nothing. In RoCEv2 mode the manager takes the general services QP and
-    /// the GID table, and the caller has three more duties: to poll when
-    /// [`has_messages`](Self::has_messages), to pass the device's events to
-    /// [`notice`](Self::notice), and to reopen the device after a [`failure`](Self::failure).
-    pub fn attach<M: Machine>(&mut self, device: &mut Device<M>) -> Result<()> {
-        match (device.info().mode, &mut self.roce) {
-            (Mode::Iwarp, None) => {}
-            (Mode::RoceV2, Some(table)) => table.reattach(roce::Attachment::new(device)?),
-            (Mode::RoceV2, None) if self.links.is_empty() => {
-                self.roce = Some(Box::new(roce::Table::new(roce::Attachment::new(device)?)));
-            }
-            _ => {
-                return Err(Error::Invalid(
-                    "the device's mode has changed: use a new manager",
-                ));
-            }
-        }
-        Ok(())
-    }
-
     /// Whether the adapter has something for the next poll. It is cheap enough for every turn.
     #[inline]
     pub fn has_messages(&mut self) -> bool {
@@ -219,6 +198,14 @@ impl Manager {
     /// Why no connection can be made until the device has been reopened and attached again.
     pub fn failure(&self) -> Option<Error> {
         self.roce.as_ref()?.failure()
+    }
+
+    /// Stops the QP with this number if it has a connection, which then ends.
+    fn fail_qp(&self, number: u32) {
+        let roce = self.roce.iter().flat_map(|table| table.qps());
+        let qps = self.links.values().filter_map(Link::qp).chain(roce);
+        qps.filter(|qp| qp.number() == number)
+            .for_each(QpHandle::fail);
     }
 
     fn book(&self, qp: &QpHandle) -> Result<Booking> {

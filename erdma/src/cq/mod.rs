@@ -1,7 +1,9 @@
 //! Completion queues.
 
+mod position;
 mod room;
 
+pub(crate) use position::{CqId, Position};
 pub(crate) use room::Reservation;
 
 use crate::abi::command::{CqMtt, CqShape, CreateCq, RdmaOpcode};
@@ -9,7 +11,6 @@ use crate::abi::completion::Cqe;
 use crate::abi::doorbell::CqDoorbell;
 use crate::abi::limits::MAX_INLINE_CQ_PAGES;
 use crate::abi::roce::DatagramSource;
-use crate::device::DeviceId;
 use crate::doorbell::Doorbell;
 use crate::lifecycle::{Command, Number, Object, Sealed};
 use crate::memory::mtt::{Mtt, halves};
@@ -123,7 +124,7 @@ impl CqHandle {
 /// ```
 pub struct Cq<M> {
     inbox: CqeInbox,
-    device: DeviceId,
+    id: CqId,
     handle: CqHandle,
     doorbell: Doorbell<M>,
     doorbell_count: u8,
@@ -144,7 +145,8 @@ impl<M: Machine> Cq<M> {
     /// Takes the next completion, if any. Pass it to its QP's [`complete`](crate::Qp::complete).
     #[inline(always)]
     pub fn poll(&mut self) -> Option<Completion> {
-        self.pop().map(|cqe| Completion::decode(cqe, self.device))
+        self.pop()
+            .map(|cqe| Completion::decode(cqe, self.position()))
     }
 
     /// The same, with the sender, which counts only for a receive on a datagram QP.
@@ -155,7 +157,15 @@ impl<M: Machine> Cq<M> {
             qp_number: source.qpn(),
             is_ipv6: source.ipv6(),
         };
-        Some((Completion::decode(cqe, self.device), sender))
+        Some((Completion::decode(cqe, self.position()), sender))
+    }
+
+    #[inline(always)]
+    pub(crate) fn position(&self) -> Position {
+        Position {
+            cq: self.id,
+            polled: self.inbox.taken(),
+        }
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -174,12 +184,12 @@ impl<M: Machine> Cq<M> {
         let room = &self.handle.room;
         let Some(words) = self.inbox.pop() else {
             if room.has_leftovers() {
-                room.release_if(|| self.inbox.is_empty());
+                room.release_if(self.inbox.taken(), || self.inbox.is_empty());
             }
             return None;
         };
         if self.inbox.at_lap_start() && room.has_leftovers() {
-            room.start_lap();
+            room.start_lap(self.inbox.taken());
         }
         Some(zerocopy::transmute!(words))
     }
@@ -251,13 +261,13 @@ impl<M: Machine> Device<M> {
         let held = (number, ring.backing(), mtt, doorbell.record.clone());
         let object = Object::new(context, Command::rdma(RdmaOpcode::DestroyCq, cqn), held);
         let create = Command::rdma(RdmaOpcode::CreateCq, body);
-        let device = self.id();
+        let id = CqId::new();
         Ok(object.create(create, move |object, _| Cq {
             inbox: CqeInbox::new(ring),
-            device,
+            id,
             handle: CqHandle {
                 object,
-                room: Room::new(entries),
+                room: Room::new(id, entries),
                 number: cqn,
                 entries,
             },

@@ -4,10 +4,11 @@
 //! the work that it can hold. A destroyed QP may leave completions behind. Its entries and its
 //! number stay taken until the CQ has been polled past them.
 
+use super::{CqId, Position};
 use crate::lifecycle::Number;
 use crate::{Error, Result};
 use alloc::{sync::Arc, vec::Vec};
-use core::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use core::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use spin::Mutex;
 
 /// The share of a destroyed QP.
@@ -19,6 +20,10 @@ struct Leftover {
 }
 
 pub(crate) struct Room {
+    cq: CqId,
+    /// Each completion of a QP whose number has been given back lies within this many. It is
+    /// raised before the number returns, so the next QP to have that number starts past them all.
+    horizon: AtomicU64,
     free: AtomicUsize,
     leftovers: Mutex<Vec<Leftover>>,
     /// Spares the poller the lock.
@@ -26,8 +31,10 @@ pub(crate) struct Room {
 }
 
 impl Room {
-    pub fn new(entries: usize) -> Arc<Self> {
+    pub fn new(cq: CqId, entries: usize) -> Arc<Self> {
         Arc::new(Self {
+            cq,
+            horizon: AtomicU64::new(0),
             free: AtomicUsize::new(entries),
             leftovers: Mutex::default(),
             has_leftovers: AtomicBool::new(false),
@@ -57,17 +64,20 @@ impl Room {
 
     /// Frees the leftovers if the ring is empty. That is asked once the list cannot grow.
     #[cold]
-    pub fn release_if(&self, ring_is_empty: impl Fn() -> bool) {
-        self.release(|_| ring_is_empty());
+    pub fn release_if(&self, polled: u64, ring_is_empty: impl Fn() -> bool) {
+        self.release(polled, |_| ring_is_empty());
     }
 
     /// Frees the leftovers of a CQ that is too busy ever to be empty.
     #[cold]
-    pub fn start_lap(&self) {
-        self.release(|leftover| core::mem::replace(&mut leftover.seen_a_lap_start, true));
+    pub fn start_lap(&self, polled: u64) {
+        self.release(polled, |leftover| {
+            core::mem::replace(&mut leftover.seen_a_lap_start, true)
+        });
     }
 
-    fn release(&self, passed: impl FnMut(&mut Leftover) -> bool) {
+    fn release(&self, polled: u64, passed: impl FnMut(&mut Leftover) -> bool) {
+        self.horizon.fetch_max(polled, Ordering::AcqRel);
         let mut leftovers = self.leftovers.lock();
         for leftover in leftovers.extract_if(.., passed) {
             self.free.fetch_add(leftover.entries, Ordering::AcqRel);
@@ -90,9 +100,18 @@ impl Reservation {
         Arc::ptr_eq(&self.room, room)
     }
 
-    /// Notes whether the queue was given up with work outstanding.
-    pub fn set_leaves_completions(&self, leaves: bool) {
-        self.leaves_completions.store(leaves, Ordering::Release);
+    /// Where the queue's completions begin.
+    pub fn start(&self) -> Position {
+        Position {
+            cq: self.room.cq,
+            polled: self.room.horizon.load(Ordering::Acquire),
+        }
+    }
+
+    /// Notes the queue's last completion, and whether it was given up with work outstanding.
+    pub fn give_up(&self, last: Position, leaves_completions: bool) {
+        self.room.horizon.fetch_max(last.polled, Ordering::AcqRel);
+        (self.leaves_completions).store(leaves_completions, Ordering::Release);
     }
 }
 

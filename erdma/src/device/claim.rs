@@ -1,7 +1,9 @@
 //! Keeps two devices from driving one function, and tells every device from every other.
 
 use super::info::read_mac;
+use crate::lifecycle::Context;
 use crate::{Error, Machine, Result};
+use alloc::sync::{Arc, Weak};
 use alloc::vec::Vec;
 use spin::Mutex;
 
@@ -10,11 +12,14 @@ type Function = (usize, [u8; 6]);
 
 struct Registry {
     open: Vec<Function>,
+    /// The closed devices that objects have outlived.
+    closed: Vec<(Function, Weak<Context>)>,
     last: DeviceId,
 }
 
 static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
     open: Vec::new(),
+    closed: Vec::new(),
     last: DeviceId(0),
 });
 
@@ -23,7 +28,7 @@ static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
 pub(crate) struct DeviceId(u64);
 
 impl DeviceId {
-    /// 1 TiB: a multiple of the largest page, and above every QP number.
+    /// 1 TiB, which is a multiple of the largest page.
     const STRIDE: u64 = 1 << 40;
 
     /// Where the first page of each of the device's regions appears. Peers learn no bus address
@@ -32,18 +37,15 @@ impl DeviceId {
     pub fn region_base(self) -> u64 {
         self.0
     }
-
-    /// A QP's number in the low half, made unique among all devices.
-    #[inline]
-    pub fn qualify(self, qp_number: u32) -> u64 {
-        self.0 | u64::from(qp_number)
-    }
 }
 
 /// The sole right to drive a function.
 pub(super) struct Claim {
     function: Function,
     pub device: DeviceId,
+    /// What the objects that are made under this claim share.
+    pub context: Arc<Context>,
+    earlier: Vec<Weak<Context>>,
 }
 
 impl Claim {
@@ -59,12 +61,29 @@ impl Claim {
         let device = DeviceId(next.ok_or(Error::Exhausted("device ids"))?);
         registry.last = device;
         registry.open.push(function);
-        Ok(Self { function, device })
+        let closed = registry.closed.iter().filter(|it| it.0 == function);
+        Ok(Self {
+            function,
+            device,
+            context: Arc::default(),
+            earlier: closed.map(|it| it.1.clone()).collect(),
+        })
+    }
+
+    /// Whether a core has yet to finish ringing a doorbell of an earlier device of the function.
+    pub fn awaits_old_doorbell(&self) -> bool {
+        let mut earlier = self.earlier.iter().filter_map(Weak::upgrade);
+        earlier.any(|context| context.records.is_any_ringing())
     }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        REGISTRY.lock().open.retain(|&open| open != self.function);
+        let mut registry = REGISTRY.lock();
+        registry.open.retain(|&open| open != self.function);
+        registry.closed.retain(|it| it.1.strong_count() > 0);
+        if Arc::strong_count(&self.context) > 1 {
+            (registry.closed).push((self.function, Arc::downgrade(&self.context)));
+        }
     }
 }

@@ -6,21 +6,33 @@ use super::commands::CommandQueue;
 use super::events::{EVENT_DEPTH, Event, EventRing};
 use super::health::{Check, Health};
 use super::open::DeviceOptions;
+use super::waiting::{block_on, until};
 use crate::abi::command::CommonOpcode;
 use crate::abi::{doorbell, register};
 use crate::lifecycle::{Answer, Command, Context, Ending, Held, Job};
 use crate::memory::mtt::halves;
 use crate::{Error, Machine, Result};
-use alloc::{boxed::Box, sync::Arc, vec::Vec};
+use alloc::{sync::Arc, vec::Vec};
+use core::mem;
 use core::time::Duration;
-use core::{hint, mem};
 
 const RESET_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long another core may take to finish ringing a doorbell.
+const DOORBELL_TIMEOUT: Duration = Duration::from_secs(1);
 const INIT_TIMEOUT: Duration = Duration::from_secs(10);
 /// What every register reads as if the function is absent, or its memory decoding is off.
 const UNREACHABLE: u32 = u32::MAX;
 
-/// A started adapter. Dropping it resets the adapter.
+/// How far an adapter is on its way down. Each wait has its deadline.
+#[derive(Clone, Copy)]
+enum Closure {
+    Open,
+    AwaitingDoorbells(Duration),
+    Resetting(Duration),
+    Closed(Result<()>),
+}
+
+/// An adapter that has been given rings. Dropping it resets the adapter, and waits for that.
 pub(super) struct Adapter<M: Machine> {
     pub machine: M,
     pub context: Arc<Context>,
@@ -30,26 +42,20 @@ pub(super) struct Adapter<M: Machine> {
     until_reset: Vec<Held>,
     health: Health,
     reported_unresponsive: bool,
+    closure: Closure,
     /// Given up only after the reset that dropping does.
     pub claim: Claim,
 }
 
 impl<M: Machine> Adapter<M> {
-    pub fn start(machine: M, options: &DeviceOptions) -> Result<Self> {
-        check_function(&machine)?;
-        let claim = Claim::new(&machine)?;
-        // An earlier kernel may have left the adapter running. Linux starts every version without
-        // a reset, so one that may never report it gets its chance to start too.
-        if let Err(error) = reset(&machine)
-            && machine.read32(register::VERSION) == register::VERSION_2
-        {
-            return Err(error);
-        }
-        let context = Arc::new(Context::default());
+    /// Resets the function and allocates its rings, of which it is told nothing yet.
+    pub async fn prepare(machine: M, options: &DeviceOptions) -> Result<Self> {
+        let claim = claim_and_reset(&machine).await?;
+        let context = claim.context.clone();
         let commands = CommandQueue::new(&machine, &context, options)?;
         let async_events = EventRing::new(&machine, &context, doorbell::AEQ, EVENT_DEPTH)?
             .rearming(options.interrupts);
-        let mut adapter = Self {
+        Ok(Self {
             until_reset: alloc::vec![commands.memory(), async_events.memory()],
             health: Health::new(options.heartbeat, machine.now()),
             machine,
@@ -57,15 +63,21 @@ impl<M: Machine> Adapter<M> {
             commands,
             async_events,
             reported_unresponsive: false,
+            closure: Closure::Open,
             claim,
-        };
-        adapter.program_rings();
+        })
+    }
+
+    pub async fn start(&mut self) -> Result<()> {
+        self.program_rings();
         // SAFETY: the adapter has been given only rings that are held until it is reset.
-        unsafe { (adapter.machine).write32(register::CONTROL, register::CONTROL_INIT) };
-        let done = register::STATUS_INIT_DONE;
-        await_status(&adapter.machine, done, INIT_TIMEOUT, "the adapter to start")?;
-        adapter.commands.arm();
-        Ok(adapter)
+        unsafe { (self.machine).write32(register::CONTROL, register::CONTROL_INIT) };
+        let (machine, done) = (&self.machine, register::STATUS_INIT_DONE);
+        let deadline = machine.now() + INIT_TIMEOUT;
+        let is_started = || has_status(machine, done);
+        until(|| poll_for(machine, deadline, "the adapter to start", is_started)).await?;
+        self.commands.arm();
+        Ok(())
     }
 
     fn program_rings(&self) {
@@ -138,14 +150,20 @@ impl<M: Machine> Adapter<M> {
     }
 
     /// Runs one command to its end.
-    pub fn execute(&mut self, command: Command) -> Result<Answer> {
+    pub async fn execute(&mut self, command: Command) -> Result<Answer> {
         let mut pending = self.context.request(command, (), Ok);
-        loop {
+        let answer = until(|| {
             self.step();
-            if let Some(outcome) = pending.poll() {
-                return outcome;
-            }
-        }
+            pending.poll()
+        });
+        let answer = answer.await?;
+        await_old_doorbells(&self.machine, &self.claim).await?;
+        Ok(answer)
+    }
+
+    /// Whether the adapter has failed, so that only a reset helps.
+    pub fn is_unresponsive(&self) -> bool {
+        self.commands.unresponsive
     }
 
     pub fn hold_until_reset(&mut self, held: Held) {
@@ -168,29 +186,67 @@ impl<M: Machine> Adapter<M> {
             .then_some(Event::Unresponsive)
     }
 
-    pub fn close(&mut self) -> Result<()> {
-        if !self.context.is_open() {
-            return Ok(());
+    /// Takes the adapter as far towards its reset as it goes without waiting.
+    pub fn poll_close(&mut self) -> Option<Result<()>> {
+        loop {
+            self.closure = match self.closure {
+                Closure::Open => {
+                    self.context.close();
+                    Closure::AwaitingDoorbells(self.machine.now() + DOORBELL_TIMEOUT)
+                }
+                Closure::AwaitingDoorbells(deadline) => {
+                    let is_quiet = || !self.context.records.is_any_ringing();
+                    // A core that is stuck must not keep the adapter running. It holds up the
+                    // next start instead.
+                    _ = poll_for(&self.machine, deadline, "a doorbell", is_quiet)?;
+                    Closure::Resetting(begin_reset(&self.machine))
+                }
+                Closure::Resetting(deadline) => {
+                    let outcome = poll_reset(&self.machine, deadline)?;
+                    self.release(outcome.map_or(Ending::Lost, |()| Ending::Reset));
+                    Closure::Closed(outcome)
+                }
+                Closure::Closed(outcome) => return Some(outcome),
+            };
         }
-        self.context.close();
-        let outcome = reset(&self.machine);
+    }
+
+    fn release(&mut self, ending: Ending) {
         self.commands.abandon(Error::Gone, &mut self.until_reset);
-        let held: Held = Box::new(mem::take(&mut self.until_reset));
-        if outcome.is_ok() {
-            self.context.end(Ending::Reset);
-            drop(held);
-        } else {
-            self.context.end(Ending::Lost);
+        let held = mem::take(&mut self.until_reset);
+        self.context.end(ending);
+        if ending == Ending::Lost {
             mem::forget(held);
         }
-        outcome
     }
 }
 
 impl<M: Machine> Drop for Adapter<M> {
     fn drop(&mut self) {
-        // Only `Device::close` can report a failed reset. The memory is safe either way.
-        _ = self.close();
+        // Nobody is left to hear of a failed reset. The memory is safe either way.
+        _ = block_on(until(|| self.poll_close()));
+    }
+}
+
+/// Stops whatever an earlier kernel left the adapter doing. It needs memory decoding only.
+///
+/// Such an adapter still has rings in memory that is now yours, so call this before you turn bus
+/// mastering on. It blocks for up to a second, and fails if the function has an open
+/// [`Device`](crate::Device).
+pub fn reset(machine: &impl Machine) -> Result<()> {
+    block_on(claim_and_reset(machine)).map(drop)
+}
+
+async fn claim_and_reset(machine: &impl Machine) -> Result<Claim> {
+    check_function(machine)?;
+    let claim = Claim::new(machine)?;
+    await_old_doorbells(machine, &claim).await?;
+    let deadline = begin_reset(machine);
+    match until(|| poll_reset(machine, deadline)).await {
+        // Linux starts every version without a reset, so one that may never report it gets its
+        // chance to start too.
+        Err(error) if machine.read32(register::VERSION) == register::VERSION_2 => Err(error),
+        _ => Ok(claim),
     }
 }
 
@@ -201,11 +257,22 @@ fn check_function(machine: &impl Machine) -> Result<()> {
     super::Mode::read(machine).map(drop)
 }
 
-fn reset(machine: &impl Machine) -> Result<()> {
+async fn await_old_doorbells(machine: &impl Machine, claim: &Claim) -> Result<()> {
+    let deadline = machine.now() + DOORBELL_TIMEOUT;
+    let step = "another core to finish ringing a doorbell of the closed device";
+    until(|| poll_for(machine, deadline, step, || !claim.awaits_old_doorbell())).await
+}
+
+/// Gives the reset's deadline.
+fn begin_reset(machine: &impl Machine) -> Duration {
     // SAFETY: a reset points the adapter at nothing.
     unsafe { machine.write32(register::CONTROL, register::CONTROL_RESET) };
-    let done = register::STATUS_RESET_DONE;
-    await_status(machine, done, RESET_TIMEOUT, "the adapter to reset")
+    machine.now() + RESET_TIMEOUT
+}
+
+fn poll_reset(machine: &impl Machine, deadline: Duration) -> Option<Result<()>> {
+    let is_reset = || has_status(machine, register::STATUS_RESET_DONE);
+    poll_for(machine, deadline, "the adapter to reset", is_reset)
 }
 
 fn has_status(machine: &impl Machine, bit: u32) -> bool {
@@ -213,22 +280,17 @@ fn has_status(machine: &impl Machine, bit: u32) -> bool {
     status != UNREACHABLE && status & bit != 0
 }
 
-fn await_status(
+/// Looks once at whether `step` is done. Gives `None` while it still has time.
+fn poll_for(
     machine: &impl Machine,
-    bit: u32,
-    timeout: Duration,
+    deadline: Duration,
     step: &'static str,
-) -> Result<()> {
-    let deadline = machine.now() + timeout;
-    loop {
-        // The clock comes first, so that a stall between the two reads is no time-out.
-        let expired = machine.now() >= deadline;
-        if has_status(machine, bit) {
-            return Ok(());
-        }
-        if expired {
-            return Err(Error::Timeout(step));
-        }
-        hint::spin_loop();
+    is_done: impl FnOnce() -> bool,
+) -> Option<Result<()>> {
+    // The clock comes first, so that a stall between the two reads is no time-out.
+    let expired = machine.now() >= deadline;
+    match is_done() {
+        true => Some(Ok(())),
+        false => expired.then_some(Err(Error::Timeout(step))),
     }
 }

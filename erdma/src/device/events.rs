@@ -11,7 +11,7 @@ use crate::{Machine, Result};
 use alloc::{boxed::Box, sync::Arc};
 
 /// The entries in the asynchronous queue and in each completion event queue, as in Linux.
-pub(super) const EVENT_DEPTH: usize = 4096;
+pub(crate) const EVENT_DEPTH: usize = 4096;
 
 /// Something that happened on the adapter, outside any completion.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

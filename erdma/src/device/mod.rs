@@ -3,16 +3,20 @@
 mod claim;
 mod commands;
 mod control;
+mod event_log;
 mod events;
 mod health;
 mod info;
 mod open;
 mod pd;
+mod waiting;
 
 pub(crate) use claim::DeviceId;
+pub use control::reset;
+pub(crate) use events::EVENT_DEPTH;
 pub use events::{Event, EventQueue, QpErrorKind};
 pub use info::{Counters, Info, Mode, Objects, Traffic};
-pub use open::DeviceOptions;
+pub use open::{Closing, DeviceOptions, Opening};
 pub use pd::Pd;
 
 use crate::abi::command::CommonOpcode;
@@ -25,6 +29,7 @@ use control::Adapter;
 use core::cell::RefCell;
 use core::sync::atomic::{AtomicU32, Ordering};
 use core::time::Duration;
+use event_log::EventLog;
 
 /// The least MTU of an IPv4 link, and the most that its length field allows.
 const MTU_RANGE: core::ops::RangeInclusive<u32> = 68..=65_535;
@@ -33,7 +38,8 @@ const MTU_RANGE: core::ops::RangeInclusive<u32> = 68..=65_535;
 ///
 /// It belongs to one core, which calls [`step`](Self::step) from time to time. The objects that
 /// it creates work on any core without it. Nothing blocks but [`open`](Self::open),
-/// [`wait`](Self::wait) and [`close`](Self::close), and those have deadlines.
+/// [`wait`](Self::wait), [`close`](Self::close) and dropping it, and those have deadlines.
+/// [`begin_open`](Self::begin_open) and [`begin_close`](Self::begin_close) do without waiting.
 ///
 /// ```
 /// # use erdma::{Access, CqOptions, Device, DeviceOptions, Machine, Memory, QpOptions};
@@ -58,6 +64,7 @@ pub struct Device<M: Machine> {
     pub(crate) region_numbers: Numbers,
     pd_numbers: Numbers,
     event_queues: Vec<Option<EventQueue<M>>>,
+    event_log: EventLog,
     /// Callers of `destroy`, by deadline.
     watchers: RefCell<VecDeque<(Duration, Reply)>>,
     /// Zero until one is set.
@@ -141,7 +148,16 @@ impl<M: Machine> Device<M> {
 
     /// The next asynchronous event, if any.
     pub fn poll_event(&mut self) -> Option<Event> {
-        self.adapter.poll_event()
+        (self.event_log).next_for_caller(|| self.adapter.poll_event())
+    }
+
+    /// The same for an endpoint. The event is still there for [`poll_event`](Self::poll_event).
+    pub(crate) fn observe_event(&mut self) -> Option<Event> {
+        (self.event_log).next_for_endpoint(|| self.adapter.poll_event())
+    }
+
+    pub(crate) fn is_unresponsive(&self) -> bool {
+        self.adapter.is_unresponsive()
     }
 
     /// Takes completion event queue `number`, counted from 1, if it exists and is still here.
@@ -172,14 +188,6 @@ impl<M: Machine> Device<M> {
     /// The last MTU that the adapter accepted.
     pub fn mtu(&self) -> Option<u32> {
         Some(self.mtu.load(Ordering::Relaxed)).filter(|&mtu| mtu != 0)
-    }
-
-    /// Resets the adapter and releases all that it held. Dropping the device does the same.
-    ///
-    /// Objects that outlive it do nothing, and free their memory when dropped. If the reset fails,
-    /// no memory that the adapter knew of is ever freed.
-    pub fn close(mut self) -> Result<()> {
-        self.adapter.close()
     }
 
     pub(crate) fn id(&self) -> DeviceId {

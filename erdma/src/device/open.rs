@@ -1,7 +1,8 @@
-//! Bringing a device up.
+//! Bringing a device up, and taking it down.
 
 use super::control::Adapter;
-use super::{Device, EventQueue, Info, Mode};
+use super::waiting::{block_on, poll_once, until};
+use super::{Device, EventLog, EventQueue, Info, Mode};
 use crate::abi::command::{
     CommonOpcode, ConfigureDevice, DoorbellCommand, DoorbellKinds, DoorbellPages, RdmaOpcode,
 };
@@ -10,8 +11,10 @@ use crate::address::AddressBook;
 use crate::doorbell::DoorbellMap;
 use crate::lifecycle::{Command, Numbers};
 use crate::{Error, Machine, Result};
-use alloc::sync::Arc;
+use alloc::{boxed::Box, sync::Arc, vec::Vec};
 use core::cell::RefCell;
+use core::fmt;
+use core::pin::Pin;
 use core::time::Duration;
 
 /// How to open a [`Device`]. The default suits a kernel that polls.
@@ -50,64 +53,174 @@ impl Default for DeviceOptions {
     }
 }
 
+type BringUp<M> = Pin<Box<dyn Future<Output = Result<Device<M>>> + Send>>;
+
+/// A device on its way up, from [`Device::begin_open`].
+///
+/// It always ends, at worst with [`Error::Timeout`]. Dropping it before that resets the adapter,
+/// and blocks as dropping a [`Device`] does.
+///
+/// ```
+/// # use erdma::{Device, DeviceOptions, Machine};
+/// # fn example(machine: impl Machine) -> erdma::Result<()> {
+/// let mut opening = Device::begin_open(machine, DeviceOptions::default());
+/// let device = loop {
+///     if let Some(outcome) = opening.poll() {
+///         break outcome?;
+///     }
+///     // Other work goes here.
+/// };
+/// # Ok(()) }
+/// ```
+#[must_use = "nothing happens unless it is polled"]
+pub struct Opening<M: Machine>(Option<BringUp<M>>);
+
+impl<M: Machine> Opening<M> {
+    /// Goes on as far as it can without waiting for the adapter. Gives the outcome, or `None`
+    /// while there is none yet. Once that has been taken, further calls give [`Error::Gone`].
+    pub fn poll(&mut self) -> Option<Result<Device<M>>> {
+        let Some(bring_up) = &mut self.0 else {
+            return Some(Err(Error::Gone));
+        };
+        poll_once(bring_up.as_mut()).inspect(|_| self.0 = None)
+    }
+}
+
+impl<M: Machine> fmt::Debug for Opening<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Opening").finish_non_exhaustive()
+    }
+}
+
+/// A device on its way down, from [`Device::begin_close`].
+///
+/// It always ends, at worst with [`Error::Timeout`]. Dropping it before that blocks until then.
+#[must_use = "dropping it waits for the reset"]
+pub struct Closing<M: Machine>(Option<Box<Adapter<M>>>);
+
+impl<M: Machine> Closing<M> {
+    /// Goes on as far as it can without waiting for the adapter. Gives the outcome, or `None`
+    /// while there is none yet. From then on the function can be opened again, and further calls
+    /// give [`Error::Gone`].
+    pub fn poll(&mut self) -> Option<Result<()>> {
+        let Some(adapter) = &mut self.0 else {
+            return Some(Err(Error::Gone));
+        };
+        adapter.poll_close().inspect(|_| self.0 = None)
+    }
+}
+
+impl<M: Machine> fmt::Debug for Closing<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Closing").finish_non_exhaustive()
+    }
+}
+
 impl<M: Machine> Device<M> {
-    /// Resets and starts the adapter. Memory decoding and bus mastering must be on.
+    /// Resets and starts the adapter. Memory decoding and bus mastering must be on: see
+    /// [`reset`](crate::reset) for when to allow the latter.
     ///
     /// This is the only time that the driver needs adjacent frames: 16 at most.
     ///
     /// A function has one device at a time. To open it again, [`close`](Self::close) that first.
     pub fn open(machine: M, options: DeviceOptions) -> Result<Self> {
-        if !(1..=MAX_CEQS).contains(&options.event_queues) {
-            return Err(Error::Invalid("there must be 1 to 31 event queues"));
-        }
-        let mut adapter = Adapter::start(machine, &options)?;
-        let event_queues = (1..=options.event_queues)
-            .map(|number| create_event_queue(&mut adapter, number).map(Some))
-            .collect::<Result<_>>()?;
-        let capabilities = adapter.execute(Command::rdma(RdmaOpcode::QueryDevice, ()))?;
-        let [firmware, _] = adapter.execute(Command::common(CommonOpcode::QueryFirmware, ()))?;
-        let info = Info::decode(&adapter.machine, capabilities, firmware as u32, &options)?;
-        let doorbells = match options.extended_doorbells {
-            true => allocate_doorbells(&mut adapter, &info)?,
-            false => DoorbellMap::default(),
-        };
-        let reserved = u32::from(info.mode == Mode::RoceV2);
-        Ok(Self {
-            qp_numbers: Numbers::above(reserved, "QPs", info.max_qps - reserved),
-            gsi_number: Numbers::new("general services QPs", reserved),
-            address_book: AddressBook::new(&adapter.context, &info),
-            cq_numbers: Numbers::new("CQs", info.max_cqs),
-            region_numbers: Numbers::new("regions", info.max_regions),
-            pd_numbers: Numbers::new("protection domains", info.max_pds),
-            adapter,
-            info,
-            doorbells,
-            event_queues,
-            watchers: RefCell::default(),
-            mtu: Arc::default(),
-        })
+        block_on(bring_up(machine, options))
+    }
+
+    /// As [`open`](Self::open), without blocking.
+    pub fn begin_open(machine: M, options: DeviceOptions) -> Opening<M> {
+        Opening(Some(Box::pin(bring_up(machine, options))))
+    }
+
+    /// Resets the adapter and releases all that it held. Dropping the device does the same.
+    ///
+    /// Objects that outlive it do nothing, and free their memory when dropped. If the reset fails,
+    /// no memory that the adapter knew of is ever freed.
+    pub fn close(self) -> Result<()> {
+        let mut closing = self.begin_close();
+        block_on(until(|| closing.poll()))
+    }
+
+    /// As [`close`](Self::close), without blocking. The adapter may use its memory until the
+    /// result has been polled to success.
+    pub fn begin_close(self) -> Closing<M> {
+        self.adapter.context.close();
+        Closing(Some(Box::new(self.adapter)))
     }
 }
 
-fn create_event_queue<M: Machine>(adapter: &mut Adapter<M>, number: u8) -> Result<EventQueue<M>> {
-    let queue = EventQueue::new(&adapter.machine, &adapter.context, number)?;
-    adapter.hold_until_reset(queue.ring.memory());
-    adapter.execute(queue.create_command())?;
-    Ok(queue)
+async fn bring_up<M: Machine>(machine: M, options: DeviceOptions) -> Result<Device<M>> {
+    if !(1..=MAX_CEQS).contains(&options.event_queues) {
+        return Err(Error::Invalid("there must be 1 to 31 event queues"));
+    }
+    let mut adapter = Adapter::prepare(machine, &options).await?;
+    let (event_queues, info, doorbells) = match set_up(&mut adapter, &options).await {
+        Ok(parts) => parts,
+        Err(error) => {
+            // Dropping the adapter would wait for this reset.
+            _ = until(|| adapter.poll_close()).await;
+            return Err(error);
+        }
+    };
+    let reserved = u32::from(info.mode == Mode::RoceV2);
+    Ok(Device {
+        qp_numbers: Numbers::above(reserved, "QPs", info.max_qps - reserved),
+        gsi_number: Numbers::new("general services QPs", reserved),
+        address_book: AddressBook::new(&adapter.context, &info),
+        cq_numbers: Numbers::new("CQs", info.max_cqs),
+        region_numbers: Numbers::new("regions", info.max_regions),
+        pd_numbers: Numbers::new("protection domains", info.max_pds),
+        adapter,
+        info,
+        doorbells,
+        event_queues,
+        event_log: EventLog::default(),
+        watchers: RefCell::default(),
+        mtu: Arc::default(),
+    })
 }
 
-fn allocate_doorbells<M: Machine>(adapter: &mut Adapter<M>, info: &Info) -> Result<DoorbellMap> {
+async fn set_up<M: Machine>(
+    adapter: &mut Adapter<M>,
+    options: &DeviceOptions,
+) -> Result<(Vec<Option<EventQueue<M>>>, Info, DoorbellMap)> {
+    adapter.start().await?;
+    let mut event_queues = Vec::new();
+    for number in 1..=options.event_queues {
+        let queue = EventQueue::new(&adapter.machine, &adapter.context, number)?;
+        adapter.hold_until_reset(queue.ring.memory());
+        adapter.execute(queue.create_command()).await?;
+        event_queues.push(Some(queue));
+    }
+    let query = Command::rdma(RdmaOpcode::QueryDevice, ());
+    let capabilities = adapter.execute(query).await?;
+    let query = Command::common(CommonOpcode::QueryFirmware, ());
+    let [firmware, _] = adapter.execute(query).await?;
+    let info = Info::decode(&adapter.machine, capabilities, firmware as u32, options)?;
+    let doorbells = match options.extended_doorbells {
+        true => allocate_doorbells(adapter, &info).await?,
+        false => DoorbellMap::default(),
+    };
+    Ok((event_queues, info, doorbells))
+}
+
+async fn allocate_doorbells<M: Machine>(
+    adapter: &mut Adapter<M>,
+    info: &Info,
+) -> Result<DoorbellMap> {
     if !info.extended_doorbells {
         return Err(Error::Unsupported("extended doorbells"));
     }
     let enable = ConfigureDevice::new()
         .with_enable(true)
         .with_page_shift(MIN_PAGE_SHIFT);
-    adapter.execute(Command::common(CommonOpcode::ConfigureDevice, enable))?;
+    let configure = Command::common(CommonOpcode::ConfigureDevice, enable);
+    adapter.execute(configure).await?;
     let all = DoorbellCommand {
         kinds: DoorbellKinds::all().bits(),
         ..DoorbellCommand::default()
     };
-    let [pages, _] = adapter.execute(Command::common(CommonOpcode::AllocateDoorbells, all))?;
+    let allocate = Command::common(CommonOpcode::AllocateDoorbells, all);
+    let [pages, _] = adapter.execute(allocate).await?;
     DoorbellMap::extended(DoorbellPages::from_bits(pages), adapter.machine.bar_size())
 }

@@ -129,7 +129,8 @@ fn claim(mut memory: Memory, size: usize) -> Result<Memory> {
 /// A ring that the adapter fills. `OWNER` is the owner bit in the first word of an entry.
 pub(crate) struct Inbox<const WORDS: usize, const OWNER: u64> {
     pub ring: Ring<WORDS>,
-    consumer: u32,
+    /// How many entries have been taken. It is too wide to wrap.
+    taken: u64,
     /// The owner bit of the entries of this lap.
     owner: u64,
 }
@@ -141,36 +142,46 @@ impl<const WORDS: usize, const OWNER: u64> Inbox<WORDS, OWNER> {
     pub fn new(ring: Ring<WORDS>) -> Self {
         Self {
             ring,
-            consumer: 0,
+            taken: 0,
             owner: OWNER,
         }
     }
 
     /// The consumer index, as the 24 bits of a doorbell hold it.
     pub fn consumer(&self) -> u32 {
-        self.consumer & 0x00ff_ffff
+        self.index() & 0x00ff_ffff
+    }
+
+    #[inline]
+    pub fn taken(&self) -> u64 {
+        self.taken
+    }
+
+    #[inline]
+    fn index(&self) -> u32 {
+        self.taken as u32
     }
 
     #[inline]
     pub fn at_lap_start(&self) -> bool {
-        self.ring.slot(self.consumer) == 0
+        self.ring.slot(self.index()) == 0
     }
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.ring.entry(self.consumer)[0].read() & OWNER != self.owner
+        self.ring.entry(self.index())[0].read() & OWNER != self.owner
     }
 
     #[inline]
     pub fn pop(&mut self) -> Option<[u64; WORDS]> {
-        let entry = self.ring.entry(self.consumer);
+        let entry = self.ring.entry(self.index());
         if entry[0].read() & OWNER != self.owner {
             return None;
         }
         // The owner bit vouches for the rest of the entry, and for the data that it announces.
         fence(Ordering::Acquire);
         let words = core::array::from_fn(|word| entry[word].read());
-        self.consumer = self.consumer.wrapping_add(1);
+        self.taken = self.taken.wrapping_add(1);
         if self.at_lap_start() {
             self.owner ^= OWNER;
         }
@@ -186,11 +197,8 @@ impl<const WORDS: usize, const OWNER: u64> Inbox<WORDS, OWNER> {
             ..*self
         };
         let waiting = (0..self.ring.depth()).map_while(|_| ahead.pop()).count() as u32;
-        let mut dropped = 0;
-        for index in (0..waiting)
-            .rev()
-            .map(|offset| self.consumer.wrapping_add(offset))
-        {
+        let (first, mut dropped) = (self.index(), 0);
+        for index in (0..waiting).rev().map(|offset| first.wrapping_add(offset)) {
             let mut words = self.ring.entry(index).map(|word| word.read());
             if is_unwanted(words) {
                 dropped += 1;

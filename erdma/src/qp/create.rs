@@ -163,7 +163,7 @@ impl<M: Machine> Device<M> {
         let number = Arc::new(numbers.take()?);
         let qpn = number.value;
         let (sends, send_mtt) =
-            self.build_send_queue(options.send_ring, options.send_memory, qpn)?;
+            self.build_send_queue(options.send_ring, options.send_memory, qpn, kind)?;
         let (receives, receive_mtt) =
             self.build_receive_queue(options.receives, options.receive_memory)?;
         let legacy = Arc::new(Legacy {
@@ -209,7 +209,7 @@ impl<M: Machine> Device<M> {
         );
         let object = Object::new(context, Command::rdma(RdmaOpcode::DestroyQp, qpn), held);
         let create = Command::rdma(RdmaOpcode::CreateQp, body);
-        let (info, device) = (self.info().clone(), self.id());
+        let info = self.info().clone();
         Ok(object.create_then(
             create,
             kind.first_commands(qpn),
@@ -217,7 +217,8 @@ impl<M: Machine> Device<M> {
                 sends,
                 receives,
                 identity: WqeHeader::new().with_qpn(qpn),
-                qualified_number: device.qualify(qpn),
+                last_send: legacy.send_room.start(),
+                last_receive: legacy.receive_room.start(),
                 has_atomics: info.atomics,
                 dma_key: info.dma_key,
                 send_doorbell,
@@ -241,11 +242,12 @@ impl<M: Machine> Device<M> {
         ring: SendRing,
         memory: Option<Memory>,
         qp_number: u32,
+        kind: Kind,
     ) -> Result<(SendQueue, Arc<Mtt>)> {
         match ring {
             SendRing::Private(wqebbs) => {
                 let (ring, mtt, slots) = self.build_send_ring(wqebbs, memory)?;
-                Ok((SendQueue::new(ring, slots, None), mtt))
+                Ok((SendQueue::new(ring, slots, None, kind), mtt))
             }
             SendRing::Shared(_) if memory.is_some() => Err(Error::Invalid(
                 "a QP that shares a send ring cannot have send memory: give it to the shared ring",
@@ -254,7 +256,7 @@ impl<M: Machine> Device<M> {
                 self.check_own(&shared.context)?;
                 let seat = Some(shared.seat(qp_number));
                 Ok((
-                    SendQueue::new(shared.ring, Slots::new(1)?, seat),
+                    SendQueue::new(shared.ring, Slots::new(1)?, seat, kind),
                     shared.mtt,
                 ))
             }

@@ -17,7 +17,7 @@ pub use state::{Path, QpHandle, QpState};
 use crate::abi::completion::QueueType;
 use crate::abi::doorbell::{RqDoorbell, SqDoorbell};
 use crate::abi::work::WqeHeader;
-use crate::cq::Reservation;
+use crate::cq::{Position, Reservation};
 use crate::doorbell::Doorbell;
 use crate::lifecycle::{Object, Sealed};
 use crate::request::Needs;
@@ -66,8 +66,9 @@ pub struct Qp<M> {
     receives: ReceiveQueue,
     /// A header with only the QP's number.
     identity: WqeHeader,
-    /// The QP's number, qualified by its device.
-    qualified_number: u64,
+    /// Where each queue's last completion was, in its CQ.
+    last_send: Position,
+    last_receive: Position,
     has_atomics: bool,
     dma_key: DmaKey,
     send_doorbell: Doorbell<M>,
@@ -126,6 +127,7 @@ impl<M: Machine> Qp<M> {
         let hold = match request.needs {
             Needs::Mapping(region) => region.hold(),
             Needs::OwnRegion(region) => self.check_own(region.object()).map(|()| None)?,
+            Needs::Datagrams(address) => self.check_own(address.object()).map(|()| None)?,
             _ => None,
         };
         hold.map_or(Ok(()), |region| self.check_own(region))?;
@@ -137,9 +139,9 @@ impl<M: Machine> Qp<M> {
         Ok(())
     }
 
-    fn check_own(&self, region: &Object) -> Result<()> {
-        let own = Arc::ptr_eq(&region.context, &self.object.context).then_some(());
-        own.ok_or(Error::Invalid("the region belongs to another device"))
+    fn check_own(&self, object: &Object) -> Result<()> {
+        let own = Arc::ptr_eq(&object.context, &self.object.context).then_some(());
+        own.ok_or(Error::Invalid("the object belongs to another device"))
     }
 
     /// Posts requests until one fails, then rings once for those that were posted.
@@ -216,16 +218,21 @@ impl<M: Machine> Qp<M> {
     /// Retires the work that `completion` reports, and gives its token.
     ///
     /// A failed completion is retired too, and stops the QP. One that matches no outstanding work
-    /// of this QP gives [`Error::Garbage`] and changes nothing.
-    ///
-    /// Pass each completion once, soon after it is polled. Ring indexes and QP numbers come round
-    /// again, so one that is kept for long could be taken for that of later work.
+    /// of this QP gives [`Error::Garbage`] and changes nothing. So does one whose work is retired
+    /// already, or was forgotten in a reset, however long it has been kept.
     #[inline(always)]
     pub fn complete(&mut self, completion: &Completion) -> Result<u32> {
+        let position = completion.position;
         let token = match completion.queue_type() {
-            _ if completion.qp != self.qualified_number => None,
-            Some(QueueType::Send) => self.sends.retire(completion.index),
-            Some(QueueType::Receive) => self.receives.retire(completion.index),
+            _ if completion.qp_number() != self.number() => None,
+            Some(QueueType::Send) if position.is_past(self.last_send) => {
+                let token = self.sends.retire(completion.index);
+                token.inspect(|_| self.last_send.polled = position.polled)
+            }
+            Some(QueueType::Receive) if position.is_past(self.last_receive) => {
+                let token = self.receives.retire(completion.index);
+                token.inspect(|_| self.last_receive.polled = position.polled)
+            }
             _ => None,
         };
         let token = token.ok_or(Error::Garbage("a completion for no outstanding work"))?;
@@ -246,8 +253,8 @@ impl<M: Machine> Qp<M> {
 impl<M> Drop for Qp<M> {
     fn drop(&mut self) {
         let legacy = &self.legacy;
-        (legacy.send_room).set_leaves_completions(self.sends.cursor.has_rung());
-        (legacy.receive_room).set_leaves_completions(self.receives.cursor.has_rung());
+        (legacy.send_room).give_up(self.last_send, self.sends.cursor.has_rung());
+        (legacy.receive_room).give_up(self.last_receive, self.receives.cursor.has_rung());
     }
 }
 

@@ -207,6 +207,8 @@ impl<M: Machine> ResetQp<M> {
             {
                 return Err(Error::Invalid("those are not the QP's CQs"));
             }
+            qp.last_send = cq.position();
+            qp.last_receive = receive_cq.as_deref().unwrap_or(cq).position();
             for cq in receive_cq.into_iter().chain([cq]) {
                 cq.remove_completions(qp.number());
             }

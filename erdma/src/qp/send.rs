@@ -1,11 +1,13 @@
 //! The send ring, with the driver's own record of what is in it.
 
+use super::Kind;
 use super::cursor::Cursor;
 use super::shared::Seat;
 use crate::abi::work::WqeHeader;
 use crate::memory::records::Records;
 use crate::memory::ring::Ring;
 use crate::region::Hold;
+use crate::request::Needs;
 use crate::{Error, Request, Result};
 use alloc::{collections::VecDeque, sync::Arc};
 use spin::Mutex;
@@ -37,10 +39,14 @@ pub(super) struct SendQueue {
     pub registrations: Arc<Registrations>,
     /// Whether there is a seat or a registration, so that retiring tests only one thing.
     holds_anything: bool,
+    is_for_datagrams: bool,
+    /// Whether the ring is shared or for datagrams, so that most posts test only one thing.
+    is_special: bool,
 }
 
 impl SendQueue {
-    pub fn new(ring: Ring, slots: Slots, seat: Option<Arc<Seat>>) -> Self {
+    pub fn new(ring: Ring, slots: Slots, seat: Option<Arc<Seat>>, kind: Kind) -> Self {
+        let is_for_datagrams = matches!(kind, Kind::Datagram { .. });
         Self {
             limit: ring.depth() as u16,
             ring,
@@ -49,6 +55,8 @@ impl SendQueue {
             newest: WqeHeader::new(),
             registrations: Arc::default(),
             holds_anything: seat.is_some(),
+            is_for_datagrams,
+            is_special: is_for_datagrams || seat.is_some(),
             seat,
         }
     }
@@ -66,8 +74,10 @@ impl SendQueue {
             core::hint::cold_path();
             return Err(Error::QueueFull);
         }
-        if self.seat.is_some() {
+        let is_datagram = matches!(request.needs, Needs::Datagrams(_));
+        if self.is_special || is_datagram {
             core::hint::cold_path();
+            self.check_kind(is_datagram)?;
             self.take_turn()?;
         }
         let start = self.cursor.posted;
@@ -129,6 +139,17 @@ impl SendQueue {
             None => self.ring.zero(),
         }
         self.release_retired();
+    }
+
+    /// The adapter reads a WQE by the kind of its QP. In one of the other kind it would take
+    /// other fields for an SGE, whose key and address no region has vouched for.
+    #[cold]
+    fn check_kind(&self, is_datagram: bool) -> Result<()> {
+        match (self.is_for_datagrams, is_datagram) {
+            (true, false) => Err(Error::Invalid("a datagram QP takes only `send_to`")),
+            (false, true) => Err(Error::Invalid("`send_to` needs a datagram QP")),
+            _ => Ok(()),
+        }
     }
 
     /// Asks for the shared ring at the start of each batch.

@@ -44,8 +44,9 @@ impl<M: Machine> Device<M> {
     /// # Safety
     ///
     /// With any remote right in `access`, every peer of a QP in `pd` can reach all memory. Each
-    /// must then be trusted as the kernel itself is. No SGE of another device's region may be
-    /// posted on a QP in `pd`, since its key could equal this one.
+    /// must then be trusted as the kernel itself is. No QP in `pd` may have a request whose
+    /// SGE is of another device's region, or of one that has been dropped since, because that key
+    /// could equal this one.
     pub unsafe fn create_dma_region(&self, pd: &Pd, access: Access) -> Pending<DmaRegion> {
         Pending::start(|| {
             let draft = Draft::new(self, pd, MrType::Dma, access)?;

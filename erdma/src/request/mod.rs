@@ -35,6 +35,7 @@ pub(crate) enum Needs<'a> {
     Atomics { result_length: u32 },
     Mapping(&'a FastRegion),
     OwnRegion(&'a FastRegion),
+    Datagrams(&'a AddressHandle),
 }
 
 /// Where a datagram goes.
@@ -146,7 +147,7 @@ impl<'a> Request<'a> {
     }
 
     /// Sends a message of one packet, which may be lost. It is the one request that a datagram QP
-    /// takes, and no other QP takes it. A request on the wrong kind of QP stops that QP.
+    /// takes, and no other QP takes it.
     #[inline(always)]
     pub fn send_to(payload: impl Into<Payload<'a>>, recipient: Recipient<'a>) -> Self {
         let payload = payload.into();
@@ -158,11 +159,11 @@ impl<'a> Request<'a> {
             address_handle: recipient.address.number,
             ..DatagramWqe::default()
         };
-        Self::new(
-            wqe.header,
-            transmute!(wqe),
-            Tail::Payload { payload, skip: 0 },
-        )
+        let tail = Tail::Payload { payload, skip: 0 };
+        Self {
+            needs: Needs::Datagrams(recipient.address),
+            ..Self::new(wqe.header, transmute!(wqe), tail)
+        }
     }
 
     /// Writes into the peer's memory.
@@ -346,7 +347,9 @@ impl<'a> Request<'a> {
                 Err(Error::Invalid("the result of an atomic must be 8 bytes"))
             }
             Needs::Mapping(region) => region.check_mapped(),
-            Needs::Atomics { .. } | Needs::OwnRegion(_) | Needs::Nothing => Ok(()),
+            Needs::Atomics { .. } | Needs::OwnRegion(_) | Needs::Datagrams(_) | Needs::Nothing => {
+                Ok(())
+            }
         }
     }
 

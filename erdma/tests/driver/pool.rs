@@ -124,3 +124,32 @@ fn leases_never_overlap_and_keep_their_bytes() {
         }
     }
 }
+
+#[test]
+fn a_lease_of_another_pool_is_refused_and_changes_nothing() {
+    let fabric = Strict::new();
+    let function = fabric.function(1);
+    let new_pool = || Pool::new(function.clone(), PoolOptions::new(4, 0, 256)).unwrap();
+    // The largest names pages that the pool does not have.
+    for count in [1, 3, 200] {
+        let (mut pool, mut other) = (new_pool(), new_pool());
+        let (own, foreign) = (pool.attach(4).unwrap(), other.attach(count).unwrap());
+        assert_eq!(pool.pages(&foreign).len(), 0);
+        for outcome in [
+            pool.write(&foreign, 0, b"x"),
+            pool.read(&foreign, 0, &mut [0]),
+        ] {
+            assert!(matches!(outcome, Err(Error::Invalid(_))));
+        }
+        let foreign = pool.try_detach(foreign).unwrap_err();
+        assert_eq!((other.try_detach(foreign), other.in_use()), (Ok(()), 0));
+
+        let orphan = other.attach(count).unwrap();
+        drop(other);
+        pool.detach(orphan);
+        (0..3).for_each(|turn| _ = pool.shrink(turn * SECOND));
+        assert_eq!((pool.in_use(), function.frames_in_use()), (4, 4));
+        assert_eq!(pool.try_detach(Lease::default()), Ok(()));
+        assert_eq!((pool.try_detach(own), pool.in_use()), (Ok(()), 0));
+    }
+}

@@ -220,3 +220,30 @@ fn each_mode_refuses_what_belongs_to_the_other() {
         .connect(&erdma::Path::new(socket, socket, 0));
     assert!(is_unsupported(node.device.wait(connecting).err()));
 }
+
+#[test]
+fn a_request_for_the_other_kind_of_qp_or_another_device_never_reaches_the_adapter() {
+    let fabric = Strict::roce();
+    let [mut a, mut b] = nodes(&fabric);
+    let (mut reliable, _far) = joined(&mut a, &mut b);
+    let mut datagram = a.end(QpOptions::new(16, 4).datagram(QKEY));
+    let [own, foreign] = [&mut a, &mut b].map(|node| {
+        node.run(|device, pd| device.create_address_handle(pd, &address(9)))
+            .unwrap()
+    });
+    let (_memory, region) = a.buffer(64, ALL);
+    // With two SGEs both kinds take two WQEBBs, so the adapter could not tell by the size.
+    let sges = [region.sge(..).unwrap(); 2];
+    let send_to = |handle| Request::send_to(&sges, Recipient::new(handle, 5, QKEY));
+    let before = a.function.counters();
+    for outcome in [
+        reliable.qp.post_batch([send_to(&own)]),
+        datagram.qp.post_batch([Request::send(&sges)]),
+        datagram.qp.post_batch([send_to(&foreign)]),
+    ] {
+        assert!(matches!(outcome.unwrap_err().error, Error::Invalid(_)));
+    }
+    assert_eq!(a.function.counters(), before);
+    datagram.qp.post_batch([send_to(&own).signalled()]).unwrap();
+    datagram.one();
+}

@@ -14,6 +14,7 @@ const QKEY: u32 = 0x8001_0000;
 /// A datagram that finds no buffer is lost, and its sender repeats it after a second or more.
 pub(super) const RECEIVES: usize = 128;
 const SENDS: usize = 64;
+const SEND_BYTES: usize = SENDS * message::SIZE;
 const WQEBBS_PER_SEND: usize = 2;
 const PACKET_SIZE: usize = ROUTING_HEADER_SIZE + message::SIZE;
 const LARGEST_DATAGRAM: u32 = 4096;
@@ -60,7 +61,7 @@ struct Buffers {
 
 impl Buffers {
     fn receive_start(&self, index: u32) -> usize {
-        SENDS * message::SIZE + index as usize * self.receive_size
+        SEND_BYTES + index as usize * self.receive_size
     }
 
     fn post_receive<M: Machine>(&self, qp: &mut Qp<M>, index: u32) -> Result<()> {
@@ -75,20 +76,60 @@ impl Buffers {
     }
 }
 
+/// The QP, its CQ and its buffers, while the adapter makes one after another.
+pub(super) enum Making<M> {
+    Cq(Pending<Cq<M>>),
+    Qp(Cq<M>, Pending<Qp<M>>),
+    Region(Cq<M>, Box<Qp<M>>, Memory, Pending<Region>),
+    Done,
+}
+
+fn qp_options() -> QpOptions {
+    QpOptions::new(SENDS * WQEBBS_PER_SEND, RECEIVES).general_services(QKEY)
+}
+
+impl<M: Machine> Making<M> {
+    pub fn start(device: &Device<M>) -> Self {
+        Self::Cq(device.create_cq(CqOptions::new(qp_options().cq_entries())))
+    }
+
+    /// Takes the next step, if the adapter has answered the last.
+    pub fn advance(&mut self, device: &Device<M>, pd: &Pd) -> Result<Option<Gsi<M>>> {
+        *self = match core::mem::replace(self, Self::Done) {
+            Self::Cq(mut pending) => match pending.poll().transpose()? {
+                Some(cq) => {
+                    let qp = device.create_qp(pd, cq.handle(), qp_options());
+                    Self::Qp(cq, qp)
+                }
+                None => Self::Cq(pending),
+            },
+            Self::Qp(cq, mut pending) => match pending.poll().transpose()? {
+                Some(qp) => {
+                    let largest = device.mtu().unwrap_or(u32::MAX).min(LARGEST_DATAGRAM) as usize;
+                    let receive_size = PACKET_SIZE.max(ROUTING_HEADER_SIZE + largest);
+                    let size = SEND_BYTES + RECEIVES * receive_size;
+                    let memory = Memory::allocate(device.machine(), size)?;
+                    let region = device.register(pd, &memory, ..size, Access::LOCAL_WRITE);
+                    Self::Region(cq, Box::new(qp), memory, region)
+                }
+                None => Self::Qp(cq, pending),
+            },
+            Self::Region(cq, qp, memory, mut pending) => match pending.poll().transpose()? {
+                Some(region) => return Gsi::new(cq, *qp, memory, region).map(Some),
+                None => Self::Region(cq, qp, memory, pending),
+            },
+            Self::Done => return Err(Error::Gone),
+        };
+        Ok(None)
+    }
+}
+
 impl<M: Machine> Gsi<M> {
-    pub fn open(device: &mut Device<M>, pd: &Pd) -> Result<Self> {
-        let options = QpOptions::new(SENDS * WQEBBS_PER_SEND, RECEIVES).general_services(QKEY);
-        let cq = device.wait(device.create_cq(CqOptions::new(options.cq_entries())))?;
-        let qp = device.wait(device.create_qp(pd, cq.handle(), options))?;
-        let largest = device.mtu().unwrap_or(u32::MAX).min(LARGEST_DATAGRAM) as usize;
-        let receive_size = PACKET_SIZE.max(ROUTING_HEADER_SIZE + largest);
-        let size = SENDS * message::SIZE + RECEIVES * receive_size;
-        let memory = Memory::allocate(device.machine(), size)?;
-        let region = device.wait(device.register(pd, &memory, ..size, Access::LOCAL_WRITE))?;
+    fn new(cq: Cq<M>, qp: Qp<M>, memory: Memory, region: Region) -> Result<Self> {
         let buffers = Buffers {
             memory,
+            receive_size: (region.size() - SEND_BYTES) / RECEIVES,
             region,
-            receive_size,
         };
         Ok(Self {
             stage: buffers.start(qp)?,

@@ -11,7 +11,7 @@ use super::post::Post;
 use crate::cm::booking::Booking;
 use crate::cm::ingress::Ends;
 use crate::cm::{ConnectionId, Event};
-use crate::{Error, MAX_OUTSTANDING_READS, Pending, QpState, Result};
+use crate::{Error, MAX_OUTSTANDING_READS, Pending, QpHandle, QpState, QpStatus, Result};
 use alloc::vec::Vec;
 use core::time::Duration;
 
@@ -67,6 +67,11 @@ pub(super) struct Link {
     has_waited: bool,
     qp: Option<Booking>,
     joining: Option<Pending<()>>,
+    /// Passive: asks whether the peer's packets have come, in case its "ready" was lost.
+    query: Option<Pending<QpStatus>>,
+    /// Active: the news that the connection is established, until the "ready" has gone out. The
+    /// caller may turn to its QP on hearing it, and not poll again for long.
+    announcement: Option<Event>,
 }
 
 impl Link {
@@ -88,6 +93,8 @@ impl Link {
             has_waited: false,
             qp: None,
             joining: None,
+            query: None,
+            announcement: None,
         }
     }
 
@@ -141,6 +148,10 @@ impl Link {
         self.stage == Stage::Ended
     }
 
+    pub fn qp(&self) -> Option<&QpHandle> {
+        self.qp.as_deref()
+    }
+
     fn has_lost_qp(&self) -> bool {
         self.qp.as_ref().is_some_and(|qp| qp.is_over())
     }
@@ -168,6 +179,7 @@ impl Link {
     fn enter(&mut self, stage: Stage, question: Option<Message>) {
         (self.stage, self.since) = (stage, None);
         (self.question, self.asked) = (question, None);
+        (self.query, self.announcement) = (None, None);
     }
 
     pub fn accept(&mut self, qp: Booking, private_data: &[u8]) -> Result<()> {
@@ -310,9 +322,16 @@ impl Link {
         Event::Established { id, private_data }
     }
 
+    /// The event that has waited for the link's messages to leave, once they have.
+    pub fn announce(&mut self, post: &Post) -> Option<Event> {
+        let hosts = self.hosts();
+        self.announcement.take_if(|_| !post.has_messages_for(hosts))
+    }
+
     /// When the link next needs a poll, if no message and no frame comes.
     pub fn due(&self, timeout: Duration) -> Option<Duration> {
-        let is_urgent = self.remark.is_some() || self.joining.is_some() || self.has_lost_qp();
+        let has_command = self.joining.is_some() || self.query.is_some();
+        let is_urgent = self.remark.is_some() || has_command || self.has_lost_qp();
         match (self.stage, self.since) {
             _ if is_urgent => Some(Duration::ZERO),
             (Stage::Established | Stage::Ended, _) => None,
@@ -351,6 +370,9 @@ impl Link {
         {
             if self.asked.replace(now).is_some() {
                 post.doubt(self.hosts());
+                if self.stage == Stage::Replying && self.query.is_none() {
+                    self.query = self.qp().map(QpHandle::query);
+                }
             }
             post.send(self.hosts(), question);
         }
@@ -365,9 +387,17 @@ impl Link {
             Stage::Established => {}
             _ if expired => return Err(Error::Timeout("the connection to be set up")),
             Stage::Joining => return self.join(way),
-            Stage::Asking | Stage::Offered | Stage::Replying => {}
+            Stage::Replying => return Ok(self.has_received().then(|| self.establish(Vec::new()))),
+            Stage::Asking | Stage::Offered => {}
         }
         Ok(None)
+    }
+
+    /// A packet on the QP shows that the peer is ready, as well as its message would.
+    fn has_received(&mut self) -> bool {
+        let answer = self.query.as_mut().and_then(Pending::poll);
+        let answer = answer.inspect(|_| self.query = None);
+        matches!(answer, Some(Ok(status)) if status.receive_psn != self.own.psn)
     }
 
     fn join(&mut self, (post, gids): (&Post, &Gids)) -> Result<Option<Event>> {
@@ -391,7 +421,8 @@ impl Link {
                 self.joining = None;
                 if !self.is_passive {
                     self.remark = Some(self.message(Body::Ready));
-                    return Ok(Some(self.establish(private_data)));
+                    self.announcement = Some(self.establish(private_data));
+                    return Ok(None);
                 }
                 let reply = self.question.take();
                 self.enter(Stage::Replying, reply);

@@ -11,12 +11,12 @@ pub(super) use table::Table;
 
 use super::ingress::Ends;
 use crate::abi::roce::GSI_QPN;
-use crate::{Device, Error, Machine, Result};
+use crate::{Device, Error, Machine, Pd, Result};
 use alloc::boxed::Box;
 use core::net::Ipv4Addr;
 use core::time::Duration;
 use gids::Gids;
-use gsi::{Gsi, Mailbox};
+use gsi::{Mailbox, Making};
 
 /// The most bytes that go with a request.
 pub(super) const MAX_REQUEST_DATA: usize = message::MAX_REQUEST_DATA;
@@ -46,18 +46,33 @@ pub(super) struct Attachment {
     failure: Option<Error>,
 }
 
-impl Attachment {
-    pub fn new<M: Machine>(device: &mut Device<M>) -> Result<Self> {
-        let pd = device.create_pd()?;
+/// An attachment for which the adapter is making the queues.
+pub(super) struct NewAttachment<M> {
+    pd: Pd,
+    gsi: Making<M>,
+}
+
+impl<M: Machine> NewAttachment<M> {
+    pub fn start(device: &Device<M>) -> Result<Self> {
         Ok(Self {
-            mailbox: spin::Mutex::new(Box::new(Gsi::open(device, &pd)?)),
-            gids: Gids::new(device.address_book.clone(), pd),
-            mac: device.info().mac,
-            full_since: None,
-            failure: None,
+            pd: device.create_pd()?,
+            gsi: Making::start(device),
         })
     }
 
+    pub fn advance(&mut self, device: &Device<M>) -> Result<Option<Attachment>> {
+        device.check_own(&self.pd.context)?;
+        Ok(self.gsi.advance(device, &self.pd)?.map(|gsi| Attachment {
+            mailbox: spin::Mutex::new(Box::new(gsi)),
+            gids: Gids::new(device.address_book.clone(), self.pd.clone()),
+            mac: device.info().mac,
+            full_since: None,
+            failure: None,
+        }))
+    }
+}
+
+impl Attachment {
     fn notice(&mut self, event: crate::Event) {
         let mailbox = self.mailbox.get_mut();
         match event {

@@ -111,6 +111,10 @@ impl Post {
         self.neighbours.values().any(|it| !it.waiting.is_empty())
     }
 
+    pub fn has_messages_for(&self, hosts: Hosts) -> bool {
+        (self.neighbours.get(&hosts)).is_some_and(|it| !it.waiting.is_empty())
+    }
+
     /// Gives up on the ARP requests that are late.
     pub fn expire(&mut self, now: Duration) {
         for neighbour in self.neighbours.values_mut() {

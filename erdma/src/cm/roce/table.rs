@@ -9,7 +9,7 @@ use crate::abi::roce::PSN_MASK;
 use crate::cm::booking::Booking;
 use crate::cm::ingress::Ends;
 use crate::cm::{ConnectionId, Desk, Event};
-use crate::{Error, Result};
+use crate::{Error, QpHandle, Result};
 use alloc::collections::{BTreeMap, VecDeque};
 use core::net::Ipv4Addr;
 use core::time::Duration;
@@ -69,6 +69,16 @@ impl Table {
     /// Whether the connection, or perhaps its last message, is still here.
     pub fn has(&self, id: ConnectionId) -> bool {
         self.links.contains_key(&id) || self.post.has_messages()
+    }
+
+    pub fn qps(&self) -> impl Iterator<Item = &QpHandle> {
+        self.links.values().filter_map(Link::qp)
+    }
+
+    /// Takes a step towards giving the adapter the interface's addresses. Says if more are needed.
+    pub fn follow_addresses(&mut self, interface: &Interface) -> Result<bool> {
+        self.attachment.gids.follow(interface)?;
+        Ok(self.attachment.gids.is_behind(interface))
     }
 
     pub fn failure(&self) -> Option<Error> {
@@ -176,6 +186,9 @@ impl Table {
         self.post
             .deliver(failure.is_none().then_some((gids, mailbox)));
         mailbox.ring();
+        for link in self.links.values_mut() {
+            desk.report(link.announce(&self.post));
+        }
         self.tidy(now, desk.options.timeout);
     }
 
