@@ -64,7 +64,7 @@ pub struct Control<M: Machine, C, Q> {
     // `None` while it is being reset, and on a machine without one.
     device: Option<Device<M>>,
     adapter: M,
-    recovery: Option<Recovery>,
+    recovery: Option<Recovery<M>>,
     adapter_resets: u64,
     config: Config,
     booted: Booted,

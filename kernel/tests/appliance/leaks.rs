@@ -151,7 +151,8 @@ fn a_completion_queue_that_the_adapter_will_not_destroy() {
     let destroy = Commands::Rdma(RdmaOpcode::DestroyCq);
     lab.adapter.fail_commands(destroy, CommandFault::Refuse);
     drop(controller);
-    lab.until(|| lab.control().adapter_resets() == 1);
+    lab.until(|| console().contains("has been reset, and serves again"));
+    assert_eq!(lab.control().adapter_resets(), 1);
     lab.adapter.clear_faults();
     lab.assert_returns_to(before);
     assert_serves(&lab);

@@ -1,6 +1,6 @@
 //! An adapter that fails is reset, and the appliance serves again.
 
-use erdma::abi::command::RdmaOpcode;
+use erdma::abi::command::{CommonOpcode, RdmaOpcode};
 use erdma_model::{CommandFault, Commands, Crash};
 
 use crate::harness::*;
@@ -96,4 +96,56 @@ fn keys_outlast_a_queue_pair_that_the_adapter_fails_to_destroy() {
         lab.adapter.clear_faults();
         lab.assert_returns_to(before);
     }
+}
+
+#[test]
+fn tcp_io_and_admin_commands_go_on_at_each_step_of_a_slow_restart() {
+    // A reset, a start, three commands to open the device, and one for the MTU.
+    const STEPS_TO_START: usize = 6;
+    for (cores, is_roce, steps_to_attach) in [(1, false, 0), (3, true, 6)] {
+        let setup = Setup::standard(cores, BOTH_PORTS);
+        let lab = Setup { is_roce, ..setup }.start();
+        let mut tcp = lab.connect_with(lab.options_over_tcp(Default::default()));
+        let _rdma = lab.connect();
+        // A wait within a turn must end in a time-out, and not hang the test.
+        lab.fabric.set_tick(Duration::from_micros(1));
+        lab.adapter.hold();
+        lab.adapter.crash(Crash::Reported);
+        // The first attempt fails at its last step but one, and is undone by a reset.
+        let mtu = Commands::Common(CommonOpcode::ConfigureMtu);
+        lab.adapter.fail_commands(mtu, CommandFault::Refuse);
+        let first_attempt = 1 + STEPS_TO_START + 1;
+        for step in 0..first_attempt + STEPS_TO_START + steps_to_attach {
+            if step == first_attempt {
+                lab.adapter.clear_faults();
+                lab.adapter.hold();
+            }
+            lab.until(|| lab.adapter.is_holding());
+            lab.pass(seconds(1) / 4);
+            for namespace in [RAM, FULL] {
+                let data = namespace.pattern(step as u64, 9);
+                tcp.io[0].ok(namespace.write(0, &data));
+                assert_same(&tcp.io[0].data(namespace.read(0, 9)), &data);
+            }
+            tcp.admin.ok(identify_controller());
+            assert!(lab.adapter.let_one_pass(), "step {step}");
+        }
+        lab.adapter.clear_faults();
+        lab.turns(100);
+        assert_eq!(lab.control().adapter_resets(), 1);
+        lab.connect().io[0].ok(RAM.read(0, 1));
+    }
+}
+
+#[test]
+fn an_adapter_that_fails_to_start_five_times_asks_for_a_restart() {
+    let lab = Lab::standard();
+    let query = Commands::Rdma(RdmaOpcode::QueryDevice);
+    lab.adapter.fail_commands(query, CommandFault::Refuse);
+    lab.adapter.crash(Crash::Reported);
+    let before = lab.adapter.counters().commands;
+    lab.pass(seconds(10));
+    assert!(matches!(lab.control().state(), kernel::State::Failed(_)));
+    // Each attempt creates an event queue, and then asks.
+    assert_eq!(lab.adapter.counters().commands - before, 5 * 2);
 }
