@@ -59,6 +59,17 @@ impl Bar0 {
         function.enable_bus_mastering();
         Ok(Self(registers))
     }
+
+    /// As [`of`](Self::of), but keeps the function from reaching memory. An earlier kernel may have
+    /// left it running, so turn bus mastering on only once it has been reset.
+    ///
+    /// # Safety
+    ///
+    /// As for `of`.
+    pub unsafe fn cut_off(function: &mut Function) -> Result<Self, pci::Error> {
+        function.disable_bus_mastering();
+        function.memory_bar(0).map(Self)
+    }
 }
 
 // SAFETY: a `Bar0` is made from the function's one handle, once. `Registers` orders writes
@@ -141,9 +152,14 @@ impl Adapter {
         Msix::new(&mut self.function)
     }
 
-    /// Lets the adapter reach memory, and gives the machine to start the driver on.
+    /// Resets the adapter, then lets it reach memory, and gives the machine to start the driver on.
+    ///
+    /// An adapter that will not reset is logged and kept from memory, so it will not open either.
     pub fn into_machine(mut self) -> Bar0 {
-        self.function.enable_bus_mastering();
+        match ::erdma::reset(&self.machine) {
+            Ok(()) => self.function.enable_bus_mastering(),
+            Err(error) => log::warn!("erdma adapter {}: {error}", self.address()),
+        }
         self.machine
     }
 }

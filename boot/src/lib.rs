@@ -41,6 +41,7 @@ pub mod watchdog;
 
 mod console;
 mod failure;
+#[cfg(any(test, feature = "fuzz"))]
 #[doc(hidden)]
 pub mod fuzz;
 mod platform;

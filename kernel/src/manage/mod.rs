@@ -140,13 +140,13 @@ impl<Q: DriveQueue> Service<Q> {
 /// What tests and fuzzers need of the inside.
 #[doc(hidden)]
 pub mod testing {
-    use alloc::string::String;
-
-    use super::api::{PATHS, Route};
-    use super::difference::Difference;
-    use super::http::Head;
-    use super::json::Json;
-    use crate::config::{Config, Token};
+    use super::api::PATHS;
+    #[cfg(feature = "fuzz")]
+    use {
+        super::{api::Route, difference::Difference, http::Head, json::Json},
+        crate::config::{Config, Token},
+        alloc::string::String,
+    };
 
     /// Every path that is served.
     pub fn paths() -> impl Iterator<Item = &'static str> {
@@ -154,6 +154,7 @@ pub mod testing {
     }
 
     /// The size of a whole and valid head, and whether it gets more than the page.
+    #[cfg(feature = "fuzz")]
     pub fn route(bytes: &[u8], token: &str) -> Option<(usize, bool)> {
         let head = Head::parse(bytes).ok()??;
         let route = Route::of(&head, Token::parse(token).as_ref());
@@ -161,6 +162,7 @@ pub mod testing {
     }
 
     /// The list of changes, as JSON.
+    #[cfg(feature = "fuzz")]
     pub fn difference(old: &Config, new: &Config) -> String {
         let mut json = String::new();
         Difference::between(old, new).listed.write(&mut json);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use drive_model::{Heap, NvmeModel, Spec};
-use kernel::drive::{DriveError, Health, nvme};
+use kernel::drive::{DriveError, Health};
 
 use super::{Bench, bring_up};
 
@@ -36,16 +36,6 @@ fn garbled_identify_data_gives_a_drive_that_can_be_served_or_none() {
         assert_eq!(heap.in_use(), 0, "seed {seed}");
     }
     assert!(served > 50 && left_out > 50, "{served} and {left_out}");
-}
-
-#[test]
-fn no_bytes_break_the_identify_parsers() {
-    for seed in 0..2000 {
-        let mut random = fastrand::Rng::with_seed(seed);
-        let mut bytes = vec![0; random.usize(..700)];
-        bytes.fill_with(|| [0, 0, 9, 0xff, random.u8(..)][random.usize(..5)]);
-        nvme::fuzz_identify(&bytes);
-    }
 }
 
 #[test]

@@ -16,6 +16,8 @@ use kernel::{Page, Span};
 type Outcome = (u64, Result<(), DriveError>);
 
 fn bring_up(model: &NvmeModel, queues: usize) -> Result<Drive<NvmeQueue<NvmeModel>>, Error> {
+    // As in the firmware, the drive reaches no memory until the driver lets it.
+    model.controller().bus_mastering = false;
     let function = model.clone();
     let bus_mastering = move |on| {
         function.controller().bus_mastering = on;

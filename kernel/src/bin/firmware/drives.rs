@@ -66,7 +66,7 @@ pub fn find(
         if is_nvme(&function) {
             #[expect(unsafe_code, reason = "vouches for the kind of the function")]
             // SAFETY: it is an NVMe function, and only the NVMe driver gets it.
-            let machine = unsafe { Bar0::of(&mut function) }
+            let machine = unsafe { Bar0::cut_off(&mut function) }
                 .inspect_err(|error| warn(error))
                 .ok()?;
             let wanted = |serial: &str| if exported(serial) { queues } else { 0 };

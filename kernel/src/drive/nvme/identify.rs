@@ -181,6 +181,7 @@ fn field<const N: usize>(page: &[u8], offset: usize) -> [u8; N] {
 }
 
 /// Parses `bytes` as each kind of Identify data, and panics if what comes out cannot be served.
+#[cfg(any(test, feature = "fuzz"))]
 #[doc(hidden)]
 pub fn fuzz_identify(bytes: &[u8]) {
     // The pages overlap, so that a short input reaches the fields of all four.
@@ -199,5 +200,18 @@ pub fn fuzz_identify(bytes: &[u8]) {
         assert!(BLOCK_SHIFTS.contains(&shift) && geometry.blocks.checked_mul(1 << shift) > Some(0));
         assert!((1..=MAX_TRANSFER >> shift).contains(&(geometry.max_transfer_blocks as usize)));
         assert!(u64::from(geometry.max_zero_blocks) <= MAX_COMMAND_BLOCKS);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn no_bytes_break_the_identify_parsers() {
+        for seed in 0..2000 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let mut bytes = alloc::vec![0; random.usize(..700)];
+            bytes.fill_with(|| [0, 0, 9, 0xff, random.u8(..)][random.usize(..5)]);
+            super::fuzz_identify(&bytes);
+        }
     }
 }

@@ -21,6 +21,7 @@ use nvmf::wire::Status;
 use self::admin::Admin;
 use self::device::{NvmeDevice, Original};
 use self::function::{Function, block_on};
+#[cfg(feature = "fuzz")]
 pub use self::identify::fuzz_identify;
 pub use self::queue::NvmeQueue;
 use self::ring::Ring;
@@ -87,14 +88,16 @@ pub fn bring_up<M: Machine>(
 
 /// As [`bring_up`], for a drive that can be cut off if it will not reset.
 ///
-/// `bus_mastering` lets the drive reach memory or not, and tells whether that took effect.
+/// `bus_mastering` lets the drive reach memory or not, and tells whether that took effect. It
+/// should be off at first: until its reset, the drive may have queues of an earlier kernel.
 pub fn bring_up_with<M: Machine>(
     machine: M,
     location: impl fmt::Display,
     queues: impl FnOnce(&str) -> usize,
-    bus_mastering: impl FnMut(bool) -> bool + Send + 'static,
+    mut bus_mastering: impl FnMut(bool) -> bool + Send + 'static,
 ) -> Result<Drive<NvmeQueue<M>>, Error> {
     let mut function = Function::reset(machine)?;
+    bus_mastering(true);
     let mut admin_ring = Admin::allocate_ring(&mut function)?;
     let mut admin = Admin::new(&function, &mut admin_ring);
     block_on(admin.start())?;

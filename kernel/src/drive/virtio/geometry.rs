@@ -130,6 +130,7 @@ impl Limits {
 
 /// Parses `bytes` as a drive's features, queue size and configuration, two bytes for each of the
 /// first two. Panics if what comes out cannot be served, and otherwise says whether anything did.
+#[cfg(feature = "fuzz")]
 #[doc(hidden)]
 pub fn fuzz_configuration(bytes: &[u8]) -> bool {
     let [features, descriptors] = [0, 2].map(|offset| u16::from_le_bytes(bytes.config(offset)));

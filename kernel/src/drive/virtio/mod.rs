@@ -17,6 +17,7 @@ use boot::virtio::{self, Queue, Transport};
 
 use self::device::VirtioDevice;
 use self::envelope::Inquiry;
+#[cfg(feature = "fuzz")]
 pub use self::geometry::fuzz_configuration;
 use self::geometry::{Features, Limits};
 pub use self::queue::VirtioQueue;
