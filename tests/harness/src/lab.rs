@@ -308,6 +308,13 @@ impl Lab {
         self.stacks.borrow_mut().push(stack.clone());
     }
 
+    /// Gives each of the appliance's cores one turn, and nothing else any.
+    pub fn step_cores(&self) {
+        let (appliance, now) = (&mut *self.appliance.borrow_mut(), self.fabric.time());
+        appliance.control.step(now);
+        (appliance.workers.iter_mut()).for_each(|worker| _ = worker.step(now));
+    }
+
     pub fn turns(&self, count: usize) {
         (0..count).for_each(|_| self.turn(TURN));
     }
