@@ -116,7 +116,7 @@ fn admin_connects(survey: &mut Survey) -> Result<()> {
             ("host/not-allowed", between(PRIVATE_NQN, NQN)),
             ("host/not-an-nqn", between(NQN, "host")),
             ("host/longest", between(NQN, &long_name(223))),
-            ("host/bad/empty", between(NQN, "")),
+            ("host/empty", between(NQN, "")),
             ("host/bad/control", between(NQN, "nqn.\n")),
             ("host/bad/too-long", between(NQN, &long_name(224))),
             ("host/bad/unterminated", between(NQN, &long_name(256))),
