@@ -9,7 +9,6 @@ extern crate alloc;
 
 mod buffers;
 mod channel;
-pub mod config;
 mod control;
 pub mod drive;
 mod inbox;
@@ -24,6 +23,7 @@ mod storage;
 mod tcp;
 mod worker;
 
+pub use config;
 pub use control::{
     Card, Control, Hardware, Refusal, RefusalKind, StartError, State, polling_cores,
 };

@@ -6,7 +6,7 @@ use std::{env, fs};
 
 const BINARY: &str = "pollux-firmware";
 /// The crates of the firmware, whose manifests Cargo's list of sources leaves out.
-const CRATES: [&str; 4] = ["boot", "erdma", "kernel", "nvmf"];
+const CRATES: [&str; 5] = ["boot", "config", "erdma", "kernel", "nvmf"];
 /// What Cargo sets for this build, such as clippy or coverage, and a freestanding image must not get.
 const INHERITED: [&str; 6] = [
     "CARGO_BUILD_TARGET",

@@ -12,7 +12,6 @@ const KEY_STARTS: [&str; 2] = ["DHHC-", "NVMeTLSkey-"];
 ///
 /// It prints as `line 3: cause; cure`, to follow the file's name.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Error {
     /// The line at fault, counted from 1. `None` if it is the file as a whole.
     pub line: Option<usize>,

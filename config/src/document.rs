@@ -54,12 +54,12 @@ pub fn decode(file: &[u8]) -> Result<String, Error> {
 }
 
 /// The most heap that [`decode`] takes. A byte that is not UTF-8 becomes three, in a growing string.
-pub(crate) fn memory_to_decode(file: &[u8]) -> usize {
+pub fn memory_to_decode(file: &[u8]) -> usize {
     file.len() * if str::from_utf8(file).is_ok() { 4 } else { 9 }
 }
 
 /// The most heap that it takes to parse and check the text. A test holds the parser to it.
-pub(crate) fn memory_to_parse(text: &str) -> usize {
+pub fn memory_to_parse(text: &str) -> usize {
     const FOR_A_BYTE: usize = 10;
     const FOR_A_TOKEN: usize = 128;
     /// A node of a B-tree.

@@ -10,14 +10,17 @@ use super::{
 
 /// Whether keys and the token are printed, or [`UNCHANGED`] in their place.
 #[derive(Clone, Copy)]
-pub(crate) enum Secrets {
+pub enum Secrets {
+    /// The secrets themselves.
     Shown,
+    /// [`UNCHANGED`].
     Hidden,
 }
 
 /// A short stretch of the canonical form. The firmware prints a long file a few at a time.
 #[derive(Clone, Copy)]
-pub(crate) enum Part<'a> {
+#[expect(missing_docs, reason = "most variants are a table, and named after it")]
+pub enum Part<'a> {
     Network(&'a Network),
     Port(&'a Port),
     /// As far as its first allowed host.
@@ -45,7 +48,8 @@ impl Config {
         })
     }
 
-    pub(crate) fn parts(&self) -> impl Iterator<Item = Part<'_>> {
+    /// The canonical form, in order.
+    pub fn parts(&self) -> impl Iterator<Item = Part<'_>> {
         let subsystems = self.subsystems.iter().flat_map(|subsystem| {
             let hosts = &subsystem.allowed_hosts;
             let host = |index: usize| Part::AllowedHost(&hosts[index], hosts.len() - 1 - index);
@@ -77,7 +81,7 @@ impl Display for Config {
 
 impl Part<'_> {
     /// The top-level key that it belongs to.
-    pub(crate) fn table(self) -> &'static str {
+    pub fn table(self) -> &'static str {
         match self {
             Self::Network(_) => "network",
             Self::Port(_) => "port",
@@ -95,7 +99,8 @@ impl Part<'_> {
         }
     }
 
-    pub(crate) fn write(self, f: &mut dyn Write, secrets: Secrets) -> fmt::Result {
+    /// Prints it.
+    pub fn write(self, f: &mut dyn Write, secrets: Secrets) -> fmt::Result {
         match self {
             Self::Network(network) => write_network(f, network),
             Self::Port(Port { transport, service }) => {

@@ -5,14 +5,17 @@
 //! prints without them.
 //!
 //! ```
-//! use kernel::config::Config;
+//! use config::Config;
 //!
 //! let config = Config::parse(b"[pool]\nmax = '64 mib'")?;
 //! assert_eq!(config.pool.max, 64 << 20);
 //! assert_eq!(config.ports[0].service, 4420);
 //! assert_eq!(Config::parse(config.to_string().as_bytes())?, config);
-//! # Ok::<(), kernel::config::Error>(())
+//! # Ok::<(), config::Error>(())
 //! ```
+#![no_std]
+
+extern crate alloc;
 
 mod access;
 mod canonical;
@@ -34,9 +37,9 @@ use nvmf::AnaState;
 use nvmf::auth::{Group, Hash, Key};
 
 pub use access::{Token, UNCHANGED};
-pub(crate) use canonical::{Part, Secrets};
+pub use canonical::{Part, Secrets};
 pub use document::decode;
-pub(crate) use document::{memory_to_decode, memory_to_parse};
+pub use document::{memory_to_decode, memory_to_parse};
 pub use error::Error;
 pub use nvmf::Transport;
 pub use size::Size;
@@ -46,7 +49,6 @@ pub const MAX_FILE_SIZE: usize = 1 << 20;
 
 /// A checked configuration, with every default filled in.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Config {
     /// The appliance's place on the network.
     pub network: Network,
@@ -91,21 +93,24 @@ impl Config {
     }
 
     /// Whether a namespace is on the drive with this serial number.
-    pub(crate) fn names_drive(&self, wanted: &str) -> bool {
+    pub fn names_drive(&self, wanted: &str) -> bool {
         let mut namespaces = self.subsystems.iter().flat_map(|it| &it.namespaces);
         namespaces
             .any(|it| matches!(&it.backing, Backing::Drive { serial, .. } if serial == wanted))
     }
 
-    pub(crate) fn read(text: &str, purpose: Purpose<'_>) -> Result<Self, Error> {
+    /// Reads the text that [`decode`] gives, for a caller that sets memory aside between the two.
+    pub fn read(text: &str, purpose: Purpose<'_>) -> Result<Self, Error> {
         sections::read(text, &document::parse(text)?, purpose)
     }
 }
 
 /// What a file is read for.
 #[derive(Clone, Copy)]
-pub(crate) enum Purpose<'a> {
+pub enum Purpose<'a> {
+    /// To start from.
     Boot,
+    /// To be put on a machine.
     Install,
     /// To take the place of this running configuration.
     Replace(&'a Config),
@@ -122,7 +127,6 @@ impl<'a> Purpose<'a> {
 
 /// The `[network]` table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Network {
     /// The appliance's own address.
     pub address: Address,
@@ -148,7 +152,6 @@ pub enum Address {
 
 /// A `[[port]]` table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Port {
     /// How capsules travel.
     pub transport: Transport,
@@ -158,7 +161,6 @@ pub struct Port {
 
 /// A `[[subsystem]]` table.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Subsystem {
     /// Its name: unique, and at most 222 bytes.
     pub nqn: String,
@@ -182,7 +184,6 @@ pub struct Subsystem {
 
 /// A `[[subsystem.ana_group]]` table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct AnaGroup {
     /// Within `1..=128`.
     pub id: u32,
@@ -192,7 +193,6 @@ pub struct AnaGroup {
 
 /// A `[[subsystem.namespace]]` table.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Namespace {
     /// The NSID, within `1..=0xffff_fffe`.
     pub id: u32,
@@ -235,7 +235,6 @@ pub enum Backing {
 
 /// A `[[host]]` table: a host that must pass DH-HMAC-CHAP.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Host {
     /// Its name: unique, and at most 223 bytes.
     pub nqn: String,
@@ -251,7 +250,6 @@ pub struct Host {
 
 /// The `[management]` table.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Management {
     /// The TCP port number: never 0, nor that of a `[[port]]`.
     pub service: u16,
@@ -261,7 +259,6 @@ pub struct Management {
 
 /// The `[state]` table.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct State {
     /// The serial number of the drive to save on, without padding. No namespace is on it.
     pub drive: String,
@@ -269,7 +266,6 @@ pub struct State {
 
 /// A `[[referral]]` table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Referral {
     /// The other appliance's address.
     pub address: Ipv4Addr,
@@ -281,7 +277,6 @@ pub struct Referral {
 
 /// The `[pool]` table. Sizes are in bytes, and multiples of 4 KiB.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Pool {
     /// The step by which the pool grows and shrinks: not 0, and at most `max`.
     pub unit: u64,
@@ -295,7 +290,6 @@ pub struct Pool {
 
 /// The `[polling]` table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Polling {
     /// Whether idle cores keep polling instead of sleeping briefly.
     pub spin: bool,
