@@ -2,14 +2,13 @@
 
 use alloc::{collections::BTreeMap, format, string::String, vec::Vec};
 use core::fmt;
-use nvmf::auth::{Group, Hash, Key};
+use nvmf::auth::{self, Group, Hash};
 
-use super::{
-    Config, Error, Host, Management, Port, Purpose,
-    subsystems::MAX_HOST_NQN,
-    table::{HOST, MANAGEMENT, Table},
-    value::{Unique, Value},
-};
+use crate::schema::table;
+use crate::subsystems::MAX_HOST_NQN;
+use crate::table::Key;
+use crate::value::{Unique, Value};
+use crate::{Error, Port, Purpose};
 
 /// Stands for a secret in a configuration that was read back, and means "keep the current one".
 pub const UNCHANGED: &str = "<unchanged>";
@@ -18,6 +17,38 @@ const MAX_HOSTS: usize = 1024;
 const MIN_TOKEN: usize = 16;
 const MAX_TOKEN: usize = 256;
 const DEFAULT_SERVICE: u16 = 8080;
+
+table! {
+    /// A `[[host]]` table: a host that must pass DH-HMAC-CHAP.
+    pub struct Host in "[[host]]", read(it, known: &BTreeMap<&str, &Host>) {
+        /// Its name: unique, and at most 223 bytes.
+        nqn: String = it.required("\"nqn.2026-12.com.example:host1\"")?.nqn(MAX_HOST_NQN)?.into(),
+        /// What the host proves itself with.
+        key: auth::Key = {
+            let current = known.get(nqn.as_str()).map(|host| &host.key);
+            read_key(it.required("\"DHHC-1:...\"")?, current)?
+        },
+        /// What the appliance proves itself with, if the host asks.
+        controller_key: Option<auth::Key> = {
+            let current = known.get(nqn.as_str()).and_then(|host| host.controller_key.as_ref());
+            it.optional(|value| read_key(value, current))?
+        },
+        /// The hash function of the exchange.
+        hash: Hash = it.or(Hash::default(), |value| value.choice(&Hash::ALL, Hash::name))?,
+        /// The Diffie-Hellman group of the exchange.
+        dh_group: Group = it.or(Group::default(), |value| value.choice(&Group::ALL, Group::name))?,
+    }
+}
+
+table! {
+    /// The `[management]` table.
+    pub struct Management in "[management]", read(key, purpose: Purpose<'_>) {
+        /// The TCP port number: never 0, nor that of a `[[port]]`.
+        service: u16 = key.or(DEFAULT_SERVICE, Value::service)?,
+        /// What each request must present.
+        token: Token = read_token(key.required("\"WHAT `openssl rand -hex 16` PRINTS\"")?, purpose)?,
+    }
+}
 
 /// What a management request must present. `Debug` does not show it.
 #[derive(Clone, PartialEq, Eq)]
@@ -54,63 +85,47 @@ impl fmt::Debug for Token {
     }
 }
 
-pub(super) fn hosts(root: Table<'_>, current: Option<&Config>) -> Result<Vec<Host>, Error> {
-    let known = current.iter().flat_map(|config| &config.hosts);
-    let known: BTreeMap<_, _> = known.map(|host| (host.nqn.as_str(), host)).collect();
+pub(crate) fn hosts(key: Key<'_>, purpose: Purpose<'_>) -> Result<Vec<Host>, Error> {
+    let known = purpose.current().into_iter().flat_map(|it| &it.hosts);
+    let known = known.map(|host| (host.nqn.as_str(), host)).collect();
     let mut nqns = Unique::default();
     let mut hosts = Vec::new();
-    for table in root.tables("host", &HOST, MAX_HOSTS)? {
-        let name = table.required("nqn", "\"nqn.2026-12.com.example:host1\"")?;
-        let nqn = name.nqn(MAX_HOST_NQN)?;
-        nqns.insert(nqn, name.place, "host")?;
-        let known = known.get(nqn);
-        let own = table.required("key", "\"DHHC-1:...\"")?;
-        hosts.push(Host {
-            nqn: nqn.into(),
-            key: key(own, known.map(|host| &host.key))?,
-            controller_key: table.optional("controller_key", |value| {
-                key(value, known.and_then(|host| host.controller_key.as_ref()))
-            })?,
-            hash: table
-                .optional("hash", |value| value.choice(&Hash::ALL, Hash::name))?
-                .unwrap_or_default(),
-            dh_group: table
-                .optional("dh_group", |value| value.choice(&Group::ALL, Group::name))?
-                .unwrap_or_default(),
-        });
+    for table in key.tables(&Host::SCHEMA, MAX_HOSTS)? {
+        let host = Host::read(table, &known)?;
+        nqns.insert(host.nqn.clone(), table.key("nqn").place(), "host")?;
+        hosts.push(host);
     }
     Ok(hosts)
 }
 
-fn key(value: Value<'_>, current: Option<&Key>) -> Result<Key, Error> {
+fn read_key(value: Value<'_>, current: Option<&auth::Key>) -> Result<auth::Key, Error> {
     match value.as_text() {
         Some(UNCHANGED) => keep(value, current),
-        Some(text) => Key::parse(text).map_err(|error| value.invalid(format!("{error}"))),
+        Some(text) => auth::Key::parse(text).map_err(|error| value.invalid(format!("{error}"))),
         None => Err(value.invalid("write what `nvme gen-dhchap-key` prints, in quotes")),
     }
 }
 
-pub(super) fn management(
-    root: Table<'_>,
+pub(crate) fn management(
+    value: Value<'_>,
     ports: &[Port],
     purpose: Purpose<'_>,
-) -> Result<Option<Management>, Error> {
-    let Some(table) = root.optional("management", |value| value.table(&MANAGEMENT))? else {
-        return Ok(None);
-    };
-    let service = table.optional("service", |value| value.number(1..=u16::MAX))?;
-    let service = service.unwrap_or(DEFAULT_SERVICE);
+) -> Result<Management, Error> {
+    let table = value.table(&Management::SCHEMA)?;
+    let management = Management::read(table, purpose)?;
+    let service = management.service;
     if ports.iter().any(|port| port.service == service) {
-        return Err(table.place_of("service").error(
+        return Err(table.key("service").place().error(
             format!("[management] and a [[port]] both have the port number {service}"),
             "change one of the two",
         ));
     }
-    let value = table.required("token", "\"WHAT `openssl rand -hex 16` PRINTS\"")?;
+    Ok(management)
+}
+
+fn read_token(value: Value<'_>, purpose: Purpose<'_>) -> Result<Token, Error> {
     let token = if value.as_text() == Some(UNCHANGED) {
-        let current = purpose
-            .current()
-            .and_then(|config| config.management.as_ref());
+        let current = purpose.current().and_then(|it| it.management.as_ref());
         keep(value, current.map(|management| &management.token))?
     } else {
         let cure = format!(
@@ -122,7 +137,7 @@ pub(super) fn management(
         let placed = |error: Error| value.place.error(error.cause, error.cure);
         token.check_length().map_err(placed)?;
     }
-    Ok(Some(Management { service, token }))
+    Ok(token)
 }
 
 fn keep<T: Clone>(value: Value<'_>, current: Option<&T>) -> Result<T, Error> {

@@ -6,7 +6,7 @@ use toml_parser::{
     ErrorSink, Source, Span, decoder::Encoding, lexer::TokenKind, parser::EventReceiver,
 };
 
-use super::{Error, MAX_FILE_SIZE, Size, error::Place};
+use crate::{Error, MAX_FILE_SIZE, Size, error::Place};
 
 /// Bounds recursion, for the firmware's stacks are small.
 const MAX_DEPTH: usize = 8;
@@ -89,7 +89,7 @@ fn decode_utf16(file: &[u8], unit: fn([u8; 2]) -> u16) -> String {
 }
 
 /// Parses the text as TOML, once it is known to be within the limits.
-pub(super) fn parse(text: &str) -> Result<DeTable<'_>, Error> {
+pub(crate) fn parse(text: &str) -> Result<DeTable<'_>, Error> {
     check_limits(text)?;
     match DeTable::parse(text) {
         Ok(root) => Ok(root.into_inner()),

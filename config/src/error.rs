@@ -22,7 +22,7 @@ pub struct Error {
 }
 
 impl Error {
-    pub(super) fn in_file(cause: impl Into<String>, cure: impl Into<String>) -> Self {
+    pub(crate) fn in_file(cause: impl Into<String>, cure: impl Into<String>) -> Self {
         Self {
             line: None,
             cause: cause.into(),
@@ -44,7 +44,7 @@ impl core::error::Error for Error {}
 
 /// A position in the file's text.
 #[derive(Clone, Copy)]
-pub(super) struct Place<'a> {
+pub(crate) struct Place<'a> {
     pub text: &'a str,
     pub offset: usize,
 }
@@ -69,7 +69,7 @@ impl<'a> Place<'a> {
 
 /// Prints a user's text for a message: quoted, escaped and cut short. A key that has strayed
 /// into the wrong place is not repeated.
-pub(super) struct Excerpt<'a>(pub &'a str);
+pub(crate) struct Excerpt<'a>(pub &'a str);
 
 impl Display for Excerpt<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -4,6 +4,9 @@
 //! canonical form, which parses to the same value and so holds the secrets. [`Config::redacted`]
 //! prints without them.
 //!
+//! Each key is declared once, in its table's `table!`. That gives the field, the keys that a file
+//! may have, how each is read, and its line in the canonical form.
+//!
 //! ```
 //! use config::Config;
 //!
@@ -21,9 +24,12 @@ mod access;
 mod canonical;
 mod document;
 mod error;
+mod machine;
 #[cfg(test)]
 mod memory_tests;
-mod sections;
+mod network;
+mod print;
+mod schema;
 mod size;
 mod subsystems;
 mod table;
@@ -31,60 +37,63 @@ mod table;
 mod tests;
 mod value;
 
-use alloc::{string::String, vec::Vec};
-use core::{net::Ipv4Addr, ops::RangeInclusive};
-use nvmf::AnaState;
-use nvmf::auth::{Group, Hash, Key};
+use alloc::vec::Vec;
 
-pub use access::{Token, UNCHANGED};
+pub use access::{Host, Management, Token, UNCHANGED};
 pub use canonical::{Part, Secrets};
-pub use document::decode;
-pub use document::{memory_to_decode, memory_to_parse};
+pub use document::{decode, memory_to_decode, memory_to_parse};
 pub use error::Error;
+pub use machine::{Polling, Pool, State};
+pub use network::{Address, Network, Port, Referral};
 pub use nvmf::Transport;
 pub use size::Size;
+pub use subsystems::{AnaGroup, Backing, Namespace, Subsystem};
+
+use error::Place;
+use table::Table;
 
 /// The largest file that [`Config::parse`] accepts, in bytes.
 pub const MAX_FILE_SIZE: usize = 1 << 20;
 
-/// A checked configuration, with every default filled in.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Config {
-    /// The appliance's place on the network.
-    pub network: Network,
-    /// Where hosts connect. Never empty.
-    pub ports: Vec<Port>,
-    /// What hosts connect to, in the file's order.
-    pub subsystems: Vec<Subsystem>,
-    /// The hosts that must authenticate, in the file's order.
-    pub hosts: Vec<Host>,
-    /// Other discovery services that ours points to.
-    pub referrals: Vec<Referral>,
-    /// Memory for data in flight.
-    pub pool: Pool,
-    /// How idle cores wait.
-    pub polling: Polling,
-    /// The management service. Without it nothing listens.
-    pub management: Option<Management>,
-    /// Where to save, if not on the boot disk.
-    pub state: Option<State>,
+schema::table! {
+    /// A checked configuration, with every default filled in.
+    pub struct Config in "the top level", read(key, purpose: Purpose<'_>) {
+        /// The appliance's place on the network.
+        network: Network = Network::read(key.table(&Network::SCHEMA)?)?,
+        /// Where hosts connect. Never empty.
+        ports["port"]: Vec<Port> = network::ports(key)?,
+        /// Where to save, if not on the boot disk.
+        state: Option<State> = key.optional(|it| State::read(it.table(&State::SCHEMA)?))?,
+        /// What hosts connect to, in the file's order.
+        subsystems["subsystem"]: Vec<Subsystem> = subsystems::read(key, state.as_ref())?,
+        /// The hosts that must authenticate, in the file's order.
+        hosts["host"]: Vec<Host> = access::hosts(key, purpose)?,
+        /// Other discovery services that ours points to.
+        referrals["referral"]: Vec<Referral> = network::referrals(key)?,
+        /// Memory for data in flight.
+        pool: Pool = machine::pool(key.table(&Pool::SCHEMA)?)?,
+        /// How idle cores wait.
+        polling: Polling = Polling::read(key.table(&Polling::SCHEMA)?)?,
+        /// The management service. Without it nothing listens.
+        management: Option<Management> = key.optional(|it| access::management(it, &ports, purpose))?,
+    }
 }
 
 impl Config {
     /// Reads and checks a configuration that is to boot. It may have a short token, because a
     /// machine that has one stored must still start.
     pub fn parse(file: &[u8]) -> Result<Self, Error> {
-        Self::read(&decode(file)?, Purpose::Boot)
+        Self::parse_text(&decode(file)?, Purpose::Boot)
     }
 
     /// Reads and checks a configuration that is to be put on a machine.
     pub fn parse_new(file: &[u8]) -> Result<Self, Error> {
-        Self::read(&decode(file)?, Purpose::Install)
+        Self::parse_text(&decode(file)?, Purpose::Install)
     }
 
     /// Reads a file that is to replace this configuration, whose secrets [`UNCHANGED`] keeps.
     pub fn parse_successor(&self, file: &[u8]) -> Result<Self, Error> {
-        Self::read(&decode(file)?, Purpose::Replace(self))
+        Self::parse_text(&decode(file)?, Purpose::Replace(self))
     }
 
     /// Whether it has a token or a key.
@@ -100,8 +109,9 @@ impl Config {
     }
 
     /// Reads the text that [`decode`] gives, for a caller that sets memory aside between the two.
-    pub fn read(text: &str, purpose: Purpose<'_>) -> Result<Self, Error> {
-        sections::read(text, &document::parse(text)?, purpose)
+    pub fn parse_text(text: &str, purpose: Purpose<'_>) -> Result<Self, Error> {
+        let (place, root) = (Place { text, offset: 0 }, document::parse(text)?);
+        Self::read(Table::new(place, &Self::SCHEMA, &root)?, purpose)
     }
 }
 
@@ -123,174 +133,4 @@ impl<'a> Purpose<'a> {
             Self::Replace(current) => Some(current),
         }
     }
-}
-
-/// The `[network]` table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Network {
-    /// The appliance's own address.
-    pub address: Address,
-    /// The default route. Only with a static address, and within its subnet.
-    pub gateway: Option<Ipv4Addr>,
-    /// Picks among several network cards.
-    pub mac: Option<[u8; 6]>,
-}
-
-/// Where the appliance gets its address.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Address {
-    /// From a DHCP server.
-    Dhcp,
-    /// From the file.
-    Static {
-        /// A unicast address.
-        ip: Ipv4Addr,
-        /// The subnet's prefix length, from 1 to 32.
-        prefix_len: u8,
-    },
-}
-
-/// A `[[port]]` table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Port {
-    /// How capsules travel.
-    pub transport: Transport,
-    /// The port number, never 0.
-    pub service: u16,
-}
-
-/// A `[[subsystem]]` table.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Subsystem {
-    /// Its name: unique, and at most 222 bytes.
-    pub nqn: String,
-    /// Whether every host may connect. If so, `allowed_hosts` is empty.
-    pub allow_any_host: bool,
-    /// The NQNs of the hosts that may connect.
-    pub allowed_hosts: Vec<String>,
-    /// The ids that its controllers get: not empty, and within `1..=0xffef`.
-    pub controller_ids: RangeInclusive<u16>,
-    /// The serial number that hosts see: at most 20 ASCII characters.
-    pub serial: String,
-    /// The model that hosts see: at most 40 ASCII characters.
-    pub model: String,
-    /// Whether other appliances serve it too. If so, it has no reservations or fused commands.
-    pub shared: bool,
-    /// The ANA groups that the file lists, by ascending id. Any other group is optimized.
-    pub ana_groups: Vec<AnaGroup>,
-    /// Its namespaces, by ascending id.
-    pub namespaces: Vec<Namespace>,
-}
-
-/// A `[[subsystem.ana_group]]` table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct AnaGroup {
-    /// Within `1..=128`.
-    pub id: u32,
-    /// How good a path this appliance is to the group's namespaces.
-    pub state: AnaState,
-}
-
-/// A `[[subsystem.namespace]]` table.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Namespace {
-    /// The NSID, within `1..=0xffff_fffe`.
-    pub id: u32,
-    /// What holds its blocks.
-    pub backing: Backing,
-    /// Whether writes are refused.
-    pub read_only: bool,
-    /// Whether a write may be acknowledged before it is durable.
-    pub write_back: bool,
-    /// A pinned UUID: not zero, and unique in the file.
-    pub uuid: Option<[u8; 16]>,
-    /// A pinned NGUID: not zero, and unique in the file.
-    pub nguid: Option<[u8; 16]>,
-    /// Its ANA group, within `1..=128`.
-    pub ana_group: u32,
-    /// The most commands in a second, over all hosts. Never 0.
-    pub max_iops: Option<u32>,
-    /// The most bytes in a second, over all hosts. At least 4 KiB.
-    pub max_bandwidth: Option<u64>,
-}
-
-/// What holds a namespace's blocks.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Backing {
-    /// A local drive.
-    Drive {
-        /// Its serial number, without padding.
-        serial: String,
-        /// Which namespace of an NVMe drive. `None` is namespace 1.
-        namespace: Option<u32>,
-    },
-    /// The appliance's memory.
-    Ram {
-        /// In bytes: a whole number of blocks, at least one.
-        size: u64,
-        /// 512 or 4096.
-        block_size: u32,
-    },
-}
-
-/// A `[[host]]` table: a host that must pass DH-HMAC-CHAP.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Host {
-    /// Its name: unique, and at most 223 bytes.
-    pub nqn: String,
-    /// What the host proves itself with.
-    pub key: Key,
-    /// What the appliance proves itself with, if the host asks.
-    pub controller_key: Option<Key>,
-    /// The hash function of the exchange.
-    pub hash: Hash,
-    /// The Diffie-Hellman group of the exchange.
-    pub dh_group: Group,
-}
-
-/// The `[management]` table.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Management {
-    /// The TCP port number: never 0, nor that of a `[[port]]`.
-    pub service: u16,
-    /// What each request must present.
-    pub token: Token,
-}
-
-/// The `[state]` table.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct State {
-    /// The serial number of the drive to save on, without padding. No namespace is on it.
-    pub drive: String,
-}
-
-/// A `[[referral]]` table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Referral {
-    /// The other appliance's address.
-    pub address: Ipv4Addr,
-    /// Its port number, never 0.
-    pub service: u16,
-    /// How hosts reach that port.
-    pub transport: Transport,
-}
-
-/// The `[pool]` table. Sizes are in bytes, and multiples of 4 KiB.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Pool {
-    /// The step by which the pool grows and shrinks: not 0, and at most `max`.
-    pub unit: u64,
-    /// What an idle pool keeps: at most `max`.
-    pub min: u64,
-    /// What the pool may grow to: at least 1 MiB.
-    pub max: u64,
-    /// Each host's budget for in-capsule receive buffers, apart from the pool. 0 turns them off.
-    pub in_capsule: u64,
-}
-
-/// The `[polling]` table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Polling {
-    /// Whether idle cores keep polling instead of sleeping briefly.
-    pub spin: bool,
 }

@@ -10,7 +10,7 @@ use core::alloc::{GlobalAlloc, Layout};
 use core::cell::Cell;
 use std::alloc::System;
 
-use super::{Config, MAX_FILE_SIZE, Purpose, decode, memory_to_decode, memory_to_parse};
+use crate::{Config, MAX_FILE_SIZE, Purpose, decode, memory_to_decode, memory_to_parse};
 
 /// Within what the management service adds for itself.
 const SLACK: usize = 16 << 10;
@@ -90,7 +90,7 @@ fn reading_a_file_takes_no_more_memory_than_was_estimated() {
             taken <= estimate + SLACK,
             "decoding {start:?}: {taken} > {estimate}"
         );
-        let (_, taken) = peak(|| Config::read(&text, Purpose::Boot));
+        let (_, taken) = peak(|| Config::parse_text(&text, Purpose::Boot));
         let estimate = memory_to_parse(&text);
         assert!(
             taken <= estimate + SLACK,

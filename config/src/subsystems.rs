@@ -1,21 +1,21 @@
 //! Subsystems and their namespaces.
 
 use alloc::{format, string::String, vec::Vec};
-use core::ops::RangeInclusive;
+use core::{fmt, ops::RangeInclusive};
 use nvmf::{AnaState, MAX_ANA_GROUPS};
 
-use super::{
-    AnaGroup, Backing, Error, Namespace, Size, State, Subsystem,
-    table::{ANA_GROUP, NAMESPACE, SUBSYSTEM, Table, too_many},
-    value::{MAX_SERIAL, Unique, Value},
-};
+use crate::print::{Print, Visitor};
+use crate::schema::table;
+use crate::table::{Key, too_many};
+use crate::value::{MAX_SERIAL, Unique, Value};
+use crate::{Error, Size, State};
 
 const MAX_SUBSYSTEMS: usize = 512;
 /// In the whole file.
 const MAX_NAMESPACES: usize = 2048;
 
 const DISCOVERY_NQN: &str = "nqn.2014-08.org.nvmexpress.discovery";
-pub(super) const MAX_HOST_NQN: usize = 223;
+pub(crate) const MAX_HOST_NQN: usize = 223;
 /// Linux ignores a subsystem NQN of the full length.
 const MAX_SUBSYSTEM_NQN: usize = MAX_HOST_NQN - 1;
 const MAX_MODEL: usize = 40;
@@ -26,21 +26,111 @@ const DEFAULT_BLOCK_SIZE: u32 = 512;
 const ANA_GROUP_IDS: RangeInclusive<u32> = 1..=MAX_ANA_GROUPS;
 const LEAST_BANDWIDTH: u64 = 4096;
 
-pub(super) fn read(root: Table<'_>, state: Option<&State>) -> Result<Vec<Subsystem>, Error> {
-    let mut reader = Reader {
+table! {
+    /// A `[[subsystem]]` table.
+    pub struct Subsystem in "[[subsystem]]", read(key, taken: &mut Taken<'a>) {
+        /// Its name: unique, and at most 222 bytes.
+        nqn: String = taken.nqn(key.required("\"nqn.2026-12.com.example:storage\"")?)?,
+        /// The NQNs of the hosts that may connect.
+        allowed_hosts: Vec<String> = key.or(Vec::new(), host_list)?,
+        /// Whether every host may connect. If so, `allowed_hosts` is empty.
+        allow_any_host: bool = admits_any(key, &allowed_hosts)?,
+        /// The ids that its controllers get: not empty, and within `1..=0xffef`.
+        controller_ids: RangeInclusive<u16> = key.or(CONTROLLER_IDS, id_range)?,
+        /// The serial number that hosts see: at most 20 ASCII characters.
+        serial: String = key.or(default_serial(&nqn), |it| it.label(MAX_SERIAL))?,
+        /// The model that hosts see: at most 40 ASCII characters.
+        model: String = key.or(DEFAULT_MODEL.into(), |it| it.label(MAX_MODEL))?,
+        /// The ANA groups that the file lists, by ascending id. Any other group is optimized.
+        ana_groups["ana_group"]: Vec<AnaGroup> = read_ana_groups(key)?,
+        /// Whether other appliances serve it too. If so, it has no reservations or fused commands.
+        shared: bool = key.or(!ana_groups.is_empty(), Value::boolean)?,
+        /// Its namespaces, by ascending id.
+        namespaces["namespace"]: Vec<Namespace> = taken.namespaces(key)?,
+    }
+}
+
+table! {
+    /// A `[[subsystem.ana_group]]` table.
+    #[derive(Copy)]
+    pub struct AnaGroup in "[[subsystem.ana_group]]", read(key) {
+        /// Within `1..=128`.
+        id: u32 = key.required("1")?.number(ANA_GROUP_IDS)?,
+        /// How good a path this appliance is to the group's namespaces.
+        state: AnaState = key.or(AnaState::default(), |it| it.choice(&AnaState::ALL, AnaState::name))?,
+    }
+}
+
+table! {
+    /// A `[[subsystem.namespace]]` table.
+    pub struct Namespace in "[[subsystem.namespace]]", read(key, taken: &mut Taken<'a>) {
+        /// The NSID, within `1..=0xffff_fffe`.
+        id: u32 = key.required("1")?.number(NAMESPACE_IDS)?,
+        /// What holds its blocks.
+        backing["drive", "drive_namespace", "ram", "block_size"]: Backing = taken.backing(key)?,
+        /// Whether writes are refused.
+        read_only: bool = key.or(false, Value::boolean)?,
+        /// Whether a write may be acknowledged before it is durable.
+        write_back: bool = key.or(false, Value::boolean)?,
+        /// A pinned UUID: not zero, and unique in the file.
+        uuid: Option<[u8; 16]> = identifier(key, &mut taken.uuids)?,
+        /// A pinned NGUID: not zero, and unique in the file.
+        nguid: Option<[u8; 16]> = identifier(key, &mut taken.nguids)?,
+        /// Its ANA group, within `1..=128`.
+        ana_group: u32 = key.or(1, |it| it.number(ANA_GROUP_IDS))?,
+        /// The most commands in a second, over all hosts. Never 0.
+        max_iops: Option<u32> = key.optional(|it| it.number(1..=u32::MAX))?,
+        /// The most bytes in a second, over all hosts. At least 4 KiB.
+        max_bandwidth: Option<u64> = key.optional(bandwidth)?,
+    }
+}
+
+/// What holds a namespace's blocks.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Backing {
+    /// A local drive.
+    Drive {
+        /// Its serial number, without padding.
+        serial: String,
+        /// Which namespace of an NVMe drive. `None` is namespace 1.
+        namespace: Option<u32>,
+    },
+    /// The appliance's memory.
+    Ram {
+        /// In bytes: a whole number of blocks, at least one.
+        size: u64,
+        /// 512 or 4096.
+        block_size: u32,
+    },
+}
+
+impl Print for Backing {
+    fn print(&self, _: &'static str, visit: Visitor<'_>) -> fmt::Result {
+        match self {
+            Self::Drive { serial, namespace } => {
+                serial.print("drive", visit)?;
+                namespace.print("drive_namespace", visit)
+            }
+            Self::Ram { size, block_size } => {
+                size.print("ram", visit)?;
+                block_size.print("block_size", visit)
+            }
+        }
+    }
+}
+
+pub(crate) fn read(key: Key<'_>, state: Option<&State>) -> Result<Vec<Subsystem>, Error> {
+    let mut taken = Taken {
         state_drive: state.map(|state| state.drive.as_str()),
-        ..Reader::default()
+        ..Taken::default()
     };
-    let tables = root.tables("subsystem", &SUBSYSTEM, MAX_SUBSYSTEMS)?;
-    tables
-        .into_iter()
-        .map(|table| reader.subsystem(table))
-        .collect()
+    let tables = key.tables(&Subsystem::SCHEMA, MAX_SUBSYSTEMS)?.into_iter();
+    tables.map(|it| Subsystem::read(it, &mut taken)).collect()
 }
 
 /// Remembers what no two subsystems or namespaces may share.
 #[derive(Default)]
-struct Reader<'a> {
+pub(crate) struct Taken<'a> {
     nqns: Unique<'a, &'a str>,
     uuids: Unique<'a, [u8; 16]>,
     nguids: Unique<'a, [u8; 16]>,
@@ -49,60 +139,29 @@ struct Reader<'a> {
     namespace_count: usize,
 }
 
-impl<'a> Reader<'a> {
-    fn subsystem(&mut self, table: Table<'a>) -> Result<Subsystem, Error> {
-        let name = table.required("nqn", "\"nqn.2026-12.com.example:storage\"")?;
+impl<'a> Taken<'a> {
+    fn nqn(&mut self, name: Value<'a>) -> Result<String, Error> {
         let nqn = name.nqn(MAX_SUBSYSTEM_NQN)?;
         if nqn == DISCOVERY_NQN {
             return Err(name.invalid("that is the discovery service's name, so choose another"));
         }
         self.nqns.insert(nqn, name.place, "subsystem NQN")?;
-        let (allow_any_host, allowed_hosts) = admission(table)?;
-        let serial = table.optional("serial", |value| value.label(MAX_SERIAL))?;
-        let model = table.optional("model", |value| value.label(MAX_MODEL))?;
-        let ana_groups = ana_groups(table)?;
-        let shared = table.optional("shared", Value::boolean)?;
-        Ok(Subsystem {
-            nqn: nqn.into(),
-            allow_any_host,
-            allowed_hosts,
-            controller_ids: table
-                .optional("controller_ids", controller_ids)?
-                .unwrap_or(CONTROLLER_IDS),
-            serial: serial.unwrap_or_else(|| default_serial(nqn)),
-            model: model.unwrap_or_else(|| DEFAULT_MODEL.into()),
-            shared: shared.unwrap_or(!ana_groups.is_empty()),
-            ana_groups,
-            namespaces: self.namespaces(table)?,
-        })
+        Ok(nqn.into())
     }
 
-    fn namespaces(&mut self, subsystem: Table<'a>) -> Result<Vec<Namespace>, Error> {
+    fn namespaces(&mut self, key: Key<'a>) -> Result<Vec<Namespace>, Error> {
         let mut namespaces = Vec::new();
         let mut ids = Unique::default();
-        for table in subsystem.tables("namespace", &NAMESPACE, MAX_NAMESPACES)? {
+        for table in key.tables(&Namespace::SCHEMA, MAX_NAMESPACES)? {
             self.namespace_count += 1;
             if self.namespace_count > MAX_NAMESPACES {
-                return Err(too_many(table.place, MAX_NAMESPACES, &NAMESPACE));
+                return Err(too_many(table.place, MAX_NAMESPACES, &Namespace::SCHEMA));
             }
-            let id = table.required("id", "1")?.number(NAMESPACE_IDS)?;
-            ids.insert(id, table.place_of("id"), "namespace id")?;
-            let namespace = Namespace {
-                id,
-                backing: self.backing(table)?,
-                read_only: table.flag("read_only")?,
-                write_back: table.flag("write_back")?,
-                uuid: identifier(table, "uuid", &mut self.uuids)?,
-                nguid: identifier(table, "nguid", &mut self.nguids)?,
-                ana_group: table
-                    .optional("ana_group", |value| value.number(ANA_GROUP_IDS))?
-                    .unwrap_or(1),
-                max_iops: table.optional("max_iops", |value| value.number(1..=u32::MAX))?,
-                max_bandwidth: table.optional("max_bandwidth", bandwidth)?,
-            };
+            let namespace = Namespace::read(table, self)?;
+            ids.insert(namespace.id, table.key("id").place(), "namespace id")?;
             // Without a pinned NGUID, the UUID serves as one.
             if let (Some(uuid), None) = (namespace.uuid, namespace.nguid) {
-                self.nguids.insert(uuid, table.place_of("uuid"), "nguid")?;
+                (self.nguids).insert(uuid, table.key("uuid").place(), "nguid")?;
             }
             namespaces.push(namespace);
         }
@@ -110,23 +169,30 @@ impl<'a> Reader<'a> {
         Ok(namespaces)
     }
 
-    fn backing(&mut self, table: Table<'a>) -> Result<Backing, Error> {
-        match (table.get("drive"), table.get("ram")) {
-            (Some(serial), None) => self.drive(table, serial),
-            (None, Some(size)) => ram(table, size),
+    fn backing(&mut self, drive: Key<'a>) -> Result<Backing, Error> {
+        let [namespace, ram, block_size] =
+            ["drive_namespace", "ram", "block_size"].map(|name| drive.sibling(name));
+        match (drive.get(), ram.get()) {
+            (Some(serial), None) => {
+                refuse(block_size, "a drive keeps its own block size")?;
+                self.drive(serial, namespace)
+            }
+            (None, Some(size)) => {
+                refuse(namespace, "this namespace is in RAM")?;
+                read_ram(size, block_size)
+            }
             (Some(_), Some(size)) => Err(size.place.error(
                 "this namespace has both `drive` and `ram`",
                 "remove one of the two",
             )),
-            (None, None) => Err(table.place.error(
+            (None, None) => Err(drive.place().error(
                 "this namespace has neither `drive` nor `ram`",
                 "add drive = \"SERIAL\" or ram = \"256MiB\"",
             )),
         }
     }
 
-    fn drive(&mut self, table: Table<'a>, value: Value<'a>) -> Result<Backing, Error> {
-        refuse(table, "block_size", "a drive keeps its own block size")?;
+    fn drive(&mut self, value: Value<'a>, namespace: Key<'a>) -> Result<Backing, Error> {
         let serial = value.drive_serial()?;
         if self.state_drive == Some(&serial) {
             return Err(value.place.error(
@@ -134,20 +200,18 @@ impl<'a> Reader<'a> {
                 "give [state] a drive of its own",
             ));
         }
-        let namespace = table.optional("drive_namespace", |id| id.number(NAMESPACE_IDS))?;
+        let namespace = namespace.optional(|id| id.number(NAMESPACE_IDS))?;
         let disk = (serial.clone(), namespace.unwrap_or(1));
         self.drives.insert(disk, value.place, "drive")?;
         Ok(Backing::Drive { serial, namespace })
     }
 }
 
-fn ram(table: Table<'_>, size: Value<'_>) -> Result<Backing, Error> {
-    refuse(table, "drive_namespace", "this namespace is in RAM")?;
-    let block_size = table.optional("block_size", |value| match value.size() {
+fn read_ram(size: Value<'_>, block_size: Key<'_>) -> Result<Backing, Error> {
+    let block_size = block_size.or(DEFAULT_BLOCK_SIZE, |value| match value.size() {
         Ok(bytes @ (512 | 4096)) => Ok(bytes as u32),
         _ => Err(value.invalid("write 512 or 4096")),
     })?;
-    let block_size = block_size.unwrap_or(DEFAULT_BLOCK_SIZE);
     let size = size.size_in_steps(block_size.into(), block_size.into())?;
     Ok(Backing::Ram { size, block_size })
 }
@@ -168,56 +232,48 @@ fn bandwidth(value: Value<'_>) -> Result<u64, Error> {
         })
 }
 
-fn ana_groups(subsystem: Table<'_>) -> Result<Vec<AnaGroup>, Error> {
+fn read_ana_groups(key: Key<'_>) -> Result<Vec<AnaGroup>, Error> {
     let mut groups = Vec::new();
     let mut ids = Unique::default();
-    for table in subsystem.tables("ana_group", &ANA_GROUP, MAX_ANA_GROUPS as usize)? {
-        let id = table.required("id", "1")?.number(ANA_GROUP_IDS)?;
-        ids.insert(id, table.place_of("id"), "ANA group")?;
-        let state = table.optional("state", |value| {
-            value.choice(&AnaState::ALL, AnaState::name)
-        })?;
-        let state = state.unwrap_or_default();
-        groups.push(AnaGroup { id, state });
+    for table in key.tables(&AnaGroup::SCHEMA, MAX_ANA_GROUPS as usize)? {
+        let group = AnaGroup::read(table)?;
+        ids.insert(group.id, table.key("id").place(), "ANA group")?;
+        groups.push(group);
     }
     groups.sort_unstable_by_key(|group| group.id);
     Ok(groups)
 }
 
-fn refuse(table: Table<'_>, key: &'static str, reason: &str) -> Result<(), Error> {
-    table.get(key).map_or(Ok(()), |value| {
-        let cause = format!("`{key}` does not apply, because {reason}");
+fn refuse(key: Key<'_>, reason: &str) -> Result<(), Error> {
+    key.or((), |value| {
+        let cause = format!("`{}` does not apply, because {reason}", key.name);
         Err(value.place.error(cause, "remove it"))
     })
 }
 
 fn identifier<'a>(
-    table: Table<'a>,
-    key: &'static str,
+    key: Key<'a>,
     taken: &mut Unique<'a, [u8; 16]>,
 ) -> Result<Option<[u8; 16]>, Error> {
-    table.optional(key, |value| {
+    key.optional(|value| {
         let id = value.identifier()?;
-        taken.insert(id, value.place, key)?;
+        taken.insert(id, value.place, key.name)?;
         Ok(id)
     })
 }
 
-/// Gives `allow_any_host` and `allowed_hosts`. Who gets in is never left to a default.
-fn admission(table: Table<'_>) -> Result<(bool, Vec<String>), Error> {
-    let any = table.optional("allow_any_host", Value::boolean)?;
-    match (any, table.optional("allowed_hosts", host_list)?) {
-        (None, None) => Err(table.place.error(
+/// Who gets in is never left to a default.
+fn admits_any(key: Key<'_>, allowed_hosts: &[String]) -> Result<bool, Error> {
+    match key.optional(Value::boolean)? {
+        None if key.sibling("allowed_hosts").get().is_none() => Err(key.place().error(
             "this subsystem does not say which hosts may connect",
             "add allowed_hosts = [\"HOST NQN\"] or allow_any_host = true",
         )),
-        (Some(true), Some(hosts)) if !hosts.is_empty() => {
-            Err(table.place_of("allow_any_host").error(
-                "allow_any_host = true contradicts `allowed_hosts`",
-                "remove one of the two",
-            ))
-        }
-        (any, hosts) => Ok((any.unwrap_or(false), hosts.unwrap_or_default())),
+        Some(true) if !allowed_hosts.is_empty() => Err(key.place().error(
+            "allow_any_host = true contradicts `allowed_hosts`",
+            "remove one of the two",
+        )),
+        any => Ok(any.unwrap_or(false)),
     }
 }
 
@@ -233,7 +289,7 @@ fn host_list(value: Value<'_>) -> Result<Vec<String>, Error> {
     Ok(nqns)
 }
 
-fn controller_ids(value: Value<'_>) -> Result<RangeInclusive<u16>, Error> {
+fn id_range(value: Value<'_>) -> Result<RangeInclusive<u16>, Error> {
     let cure = "write the lowest id and then the highest, such as [1, 1000]";
     let [first, last] = value.list(cure)?[..] else {
         return Err(value.invalid(cure));

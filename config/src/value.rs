@@ -9,17 +9,18 @@ use alloc::{
 use core::{fmt::Display, net::Ipv4Addr, ops::RangeInclusive};
 use toml::{Spanned, de::DeValue};
 
-use super::{
+use crate::{
     Error, Size,
     error::{Excerpt, Place},
-    table::{Schema, Table},
+    schema::Schema,
+    table::Table,
 };
 
-pub(super) const MAX_SERIAL: usize = 20;
+pub(crate) const MAX_SERIAL: usize = 20;
 
 /// A value in the file, with the key that it belongs to.
 #[derive(Clone, Copy)]
-pub(super) struct Value<'a> {
+pub(crate) struct Value<'a> {
     pub place: Place<'a>,
     key: &'static str,
     value: &'a DeValue<'a>,
@@ -114,6 +115,11 @@ impl<'a> Value<'a> {
                 let (least, most) = (range.start(), range.end());
                 self.invalid(format!("write a whole number from {least} to {most}"))
             })
+    }
+
+    /// Reads a port number.
+    pub fn service(self) -> Result<u16, Error> {
+        self.number(1..=u16::MAX)
     }
 
     pub fn boolean(self) -> Result<bool, Error> {
@@ -234,14 +240,14 @@ fn is_visible(character: char) -> bool {
 }
 
 /// Reads an address that one host on a network can have.
-pub(super) fn parse_unicast(text: &str) -> Option<Ipv4Addr> {
+pub(crate) fn parse_unicast(text: &str) -> Option<Ipv4Addr> {
     let ip: Ipv4Addr = text.trim().parse().ok()?;
     let special = ip.is_unspecified() || ip.is_loopback() || ip.is_multicast() || ip.is_broadcast();
     (!special).then_some(ip)
 }
 
 /// Values that may appear only once, with the place of each.
-pub(super) struct Unique<'a, T>(BTreeMap<T, Place<'a>>);
+pub(crate) struct Unique<'a, T>(BTreeMap<T, Place<'a>>);
 
 impl<T> Default for Unique<'_, T> {
     fn default() -> Self {

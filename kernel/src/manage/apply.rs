@@ -365,5 +365,5 @@ fn parse(file: &[u8], current: &Config, platform: &dyn Platform) -> Result<Confi
     need(config::memory_to_decode(file))?;
     let text = config::decode(file)?;
     need(config::memory_to_parse(&text))?;
-    Ok(Config::read(&text, Purpose::Replace(current))?)
+    Ok(Config::parse_text(&text, Purpose::Replace(current))?)
 }

@@ -1,0 +1,61 @@
+//! How the machine's own parts are used: `[pool]`, `[polling]` and `[state]`.
+
+use alloc::{format, string::String};
+
+use crate::schema::table;
+use crate::table::Table;
+use crate::value::Value;
+use crate::{Error, Size};
+
+const MIB: u64 = 1 << 20;
+const PAGE: u64 = 4096;
+/// The largest transfer must fit in the pool.
+const SMALLEST_POOL: u64 = MIB;
+
+table! {
+    /// The `[pool]` table. Sizes are in bytes, and multiples of 4 KiB.
+    #[derive(Copy)]
+    pub struct Pool in "[pool]", read(key) {
+        /// The step by which the pool grows and shrinks: not 0, and at most `max`.
+        unit: u64 = key.or(2 * MIB, |it| it.size_in_steps(PAGE, PAGE))?,
+        /// What an idle pool keeps: at most `max`.
+        min: u64 = key.or(4 * MIB, |it| it.size_in_steps(PAGE, 0))?,
+        /// What the pool may grow to: at least 1 MiB.
+        max: u64 = key.or(unit.max(min).max(256 * MIB), |it| it.size_in_steps(PAGE, SMALLEST_POOL))?,
+        /// Each host's budget for in-capsule receive buffers, apart from the pool. 0 turns them off.
+        in_capsule: u64 = key.or(16 * MIB, |it| it.size_in_steps(PAGE, 0))?,
+    }
+}
+
+table! {
+    /// The `[polling]` table.
+    #[derive(Copy)]
+    pub struct Polling in "[polling]", read(key) {
+        /// Whether idle cores keep polling instead of sleeping briefly.
+        spin: bool = key.or(false, Value::boolean)?,
+    }
+}
+
+table! {
+    /// The `[state]` table.
+    pub struct State in "[state]", read(key) {
+        /// The serial number of the drive to save on, without padding. No namespace is on it.
+        drive: String = key.required("\"SERIAL\"")?.drive_serial()?,
+    }
+}
+
+/// A default gives way to the sizes that the file sets, so any one key can stand alone.
+pub(crate) fn pool(table: Table<'_>) -> Result<Pool, Error> {
+    let mut pool = Pool::read(table)?;
+    let max = pool.max;
+    for (name, size) in [("min", &mut pool.min), ("unit", &mut pool.unit)] {
+        if let Some(value) = table.key(name).get().filter(|_| *size > max) {
+            return Err(value.place.error(
+                format!("`{name}` ({}) is above `max` ({})", Size(*size), Size(max)),
+                format!("lower `{name}` or raise `max`"),
+            ));
+        }
+        *size = max.min(*size);
+    }
+    Ok(pool)
+}
