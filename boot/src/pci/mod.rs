@@ -28,6 +28,7 @@ use pci_types::{CommandRegister, ConfigRegionAccess, HeaderType, PciHeader};
 
 use config::ConfigSpace;
 pub use function::Function;
+#[cfg(any(test, feature = "fuzz"))]
 pub(crate) use function::walk_capabilities;
 pub use msix::Msix;
 pub use pci_types::PciAddress as Address;
