@@ -59,13 +59,16 @@ impl Appliance {
                 volumes.push(Volume::new(namespace, Some(Disk { drive, id }), id == 2));
             }
         }
+        let shape = Shape::of(&volumes, rng);
+        // A command can overtake one that waits for a limit only on another core.
+        let cores = [1, 1, 2, 2, 3, 3, 3, 4][rng.usize(4 * usize::from(shape.is_throttled)..8)];
         let appliance = Self {
             adapter,
             drives,
             ailments: Ailments::default(),
-            awake_at: vec![Duration::ZERO; [1, 1, 2, 2, 3, 3, 3, 4][rng.usize(..8)]],
+            awake_at: vec![Duration::ZERO; cores],
             card: Card::new(fabric.port(mac(10))),
-            shape: Shape::of(&volumes, rng),
+            shape,
             cores: None,
             when_idle: Default::default(),
         };

@@ -168,7 +168,10 @@ impl World {
 
     /// A path dies with writes in the appliance, and often in a drive too.
     fn kill_in_backlog(&mut self, host: usize) -> Option<()> {
-        let volume = self.scene.rng.usize(..self.scene.reference.volumes.len());
+        let any = self.scene.rng.usize(..self.scene.reference.volumes.len());
+        let volume = self
+            .scene
+            .pick(&[any, self.mix.favourite, self.mix.favourite]);
         let slot = self.hosts[host].send_burst(volume, &mut self.scene)?;
         self.hosts[host].doom(slot, self.scene.rng.u8(2..16));
         if !self.appliance.is_throttled() {
