@@ -180,10 +180,15 @@ impl World {
         Some(())
     }
 
-    /// Another host reaches for the reservation while a drive holds writes of the `victim`.
+    /// Another host reaches for the reservation while commands of the `victim` are held up.
     fn seize_from(&mut self, victim: usize) -> Option<()> {
-        self.hosts[victim].send_burst(self.mix.favourite, &mut self.scene)?;
-        self.hold_requests(self.mix.favourite);
+        let (volume, scene) = (self.mix.favourite, &mut self.scene);
+        if scene.reference.volumes[volume].disk.is_none() || scene.one_in(4) {
+            self.hosts[victim].send_slow_read(scene)?;
+        } else {
+            self.hosts[victim].send_burst(volume, scene)?;
+            self.hold_requests(volume);
+        }
         let other = (victim + 1) % self.hosts.len();
         self.hosts[other].seize();
         Some(())

@@ -193,10 +193,21 @@ impl Host {
         self.slots[slot].dies_in = Some(turns);
     }
 
-    /// Sends enough reservation commands to register, and to acquire or preempt.
+    /// Sends a read of a shared block, and puts off taking its data.
+    pub fn send_slow_read(&mut self, scene: &mut Scene) -> Option<()> {
+        let slot = scene.rng.usize(..self.slots.len());
+        let path = self.slots[slot].path.as_mut()?;
+        let queue = path
+            .withhold(&self.station, scene)
+            .filter(|&it| path.room(it) > 0)?;
+        path.send(queue, self.workload.shared_read(scene), scene);
+        Some(())
+    }
+
+    /// Sends enough commands to register, to acquire or preempt, and to write.
     pub fn seize(&mut self) {
-        self.workload.seizes = 2;
-        self.credit += 2;
+        self.workload.seizes = 3;
+        self.credit += 3;
     }
 
     fn lose(&mut self, slot: usize, end: End, scene: &mut Scene) -> Checked {

@@ -147,6 +147,10 @@ impl Reservation {
         fences.any(|&(start, end)| start <= from && to <= end)
     }
 
+    pub fn is_held_by(&self, host: usize) -> bool {
+        (self.possible.iter()).all(|state| state.held.is_some_and(|(holder, _)| holder == host))
+    }
+
     /// Whether a host still waits for the answer to the last command.
     pub fn is_busy(&self) -> bool {
         let latest = self.latest.as_ref().map(|(sent, _)| *sent);

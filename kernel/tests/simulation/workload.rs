@@ -15,6 +15,7 @@ use crate::tally::Count;
 use crate::verdict::{judge, judge_pair};
 
 const LONGEST_BURST: usize = 12;
+const FIRST_SHARED: Range<u64> = SHARED.start..SHARED.start + 1;
 
 /// What the hosts of one run do.
 #[derive(Clone, Copy)]
@@ -97,7 +98,7 @@ pub struct Workload {
     /// By volume, then from `first`.
     claims: Vec<[Claim; BLOCKS_PER_HOST as usize]>,
     mix: Mix,
-    /// So many of its next commands are reservation commands.
+    /// It sends up to this many commands to get the reservation, and then to write a shared block.
     pub seizes: u8,
     /// The shared blocks of each of its writes that is under way. It has one on a block at most.
     shared_writes: Vec<Range<u64>>,
@@ -152,10 +153,10 @@ impl Workload {
             },
             choice,
         ) = (self.mix, scene.rng.u8(..16));
-        let commands = if choice < reservations || self.seizes > 0 {
-            let command = Draft::new(self.host, favourite, 0..0, scene).reservation_command()?;
-            self.seizes = self.seizes.saturating_sub(1);
-            vec![command]
+        let commands = if self.seizes > 0 {
+            self.seizing_command(scene)?
+        } else if choice < reservations {
+            vec![Draft::new(self.host, favourite, 0..0, scene).reservation_command()?]
         } else if choice < reservations + shared {
             self.shared_command(scene)?
         } else {
@@ -163,6 +164,24 @@ impl Workload {
         };
         commands.iter().for_each(|(_, sent)| self.mark(sent, true));
         Some(commands)
+    }
+
+    fn seizing_command(&mut self, scene: &mut Scene) -> Option<Commands> {
+        let reservation = &scene.reference.volumes[self.mix.favourite].reservation;
+        if reservation.is_busy() {
+            return None;
+        }
+        let is_held = reservation.is_held_by(self.host);
+        self.seizes = if is_held { 0 } else { self.seizes - 1 };
+        let draft = Draft::new(self.host, self.mix.favourite, FIRST_SHARED, scene);
+        match is_held {
+            true => self.shared_writes.is_empty().then(|| vec![draft.write()]),
+            false => Some(vec![draft.reservation_command()?]),
+        }
+    }
+
+    pub fn shared_read(&self, scene: &mut Scene) -> Commands {
+        vec![Draft::new(self.host, self.mix.favourite, FIRST_SHARED, scene).read()]
     }
 
     fn shared_command(&self, scene: &mut Scene) -> Option<Commands> {
