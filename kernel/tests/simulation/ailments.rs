@@ -7,7 +7,6 @@ use erdma_model::{CommandFault, Commands, Counters, Function};
 
 use crate::excuses::{EVERY_TRANSPORT, Harm, RDMA, Transport};
 use crate::harness::seconds;
-use crate::path::FIN_GRACE;
 use crate::scene::{Checked, Promise, Scene, tell};
 use crate::tally::Count;
 
@@ -56,11 +55,16 @@ impl Ailments {
         (scene.excuses).grant(Harm::MissedClose, &[Transport::Roce], span);
     }
 
+    pub fn may_be_restarting(&self, now: Duration) -> bool {
+        self.ails_until >= Some(now)
+    }
+
     pub fn was_reset(&mut self, adapter: &Function, scene: &mut Scene) -> Checked {
         if self.ails_until.take() < Some(scene.now) {
             return Err(Promise::NoDisturbance.broken("a sound adapter was reset"));
         }
         scene.tally[Count::AdapterReset] += 1;
+        scene.active = true;
         scene.excuses.end_adapter_faults(scene.now);
         self.strike(RECOVERY, scene);
         adapter.clear_faults();
@@ -74,30 +78,16 @@ impl Ailments {
     /// Follows a turn of the cores, in which the clock has moved only if one of them blocked.
     pub fn observe(&mut self, adapter: &Function, scene: &mut Scene) -> Checked {
         let (now, counters) = (adapter.fabric().time(), adapter.counters());
-        let began = std::mem::replace(&mut scene.now, now);
-        let before = std::mem::replace(&mut self.counters, counters);
-        let is_unanswered = counters.unanswered_commands != before.unanswered_commands;
-        if now != began {
-            tell!(now, "a core has blocked for {:?}", now - began);
-            if !is_unanswered {
-                return Err(Promise::NoHang.broken("a core blocked, and no fault explains it"));
-            }
-            // The control core serves no transport while it waits for the adapter to start.
-            let span = (began, now - began + FIN_GRACE);
-            scene.excuses.grant(Harm::Loss, EVERY_TRANSPORT, span);
-            (scene.excuses).grant(Harm::MissedClose, EVERY_TRANSPORT, span);
-            scene.active = true;
+        if now != scene.now {
+            let how = format!("a core blocked for {:?}", now - scene.now);
+            return Err(Promise::NoHang.broken(how));
         }
-        if is_unanswered {
+        let before = std::mem::replace(&mut self.counters, counters);
+        if counters.unanswered_commands != before.unanswered_commands {
             tell!(now, "the adapter leaves a command unanswered");
             // A fault that struck every start of the adapter would rightly end the appliance.
             adapter.clear_faults();
-            let waits = if now == began {
-                COMMAND_TIMEOUT
-            } else {
-                Duration::ZERO
-            };
-            self.strike(waits + RECOVERY, scene);
+            self.strike(COMMAND_TIMEOUT + RECOVERY, scene);
         }
         if counters.refused_commands != before.refused_commands {
             tell!(now, "the adapter refuses a command");
@@ -111,7 +101,7 @@ impl Ailments {
             tell!(now, "an allocation fails");
             self.out_of_memory_at = Some(now);
             (scene.excuses).grant(Harm::Refusal, EVERY_TRANSPORT, (now, Duration::ZERO));
-            if self.ails_until >= Some(now) {
+            if self.may_be_restarting(now) {
                 self.strike(RECOVERY, scene);
             }
         }

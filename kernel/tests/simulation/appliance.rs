@@ -219,7 +219,9 @@ impl Appliance {
             // The clock stops again, if the core has set it going by blocking.
             self.adapter.fabric().advance(Duration::ZERO);
         }
-        scene.active |= scene.is_roce && self.adapter.counters().commands != commands;
+        // Each step of a restart takes a turn, as does each of a connection in RoCEv2 mode.
+        let steps_matter = scene.is_roce || self.ailments.may_be_restarting(scene.now);
+        scene.active |= steps_matter && self.adapter.counters().commands != commands;
         self.ailments.observe(&self.adapter, scene)?;
         self.observe(scene)
     }

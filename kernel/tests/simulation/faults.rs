@@ -260,7 +260,9 @@ impl World {
             AdapterTimeout => adapter.fail_commands(scene.pick(SLOW_COMMANDS), silence),
             _ if scene.rng.bool() => {
                 adapter.crash(Crash::Reported);
-                ailments.strike(RECOVERY, scene);
+                // An adapter that is starting reports to nobody.
+                let is_heard = !ailments.may_be_restarting(scene.now);
+                ailments.strike(RECOVERY + COMMAND_TIMEOUT * u32::from(!is_heard), scene);
             }
             _ => {
                 adapter.crash(Crash::Silent);

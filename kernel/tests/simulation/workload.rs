@@ -70,8 +70,7 @@ impl Doubt {
         let is_heard = self.was_closed
             && now >= heard_by
             && !excuses.allow_missed_close(self.transport, self.died, heard_by);
-        // A control core that hears nothing even over TCP runs no timers either.
-        is_heard || now >= self.expired && !excuses.allow_missed_close(Transport::Tcp, now, now)
+        is_heard || now >= self.expired
     }
 
     /// Whether the appliance must put a command on `queue` after the unanswered write.
