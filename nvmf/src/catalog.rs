@@ -54,6 +54,9 @@ pub struct Catalog {
     pub in_capsule_budget: u64,
     /// The hosts that must authenticate.
     pub hosts: Vec<KnownHost>,
+    /// The volumes whose data outlasts a restart. Each has a name of at most 255 bytes, under
+    /// which its reservations are saved.
+    pub drives: BTreeMap<u32, Arc<str>>,
 }
 
 impl Catalog {

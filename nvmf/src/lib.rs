@@ -23,6 +23,7 @@ pub mod wire;
 pub use ana::AnaState;
 pub use catalog::{Access, Catalog, KnownHost, Namespace, Subsystem, Transport};
 pub use queue::{Binding, Responder};
+pub use reservation::{Keeping, MAX_SAVED_BYTES, Reservations, SavedReservations};
 pub use target::{
     Action, ControllerView, Failure, Footprint, Outcome, QueueId, QueuePlan, Target, Usage,
     UsageSource,

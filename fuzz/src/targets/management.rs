@@ -13,7 +13,7 @@ const KEY: &str = "DHHC-1:00:AQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQHMnzFi:";
 const BOOT_FILE: &[u8] =
     b"management.token = 'boot'\nsubsystem = [{ nqn = 'boot', allow_any_host = true }]";
 
-/// The places that `docs/management.md` gives.
+/// The places that `docs/store.md` gives.
 const SLOTS: [usize; 2] = [4096, 4096 + (1 << 20)];
 const HEADER_SIZE: usize = 64;
 

@@ -19,8 +19,9 @@ mod management;
 mod network;
 mod platform;
 mod roce;
+mod store;
 mod tcp;
 
 targets!(
-    adapter, config, host, import, management, network, platform, roce, tcp
+    adapter, config, host, import, management, network, platform, roce, store, tcp
 );

@@ -15,6 +15,7 @@ use erdma::Machine;
 
 use super::force::Proposal;
 use super::locks::Waiter;
+use super::reservations::Losses;
 use super::{Card, Control, State, ports, start};
 use crate::config::{Config, Size};
 use crate::drive::DriveQueue;
@@ -79,6 +80,7 @@ pub(super) enum Change<M: Machine> {
 pub(super) struct Plan<M: Machine> {
     config: Config,
     layout: Layout<M>,
+    losses: Losses,
     /// Whether it waits, once it is prepared, to be released or abandoned.
     is_held: bool,
 }
@@ -128,10 +130,11 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
     }
 
     fn start_change(&mut self, config: Config, force: bool, is_held: bool) -> Result<(), Refusal> {
-        let layout = self.plan_change(&config, force)?;
+        let (layout, losses) = self.plan_change(&config, force)?;
         self.change = Some(Change::Allocating(Box::new(Plan {
             config,
             layout,
+            losses,
             is_held,
         })));
         Ok(())
@@ -158,7 +161,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         differing.map(|(name, _)| name).collect()
     }
 
-    fn plan_change(&self, config: &Config, force: bool) -> Result<Layout<M>, Refusal> {
+    fn plan_change(&self, config: &Config, force: bool) -> Result<(Layout<M>, Losses), Refusal> {
         let is_idle = matches!(self.change, None | Some(Change::Ended(_)));
         if !is_idle || self.state != State::Running {
             let cause = "another change is under way, or the appliance is stopping";
@@ -176,14 +179,16 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             let cause = format!("namespace {} of {}: drive {serial:?} {why}", name.1, name.0);
             return Err(Refusal::new(RefusalKind::Impossible, cause, why.cure()));
         }
+        let losses = Losses::of(config, &self.layout, &self.target);
         let proposal = Proposal {
             old: &self.config,
             new: config,
+            reservations: &losses,
         };
         if let Some(refusal) = proposal.refusal().filter(|_| !force) {
             return Err(refusal);
         }
-        Ok(layout)
+        Ok((layout, losses))
     }
 
     /// The file is saved, so one that cannot boot would leave the appliance out of reach.
@@ -193,6 +198,13 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         config: &Config,
         parsing_bytes: u64,
     ) -> Result<(), Refusal> {
+        if self.booted.has_state_drive && config.state != self.booted.settings.state {
+            return Err(Refusal::new(
+                RefusalKind::Impossible,
+                "[state] differs, but the next boot needs it to find what is saved",
+                "keep it as it is, or change it in the boot file",
+            ));
+        }
         let mac = config.network.mac;
         if mac.is_some_and(|mac| mac != self.network.mac()) {
             return Err(Refusal::new(
@@ -226,13 +238,15 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         let next = match change {
             Change::Allocating(mut plan) => match plan.layout.allocate(&self.adapter) {
                 Ok(true) if plan.is_held => Change::Prepared(plan),
-                Ok(true) => self.commit(plan.config, plan.layout),
+                Ok(true) => self.commit(plan.config, plan.layout, plan.losses),
                 Ok(false) => Change::Allocating(plan),
                 Err(_) => Change::Ended(Err(Refusal::too_little_memory(
                     "too little memory is free for the RAM namespaces",
                 ))),
             },
-            Change::Prepared(plan) if !plan.is_held => self.commit(plan.config, plan.layout),
+            Change::Prepared(plan) if !plan.is_held => {
+                self.commit(plan.config, plan.layout, plan.losses)
+            }
             Change::Draining(leftovers, 0) => {
                 self.flush(FlushFor::Change, leftovers.uncached.iter().copied());
                 Change::Flushing(leftovers)
@@ -255,7 +269,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         busy
     }
 
-    fn commit(&mut self, config: Config, layout: Layout<M>) -> Change<M> {
+    fn commit(&mut self, config: Config, layout: Layout<M>, losses: Losses) -> Change<M> {
         let old_layout = mem::replace(&mut self.layout, layout);
         let mut leftovers = Leftovers {
             uncached: Vec::new(),
@@ -291,6 +305,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         self.follow_ports();
         let catalog = self.booted.catalog(&self.config, &self.layout);
         self.target.replace_catalog(catalog);
+        losses.inflict(&mut self.target);
         self.carry_out_actions();
         self.synchronise();
         for &volume in &draining {

@@ -7,6 +7,7 @@ use alloc::format;
 use alloc::string::String;
 use alloc::vec::Vec;
 
+use super::reservations::Losses;
 use super::{Refusal, RefusalKind};
 use crate::config::{Backing, Config, Namespace, Size, Subsystem};
 
@@ -14,6 +15,7 @@ use crate::config::{Backing, Config, Namespace, Size, Subsystem};
 pub(super) struct Proposal<'a> {
     pub old: &'a Config,
     pub new: &'a Config,
+    pub reservations: &'a Losses,
 }
 
 impl Proposal<'_> {
@@ -24,6 +26,7 @@ impl Proposal<'_> {
             self.removes_drive(),
             self.replaces_drive(),
             self.loses_ram(),
+            self.drops_reservations(),
             self.ends_management(),
             self.forgets_card(),
         ];
@@ -75,6 +78,10 @@ impl Proposal<'_> {
                 _ => Some("is in RAM, and its data would be lost".into()),
             }
         })
+    }
+
+    fn drops_reservations(&self) -> Option<String> {
+        first(self.reservations.reasons.iter().cloned())
     }
 
     fn ends_management(&self) -> Option<String> {

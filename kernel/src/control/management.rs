@@ -9,6 +9,7 @@ use nvmf::ControllerView;
 use smoltcp::iface::SocketSet;
 
 use super::network::{Network, Standing};
+use super::reservations::{self, Losses};
 use super::{Card, Control, Refusal};
 use crate::config::Config;
 use crate::drive::DriveQueue;
@@ -36,13 +37,17 @@ impl<Q: DriveQueue> Management<Q> {
             network.sockets(),
         ))))
     }
+
+    pub fn save_to(&mut self, saving: Saving<Q>) {
+        self.0.save_to(saving);
+    }
 }
 
 impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
-    /// Gives the management service the machine's memory figures and log, and a place to save.
-    pub fn use_platform(&mut self, platform: impl Platform + 'static, saving: Saving<Q>) {
+    /// Gives the management service the machine's memory figures and log.
+    pub fn use_platform(&mut self, platform: impl Platform + 'static) {
         if let Some(Management(service)) = &mut self.management {
-            service.use_platform(Box::new(platform), saving);
+            service.use_platform(Box::new(platform));
         }
     }
 
@@ -102,6 +107,16 @@ impl<M: Machine, C: Card, Q: DriveQueue> Appliance for Control<M, C, Q> {
         Self::change_outcome(self)
     }
 
+    fn drops_reservations(&self, config: &Config) -> bool {
+        !Losses::of(config, &self.layout, &self.target)
+            .reasons
+            .is_empty()
+    }
+
+    fn note_saved(&mut self) {
+        self.target.forget_ended_reservations();
+    }
+
     fn awaiting_restart(&self, config: &Config) -> Vec<&'static str> {
         Self::awaiting_restart(self, config)
     }
@@ -153,7 +168,13 @@ impl<M: Machine, C: Card, Q: DriveQueue> Appliance for Control<M, C, Q> {
             let left_out = self.layout.left_out.iter().find(|it| it.name == name);
             left_out.map(|it| it.why)
         })?;
+        let is_shared = (self.layout.subsystems.iter()).any(|it| it.shared && it.nqn == subsystem);
+        let problem = reservations::problem(self.target.keeping(), is_shared, export.is_ram());
+        let reservations = self.target.reservations(export.namespace.volume);
         let mut facts = NamespaceFacts {
+            reservations: reservations.cloned().unwrap_or_default(),
+            reservations_persist: !export.is_ram() && problem.is_none(),
+            reservation_problem: problem,
             namespace: export.namespace,
             bytes: export.size(),
             ..NamespaceFacts::default()

@@ -10,6 +10,7 @@ mod peer;
 mod ports;
 mod rdma;
 mod recovery;
+mod reservations;
 mod start;
 mod tcp;
 mod volumes;
@@ -38,6 +39,7 @@ use management::Management;
 use network::{Network, Standing};
 use peer::Peer;
 use recovery::Recovery;
+use reservations::ReservationSaver;
 use start::Booted;
 use volumes::Flush;
 
@@ -72,6 +74,7 @@ pub struct Control<M: Machine, C, Q> {
     management: Option<Management<Q>>,
     network: Network<M, C>,
     target: Target,
+    reservations: ReservationSaver<Q>,
     connections: Connections<M>,
     /// The I/O workers, and last the one for admin queues.
     workers: Vec<Peer<M>>,
@@ -117,6 +120,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             self.next_timer = now + TIMER_PERIOD;
             self.run_timers();
         }
+        busy |= self.reservations.step(&mut self.target, now);
         busy |= self.carry_out_actions();
         if self.change.is_some() {
             busy |= self.continue_change();
@@ -128,6 +132,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             && self.connections.count() == 0
             && self.flushes.is_empty()
             && !self.is_changing()
+            && !self.reservations.is_saving()
         {
             // Writes that were never acknowledged may have landed since the first flush.
             if core::mem::replace(&mut self.has_drained, true) {

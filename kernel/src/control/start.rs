@@ -9,12 +9,14 @@ use core::time::Duration;
 use erdma::Machine;
 use nvmf::{Catalog, KnownHost, Target};
 
+use super::reservations::{ReservationSaver, drive_name};
 use super::{Card, Connections, Control, Locks, Management, Network, Peer, State, ports, recovery};
 use crate::Worker;
 use crate::buffers::BufferPool;
 use crate::channel::Channel;
 use crate::config::{self, Backing, Config, Size};
 use crate::drive::{Drive, DriveQueue};
+use crate::saved;
 use crate::storage::{Layout, LeftOut, Shelf, Store};
 use crate::tcp::Server;
 
@@ -122,6 +124,7 @@ impl BootSettings {
 pub(super) struct Booted {
     pub settings: BootSettings,
     pub has_adapter: bool,
+    pub has_state_drive: bool,
     pub free_memory: u64,
     pub polling_cores: usize,
     /// The budget for in-capsule data, as it was fitted to the machine.
@@ -156,6 +159,9 @@ impl Booted {
             connection_memory: self.connection_memory(config),
             in_capsule_budget: self.in_capsule,
             hosts: config.hosts.iter().map(known).collect(),
+            drives: (layout.exports())
+                .filter_map(|(_, it)| Some((it.namespace.volume, drive_name(&it.config.backing)?)))
+                .collect(),
         }
     }
 }
@@ -262,6 +268,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         let booted = Booted {
             settings: BootSettings::of(config),
             has_adapter,
+            has_state_drive: false,
             free_memory,
             polling_cores: polling,
             in_capsule: pool.in_capsule,
@@ -278,6 +285,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             management: Management::new(config, boot_id, &mut network),
             network,
             target: Target::new(catalog, super::connections::footprint, random),
+            reservations: ReservationSaver::without_store(),
             connections: Connections::new(),
             workers: peers,
             unsynchronised: 0,
@@ -294,5 +302,20 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         };
         control.follow_ports();
         Ok((control, workers))
+    }
+
+    /// Gives the appliance its saved reservations, and a place to save. Call it before the first
+    /// step. Without it, nothing is saved and drives offer no reservations.
+    pub fn use_store(&mut self, store: saved::Store<Q>) {
+        self.booted.has_state_drive = store.is_on_state_drive;
+        self.reservations = ReservationSaver::restore(
+            store.reservations,
+            store.found,
+            &self.config,
+            &mut self.target,
+        );
+        if let Some(management) = &mut self.management {
+            management.save_to(store.saving);
+        }
     }
 }

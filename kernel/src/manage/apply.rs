@@ -165,7 +165,12 @@ impl<Q: DriveQueue> Changes<Q> {
                 self.stage = Some(next);
                 return !waited;
             }
-            Ok(None) => self.end(None, appliance.config()),
+            Ok(None) => {
+                if self.lasting.is(appliance.config()) {
+                    appliance.note_saved();
+                }
+                self.end(None, appliance.config());
+            }
             Err(failure) => self.end(Some(failure), appliance.config()),
         }
         platform.set_aside(0);
@@ -215,7 +220,8 @@ impl<Q: DriveQueue> Changes<Q> {
                     appliance.check_change(&plan.config, force)?;
                     return lack.map_or(Ok(None), |why| Err(cannot_save(why)));
                 }
-                if plan.config == *appliance.config() {
+                if plan.config == *appliance.config() && !appliance.drops_reservations(&plan.config)
+                {
                     return Ok(self.begin_saving(*plan, now));
                 }
                 appliance.prepare_change(plan.config.clone(), force)?;
@@ -256,7 +262,9 @@ impl<Q: DriveQueue> Changes<Q> {
         {
             return Err(Failure::new(
                 Status::Invalid,
-                format!("drive {serial:?} is the boot medium or a copy, and holds secrets"),
+                format!(
+                    "drive {serial:?} is the boot medium, a copy of it or the state drive, and holds secrets"
+                ),
                 "export another drive",
             ));
         }

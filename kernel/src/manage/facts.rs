@@ -2,9 +2,10 @@
 
 use core::net::Ipv4Addr;
 
+use alloc::string::String;
 use alloc::vec::Vec;
 use erdma::{Counters, Objects, Pending};
-use nvmf::{ControllerView, Usage};
+use nvmf::{ControllerView, Reservations, Usage};
 use smoltcp::iface::SocketSet;
 
 use crate::Refusal;
@@ -25,6 +26,10 @@ pub(crate) trait Appliance {
     fn release_change(&mut self);
     fn abandon_change(&mut self);
     fn change_outcome(&mut self) -> Option<Result<(), Refusal>>;
+    /// Whether applying `config` ends reservations, as even the running one can.
+    fn drops_reservations(&self, config: &Config) -> bool;
+    /// Says that the next boot will run the present configuration.
+    fn note_saved(&mut self);
     fn awaiting_restart(&self, config: &Config) -> Vec<&'static str>;
 
     fn overview(&self) -> Overview;
@@ -66,6 +71,11 @@ pub(crate) struct NamespaceFacts {
     pub errors: u64,
     pub read_latency: Histogram,
     pub write_latency: Histogram,
+    pub reservations: Reservations,
+    /// Whether they outlast a restart.
+    pub reservations_persist: bool,
+    /// Why hosts cannot use reservations on it.
+    pub reservation_problem: Option<String>,
 }
 
 impl dyn Appliance + '_ {

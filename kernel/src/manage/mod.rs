@@ -99,8 +99,11 @@ impl<Q: DriveQueue> Service<Q> {
         }
     }
 
-    pub fn use_platform(&mut self, platform: Box<dyn Platform>, saving: Saving<Q>) {
+    pub fn use_platform(&mut self, platform: Box<dyn Platform>) {
         self.api.platform = platform;
+    }
+
+    pub fn save_to(&mut self, saving: Saving<Q>) {
         self.api.changes.lasting.saving = saving;
     }
 

@@ -223,6 +223,13 @@ fn write_namespace(
         "write_back": facts.namespace.write_back,
         "ana_group": config.ana_group,
         "ana_state": group.map(|it| it.state).unwrap_or_default().name(),
+        "reservations": object! {
+            "type": facts.reservations.type_name(),
+            "holder": facts.reservations.holder(),
+            "registrants": facts.reservations.registrant_count(),
+            "persistent": facts.reservations_persist,
+            "problem": facts.reservation_problem,
+        },
         "max_iops": config.max_iops,
         "max_bandwidth": config.max_bandwidth,
         "reads": facts.usage.reads,

@@ -1,22 +1,16 @@
-//! Finds the drive that the loader read the area from.
+//! Finds the drive that the loader read the configuration area from.
 
-use alloc::vec;
 use alloc::vec::Vec;
-use core::mem;
-use core::time::Duration;
 
 use erdma::Machine;
 
 use super::Unsaved;
-use super::format::{AREA_SIZE, Area, BLOCK, slot_offset};
-use super::medium::Medium;
-use super::port::Port;
-use crate::config::Config;
-use crate::drive::{Action, Disk, Drive, DriveQueue};
+use super::format::{Area, CONFIGURATION};
+use super::reader::Reader;
+use crate::drive::{Disk, Drive, DriveQueue};
 
 /// The smallest block. The label and a slot's header each lie within one.
 const SECTOR: usize = 512;
-const READ_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Each disk that has the area's label, with its drive's place in `drives`.
 pub(super) fn labelled<Q: DriveQueue>(
@@ -27,7 +21,8 @@ pub(super) fn labelled<Q: DriveQueue>(
     let mut labelled = Vec::new();
     for (index, drive) in drives.iter_mut().enumerate() {
         for disk in drive.disks.clone() {
-            if holds(area, 0, machine, drive, &disk) {
+            let reader = Reader::new(machine, drive, disk, area.start);
+            if reader.is_some_and(|mut it| holds(&mut it, area, 0)) {
                 labelled.push((index, disk));
             }
         }
@@ -35,69 +30,28 @@ pub(super) fn labelled<Q: DriveQueue>(
     labelled
 }
 
-pub(super) fn find<Q: DriveQueue>(
+pub(super) fn find<'a, M: Machine, Q: DriveQueue>(
     area: Area<'_>,
     labelled: &[(usize, Disk)],
-    ancestor: [u8; 32],
-    config: &Config,
-    machine: &impl Machine,
-    drives: &mut [Drive<Q>],
-) -> Result<Medium<Q>, Unsaved> {
+    machine: &'a M,
+    drives: &'a mut [Drive<Q>],
+) -> Result<Reader<'a, M, Q>, Unsaved> {
     let (drive, disk) = match *labelled {
         [] => return Err(Unsaved::NotFound),
         [(index, disk)] => (&mut drives[index], disk),
         _ => return Err(Unsaved::Several),
     };
+    let mut reader = Reader::new(machine, drive, disk, area.start).ok_or(Unsaved::DriveFailed)?;
     // A copy of a medium that we have no driver for gives itself away by other slots.
-    if !(0..2).all(|slot| holds(area, slot_offset(slot), machine, drive, &disk)) {
-        return Err(Unsaved::NotFound);
-    }
-    if config.names_drive(&drive.serial) {
-        return Err(Unsaved::Exported);
-    }
-    if disk.geometry.read_only {
-        return Err(Unsaved::ReadOnly);
-    }
-    let port = Port::new(machine).ok_or(Unsaved::DriveFailed)?;
-    Ok(Medium::new(area, ancestor, port, drive, disk))
+    let is_same = (0..2).all(|slot| holds(&mut reader, area, CONFIGURATION.offset(slot)));
+    is_same.then_some(reader).ok_or(Unsaved::NotFound)
 }
 
 /// Whether the disk has the same sector as `area` at this offset into it.
-fn holds<Q: DriveQueue>(
+fn holds(
+    reader: &mut Reader<'_, impl Machine, impl DriveQueue>,
     area: Area<'_>,
     offset: usize,
-    machine: &impl Machine,
-    drive: &mut Drive<Q>,
-    disk: &Disk,
 ) -> bool {
-    let block_size = 1 << disk.geometry.block_shift;
-    let fits = (area.start + AREA_SIZE as u64).div_ceil(block_size as u64) <= disk.geometry.blocks;
-    let Some(mut port) = (fits && block_size <= BLOCK)
-        .then(|| Port::new(machine))
-        .flatten()
-    else {
-        return false;
-    };
-    let place = area.start + offset as u64;
-    if port
-        .submit(&mut drive.queues, disk, Action::Read, place, block_size)
-        .is_err()
-    {
-        return false;
-    }
-    let deadline = machine.now() + READ_TIMEOUT;
-    while machine.now() < deadline {
-        if let Some(outcome) = port.poll(&mut drive.queues, machine.now()) {
-            let mut sector = vec![0; SECTOR];
-            port.data().read(0, &mut sector);
-            return outcome.is_ok() && sector == area.bytes[offset..][..SECTOR];
-        }
-    }
-    log::warn!(
-        "cannot use drive {:?}: it does not answer a read",
-        drive.serial
-    );
-    // The read may yet complete, so the queues can be neither freed nor given to a worker.
-    mem::forget(mem::take(&mut drive.queues));
-    false
+    (reader.read_block(offset)).is_some_and(|it| it[..SECTOR] == area.bytes[offset..][..SECTOR])
 }

@@ -3,6 +3,8 @@
 
 extern crate std;
 
+mod reservations;
+
 use alloc::string::{String, ToString};
 use alloc::sync::Arc;
 use alloc::vec::Vec;
@@ -13,7 +15,7 @@ use std::sync::Mutex;
 use erdma_model::{Fabric, Function};
 use fastrand::Rng;
 
-use super::format::{BLOCK, slot_offset};
+use super::format::BLOCK;
 use super::*;
 use crate::Span;
 use crate::drive::{Action, Disk, DriveError, Geometry, QueueFull, Request};
@@ -29,6 +31,7 @@ struct Platter {
     cached: Vec<(usize, Vec<u8>)>,
     /// The number of requests that succeed before one fails.
     fails_after: Option<usize>,
+    writable: core::ops::Range<usize>,
 }
 
 #[derive(Clone)]
@@ -43,14 +46,17 @@ impl DriveQueue for Stick {
         let offset = (request.extent.start << self.block_shift) as usize;
         let mut bytes = vec![0; (request.extent.blocks << self.block_shift) as usize];
         if request.action == Action::Read {
-            data.write(0, &self.as_read()[offset..][..bytes.len()]);
+            data.write(0, &self.read(offset, bytes.len()));
         }
         let platter = &mut *self.platter.lock().unwrap();
         let fails = platter.fails_after == Some(0);
         platter.fails_after = platter.fails_after.and_then(|left| left.checked_sub(1));
         match request.action {
             Action::Write => {
-                assert!(offset >= START + BLOCK && offset + bytes.len() <= START + AREA_SIZE);
+                assert!(
+                    offset >= platter.writable.start
+                        && offset + bytes.len() <= platter.writable.end
+                );
                 data.read(0, &mut bytes);
                 platter.cached.push((offset, bytes));
             }
@@ -81,11 +87,12 @@ impl Stick {
     fn new(id: u8, block_shift: u8) -> Self {
         let mut durable = vec![0; START];
         durable.extend(label([id; 16], START as u64));
-        durable.resize(START + AREA_SIZE + BLOCK, 0);
+        durable.resize(START + STORE_SIZE + BLOCK, 0);
         let platter = Platter {
             durable,
             cached: Vec::new(),
             fails_after: None,
+            writable: START + BLOCK..START + STORE_SIZE,
         };
         Self {
             platter: Arc::new(platter.into()),
@@ -94,13 +101,23 @@ impl Stick {
         }
     }
 
-    fn as_read(&self) -> Vec<u8> {
+    fn read(&self, start: usize, length: usize) -> Vec<u8> {
         let platter = self.platter.lock().unwrap();
-        let mut all = platter.durable.clone();
+        let mut all = platter.durable[start..][..length].to_vec();
         for (offset, bytes) in &platter.cached {
-            all[*offset..][..bytes.len()].copy_from_slice(bytes);
+            let (from, to) = (
+                start.max(*offset),
+                (start + length).min(offset + bytes.len()),
+            );
+            if from < to {
+                all[from - start..to - start].copy_from_slice(&bytes[from - offset..to - offset]);
+            }
         }
         all
+    }
+
+    fn as_read(&self) -> Vec<u8> {
+        self.read(0, START + STORE_SIZE + BLOCK)
     }
 
     /// Each cached sector lands, is lost, or turns to noise.
@@ -120,12 +137,12 @@ impl Stick {
     }
 
     fn damage(&self, slot: usize) {
-        self.platter.lock().unwrap().durable[START + slot_offset(slot) + 100] ^= 1;
+        self.platter.lock().unwrap().durable[START + CONFIGURATION.offset(slot) + 100] ^= 1;
     }
 
     fn drive(&self, serial: &str) -> Drive<Self> {
         let geometry = Geometry {
-            blocks: (START + AREA_SIZE + BLOCK) as u64 >> self.block_shift,
+            blocks: (START + STORE_SIZE + BLOCK) as u64 >> self.block_shift,
             block_shift: self.block_shift,
             max_transfer_blocks: 3,
             max_zero_blocks: 0,
@@ -145,9 +162,9 @@ impl Stick {
     /// Boots from this stick, in a machine with `drives`.
     fn boot_among(&self, file: &str, drives: &mut [Drive<Self>]) -> (Config, Saving<Self>) {
         let disk = self.as_read();
-        let boot = Boot::choose(file.as_bytes(), Some(&disk[START..])).unwrap();
+        let mut boot = Boot::choose(file.as_bytes(), Some(&disk[START..])).unwrap();
         let machine: Function = Fabric::new().add_function([2; 6], 1 << 20);
-        let saving = boot.find_medium(&machine, drives);
+        let saving = boot.open_store(&machine, drives).saving;
         (boot.config, saving)
     }
 

@@ -1,5 +1,7 @@
 //! Reservations: their commands, their notices, and what they keep out on every core.
 
+mod lasting;
+
 use crate::ana::apply;
 use crate::harness::*;
 
@@ -24,7 +26,7 @@ const AND_ABORT: u32 = 2;
 
 /// The reservation commands of one namespace.
 #[derive(Clone, Copy)]
-struct On(Namespace);
+pub struct On(pub Namespace);
 
 const IT: On = On(RAM);
 
@@ -35,7 +37,7 @@ impl On {
         request.dword::<10>(control).send(keys)
     }
 
-    fn register(self, key: u64) -> Request {
+    pub fn register(self, key: u64) -> Request {
         self.command(0x0d, 0, &[0, key])
     }
 
@@ -43,11 +45,11 @@ impl On {
         self.command(0x0d, 1, &[key, 0])
     }
 
-    fn replace(self, key: u64, new: u64) -> Request {
+    pub fn replace(self, key: u64, new: u64) -> Request {
         self.command(0x0d, 2, &[key, new])
     }
 
-    fn acquire(self, key: u64, kind: u32) -> Request {
+    pub fn acquire(self, key: u64, kind: u32) -> Request {
         self.command(0x11, kind << 8, &[key, 0])
     }
 
@@ -319,12 +321,23 @@ fn no_write_of_a_busy_host_lands_after_it_has_been_shut_out() {
     for it in [RAM, FULL, BASIC] {
         fencer.io[0].ok(On(it).register(1));
         let (mut landed, mut refused) = (0, 0);
-        for delay in 0..12 {
+        // The writes come before the Acquire, and then ever later, since a drive's is saved first.
+        for delay in 0..48 {
             let write = it.write(0, &it.pattern(delay, 32));
             let burst = |queue: &mut Queue| [(); 8].map(|()| queue.submit(write.clone()).unwrap());
+            let mut acquire = || {
+                fencer.io[0]
+                    .submit(On(it).acquire(1, WRITE_EXCLUSIVE))
+                    .unwrap()
+            };
+            let early = (delay >= 12).then(&mut acquire);
+            lab.turns(delay.saturating_sub(12) as usize);
             let posted: Vec<_> = writer.io.iter_mut().map(burst).collect();
-            lab.turns(delay as usize);
-            fencer.io[0].ok(On(it).acquire(1, WRITE_EXCLUSIVE));
+            let acquire = early.unwrap_or_else(|| {
+                lab.turns(delay as usize);
+                acquire()
+            });
+            fencer.io[0].wait(acquire).unwrap().ok().unwrap();
             fencer.io[1].ok(it.write_zeroes(0, 32));
             for (queue, ids) in writer.io.iter_mut().zip(posted) {
                 for id in ids {
@@ -371,19 +384,13 @@ fn a_registration_belongs_to_a_hosts_name_and_identifier_together() {
 }
 
 #[test]
-fn reservations_outlast_connections_and_changes_but_no_restart_as_advertised() {
+fn reservations_outlast_connections_and_changes() {
     const PERSIST: u32 = 3 << 30;
     let (lab, it) = (Lab::standard(), On(FULL));
     let [mut holder, mut other] = hosts(&lab);
     // Linux asks for persistence with every Register.
     holder.io[0].ok(it.register(1).dword::<10>(PERSIST));
     holder.io[0].ok(it.acquire(1, EXCLUSIVE));
-    assert_eq!(other.admin.data(Request::identify(0, FULL.id))[31], 0xfe);
-    assert_eq!(other.io[0].data(it.report(64))[9], 0);
-    let persist = Request::set_feature(0x83, 1).namespace(FULL.id);
-    assert_eq!(other.admin.status(persist), 0x10e | DO_NOT_RETRY);
-    let persists = Request::get_feature(0x83).namespace(FULL.id);
-    assert_eq!(other.admin.result(persists), 0);
 
     holder.reset().unwrap();
     drop(holder);
@@ -391,15 +398,10 @@ fn reservations_outlast_connections_and_changes_but_no_restart_as_advertised() {
     assert_access(&mut other, FULL, false, false);
     let [mut holder] = hosts(&lab);
     assert_access(&mut holder, FULL, true, true);
-
-    drop((holder, other));
-    let lab = lab.power_cycle();
-    let [mut holder] = hosts(&lab);
-    assert_eq!(it.state(&mut holder), (0, vec![]));
 }
 
 #[test]
-fn a_namespace_takes_its_reservation_with_it() {
+fn a_ram_namespace_takes_its_reservation_with_it() {
     let lab = Lab::standard();
     let [mut holder, mut other] = registrants(&lab);
     holder.io[0].ok(IT.acquire(1, EXCLUSIVE));

@@ -29,6 +29,7 @@ impl Target {
         catalog.sort_hosts();
         let old = mem::replace(&mut self.catalog, catalog);
         self.hosts.capacity = self.room_for_hosts();
+        self.ledger.follow(&self.catalog);
         let offers = self.catalog.subsystems.clone();
         let by_nqn: BTreeMap<_, _> = offers.iter().map(|it| (&*it.nqn, it)).collect();
         self.disconnect_outsiders(&by_nqn);
@@ -40,6 +41,7 @@ impl Target {
                 None => self.add_subsystem(offer),
             }
         }
+        self.place_reservations();
         self.announce_discovery_changes(&old);
     }
 
@@ -53,7 +55,6 @@ impl Target {
         let served = Served {
             view: common_view(&offer),
             offer,
-            reservations: BTreeMap::new(),
             ana_changes: Default::default(),
             flushes: Default::default(),
         };
@@ -111,10 +112,6 @@ impl Target {
         let old = mem::replace(&mut served.view, new.clone());
         served.offer = offer;
         let is_kept = |id| Namespace::find(&old, id).is_some_and(|it| !has_departed(it, &new));
-        served.reservations.retain(|&id, _| is_kept(id));
-        if served.offer.shared {
-            self.drop_reservations(subsystem);
-        }
         let look = |view, id| Namespace::find(view, id).map(appearance);
         let ids = old.iter().chain(&*new).map(|namespace| namespace.id);
         let changed: BTreeSet<u32> = ids.filter(|&id| look(&old, id) != look(&new, id)).collect();

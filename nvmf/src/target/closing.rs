@@ -105,7 +105,6 @@ impl Target {
         self.strangers.start_closing(id);
         self.joining.start_closing(id);
         self.backlog.remove(plan.peer, number);
-        self.settling.retain(|_, (waiter, _)| *waiter != id);
         if let Some(key) = waits_for {
             self.controller(key).waiting_connects.remove(&plan.queue_id);
         }
@@ -119,6 +118,7 @@ impl Target {
             self.close_io_queues(key);
             self.retry_connects(key, ..);
         } else if is_trusted {
+            (self.pending).close_queue(&self.controllers[&key].host.nqn, id);
             self.give_up_aborts(key, id);
             self.fence(key);
         }

@@ -9,6 +9,7 @@ use super::events::{ANA_NOTICES, DISCOVERY_NOTICES, NAMESPACE_NOTICES};
 use super::hints::Hints;
 use super::{Action, Handled, Outcome, Submission, Target};
 use crate::Access;
+use crate::reservation::Offer;
 use crate::wire::codes::feature;
 use crate::wire::{Command, Status};
 
@@ -118,8 +119,8 @@ impl Target {
                 Outcome::result(controller.notifications.mask(namespace.id).into())
             }
             feature::RESERVATION_PERSISTENCE => {
-                controller.namespace(command.namespace.get())?;
-                Outcome::result(0)
+                let namespace = *controller.namespace(command.namespace.get())?;
+                Outcome::result((self.ledger.offer(&namespace) == Offer::Persistent).into())
             }
             _ => Outcome::result(controller.features.hints.get(id, command)?.into()),
         })
@@ -161,8 +162,9 @@ impl Target {
                 controller.notifications.set_mask(&namespaces, value)?;
             }
             feature::RESERVATION_PERSISTENCE => {
-                controller.one_or_all(command.namespace.get())?;
-                if value & 1 != 0 {
+                let namespaces = self.controllers[&key].one_or_all(command.namespace.get())?;
+                let persists = |it| self.ledger.offer(it) == Offer::Persistent;
+                if namespaces.iter().any(|it| persists(it) != (value & 1 != 0)) {
                     return Err(Status::NOT_CHANGEABLE);
                 }
             }

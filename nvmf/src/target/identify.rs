@@ -10,6 +10,7 @@ use super::logs::ErrorLog;
 use super::properties::VERSION;
 use super::record::Record;
 use crate::io::{MAX_COPY_BLOCKS, MAX_COPY_RANGES, MAX_FUSED_BLOCKS};
+use crate::reservation::Offer;
 use crate::wire::codes::{ALL_NAMESPACES, identify};
 use crate::wire::{Command, DISCOVERY_NQN, Status};
 use crate::{
@@ -50,7 +51,8 @@ impl Target {
             (identify::CONTROLLER, None) => Ok(discovery_controller(controller)),
             (identify::CONTROLLER, Some(subsystem)) => Ok(io_controller(controller, subsystem)),
             (identify::NAMESPACE, Some(_)) => {
-                Ok(valid_namespace(view, id)?.map_or_else(empty, namespace))
+                let describe = |it| namespace(it, self.ledger.offer(it));
+                Ok(valid_namespace(view, id)?.map_or_else(empty, describe))
             }
             (identify::ACTIVE_NAMESPACES, Some(_)) => {
                 let list = active_namespaces(view, id)?;
@@ -176,22 +178,28 @@ fn io_controller(controller: &Controller, subsystem: &Subsystem) -> Vec<u8> {
     .finish()
 }
 
-fn namespace(namespace: &Namespace) -> Vec<u8> {
+fn namespace(namespace: &Namespace, offer: Offer) -> Vec<u8> {
     const READS_ZEROES_AND_WRITE_ZEROES_DEALLOCATES: u8 = 0b1001;
     let deallocation = if namespace.deallocates_to_zero {
         READS_ZEROES_AND_WRITE_ZEROES_DEALLOCATES
     } else {
         0
     };
-    /// All six types and the newer meaning of Ignore Existing Key, but no persistence.
+    /// All six types, and the newer meaning of Ignore Existing Key.
     const RESERVATIONS: u8 = 0xfe;
+    const PERSIST_THROUGH_POWER_LOSS: u8 = 1;
+    let reservations = match offer {
+        Offer::Nothing => 0,
+        Offer::Volatile => RESERVATIONS,
+        Offer::Persistent => RESERVATIONS | PERSIST_THROUGH_POWER_LOSS,
+    };
     let is_reachable = namespace.access != Access::Inaccessible;
     Record::new(SIZE)
         .u64(0, namespace.blocks) // NSZE
         .u64(8, namespace.blocks) // NCAP
         .u64(16, if is_reachable { namespace.blocks } else { 0 }) // NUSE
         .u8(30, 1) // NMIC: shared
-        .u8(31, if namespace.shared { 0 } else { RESERVATIONS }) // RESCAP
+        .u8(31, reservations) // RESCAP
         .u8(33, deallocation) // DLFEAT
         .u16(74, MAX_COPY_BLOCKS) // MSSRL
         .u32(76, MAX_COPY_BLOCKS.into()) // MCL

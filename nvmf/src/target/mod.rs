@@ -51,7 +51,7 @@ pub use logs::{Failure, Usage, UsageSource};
 
 use crate::auth::{Exchange, Random};
 use crate::io::RESERVATION_COMMANDS;
-use crate::reservation::Reservations;
+use crate::reservation::Ledger;
 use crate::wire::codes::admin::GET_LOG_PAGE;
 use crate::wire::codes::{fabrics, nvm};
 use crate::wire::{Command, Direction, Fuse, Status};
@@ -122,8 +122,6 @@ struct Served {
     offer: Subsystem,
     /// The namespaces as a host sees them that no reservation keeps out.
     view: Arc<[Namespace]>,
-    /// By namespace id, for those that have ever had a registrant.
-    reservations: BTreeMap<u32, Reservations>,
     ana_changes: ChangeCounts,
     flushes: Flushes,
 }
@@ -163,8 +161,12 @@ pub struct Target {
     aborting: BTreeMap<u64, ControllerKey>,
     barriers: Barriers,
     backlog: Backlog,
-    /// The reservation commands that wait for their [`Action::Settle`], by its ticket.
-    settling: BTreeMap<u64, (QueueId, u16)>,
+    ledger: Ledger,
+    /// The subsystem and the namespace id of each volume.
+    places: BTreeMap<u32, (usize, u32)>,
+    pending: reservations::Pending,
+    /// The reservation commands whose changes are being saved.
+    drafted: Vec<reservations::Applied>,
     last_ticket: u64,
     journal: Journal,
     /// For the lines that anyone can cause, so that they do not crowd out the rest.
@@ -198,7 +200,10 @@ impl Target {
             aborting: BTreeMap::new(),
             barriers: Barriers::default(),
             backlog: Backlog::default(),
-            settling: BTreeMap::new(),
+            ledger: Ledger::new(),
+            places: BTreeMap::new(),
+            pending: Default::default(),
+            drafted: Vec::new(),
             last_ticket: 0,
             journal: Journal::default(),
             stranger_journal: Journal::default(),

@@ -5,7 +5,7 @@ use core::slice;
 
 use super::controller::{Controller, ControllerKey};
 use super::{Action, QueueId, Served, Target};
-use crate::reservation::HostIdentity;
+use crate::reservation::Ledger;
 use crate::wire::Status;
 use crate::wire::codes::ALL_NAMESPACES;
 use crate::{Access, AnaState, Binding, Namespace, Subsystem};
@@ -24,17 +24,11 @@ pub(super) fn common_view(subsystem: &Subsystem) -> Arc<[Namespace]> {
 }
 
 impl Served {
-    /// What `host` may do with a `namespace` of the common view.
-    pub(super) fn access(&self, namespace: &Namespace, host: &HostIdentity) -> Access {
-        let reserved = self.reservations.get(&namespace.id);
-        (namespace.access).max(reserved.map_or(Access::Full, |it| it.access_of(host)))
-    }
-
-    fn view_of(&self, controller: &Controller) -> Arc<[Namespace]> {
+    fn view_of(&self, controller: &Controller, ledger: &Ledger) -> Arc<[Namespace]> {
         let host = controller.host.identity();
         let shown = self.view.iter().filter(|it| !controller.news.withholds(it));
         let view = shown.map(|namespace| Namespace {
-            access: self.access(namespace, &host),
+            access: ledger.access(namespace, &host),
             ..*namespace
         });
         // Most controllers share one copy.
@@ -65,7 +59,7 @@ impl Target {
         let Some(subsystem) = key.subsystem else {
             return;
         };
-        let view = self.subsystems[&subsystem].view_of(&self.controllers[&key]);
+        let view = self.subsystems[&subsystem].view_of(&self.controllers[&key], &self.ledger);
         let controller = self.controller(key);
         let differs = controller.view != view;
         controller.view = view;

@@ -117,6 +117,9 @@ pub(crate) struct Appliances {
         value_parser = OsStringValueParser::new().try_map(Drive::parse)
     )]
     pub(crate) drive: Vec<Drive>,
+    /// Leave each appliance with nowhere to save its configuration and reservations
+    #[arg(long)]
+    pub(crate) no_store: bool,
     /// What serves the configuration
     #[arg(long, value_enum, default_value_t)]
     pub(crate) target: Target,

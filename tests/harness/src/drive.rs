@@ -80,6 +80,19 @@ impl SimulatedDrive {
         }
     }
 
+    /// A state drive on which nothing has been saved.
+    pub fn store() -> Self {
+        let store = Self {
+            serial: "STORE",
+            most_queues: 1,
+            ..Self::full()
+        };
+        let mut label = kernel::saved::label([0; 16], 0);
+        label.resize(1 << store.geometry.block_shift, 0);
+        store.preload(1, 0, &label);
+        store
+    }
+
     pub fn attach(&self, polling_cores: usize) -> Drive<SimulatedQueue> {
         let queue = |seed| SimulatedQueue {
             drive: self.clone(),

@@ -8,7 +8,7 @@ use std::time::Duration;
 use erdma_model::{Fabric, Function, Objects, Port};
 use fastrand::Rng;
 use initiator::{ControllerOptions, QueueOptions};
-use kernel::config::Config;
+use kernel::saved::Boot;
 use kernel::{Control, Hardware, StartError, Worker};
 
 use super::drive::{SimulatedDrive, SimulatedQueue};
@@ -39,6 +39,8 @@ pub struct Setup {
     pub cores: usize,
     pub memory: usize,
     pub drives: Vec<SimulatedDrive>,
+    /// The state drive, unless the configuration names one of `drives`. No host or status sees it.
+    pub store: Option<SimulatedDrive>,
     pub has_adapter: bool,
     pub is_roce: bool,
     pub link_is_up: bool,
@@ -54,6 +56,7 @@ impl Setup {
             cores: 3,
             memory: 256 << 20,
             drives: vec![SimulatedDrive::full(), SimulatedDrive::basic()],
+            store: Some(SimulatedDrive::store()),
             has_adapter: true,
             is_roce: false,
             link_is_up: true,
@@ -86,15 +89,22 @@ impl Setup {
         card.set_link(self.link_is_up);
         let config = format!("network.address = {:?}\n{}", self.address, self.config);
         let polling_cores = kernel::polling_cores(self.cores);
-        let drives = self.drives.iter().map(|drive| drive.attach(polling_cores));
+        let drives = self.drives.iter().chain(&self.store);
+        let mut drives: Vec<_> = drives.map(|drive| drive.attach(polling_cores)).collect();
+        let mut boot = Boot::choose(config.as_bytes(), None).unwrap();
+        if let Some(store) = &self.store {
+            boot.default_to_state_drive(store.serial);
+        }
+        let store = boot.open_store(&adapter, &mut drives);
+        drives.truncate(self.drives.len());
         let hardware = Hardware {
             has_adapter: self.has_adapter,
             cores: self.cores,
             boot_id: self.seed.into(),
-            ..hardware(&adapter, self.memory, card.clone(), drives.collect())
+            ..hardware(&adapter, self.memory, card.clone(), drives)
         };
-        let (control, workers) =
-            Control::start(&Config::parse(config.as_bytes()).unwrap(), hardware)?;
+        let (mut control, workers) = Control::start(&boot.config, hardware)?;
+        control.use_store(store);
         let rng = Rng::with_seed(self.seed);
         let appliance = Rc::new(RefCell::new(Appliance {
             control,
@@ -177,6 +187,10 @@ impl Lab {
         &self.setup.drives[1]
     }
 
+    pub fn store(&self) -> &SimulatedDrive {
+        self.setup.store.as_ref().expect("the lab has a store")
+    }
+
     pub fn control(&self) -> RefMut<'_, Control<Function, Card, SimulatedQueue>> {
         RefMut::map(self.appliance.borrow_mut(), |appliance| {
             &mut appliance.control
@@ -229,10 +243,7 @@ impl Lab {
 
     /// Cuts the appliance's power, and boots another on the same drives.
     pub fn power_cycle(self) -> Self {
-        self.setup
-            .drives
-            .iter()
-            .for_each(SimulatedDrive::lose_cache);
+        (self.setup.drives.iter().chain(&self.setup.store)).for_each(SimulatedDrive::lose_cache);
         Setup {
             seed: self.setup.seed + 1,
             ..self.setup.clone()

@@ -73,13 +73,14 @@ reservations() {
     expect "the rights after a preemption" \
         "$(rights $holder 0) $(rights $holder 1) $(rights $registrant 0)" "r- r- rw"
 
-    # The namespace says that reservations do not outlast a restart, and they do not.
-    expect "the capabilities" "$(nvme id-ns "$disk" --output-format json | jq '.rescap % 128')" 126
-    # Linux asks for persistence with every registration. It is admitted, and told that there is none.
-    resv register $stranger --rrega 0 --nrkey $stranger --cptpl 3
-    expect "the persistence" "$(resv_report $stranger | jq .ptpls)" 0
+    # The fence outlasts a power cut, although no host has asked for that.
+    expect "the capabilities" "$(nvme id-ns "$disk" --output-format json | jq '.rescap % 128')" 127
+    expect "the persistence" "$(resv_report $stranger | jq .ptpls)" 1
     appliance cut "$unit"
     appliance start "$unit"
-    eventually has_said "Successfully reconnected" 1
-    expect "the rights after a restart" "$(rights $holder 0)" rw
+    for host in $stranger $registrant $holder; do
+        controller=${device[host]#/dev/} eventually has_said "Successfully reconnected" 1
+    done
+    expect "the report after a restart" "$(report $holder)" "1 $registrant*"
+    expect "the rights after a restart" "$(rights $holder 0) $(rights $registrant 0)" "r- rw"
 }

@@ -71,6 +71,7 @@ pub fn catalog(variant: u8) -> Catalog {
         )],
         connection_memory: 1 << 30,
         in_capsule_budget: 1 << 20,
+        drives: Default::default(),
         hosts: hosts.filter(|_| !is(WITHOUT_KEYS)).map(known).collect(),
     }
 }

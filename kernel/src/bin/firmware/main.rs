@@ -34,20 +34,25 @@ fn run(mut system: System) {
     boot::on_log(recent::record);
     log::info!("Pollux {}", env!("CARGO_PKG_VERSION"));
     memory::set_heap_reserve(HEAP_RESERVE);
-    let chosen = load_config(&system.modules);
-    let config = &chosen.config;
+    let mut chosen = load_config(&system.modules);
+    if let Some(serial) = system.argument("state") {
+        chosen.default_to_state_drive(serial);
+    }
     let cores = 1 + system.cores.len();
+    // A state drive may hold the configuration that picks the adapter.
+    let is_used =
+        |serial: &str| kernel::may_export(&chosen.config, serial) || chosen.may_read(serial);
+    let mut drives = drives::find(&mut system.pci, kernel::polling_cores(cores), is_used);
+    let platform = BareMetal::new(&drives);
+    let store = chosen.open_store(&Bar0::ABSENT, &mut drives);
+    let config = &chosen.config;
     let (adapter, card) = adapter::find(&mut system.pci, config);
     let (has_adapter, adapter) = (adapter.is_some(), adapter.unwrap_or(Bar0::ABSENT));
-    let is_exported = |serial: &str| kernel::may_export(config, serial);
-    let mut drives = drives::find(&mut system.pci, kernel::polling_cores(cores), is_exported);
-    let platform = BareMetal::new(&drives);
     if !config.hosts.is_empty() && !platform.has_random_source() {
         log::error!(
             "no host with a key can connect: the CPU gives no random numbers; use one with RDRAND"
         );
     }
-    let saving = chosen.find_medium(&adapter, &mut drives);
     let hardware = Hardware {
         adapter,
         has_adapter,
@@ -60,7 +65,8 @@ fn run(mut system: System) {
     };
     let (mut control, workers) =
         Control::start(config, hardware).unwrap_or_else(|error| fatal(error));
-    control.use_platform(platform.clone(), saving);
+    control.use_store(store);
+    control.use_platform(platform.clone());
     boot::finish_booting();
 
     watchdog::start(STUCK_AFTER);

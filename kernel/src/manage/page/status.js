@@ -116,6 +116,7 @@ function namespaceState(it) {
     it.write_back && "write-back",
     it.max_iops && `≤ ${rate(it.max_iops)}`,
     it.max_bandwidth && `≤ ${speed(it.max_bandwidth)}`,
+    it.reservations.type && `reserved by ${it.reservations.holder ?? "its registrants"}`,
   ];
   return element("span", it.ana_state === "optimized" ? "" : "warning", words.filter(Boolean).join(", "));
 }
@@ -144,7 +145,7 @@ function showTables(status) {
     ["Serial number", "name", (it) => it.serial],
     ["Namespace", "number", (it) => it.namespace ?? "none"],
     ["Size", "number", (it) => size(it.bytes)],
-    ["Use", "", (it) => (it.exported ? "exported" : it.boot_medium ? "boot medium" : "not exported")],
+    ["Use", "", (it) => (it.exported ? "exported" : it.boot_medium ? "store" : "not exported")],
     ["Health", "", (it) => element("span", it.health === "healthy" ? "good" : "error", it.health)],
     ["Description", "faint", (it) => it.description],
   ]);

@@ -16,7 +16,9 @@ fn lines(reply: &Value) -> Vec<String> {
 
 #[test]
 fn a_dry_run_lists_what_applying_then_does() {
-    let lab = managed();
+    let mut setup = Setup::standard(3, MANAGEMENT);
+    setup.store = None;
+    let (lab, _) = start(setup);
     let client = TcpClient::new(&lab, 50);
     let more = format!(
         "[[host]]\nnqn = 'db1'\nkey = '{KEY}'\n[[referral]]\naddress = '192.0.2.11'\n[polling]\nspin = true\n"

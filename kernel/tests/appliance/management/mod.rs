@@ -5,6 +5,7 @@ mod etags;
 mod limits;
 mod openapi;
 mod reading;
+mod reservations;
 mod saving;
 mod tokens;
 
@@ -12,7 +13,6 @@ use std::cell::Cell;
 use std::rc::Rc;
 
 use kernel::manage::{LogLine, Platform};
-use kernel::saved::Saving;
 use serde_json::Value;
 
 use crate::harness::*;
@@ -48,8 +48,7 @@ impl Platform for Machine {
 /// Gives the lab, and its machine's free memory.
 fn start(setup: Setup) -> (Lab, Rc<Cell<usize>>) {
     let (lab, free) = (setup.start(), Rc::new(Cell::new(64 << 20)));
-    lab.control()
-        .use_platform(Machine(free.clone()), Saving::nowhere());
+    lab.control().use_platform(Machine(free.clone()));
     lab.turns(10);
     (lab, free)
 }

@@ -39,16 +39,16 @@ fn next_boot(medium: &SimulatedDrive, file: &str) -> Config {
 
 fn start_on_medium() -> (Lab, SimulatedDrive) {
     let file = boot_file();
-    let (lab, free) = start(Setup::new(file.split_once('\n').unwrap().1));
+    let (lab, _) = start(Setup::new(file.split_once('\n').unwrap().1));
     let mut medium = SimulatedDrive::full();
     medium.serial = "BOOT";
     let mut label = saved::label([7; 16], 0);
     label.resize(BLOCK, 0);
     medium.preload(1, 0, &label);
     let area = area_on(&medium);
-    let boot = Boot::choose(file.as_bytes(), Some(&area)).unwrap();
-    let saving = boot.find_medium(&lab.adapter, &mut [medium.attach(1)]);
-    lab.control().use_platform(Machine(free), saving);
+    let mut boot = Boot::choose(file.as_bytes(), Some(&area)).unwrap();
+    let store = boot.open_store(&lab.adapter, &mut [medium.attach(1)]);
+    lab.control().use_store(store);
     lab.turns(10);
     (lab, medium)
 }
@@ -67,7 +67,9 @@ fn save_as_far_as(lab: &Lab, medium: &SimulatedDrive, stream: &TcpStream, count:
 
 #[test]
 fn a_change_with_nowhere_to_save_is_refused_unless_it_is_not_to_be_saved() {
-    let lab = managed();
+    let mut setup = Setup::standard(3, MANAGEMENT);
+    setup.store = None;
+    let (lab, _) = start(setup);
     let client = TcpClient::new(&lab, 50);
     let new = standard().replace("allow_any_host = true", "allowed_hosts = []");
     let assert_refused = |query| {

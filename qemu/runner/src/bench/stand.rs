@@ -98,6 +98,7 @@ impl Stand {
         let flags = Appliances {
             config: vec![config],
             drive: vec![self.drive()],
+            no_store: false,
             target,
             hardware: Hardware {
                 fabric: Fabric::Iwarp,

@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use kernel::saved::{self, AREA_SIZE};
+use kernel::saved::{self, AREA_SIZE, STORE_SIZE};
 
 use super::{BIOS_MODULES, CONFIG_FILE, MIB, Payload, SECTOR, Workshop};
 
@@ -29,14 +29,13 @@ const SYSTEM: Partition = Partition {
     start: BIOS.start + BIOS.size,
     size: 50 * MIB,
 };
-/// Where the firmware saves what is applied. It has no file system.
+/// Where the firmware saves what is applied, and reservations. It has no file system.
 const SAVED: Partition = Partition {
     name: "pollux-saved",
     type_guid: "6F1D3B53-9C47-4E0A-B8D5-706F6C6C7578",
     start: SYSTEM.start + SYSTEM.size,
-    size: 3 * MIB,
+    size: STORE_SIZE as u64,
 };
-const _: () = assert!(AREA_SIZE as u64 <= SAVED.size);
 /// Apart from all that boots the machine, so that rewriting it can harm none of that.
 const CONFIG: Partition = Partition {
     name: "pollux-config",

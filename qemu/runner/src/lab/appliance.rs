@@ -46,7 +46,7 @@ pub(super) struct Appliance<'a> {
     /// The name of its files.
     id: String,
     share: Option<&'a Path>,
-    /// The arguments that boot it. A boot disk outlasts a power cut.
+    /// The arguments that boot it. A boot disk or state drive outlasts a power cut.
     loader: Vec<OsString>,
     machine: Option<Machine>,
     state: State,
@@ -63,7 +63,7 @@ impl<'a> Appliance<'a> {
     ) -> Result<Self> {
         let id = format!("appliance{number}");
         let console = Console::create(rack.exchange(format!("{id}.console")))?;
-        let prepare = |payload| loader::prepare(rack, &id, plan.boot, &payload);
+        let prepare = |payload| loader::prepare(rack, &id, plan, payload);
         let loader = payload(&plan.software).map(prepare).transpose()?;
         Ok(Self {
             plan,

@@ -12,6 +12,7 @@ use crate::plan::{Bus, Drive, Station};
 /// High slots, so that a device added with `--qemu-arg` comes first on the bus.
 const CARD_SLOT: u8 = 0x1a;
 const ERDMA_SLOT: u8 = 0x1b;
+pub(super) const STATE_SLOT: u8 = 0x1c;
 
 /// QEMU, told only where its firmware is.
 pub(crate) fn program(cache: &Cache) -> Command {

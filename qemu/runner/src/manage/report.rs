@@ -62,6 +62,7 @@ pub(super) fn of(status: &Value) -> String {
             ]
         },
     ));
+    lines.extend(reservations(items(&status["namespaces"])));
     lines.extend(table(
         "Drives",
         [
@@ -76,7 +77,7 @@ pub(super) fn of(status: &Value) -> String {
         |drive| {
             let usage = match (drive["exported"] == true, drive["boot_medium"] == true) {
                 (true, _) => "exported",
-                (_, true) => "boot medium",
+                (_, true) => "store",
                 _ => "not exported",
             };
             let [serial, namespace, health, description] =
@@ -144,6 +145,50 @@ fn summary(status: &Value) -> Vec<String> {
     lines.push(format!(
         "Memory: {free} free; the pool has {pool} of at most {most}"
     ));
+    lines
+}
+
+/// The namespaces that have registrants, and then each reason why some can have none.
+fn reservations(namespaces: &[Value]) -> Vec<String> {
+    let is_used = |it: &&Value| it["reservations"]["registrants"].as_u64() > Some(0);
+    let mut lines = table(
+        "Reservations",
+        [
+            "SUBSYSTEM",
+            "ID",
+            "TYPE",
+            "HOLDER",
+            "REGISTRANTS",
+            "PERSISTENT",
+        ],
+        &namespaces.iter().filter(is_used).cloned().collect(),
+        |it| {
+            let [kind, holder, registrants, persistent] =
+                ["type", "holder", "registrants", "persistent"]
+                    .map(|key| text(&it["reservations"][key]));
+            [
+                text(&it["subsystem"]),
+                text(&it["id"]),
+                kind,
+                holder,
+                registrants,
+                persistent,
+            ]
+        },
+    );
+    let mut problems = std::collections::BTreeMap::<_, Vec<_>>::new();
+    for it in namespaces {
+        if let problem @ Value::String(_) = &it["reservations"]["problem"] {
+            problems.entry(text(problem)).or_default().push(it);
+        }
+    }
+    lines.extend(problems.iter().map(|(problem, all)| {
+        let (id, subsystem) = (text(&all[0]["id"]), text(&all[0]["subsystem"]));
+        match all.len() - 1 {
+            0 => format!("  namespace {id} of {subsystem}: {problem}"),
+            more => format!("  namespace {id} of {subsystem}, and {more} more: {problem}"),
+        }
+    }));
     lines
 }
 

@@ -48,6 +48,8 @@ pub(crate) struct Appliance {
     pub(crate) station: Station,
     pub(crate) has_adapter: bool,
     pub(crate) boot: Boot,
+    /// Whether the lab gives it a place to save.
+    pub(crate) has_store: bool,
     pub(crate) cores: u8,
     pub(crate) memory: u64,
     pub(crate) drives: Vec<Drive>,
@@ -112,6 +114,7 @@ impl Plan {
             appliances.push(Appliance {
                 shared_files: shared.map(|drive| drive.file.clone()).collect(),
                 drives: own_drives.cloned().collect(),
+                has_store: !flags.no_store,
                 ..Appliance::new(name, software, station, &flags.hardware)
             });
         }
@@ -196,6 +199,7 @@ impl Appliance {
             station,
             has_adapter: hardware.fabric != cli::Fabric::None,
             boot: hardware.boot,
+            has_store: true,
             cores: hardware.cores,
             memory: BASE_MEMORY,
             drives: Vec::new(),

@@ -1,10 +1,21 @@
 //! The rules of one namespace's registrations and reservation.
 
+mod encoding;
+mod ledger;
+
 use alloc::sync::Arc;
 use alloc::vec::Vec;
+use core::fmt;
+
+pub use encoding::{MAX_SAVED_BYTES, SavedReservations};
+pub use ledger::Keeping;
+pub(crate) use ledger::{Ledger, Offer};
 
 use crate::Access;
 use crate::wire::Status;
+
+/// The most registrants of one namespace.
+const MAX_REGISTRANTS: usize = 128;
 
 /// Whom a registration belongs to. Any host can claim any identifier, but not an NQN that has a
 /// key or is not allowed, so both must match.
@@ -14,7 +25,7 @@ pub(crate) struct HostIdentity {
     pub nqn: Arc<str>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Registrant {
     pub host: HostIdentity,
     pub key: u64,
@@ -36,6 +47,17 @@ impl Kind {
         self.0
     }
 
+    fn name(self) -> &'static str {
+        match self.0 {
+            1 => "Write Exclusive",
+            2 => "Exclusive Access",
+            3 => "Write Exclusive, Registrants Only",
+            4 => "Exclusive Access, Registrants Only",
+            5 => "Write Exclusive, All Registrants",
+            _ => "Exclusive Access, All Registrants",
+        }
+    }
+
     fn excludes_reads(self) -> bool {
         self.0.is_multiple_of(2)
     }
@@ -49,7 +71,7 @@ impl Kind {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 struct Reservation {
     kind: Kind,
     /// `None` if every registrant holds it.
@@ -78,23 +100,78 @@ pub(crate) enum Change {
 
 pub(crate) type Notifications = Vec<(HostIdentity, Notification)>;
 
-#[derive(Debug, Default)]
-pub(crate) struct Reservations {
+/// What one namespace's registrants may take together, in number and in saved bytes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Room {
+    registrants: usize,
+    bytes: usize,
+}
+
+impl Room {
+    /// A host can register under any number of identifiers, so one NQN gets only a quarter.
+    fn admits(self, newcomer: &HostIdentity, present: &[Registrant]) -> bool {
+        let hosts = present.iter().map(|it| &it.host).chain([newcomer]);
+        let namesakes = hosts.clone().filter(|it| it.nqn == newcomer.nqn).count();
+        let is_modest = namesakes <= self.registrants / 4
+            && namesakes * encoding::registrant_size(newcomer) <= self.bytes / 4;
+        present.len() < self.registrants
+            && hosts.map(encoding::registrant_size).sum::<usize>() <= self.bytes
+            && (namesakes == 1 || is_modest)
+    }
+}
+
+/// One namespace's registrations and reservation.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Reservations {
     generation: u32,
     registrants: Vec<Registrant>,
     reservation: Option<Reservation>,
 }
 
+impl fmt::Display for Reservations {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.type_name(), self.holder()) {
+            (Some(name), Some(holder)) => write!(f, "reserved ({name}) by host {holder:?}")?,
+            (Some(name), None) => write!(f, "reserved ({name})")?,
+            (None, _) => f.write_str("not reserved")?,
+        }
+        match self.registrants.len() {
+            1 => f.write_str(", with 1 registrant"),
+            count => write!(f, ", with {count} registrants"),
+        }
+    }
+}
+
 impl Reservations {
-    pub fn generation(&self) -> u32 {
+    /// The reservation's type, as the specification names it.
+    pub fn type_name(&self) -> Option<&'static str> {
+        self.kind().map(Kind::name)
+    }
+
+    /// The NQN of the host that holds the reservation, unless all registrants do.
+    pub fn holder(&self) -> Option<&str> {
+        Some(&self.reservation.as_ref()?.holder.as_ref()?.nqn)
+    }
+
+    /// How many hosts are registered.
+    pub fn registrant_count(&self) -> usize {
+        self.registrants.len()
+    }
+
+    /// Whether no host is registered. Then nothing is reserved either.
+    pub fn is_empty(&self) -> bool {
+        self.registrants.is_empty()
+    }
+
+    pub(crate) fn generation(&self) -> u32 {
         self.generation
     }
 
-    pub fn registrants(&self) -> &[Registrant] {
+    pub(crate) fn registrants(&self) -> &[Registrant] {
         &self.registrants
     }
 
-    pub fn kind(&self) -> Option<Kind> {
+    pub(crate) fn kind(&self) -> Option<Kind> {
         self.reservation.as_ref().map(|it| it.kind)
     }
 
@@ -103,7 +180,7 @@ impl Reservations {
         found.map(|registrant| registrant.key)
     }
 
-    pub fn is_held_by(&self, host: &HostIdentity) -> bool {
+    pub(crate) fn is_held_by(&self, host: &HostIdentity) -> bool {
         self.reservation
             .as_ref()
             .is_some_and(|it| match &it.holder {
@@ -112,7 +189,7 @@ impl Reservations {
             })
     }
 
-    pub fn access_of(&self, host: &HostIdentity) -> Access {
+    pub(crate) fn access_of(&self, host: &HostIdentity) -> Access {
         match self.kind() {
             None => Access::Full,
             Some(_) if self.is_held_by(host) => Access::Full,
@@ -123,12 +200,11 @@ impl Reservations {
     }
 
     /// Makes `change` for `host`, or nothing. `current_key` is `None` if it is to be ignored.
-    /// A new registrant needs `has_room`.
-    pub fn apply(
+    pub(crate) fn apply(
         &mut self,
         (host, current_key): (&HostIdentity, Option<u64>),
         change: Change,
-        has_room: bool,
+        room: Room,
     ) -> Result<Notifications, Status> {
         let registered = self.key_of(host);
         let is_entitled = match (change, current_key) {
@@ -142,7 +218,7 @@ impl Reservations {
         }
         let mut told = match change {
             Change::Register { new_key } | Change::Replace { new_key } => {
-                self.register(host, new_key, has_room)?
+                self.register(host, new_key, room)?
             }
             Change::Unregister => self.unregister(host),
             Change::Acquire(kind) => self.acquire(host, kind)?,
@@ -161,11 +237,11 @@ impl Reservations {
         &mut self,
         host: &HostIdentity,
         key: u64,
-        has_room: bool,
+        room: Room,
     ) -> Result<Notifications, Status> {
-        match self.registrants.iter_mut().find(|it| it.host == *host) {
-            Some(registrant) => registrant.key = key,
-            None if has_room => self.registrants.push(Registrant {
+        match self.registrants.iter().position(|it| it.host == *host) {
+            Some(index) => self.registrants[index].key = key,
+            None if room.admits(host, &self.registrants) => self.registrants.push(Registrant {
                 host: host.clone(),
                 key,
             }),
