@@ -5,6 +5,7 @@ use std::time::Duration;
 use erdma_model::{Fabric, Function, Objects};
 use fastrand::Rng;
 
+use kernel::saved::Boot;
 use kernel::{Card as _, Control, Hardware, State, Worker};
 
 use crate::ailments::Ailments;
@@ -15,6 +16,7 @@ use crate::queue::Queue;
 use crate::reference::{BLOCKS, Volume};
 use crate::scene::{Checked, Promise, Scene, tell};
 use crate::shape::Shape;
+use crate::store::Store;
 
 const MEMORY: usize = 48 << 20;
 /// No core is held up for longer.
@@ -32,6 +34,7 @@ struct Cores {
 pub struct Appliance {
     pub adapter: Function,
     pub drives: [Drive; 2],
+    pub store: Store,
     pub ailments: Ailments,
     /// For each core, when it next gets a turn.
     pub awake_at: Vec<Duration>,
@@ -65,6 +68,7 @@ impl Appliance {
         let appliance = Self {
             adapter,
             drives,
+            store: Store::new(fabric),
             ailments: Ailments::default(),
             awake_at: vec![Duration::ZERO; cores],
             card: Card::new(fabric.port(mac(10))),
@@ -90,8 +94,12 @@ impl Appliance {
             volume.write_back = write_back;
             volume.end_change(scene.now);
         }
-        let (control, workers) = Control::start(&self.shape.config(volumes), hardware)
+        let file = self.shape.file(volumes);
+        let mut boot = Boot::choose(file.as_bytes(), None).unwrap();
+        let store = self.store.open(&mut boot);
+        let (mut control, workers) = Control::start(&boot.config, hardware)
             .map_err(|error| Promise::NoCrash.broken(error))?;
+        control.use_store(store);
         self.cores = Some(Cores {
             control,
             workers,
@@ -194,6 +202,7 @@ impl Appliance {
 
     pub fn clear_faults(&mut self) {
         self.ailments.disarm(&self.adapter);
+        self.store.cut_in = None;
     }
 
     /// Gives the cores their turns, from any one on. While there is work, some miss theirs.

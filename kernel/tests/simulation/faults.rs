@@ -99,6 +99,17 @@ impl World {
             EmptyPool => self.empty_pool(),
             DeathInBacklog => self.kill_in_backlog(host).is_some(),
             Seizure => self.seize_from(host).is_some(),
+            StoreFault if self.appliance.is_on() => {
+                let until = self.scene.now + self.scene.span(seconds(2));
+                self.appliance.store.afflict(self.scene.rng.bool(), until);
+                true
+            }
+            // It is counted when it strikes.
+            CutInSave => {
+                self.appliance.store.cut_in = Some(self.scene.rng.u8(..24));
+                self.hosts[host].seize();
+                false
+            }
             SlowCore => {
                 let core = self.scene.rng.usize(..self.appliance.awake_at.len());
                 let awake_at = &mut self.appliance.awake_at[core];

@@ -24,6 +24,7 @@ mod reservation;
 mod scene;
 mod shape;
 mod shared;
+mod store;
 mod tally;
 mod verdict;
 mod workload;

@@ -8,7 +8,7 @@ use kernel::drive::{Action, DriveError, Request};
 use crate::appliance::LONGEST_CORE_DELAY;
 use crate::harness::DO_NOT_RETRY;
 
-const INTERNAL_ERROR: u16 = 0x006 | DO_NOT_RETRY;
+pub const INTERNAL_ERROR: u16 = 0x006 | DO_NOT_RETRY;
 const CAPACITY_EXCEEDED: u16 = 0x081 | DO_NOT_RETRY;
 const WRITE_FAULT: u16 = 0x280;
 const UNRECOVERED_READ: u16 = 0x281;

@@ -10,11 +10,13 @@ use kernel::drive::nvme::NvmeQueue;
 use kernel::drive::{DriveError, DriveQueue, Monitor, QueueFull, Request};
 
 use crate::drive::Drive;
+use crate::harness::SimulatedQueue;
 
 pub enum Queue {
     /// No driver stands between, so the drive can have any shape. It has the queue's number.
     Direct(Drive, usize),
     Nvme(Box<NvmeQueue<NvmeModel>>),
+    Store(SimulatedQueue),
 }
 
 impl DriveQueue for Queue {
@@ -23,6 +25,8 @@ impl DriveQueue for Queue {
             Self::Direct(drive, number) => drive.state().submit(*number, request, data),
             // SAFETY: the caller's promise.
             Self::Nvme(queue) => unsafe { queue.submit(request, data) },
+            // SAFETY: the same.
+            Self::Store(queue) => unsafe { queue.submit(request, data) },
         }
     }
 
@@ -30,12 +34,13 @@ impl DriveQueue for Queue {
         match self {
             Self::Direct(drive, number) => drive.state().end_jobs(*number, &mut finished),
             Self::Nvme(queue) => queue.poll(now, finished),
+            Self::Store(queue) => queue.poll(now, finished),
         }
     }
 
     fn monitor(&self) -> Option<Arc<Monitor>> {
         match self {
-            Self::Direct(..) => None,
+            Self::Direct(..) | Self::Store(_) => None,
             Self::Nvme(queue) => queue.monitor(),
         }
     }

@@ -365,7 +365,7 @@ impl Volume {
 
     /// Checks what a power cut has left, and starts again from that.
     pub fn power_was_cut(&mut self, now: Tick, tally: &mut Tally) -> Checked {
-        self.reservation.power_was_cut(false, now);
+        self.reservation.power_was_cut(self.disk.is_some(), now);
         for number in SHARED {
             let left = (self.disk.as_ref()).map_or(Content::ZEROES, |it| it.current(number));
             let left = self.whole(number, left)?;

@@ -122,6 +122,7 @@ pub struct Reservation {
     pending: Vec<Pending>,
     /// The command that was sent last, and what was possible before it, until any other is answered.
     latest: Option<(Tick, BTreeSet<State>)>,
+    last_power_cut: Option<Tick>,
     /// By host, then by [`Access`].
     standings: [[Standing; 2]; HOSTS],
 }
@@ -132,6 +133,7 @@ impl Reservation {
             possible: [State::default()].into(),
             pending: Vec::new(),
             latest: None,
+            last_power_cut: None,
             standings: Default::default(),
         }
     }
@@ -145,6 +147,10 @@ impl Reservation {
     pub fn fences(&self, host: usize, access: Access, (from, to): (Tick, Tick)) -> bool {
         let mut fences = self.standings[host][access as usize].fences.iter();
         fences.any(|&(start, end)| start <= from && to <= end)
+    }
+
+    pub fn has_fenced_since_before_a_cut(&self, host: usize, access: Access, now: Tick) -> bool {
+        (self.last_power_cut).is_some_and(|cut| self.fences(host, access, (cut, now)))
     }
 
     pub fn is_held_by(&self, host: usize) -> bool {
@@ -194,6 +200,11 @@ impl Reservation {
         }
     }
 
+    /// The store has failed the command. It stays pending, as a power cut may yet bring it into force.
+    pub fn was_not_saved(&mut self) {
+        self.latest = None;
+    }
+
     /// Returns whether a host is now fenced that was not.
     pub fn answered(&mut self, sent: Tick, status: u16, now: Tick) -> Checked<bool> {
         let Some(index) = self.pending.iter().position(|it| it.sent == sent) else {
@@ -225,6 +236,7 @@ impl Reservation {
 
     pub fn power_was_cut(&mut self, is_durable: bool, now: Tick) {
         (self.pending, self.latest) = (Vec::new(), None);
+        self.last_power_cut = Some(now);
         if !is_durable {
             self.possible = [State::default()].into();
             self.update(now);

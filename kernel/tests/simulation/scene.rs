@@ -64,6 +64,8 @@ pub struct Scene {
     /// Whether anything has moved in this turn. While nothing does, the clock runs faster.
     pub active: bool,
     pub excuses: Excuses,
+    /// When the store last failed a request, which excuses Internal Error to a reservation command.
+    pub store_failed_at: Option<Duration>,
     pub last_power_cut: Option<Duration>,
 }
 

@@ -43,8 +43,12 @@ impl Shape {
         }
     }
 
-    /// With the smallest pool, so that a few commands can empty it.
     pub fn config(&self, volumes: &[Volume]) -> Config {
+        Config::parse(self.file(volumes).as_bytes()).unwrap()
+    }
+
+    /// With the smallest pool, so that a few commands can empty it.
+    pub fn file(&self, volumes: &[Volume]) -> String {
         let subsystem = |nqn| format!("[[subsystem]]\nnqn = '{nqn}'\nallow_any_host = true\n");
         let idle_namespace = "[[subsystem.namespace]]\nid = 9\nram = 4096\n";
         let mut text = String::from(
@@ -74,6 +78,6 @@ impl Shape {
                 text += "max_iops = 50\n";
             }
         }
-        Config::parse(text.as_bytes()).unwrap()
+        text
     }
 }

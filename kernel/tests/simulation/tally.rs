@@ -41,6 +41,7 @@ counts! {
     ReservationCommand: "reservation commands answered",
     Fence: "of those, that fenced a host",
     FencedCommand: "commands of a host that was surely fenced",
+    FencedAfterCut: "of those, by a fence from before a power cut",
     Reordered: "drive completions out of order",
     Disconnect: "disconnects of a controller",
     QueueDisconnect: "disconnects of one I/O queue",
@@ -73,7 +74,9 @@ counts! {
     AdapterReset: "adapter resets that followed",
     Relapse: "of those, with a fault set for the restart",
     LiveChange: "live changes",
+    StoreFault: "stalls and failures of the store",
     PowerCut: "power cuts of the appliance",
+    CutInSave: "power cuts in the middle of a save",
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

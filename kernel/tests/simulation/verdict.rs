@@ -2,7 +2,7 @@
 
 use crate::commands::{Kind, Sent};
 use crate::harness::{COMPARE_FAILURE, DO_NOT_RETRY, Reply, SUCCESS, status_of};
-use crate::mishaps::CACHE_LOST;
+use crate::mishaps::{CACHE_LOST, INTERNAL_ERROR};
 use crate::reference::Volume;
 use crate::reservation::CONFLICT;
 use crate::scene::{Checked, Promise, Scene};
@@ -21,6 +21,13 @@ pub fn judge(sent: &Sent, reply: &Reply, scene: &mut Scene) -> Checked {
     let id = volume.namespace.id;
     let Some(access) = sent.kind.access() else {
         tally[Count::ReservationCommand] += 1;
+        if status == INTERNAL_ERROR
+            && volume.disk.is_some()
+            && scene.store_failed_at >= Some(sent.at)
+        {
+            volume.reservation.was_not_saved();
+            return Ok(());
+        }
         let has_fenced = volume.reservation.answered(sent.tick, status, life.1)?;
         tally[Count::Fence] += u64::from(has_fenced);
         return Ok(());
@@ -29,6 +36,9 @@ pub fn judge(sent: &Sent, reply: &Reply, scene: &mut Scene) -> Checked {
     let was_served = status == SUCCESS || is_compare && status == COMPARE_FAILURE;
     let is_fenced = volume.reservation.fences(sent.host, access, life);
     tally[Count::FencedCommand] += u64::from(is_fenced);
+    let has_outlasted =
+        (volume.reservation).has_fenced_since_before_a_cut(sent.host, access, life.1);
+    tally[Count::FencedAfterCut] += u64::from(is_fenced && has_outlasted);
     if was_served && is_fenced {
         let how = format!("namespace {id} served host {}, which is fenced", sent.host);
         return Err(Promise::NoBrokenFence.broken(how));

@@ -105,6 +105,8 @@ pub struct Workload {
     half_ended: Vec<(Tick, u16)>,
     /// Where writes went unanswered. A real host would write there first.
     to_rewrite: Vec<(usize, Range<u64>)>,
+    /// Whether the last pass has yet to send a Flush, which every type of reservation keeps out.
+    tries_fence: bool,
     /// What is left of the last pass over the blocks.
     to_read: Vec<(usize, Range<u64>)>,
 }
@@ -120,6 +122,7 @@ impl Workload {
             shared_writes: Vec::new(),
             half_ended: Vec::new(),
             to_rewrite: Vec::new(),
+            tries_fence: false,
             to_read: Vec::new(),
         }
     }
@@ -265,12 +268,17 @@ impl Workload {
             let pieces = (self.first..end).step_by(4);
             (self.to_read).extend(pieces.map(|start| (index, start..end.min(start + 4))));
         }
+        self.tries_fence = self.mix.has_reservations();
         if self.mix.shared > 0 {
             self.to_read.push((self.mix.favourite, SHARED));
         }
     }
 
     pub fn next_last_read(&mut self, on: Lineage, scene: &mut Scene) -> Option<Commands> {
+        if std::mem::take(&mut self.tries_fence) {
+            let draft = Draft::new(self.host, self.mix.favourite, 0..0, scene);
+            return Some(vec![draft.flush()]);
+        }
         let (volume, blocks) = self.to_read.last()?.clone();
         self.is_free(volume, &blocks, on, scene).then(|| {
             self.to_read.pop();

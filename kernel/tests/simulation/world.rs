@@ -74,6 +74,7 @@ impl World {
                 is_roce,
                 active: true,
                 excuses: Excuses::default(),
+                store_failed_at: None,
                 last_power_cut: None,
             },
             appliance,
@@ -109,6 +110,10 @@ impl World {
         }
         if self.mix.has_reservations() {
             kinds.extend([Count::Seizure; 2]);
+            kinds.push(
+                self.scene
+                    .pick(&[Count::StoreFault, Count::CutInSave, Count::PowerCut]),
+            );
         }
         for round in 0..=self.scene.rng.u32(6..16) {
             if round > 0 {
@@ -178,6 +183,10 @@ impl World {
 
     fn turn(&mut self) -> Checked {
         let is_long = self.advance_clock() >= LONG_TURN;
+        if self.appliance.store.turn(&mut self.scene) {
+            self.scene.tally[Count::CutInSave] += 1;
+            self.cut_power()?;
+        }
         let Self {
             scene, appliance, ..
         } = self;
@@ -221,6 +230,7 @@ impl World {
             length = length.min(LONGEST_TIMED_TURN);
         }
         let events = drives.filter_map(|drive| drive.state().next_event());
+        let events = events.chain(self.appliance.store.ails_until);
         for event in events.chain(self.appliance.awake_at.iter().copied()) {
             if event > now && event <= now + length {
                 length = BUSY_TURN.max(event - now);
@@ -242,6 +252,7 @@ impl World {
         tell!(self.scene.now, "the appliance loses its power");
         self.appliance.cut_power()?;
         let scene = &mut self.scene;
+        self.appliance.store.cut_power(&mut scene.rng);
         scene.last_power_cut = Some(scene.now);
         self.boot_at = scene.now + scene.span(seconds(2));
         let outage = (scene.now, self.boot_at - scene.now + LONGEST_TURN);

@@ -155,6 +155,15 @@ impl SimulatedDrive {
         !self.state().cache.is_empty()
     }
 
+    /// Drops the requests under way, and each cached block but those that `survives` picks.
+    pub fn cut_power(&self, mut survives: impl FnMut() -> bool) {
+        let state = &mut *self.state();
+        let cache = std::mem::take(&mut state.cache).into_iter();
+        let kept = cache.filter(|_| survives());
+        (state.durable).extend(kept.map(|(address, (_, bytes))| (address, bytes)));
+        state.outstanding = 0;
+    }
+
     pub(super) fn lose_cache(&self) {
         self.state().cache.clear();
     }
