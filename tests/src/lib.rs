@@ -13,8 +13,10 @@
 mod build;
 mod monitor;
 mod run;
+mod tools;
 
 pub use build::{pollux_binary, test_kernel};
 pub use monitor::Monitor;
 pub use run::{Outcome, Pollux, Running, wait_until};
 pub use tempfile::{TempDir, tempdir};
+pub use tools::test_tool;

@@ -1,4 +1,4 @@
-//! The cache of QEMU, GRUB and the Linux guest, made from Debian's packages.
+//! The cache of QEMU, GRUB, the Linux guest and the tests' tools, made from Debian's packages.
 //!
 //! Each stage is a folder named after a hash of its recipe. It gets that name
 //! only when it is whole, so a run that finds it needs neither lock nor network.
@@ -23,6 +23,7 @@ const KERNEL: &str = include_str!("../recipes/kernel.sh");
 const STABLE: &str = "suite=trixie\n";
 const BACKPORTS: &str = "suite=trixie-backports\n";
 const GUEST: &str = include_str!("../recipes/guest.sh");
+const TEST_TOOLS: &str = include_str!("../recipes/test-tools.sh");
 const LIBRARIES: &str = "usr/lib/x86_64-linux-gnu";
 
 /// Which of Debian's kernels the guests run.
@@ -46,6 +47,7 @@ pub(crate) struct Cache {
     tools: Stage,
     kernel: Stage,
     guest: Stage,
+    test_tools: Stage,
 }
 
 impl Cache {
@@ -59,6 +61,12 @@ impl Cache {
     /// Like [`Self::open`], for a caller that boots no Linux and need not wait for it.
     pub(crate) fn open_tools() -> Result<Self> {
         Self::with(Linux::Stable, |cache| vec![&cache.tools])
+    }
+
+    /// The folder with `chromium` and `promtool`, which only the tests wait for.
+    pub(crate) fn test_tools() -> Result<PathBuf> {
+        let cache = Self::with(Linux::Stable, |cache| vec![&cache.test_tools])?;
+        Ok(cache.test_tools.folder)
     }
 
     fn with(linux: Linux, needs: fn(&Self) -> Vec<&Stage>) -> Result<Self> {
@@ -76,6 +84,7 @@ impl Cache {
             tools: stage("tools", "QEMU and GRUB", TOOLS, ""),
             kernel: stage("kernel", "the Linux kernel", &kernel, ""),
             guest: stage("guest", "the Linux guest's tools", GUEST, &kernel),
+            test_tools: stage("test-tools", "Chromium and promtool", TEST_TOOLS, ""),
             root,
         };
         let stages = needs(&cache);

@@ -94,6 +94,9 @@ pub(crate) enum Command {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },
+    /// Fetch the programs that only the tests need, and print their folder
+    #[command(hide = true)]
+    TestTools,
     /// Serve the adapter model; the runner runs itself for this
     #[command(name = MODEL_COMMAND, hide = true, disable_help_flag = true)]
     Model {

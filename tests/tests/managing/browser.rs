@@ -6,7 +6,7 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use end_to_end::{TempDir, tempdir};
+use end_to_end::{TempDir, tempdir, test_tool};
 use serde_json::{Value, json};
 
 const FLAGS: &str = "--headless --remote-debugging-pipe --disable-gpu --disable-quic --no-first-run \
@@ -25,21 +25,13 @@ pub struct Browser {
 }
 
 impl Browser {
-    /// Starts `$CHROMIUM`, or else `chromium`.
     pub fn start() -> Self {
         let folder = tempdir().unwrap();
         let mut command = Command::new("sh");
         // It takes commands on descriptor 3, and answers on 4.
-        command.args([
-            "-c",
-            r#"exec "${CHROMIUM:-chromium}" "$@" 3<&0 4>&1 >&2 </dev/null"#,
-            "sh",
-        ]);
-        command.args(FLAGS.split(' '));
+        command.args(["-c", r#"exec "$0" "$@" 3<&0 4>&1 >&2 </dev/null"#]);
+        command.arg(test_tool("chromium")).args(FLAGS.split(' '));
         command.arg(format!("--user-data-dir={}", folder.path().display()));
-        if rustix::process::geteuid().is_root() {
-            command.arg("--no-sandbox");
-        }
         command.stderr(File::create(folder.path().join("log")).unwrap());
         let command = command.stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut process = command.spawn().unwrap();
@@ -72,7 +64,7 @@ impl Browser {
             self.replies.read_until(0, &mut bytes).unwrap();
             if bytes.pop().is_none() {
                 let log = fs::read_to_string(self.folder.path().join("log")).unwrap();
-                panic!("Chromium has ended; install it, or name it in $CHROMIUM\n{log}");
+                panic!("Chromium has ended\n{log}");
             }
             let mut message: Value = serde_json::from_slice(&bytes).unwrap();
             if message["id"] == self.last_id {

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::path::Path;
 use std::process::Command;
 
-use end_to_end::{Pollux, Running, TempDir, tempdir, wait_until};
+use end_to_end::{Pollux, Running, TempDir, tempdir, test_tool, wait_until};
 use serde_json::json;
 
 use crate::browser::Browser;
@@ -50,9 +50,9 @@ fn start() -> (Running, TempDir) {
 
 #[test]
 fn the_page_the_metrics_and_the_command_show_live_figures_and_keep_names_as_text() {
+    let mut browser = Browser::start();
     let (mut lab, share) = start();
     let url = url(&mut lab);
-    let mut browser = Browser::start();
     // These run while Linux boots.
     log_in(&mut browser, &url);
     follow_a_change(&mut browser, &url, &share.path().join("config.toml"));
@@ -144,7 +144,7 @@ fn assert_kept_to_itself(browser: &Browser, url: &str) {
 fn lint(metrics: &str, folder: &TempDir) {
     let file = folder.path().join("metrics");
     fs::write(&file, metrics).unwrap();
-    let mut promtool = Command::new("promtool");
+    let mut promtool = Command::new(test_tool("promtool"));
     promtool.args(["check", "metrics"]);
     run(promtool.stdin(File::open(file).unwrap())).assert_success();
 

@@ -37,6 +37,10 @@ pub(crate) fn run(command: Command) -> Result<ExitCode> {
             let mut qemu = lab::qemu_program(&Cache::open_tools()?);
             Err(qemu.args(arguments).exec()).context("cannot start QEMU")
         }
+        Command::TestTools => {
+            show(Cache::test_tools()?.display());
+            Ok(ExitCode::SUCCESS)
+        }
         Command::Model { arguments } => Ok(erdma_model::serve(arguments)),
     }
 }
