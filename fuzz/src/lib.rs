@@ -1,12 +1,7 @@
 //! Fuzz targets, one for each source of input. `docs/fuzzing.md` tells how to run them.
 
-// The importer lives in the runner's binary, so it is compiled here again.
-#[path = "../../qemu/runner/src/import/mod.rs"]
-mod import;
 mod input;
 mod targets;
-
-use targets::import::{note, plan};
 
 /// Feeds bytes to the parsers behind one source of input.
 pub struct Target {

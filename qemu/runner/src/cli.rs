@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 use kernel::config::Size;
+use nvmet_import::{Address, Mapping};
 
-use crate::import::Mapping;
 use crate::plan::Drive;
 
 /// An NVMe-oF appliance for Alibaba's erdma adapter, and a lab that runs it on a model of one.
@@ -65,6 +65,9 @@ pub(crate) enum Command {
         /// The serial number of the drive that was at a device path
         #[arg(long, value_name = "PATH=SERIAL[,namespace=N]")]
         map: Vec<Mapping>,
+        /// The address of the ports to carry over, with its subnet's prefix length
+        #[arg(long, value_name = "IP/LENGTH")]
+        address: Option<Address>,
     },
     /// Boot a test kernel with an erdma function; its verdict is the exit status
     RunKernel(RunKernel),

@@ -29,7 +29,7 @@ fn check_prints_a_canonical_form_or_the_line_at_fault() {
 fn import_asks_for_serial_numbers_and_then_prints_a_valid_file() {
     let saved = concat!(
         env!("CARGO_MANIFEST_DIR"),
-        "/../qemu/runner/src/import/sample.json"
+        "/../cli/import/sample.json"
     );
     let import = || Pollux::new("import").arg(saved);
     import().run().assert_failure("--map /dev/nvme0n1=SERIAL");

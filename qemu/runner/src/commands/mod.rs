@@ -26,7 +26,7 @@ pub(crate) fn run(command: Command) -> Result<ExitCode> {
         Command::Up(appliances) => up::run(&appliances),
         Command::Check { file, show_secrets } => check(&file, show_secrets),
         Command::Image { config, out } => image::run(config.as_deref(), &out),
-        Command::Import { file, map } => crate::import::run(&file, &map),
+        Command::Import { file, map, address } => crate::import::run(&file, &map, address),
         Command::RunKernel(flags) => run_kernel::run(&flags),
         Command::Bench(flags) => crate::bench::run(&flags),
         Command::Compare(flags) => crate::compare::run(&flags),

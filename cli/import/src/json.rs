@@ -1,43 +1,35 @@
 //! JSON objects that are taken apart key by key, so that whatever is left over gets named.
 
-use std::{cell::RefCell, fmt::Display};
+use std::{cell::RefCell, fmt::Display, rc::Rc};
 
 use anyhow::{Error, Result, anyhow, bail};
 use serde_json::{Map, Value};
 
-/// The settings that were not carried over.
-#[derive(Default)]
-pub(super) struct Notes(RefCell<Vec<String>>);
+/// The longest NQN. A longer name is cut short, as every note about its object repeats it.
+const MAX_NAME: usize = 223;
 
-impl Notes {
-    pub fn add(&self, note: String) {
-        self.0.borrow_mut().push(note);
-    }
-
-    pub fn into_lines(self) -> Vec<String> {
-        self.0.into_inner()
-    }
-}
+/// Minor notes, which an object shares with those inside it.
+pub(crate) type Notes = Rc<RefCell<Vec<String>>>;
 
 /// The part of an object that has not been read yet.
-pub(super) struct Object<'a> {
+pub(crate) struct Object {
     /// What the enclosing objects are called, as in `subsystem "a": `.
     outer: String,
     /// What this one is called, as in `namespace "1": ` or `device.`.
     name: String,
     fields: Map<String, Value>,
-    notes: &'a Notes,
+    pub notes: Notes,
 }
 
-impl<'a> Object<'a> {
-    pub fn parse(text: &str, notes: &'a Notes) -> Result<Self> {
+impl Object {
+    pub fn parse(text: &str) -> Result<Self> {
         let cure = "use a file that `nvmetcli save` wrote";
         match serde_json::from_str(text) {
             Ok(Value::Object(fields)) => Ok(Self {
                 outer: String::new(),
                 name: String::new(),
                 fields,
-                notes,
+                notes: Notes::default(),
             }),
             Ok(_) => bail!("the file is not a JSON object; {cure}"),
             Err(error) => bail!("the file is not valid JSON: {error}; {cure}"),
@@ -49,14 +41,15 @@ impl<'a> Object<'a> {
     }
 
     pub fn note(&self, text: impl Display) {
-        self.notes.add(self.about(text));
+        self.notes.borrow_mut().push(self.about(text));
     }
 
     pub fn error(&self, text: impl Display) -> Error {
         anyhow!(self.about(text))
     }
 
-    fn about(&self, text: impl Display) -> String {
+    /// Puts this object's full name before `text`.
+    pub fn about(&self, text: impl Display) -> String {
         format!("{}{}{text}", self.outer, self.name)
     }
 
@@ -91,16 +84,21 @@ impl<'a> Object<'a> {
     /// Takes the key that tells this object from its siblings, and calls it by that from now on.
     pub fn identify(&mut self, kind: &str, key: &str) -> Result<String> {
         let id = self.required(key)?;
-        self.name = format!("{kind} {id:?}: ");
+        self.call(kind, &id);
         Ok(id)
     }
 
     /// As [`identify`](Self::identify), for a key that nothing but the notes has a use for.
     pub fn label(&mut self, kind: &str, key: &str) -> Result<()> {
         if let Some(id) = self.text(key)? {
-            self.name = format!("{kind} {id:?}: ");
+            self.call(kind, &id);
         }
         Ok(())
+    }
+
+    fn call(&mut self, kind: &str, id: &str) {
+        let id = &id[..id.floor_char_boundary(MAX_NAME)];
+        self.name = format!("{kind} {id:?}: ");
     }
 
     /// Takes a switch, which is off when absent.
@@ -138,6 +136,15 @@ impl<'a> Object<'a> {
             .collect()
     }
 
+    /// As [`objects`](Self::objects), for parts that may be left out: each has notes of its own.
+    pub fn parts(&mut self, key: &str) -> Result<Vec<Self>> {
+        let mut parts = self.objects(key)?;
+        for part in &mut parts {
+            part.notes = Notes::default();
+        }
+        Ok(parts)
+    }
+
     fn child(&self, key: &str, value: Value) -> Result<Self> {
         let Value::Object(fields) = value else {
             return Err(self.wrong(key, "an object"));
@@ -146,7 +153,7 @@ impl<'a> Object<'a> {
             outer: self.about(""),
             name: format!("{key}."),
             fields,
-            notes: self.notes,
+            notes: self.notes.clone(),
         })
     }
 
@@ -158,16 +165,28 @@ impl<'a> Object<'a> {
         }
     }
 
-    /// Names every setting that was not taken. Not its value, which could be a secret.
-    pub fn finish(self) {
-        for (key, value) in &self.fields {
-            if !value.is_null() && value != "" {
-                self.note(format!(
-                    "{}: Pollux has no such setting",
-                    key.escape_debug()
-                ));
-            }
+    /// The settings that were not taken. Not their values, which could be secrets.
+    fn rest(&self) -> impl Iterator<Item = impl Display> {
+        let set = (self.fields.iter()).filter(|(_, value)| !value.is_null() && *value != "");
+        set.map(|(key, _)| key.escape_debug())
+    }
+
+    /// Notes every setting that was not taken.
+    pub fn finish(self) -> Notes {
+        for key in self.rest() {
+            self.note(format!("{key}: Pollux has no such setting"));
         }
+        self.notes
+    }
+
+    /// For an object that says who gets in, where a setting cannot be dropped safely.
+    pub fn refuse_rest(&self) -> Result<()> {
+        self.rest().next().map_or(Ok(()), |key| {
+            Err(self.error(format!(
+                "{key}: Pollux has no such setting, and it may restrict access; remove it if it \
+                 does not"
+            )))
+        })
     }
 }
 

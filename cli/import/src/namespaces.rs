@@ -1,0 +1,133 @@
+//! nvmet's namespaces.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, bail};
+use config::Backing;
+use toml::{Table, toml};
+
+use crate::check;
+use crate::drives::Drives;
+use crate::json::{Notes, Object};
+
+/// An enabled namespace on a whole drive.
+pub(crate) struct Namespace {
+    /// How a message about it starts.
+    name: String,
+    path: String,
+    ana_group: u32,
+    /// Its table, and what the appliance makes of that. `None` until a `--map` names the drive.
+    mapped: Option<(Table, config::Namespace)>,
+    pub notes: Notes,
+}
+
+impl Namespace {
+    pub fn ana_group(&self) -> u32 {
+        self.ana_group
+    }
+
+    pub fn is_mapped(&self) -> bool {
+        self.mapped.is_some()
+    }
+}
+
+/// An error says why the namespace is left out.
+pub(crate) fn read(mut entry: Object, drives: &Drives<'_>) -> Result<Namespace> {
+    let id = entry.identify("namespace", "nsid")?;
+    if !entry.flag("enable")? {
+        return Err(entry.error("it is disabled"));
+    }
+    let ana_group = ana_group(&mut entry)?;
+    let mut table = toml! {
+        id = id
+        ana_group = ana_group
+    };
+    let mut device = entry.object("device")?;
+    let path = device.required("path")?;
+    for key in ["uuid", "nguid"] {
+        let is_set = |id: &String| id.contains(|c| c != '0' && c != '-');
+        match device.text(key)?.filter(is_set) {
+            Some(id) => table.extend([(key.to_owned(), id.into())]),
+            None => device.note(format!(
+                "{key}: there is none, but Pollux generates one, so hosts must connect afresh"
+            )),
+        }
+    }
+    device.finish();
+    let mut reservations = entry.object("resv")?;
+    if reservations.flag("enable")? {
+        reservations.note("enable: the file holds no reservations, so hosts must take them again");
+    }
+    reservations.finish();
+
+    let backing = drives.backing(&path).map_err(|error| entry.error(error))?;
+    let mapped = backing.map(|keys| {
+        table.extend(keys);
+        check::namespace(table.clone()).map(|checked| (table, checked))
+    });
+    Ok(Namespace {
+        name: entry.about(""),
+        path,
+        ana_group,
+        mapped: mapped.transpose().map_err(|error| entry.error(error))?,
+        notes: entry.finish(),
+    })
+}
+
+/// nvmetcli writes the group twice, and as 0 on a kernel without ANA.
+fn ana_group(entry: &mut Object) -> Result<u32> {
+    let mut ana = entry.object("ana")?;
+    let given = [ana.number("grpid")?, entry.number("ana_grpid")?];
+    ana.finish();
+    match given.map(|id| id.filter(|&id| id != 0)) {
+        [Some(one), Some(other)] if one != other => Err(entry.error(format!(
+            "ana.grpid is {one}, but ana_grpid is {other}; make them agree"
+        ))),
+        [one, other] => Ok(one.or(other).unwrap_or(1)),
+    }
+}
+
+/// What no two namespaces of the result may share.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+enum Claim {
+    Id(String, u32),
+    Drive(String, u32),
+    Uuid([u8; 16]),
+    Nguid([u8; 16]),
+}
+
+/// The namespaces that the selected ports served.
+#[derive(Default)]
+pub(crate) struct Exports {
+    claims: BTreeSet<Claim>,
+    /// The paths of those that are carried over.
+    pub carried: BTreeSet<String>,
+    /// The paths of those that lack a `--map`.
+    pub unmapped: BTreeSet<String>,
+}
+
+impl Exports {
+    /// Gives the table of `namespace`, in the subsystem `nqn`. An error says why it is left out.
+    pub fn add(&mut self, nqn: &str, namespace: &Namespace) -> Result<Table> {
+        let Namespace { name, path, .. } = namespace;
+        let Some((table, checked)) = &namespace.mapped else {
+            self.unmapped.insert(path.clone());
+            bail!("{name}its drive's serial number is not known; add --map {path}=SERIAL");
+        };
+        let mut claims = vec![("id", Claim::Id(nqn.into(), checked.id))];
+        if let Backing::Drive { serial, namespace } = &checked.backing {
+            let drive = Claim::Drive(serial.clone(), namespace.unwrap_or(1));
+            claims.push(("drive", drive));
+        }
+        claims.extend(checked.uuid.map(|id| ("UUID", Claim::Uuid(id))));
+        // Without an NGUID, the UUID serves as one.
+        let nguid = checked.nguid.or(checked.uuid);
+        claims.extend(nguid.map(|id| ("NGUID", Claim::Nguid(id))));
+        if let Some((what, _)) = claims.iter().find(|(_, it)| self.claims.contains(it)) {
+            bail!("{name}an earlier namespace has the same {what}, which Pollux does not allow");
+        }
+        self.claims.extend(claims.into_iter().map(|(_, it)| it));
+        self.carried.insert(path.clone());
+        Ok(table.clone())
+    }
+}

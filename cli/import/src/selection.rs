@@ -1,0 +1,215 @@
+//! Which ports, and so which subsystems, one appliance can take over.
+//!
+//! nvmet gives each port its own address, subsystems and ANA states. An appliance has one address,
+//! and all its ports serve the same. So the port that served the most is the pattern, and another
+//! port joins it only if it served all of that too, at the same address.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
+use std::str::FromStr;
+
+use config::Transport;
+use nvmf::AnaState;
+use toml::{Table, toml};
+
+use crate::Report;
+use crate::ports::{Endpoint, Port};
+use crate::subsystems::Subsystem;
+
+const MAX_PORTS: usize = 16;
+
+/// What `--address IP/LENGTH` gives: the appliance's address and its subnet's prefix length.
+#[derive(Clone, Copy, Debug)]
+pub struct Address {
+    ip: Ipv4Addr,
+    prefix_len: u8,
+}
+
+impl FromStr for Address {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let parsed = text.split_once('/').and_then(|(ip, prefix_len)| {
+            Some(Self {
+                ip: ip.trim().parse().ok()?,
+                prefix_len: prefix_len.trim().parse().ok()?,
+            })
+        });
+        parsed.ok_or("write an IPv4 address and its prefix length, such as 192.0.2.10/24")
+    }
+}
+
+/// The ports that are carried over.
+pub(crate) struct Selection<'a> {
+    pattern: &'a Port,
+    /// By port number, with the pattern among them.
+    ports: BTreeMap<u16, &'a Port>,
+    /// `None` leaves it to DHCP.
+    address: Option<Address>,
+}
+
+impl<'a> Selection<'a> {
+    /// `None` if no port at `address` serves one of `subsystems`.
+    pub fn new(
+        ports: &'a [Port],
+        subsystems: &[Subsystem],
+        address: Option<Address>,
+        report: &mut Report,
+    ) -> Option<Self> {
+        let candidates = ports.iter().filter(|port| {
+            elsewhere(port, address).is_none() && subsystems.iter().any(|it| it.is_served_by(port))
+        });
+        let Some(pattern) = candidates.min_by_key(|port| Reverse(rank(port, subsystems))) else {
+            for port in ports {
+                let reason = elsewhere(port, address);
+                let reason = reason.unwrap_or("it serves nothing that can be carried over".into());
+                report.leave_out(format!("{}{reason}", port.name));
+            }
+            for Subsystem { name, .. } in subsystems {
+                report.leave_out(format!("{name}no port that can be carried over serves it"));
+            }
+            return None;
+        };
+        let mut selection = Self {
+            pattern,
+            ports: BTreeMap::from([(pattern.endpoint.service, pattern)]),
+            address: address.or_else(|| Some(without_subnet(pattern.endpoint.ip?, report))),
+        };
+        for port in ports.iter().filter(|&port| !std::ptr::eq(port, pattern)) {
+            match selection.objection(port, subsystems) {
+                Some(reason) => report.leave_out(format!("{}{reason}", port.name)),
+                None => drop(selection.ports.insert(port.endpoint.service, port)),
+            }
+        }
+        Some(selection)
+    }
+
+    /// Why `port` cannot join the selection.
+    fn objection(&self, port: &Port, subsystems: &[Subsystem]) -> Option<String> {
+        if let (Some(ip), None) = (port.endpoint.ip, self.address) {
+            return Some(format!(
+                "it listens on {ip} alone, and the appliance gets its address by DHCP; add \
+                 --address {ip}/LENGTH to serve there"
+            ));
+        }
+        if let Some(reason) = elsewhere(port, self.address) {
+            return Some(reason);
+        }
+        for subsystem in subsystems.iter().filter(|it| self.serves(it)) {
+            let nqn = &subsystem.nqn;
+            if !subsystem.is_served_by(port) {
+                return Some(format!(
+                    "it does not serve {nqn:?}, and every port of Pollux serves every subsystem"
+                ));
+            }
+            let mut groups = subsystem.exported().map(|it| it.ana_group());
+            if let Some(id) = groups.find(|&id| self.pattern.reaches(id) && !port.reaches(id)) {
+                return Some(format!(
+                    "ANA group {id} of {nqn:?} is inaccessible there, and Pollux has the same \
+                     states on every port"
+                ));
+            }
+        }
+        let Endpoint {
+            transport, service, ..
+        } = port.endpoint;
+        if let Some(other) = self.ports.get(&service) {
+            return Some(format!(
+                "{} already has the number {service}, which no two ports of Pollux can share; to \
+                 keep it, add a [[port]] with transport = {:?} and another service",
+                other.title(),
+                transport.name()
+            ));
+        }
+        (self.ports.len() == MAX_PORTS).then(|| format!("Pollux has at most {MAX_PORTS} ports"))
+    }
+
+    /// What a sentence calls the pattern.
+    pub fn pattern(&self) -> &str {
+        self.pattern.title()
+    }
+
+    pub fn serves(&self, subsystem: &Subsystem) -> bool {
+        subsystem.is_served_by(self.pattern)
+    }
+
+    pub fn ana_state(&self, group: u32) -> AnaState {
+        self.pattern.ana_state(group)
+    }
+
+    pub fn ana_states_differ(&self, group: u32) -> bool {
+        (self.ports.values()).any(|port| port.ana_state(group) != self.ana_state(group))
+    }
+
+    /// Gives `[network]`, `[[port]]` and `[[referral]]`.
+    pub fn tables(&self, report: &mut Report) -> Table {
+        let (mut ports, mut referrals) = (Vec::new(), BTreeSet::<Endpoint>::new());
+        for port in self.ports.values() {
+            report.keep(&port.notes);
+            referrals.extend(&port.referrals);
+            ports.push(table(Endpoint {
+                ip: None,
+                ..port.endpoint
+            }));
+        }
+        let referrals = Vec::from_iter(referrals.into_iter().map(table));
+        let address = match self.address {
+            Some(Address { ip, prefix_len }) => format!("{ip}/{prefix_len}"),
+            None => "dhcp".into(),
+        };
+        toml! {
+            network = { address = address }
+            port = ports
+            referral = referrals
+        }
+    }
+}
+
+/// The best pattern reaches the most namespaces that have a `--map`, or else that could have one.
+/// Among equals, one with an address of its own can be joined by more ports.
+fn rank(port: &Port, subsystems: &[Subsystem]) -> impl Ord + use<> {
+    let served = subsystems.iter().filter(|it| it.is_served_by(port));
+    let namespaces = served.clone().flat_map(|it| it.exported());
+    let reached = namespaces.filter(|it| port.reaches(it.ana_group()));
+    (
+        reached.clone().filter(|it| it.is_mapped()).count(),
+        reached.count(),
+        served.count(),
+        port.endpoint.ip.is_some(),
+        port.endpoint.transport == Transport::Rdma,
+    )
+}
+
+/// Says so if `port` listens only on another address.
+fn elsewhere(port: &Port, address: Option<Address>) -> Option<String> {
+    let (own, ours) = (port.endpoint.ip?, address?.ip);
+    (own != ours).then(|| {
+        format!(
+            "it listens on {own}, and the appliance's one address is {ours}; for an appliance in \
+             its place, import with --address {own}/LENGTH"
+        )
+    })
+}
+
+/// DHCP could put the appliance on any network, and a guessed subnet could hold more hosts.
+fn without_subnet(ip: Ipv4Addr, report: &mut Report) -> Address {
+    report.left_out.insert(
+        0,
+        format!(
+            "the subnet of {ip}: the file does not give it, so the address is {ip}/32, which no \
+             host can reach; add --address {ip}/LENGTH, as `ip address` shows it on the old target"
+        ),
+    );
+    Address { ip, prefix_len: 32 }
+}
+
+fn table(endpoint: Endpoint) -> Table {
+    let (transport, service) = (endpoint.transport.name(), endpoint.service);
+    let mut table = toml! {
+        transport = transport
+        service = service
+    };
+    table.extend((endpoint.ip).map(|ip| ("address".into(), ip.to_string().into())));
+    table
+}
