@@ -1,35 +1,18 @@
-//! The commands and their flags.
+//! The lab's commands and their flags.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
-use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
+use clap::{Args, Subcommand, ValueEnum, value_parser};
 use kernel::config::Size;
-use nvmet_import::{Address, Mapping};
 
 use crate::plan::Drive;
 
-/// An NVMe-oF appliance for Alibaba's erdma adapter, and a lab that runs it on a model of one.
-///
-/// Without a command, runs the demo.
-#[derive(Parser)]
-#[command(name = "pollux", version, args_conflicts_with_subcommands = true)]
-pub(crate) struct Cli {
-    #[command(subcommand)]
-    command: Option<Command>,
-    #[command(flatten)]
-    demo: Appliances,
-}
-
-impl Cli {
-    pub(crate) fn into_command(self) -> Command {
-        self.command.unwrap_or(Command::Demo(self.demo))
-    }
-}
-
+/// The commands that run a lab.
 #[derive(Subcommand)]
-pub(crate) enum Command {
+#[expect(missing_docs, reason = "clap would show a field's comment as help")]
+pub enum Command {
     /// Boot an appliance and a Linux host, connect, write and verify
     Demo(Appliances),
     /// Boot the same machines, with a shell or a script on the Linux host
@@ -41,34 +24,6 @@ pub(crate) enum Command {
     },
     /// Boot the appliance alone, and print how to attach a VM of your own
     Up(Appliances),
-    /// Check a configuration, and print it in full
-    Check {
-        /// The configuration
-        file: PathBuf,
-        /// Print the token and the keys, in place of "<unchanged>"
-        #[arg(long)]
-        show_secrets: bool,
-    },
-    /// Write a boot image for BIOS and UEFI, with a configuration inside
-    Image {
-        /// The configuration [default: DHCP, and nothing exported]
-        #[arg(long, value_name = "FILE")]
-        config: Option<PathBuf>,
-        /// The image: a CD if the name ends in .iso, else a raw disk
-        #[arg(long, value_name = "FILE")]
-        out: PathBuf,
-    },
-    /// Convert a saved nvmetcli configuration, and print the result
-    Import {
-        /// What `nvmetcli save` wrote
-        file: PathBuf,
-        /// The serial number of the drive that was at a device path
-        #[arg(long, value_name = "PATH=SERIAL[,namespace=N]")]
-        map: Vec<Mapping>,
-        /// The address of the ports to carry over, with its subnet's prefix length
-        #[arg(long, value_name = "IP/LENGTH")]
-        address: Option<Address>,
-    },
     /// Boot a test kernel with an erdma function; its verdict is the exit status
     RunKernel(RunKernel),
     /// Measure Pollux against Linux's nvmet, and print a table
@@ -76,21 +31,6 @@ pub(crate) enum Command {
     /// Send the same commands to Pollux and to nvmet, and check how their answers differ
     #[command(hide = true)]
     Compare(crate::compare::Flags),
-    /// Change a running appliance to a configuration, and show the difference
-    Apply(Apply),
-    /// Show a running appliance's hosts, namespaces, drives and recent log
-    Status {
-        #[command(flatten)]
-        remote: Remote,
-        /// Print the appliance's own JSON
-        #[arg(long)]
-        json: bool,
-    },
-    /// Print the completions for a shell
-    Completions {
-        /// The shell
-        shell: clap_complete::Shell,
-    },
     /// Run the cache's QEMU, for tests that need a machine unlike the lab's
     #[command(hide = true, disable_help_flag = true)]
     BareQemu {
@@ -112,7 +52,7 @@ pub(crate) const MODEL_COMMAND: &str = "serve-model";
 
 /// The flags that describe appliances.
 #[derive(Args)]
-pub(crate) struct Appliances {
+pub struct Appliances {
     /// A configuration; each makes one appliance [default: one open subsystem]
     #[arg(long, value_name = "FILE")]
     pub(crate) config: Vec<PathBuf>,
@@ -190,7 +130,7 @@ pub(crate) enum Boot {
 /// The flags that describe the Linux host.
 #[derive(Args)]
 #[group(skip)]
-pub(crate) struct Host {
+pub struct Host {
     /// Run this bash script on the Linux host
     #[arg(long, value_name = "FILE")]
     pub(crate) script: Option<PathBuf>,
@@ -200,7 +140,7 @@ pub(crate) struct Host {
 }
 
 #[derive(Args)]
-pub(crate) struct RunKernel {
+pub struct RunKernel {
     /// The kernel
     pub(crate) elf: PathBuf,
     /// Boot this kernel as its peer
@@ -219,54 +159,6 @@ pub(crate) struct RunKernel {
     pub(crate) gdb: bool,
     #[command(flatten)]
     pub(crate) hardware: Hardware,
-}
-
-/// The flags that reach a running appliance.
-#[derive(Args)]
-pub(crate) struct Remote {
-    /// The appliance: HOST, HOST:PORT or its URL [default port: the file's, or 8080]
-    #[arg(long, value_name = "ADDR")]
-    pub(crate) to: String,
-    /// A file that holds the token, or a configuration that does [default: $POLLUX_TOKEN, or
-    /// the file that is applied]
-    #[arg(long, value_name = "FILE", visible_alias = "config")]
-    pub(crate) token_file: Option<PathBuf>,
-}
-
-#[derive(Args)]
-pub(crate) struct Apply {
-    /// The whole configuration
-    pub(crate) file: PathBuf,
-    #[command(flatten)]
-    pub(crate) remote: Remote,
-    /// Check it on the appliance and show the difference, but change nothing
-    #[arg(long)]
-    pub(crate) dry_run: bool,
-    /// Apply it even if it removes what is served, loses data or ends management
-    #[arg(long)]
-    pub(crate) force: bool,
-    /// Do not save it, so that a restart undoes it; a change that cannot be saved needs this
-    #[arg(long)]
-    pub(crate) no_save: bool,
-    /// Apply it only in place of the configuration with this ETag, which `status` shows
-    #[arg(long, value_name = "ETAG", value_parser = parse_etag)]
-    pub(crate) if_match: Option<String>,
-    /// Print the appliance's reply, with the difference, as JSON
-    #[arg(long)]
-    pub(crate) json: bool,
-}
-
-/// Gives it with its quotes, which a shell may have taken off.
-fn parse_etag(text: &str) -> Result<String, String> {
-    let tag = text.trim().trim_matches('"');
-    if tag.is_empty()
-        || !tag
-            .chars()
-            .all(|it| it.is_ascii_alphanumeric() || it == '-')
-    {
-        return Err("give the ETag that `pollux status` shows".into());
-    }
-    Ok(format!("\"{tag}\""))
 }
 
 fn parse_memory(text: &str) -> Result<u64, String> {

@@ -18,10 +18,11 @@ static SIGNAL: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
 
 /// A signal asked the runner to end.
 #[derive(Debug)]
-pub(crate) struct Interrupted(u8);
+pub struct Interrupted(u8);
 
 impl Interrupted {
-    pub(crate) fn exit_code(&self) -> ExitCode {
+    /// The status that a shell would give for the signal.
+    pub fn exit_code(&self) -> ExitCode {
         ExitCode::from(SIGNAL_STATUS_BASE + self.0)
     }
 }
@@ -35,7 +36,7 @@ impl fmt::Display for Interrupted {
 impl std::error::Error for Interrupted {}
 
 /// Makes the first signal an error of [`pause`]. A second one ends the runner at once.
-pub(crate) fn catch() -> io::Result<()> {
+pub fn catch() -> io::Result<()> {
     let seen = Arc::new(AtomicBool::new(false));
     for signal in [SIGINT, SIGTERM] {
         flag::register_conditional_default(signal, Arc::clone(&seen))?;

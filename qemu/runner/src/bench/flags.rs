@@ -6,7 +6,7 @@ use clap::{Args, ValueEnum, value_parser};
 
 #[derive(Args)]
 #[group(skip)]
-pub(crate) struct Flags {
+pub struct Flags {
     /// Write the figures here, and their chart beside it, ending in .svg
     #[arg(long, value_name = "FILE")]
     pub(super) json: Option<PathBuf>,

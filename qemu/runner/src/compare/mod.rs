@@ -33,7 +33,7 @@ const PRIVATE_NQN: &str = "nqn.2026-12.example.pollux:private";
 
 #[derive(Args)]
 #[group(skip)]
-pub(crate) struct Flags {
+pub struct Flags {
     /// The page whose tables explain the differences
     page: PathBuf,
     /// Print every case with both answers, and not only what is unexplained

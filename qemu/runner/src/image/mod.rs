@@ -24,10 +24,36 @@ const MODULES: &str = "normal multiboot2 all_video regexp part_gpt fat iso9660";
 const SECTOR: u64 = 512;
 const MIB: u64 = 1 << 20;
 
+/// What an image is for.
 #[derive(Clone, Copy)]
-pub(crate) enum Medium {
+pub enum Medium {
+    /// A raw disk.
     Disk,
+    /// A CD.
     Cd,
+}
+
+/// A boot image of the firmware, in a temporary folder that goes with this value.
+pub struct FirmwareImage {
+    _group: Group,
+    path: PathBuf,
+}
+
+impl FirmwareImage {
+    /// Makes one with `config` inside.
+    pub fn new(medium: Medium, config: &[u8]) -> Result<Self> {
+        let (cache, group) = (Cache::open_tools()?, Group::new()?);
+        let path = build(&cache, &group, "image", medium, &Payload::firmware(config))?;
+        Ok(Self {
+            _group: group,
+            path,
+        })
+    }
+
+    /// Where it is.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
 }
 
 /// What an image boots.

@@ -14,7 +14,7 @@ const DEFAULT_NQN: &str = "nqn.2026-12.example.pollux:demo";
 const DEFAULT_RAM: &str = "256MiB";
 
 /// Reads a configuration of any format through `parse`, whose errors then name the file.
-pub(crate) fn read_file<T>(path: &Path, parse: impl FnOnce(Vec<u8>) -> Result<T>) -> Result<T> {
+pub fn read_file<T>(path: &Path, parse: impl FnOnce(Vec<u8>) -> Result<T>) -> Result<T> {
     let mut bytes = Vec::new();
     // One byte past the limit is enough for the parser to refuse the file.
     File::open(path)
@@ -24,9 +24,11 @@ pub(crate) fn read_file<T>(path: &Path, parse: impl FnOnce(Vec<u8>) -> Result<T>
 }
 
 /// A valid configuration. The firmware gets the bytes just as the user saved them.
-pub(crate) struct ConfigFile {
-    pub(crate) bytes: Vec<u8>,
-    pub(crate) config: Config,
+pub struct ConfigFile {
+    /// The file itself.
+    pub bytes: Vec<u8>,
+    /// What it says.
+    pub config: Config,
 }
 
 impl ConfigFile {
@@ -35,14 +37,15 @@ impl ConfigFile {
     }
 
     /// Reads a file that is to be put on a machine, which may therefore not have a short token.
-    pub(crate) fn read_new(path: &Path) -> Result<Self> {
+    pub fn read_new(path: &Path) -> Result<Self> {
         read_file(path, |bytes| {
             let config = Config::parse_new(&bytes)?;
             Ok(Self { bytes, config })
         })
     }
 
-    pub(crate) fn exporting_nothing() -> Result<Self> {
+    /// DHCP, and no subsystem.
+    pub fn exporting_nothing() -> Result<Self> {
         Self::parse("# Nothing is exported. Replace this file with a configuration.\n".into())
     }
 

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail, ensure};
 use erdma_model::Fabric;
 use kernel::config::{Address, Backing, Config, Transport};
 
-pub(crate) use self::config_file::{ConfigFile, read_file};
+pub use self::config_file::{ConfigFile, read_file};
 pub(crate) use self::drive::{Bus, Drive};
 use self::station::MOST_APPLIANCES;
 pub(crate) use self::station::Station;

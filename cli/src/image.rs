@@ -7,15 +7,10 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
+use runner::{ConfigFile, FirmwareImage, Medium, interrupt, note};
 use tempfile::NamedTempFile;
 
-use crate::cache::Cache;
-use crate::image::{self, Medium, Payload};
-use crate::plan::ConfigFile;
-use crate::process::Group;
-use crate::{interrupt, note};
-
-pub(super) fn run(config: Option<&Path>, out: &Path) -> Result<ExitCode> {
+pub(crate) fn run(config: Option<&Path>, out: &Path) -> Result<ExitCode> {
     let file = config.map_or_else(ConfigFile::exporting_nothing, ConfigFile::read_new)?;
     check_replaceable(out, config)?;
     interrupt::catch()?;
@@ -36,11 +31,9 @@ pub(super) fn run(config: Option<&Path>, out: &Path) -> Result<ExitCode> {
     } else {
         (Medium::Disk, "raw disk")
     };
-    let payload = Payload::firmware(&file.bytes);
-    let (cache, group) = (Cache::open_tools()?, Group::new()?);
-    let image = image::build(&cache, &group, "image", medium, &payload)?;
+    let image = FirmwareImage::new(medium, &file.bytes)?;
 
-    replace(out, &image, mode).with_context(cannot_write)?;
+    replace(out, image.path(), mode).with_context(cannot_write)?;
     note(format_args!(
         "wrote {out:?}, a {kind} image for BIOS and UEFI"
     ));

@@ -6,9 +6,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use nvmet_import::{Address, Mapping, convert};
-
-use crate::note;
-use crate::plan::read_file;
+use runner::{note, read_file};
 
 /// Prints the converted file, and tells the user what it lacks.
 pub(crate) fn run(path: &Path, mappings: &[Mapping], address: Option<Address>) -> Result<ExitCode> {

@@ -1,4 +1,6 @@
-//! `pollux`, the command line. `docs/lab.md` is its manual.
+//! The lab, the benchmark and the making of boot images, for the `pollux` command.
+//!
+//! `docs/lab.md` is the manual.
 
 mod bench;
 mod cache;
@@ -6,31 +8,22 @@ mod cli;
 mod commands;
 mod compare;
 mod image;
-mod import;
-mod interrupt;
+pub mod interrupt;
 mod lab;
-mod manage;
 mod plan;
 mod process;
 mod shell;
 mod tail;
 
 use std::io::Write;
-use std::process::ExitCode;
 
-use clap::Parser;
-
-fn main() -> ExitCode {
-    commands::run(cli::Cli::parse().into_command()).unwrap_or_else(|error| {
-        note(format_args!("{error:#}"));
-        error
-            .downcast_ref::<interrupt::Interrupted>()
-            .map_or(ExitCode::FAILURE, interrupt::Interrupted::exit_code)
-    })
-}
+pub use cli::{Appliances, Command};
+pub use commands::run;
+pub use image::{FirmwareImage, Medium};
+pub use plan::{ConfigFile, read_file};
 
 /// Tells the user something. Standard output is kept for what the user asked for.
-fn note(message: impl std::fmt::Display) {
+pub fn note(message: impl std::fmt::Display) {
     relay(format_args!("pollux: {message}"));
 }
 

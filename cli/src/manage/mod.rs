@@ -11,10 +11,10 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Error, Result, anyhow};
 use kernel::config::Token;
+use runner::{note, read_file};
 use serde_json::Value;
 
 use crate::cli::{Apply, Remote};
-use crate::note;
 use client::{Client, Terms};
 use report::{items, text};
 use token::Access;
@@ -22,7 +22,7 @@ use token::Access;
 /// Shows the difference first, and then applies the file only to the configuration that it was
 /// compared with.
 pub(crate) fn apply(flags: &Apply) -> Result<ExitCode> {
-    let (file, own) = crate::plan::read_file(&flags.file, |bytes| {
+    let (file, own) = read_file(&flags.file, |bytes| {
         let access = Access::in_config(&bytes)?;
         access.token.iter().try_for_each(Token::check_length)?;
         Ok((bytes, access))

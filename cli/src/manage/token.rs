@@ -4,9 +4,9 @@ use std::env;
 
 use anyhow::{Context, Result, anyhow};
 use kernel::config::{self, Config, Token};
+use runner::read_file;
 
 use crate::cli::Remote;
-use crate::plan::read_file;
 
 const VARIABLE: &str = "POLLUX_TOKEN";
 

@@ -1,0 +1,122 @@
+//! The commands and their flags.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+use nvmet_import::{Address, Mapping};
+
+/// An NVMe-oF appliance for Alibaba's erdma adapter, and a lab that runs it on a model of one.
+///
+/// Without a command, runs the demo.
+#[derive(Parser)]
+#[command(name = "pollux", version, args_conflicts_with_subcommands = true)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    demo: runner::Appliances,
+}
+
+impl Cli {
+    pub(crate) fn into_command(self) -> Command {
+        let demo = Command::Lab(runner::Command::Demo(self.demo));
+        self.command.unwrap_or(demo)
+    }
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Check a configuration, and print it in full
+    Check {
+        /// The configuration
+        file: PathBuf,
+        /// Print the token and the keys, in place of "<unchanged>"
+        #[arg(long)]
+        show_secrets: bool,
+    },
+    /// Write a boot image for BIOS and UEFI, with a configuration inside
+    Image {
+        /// The configuration [default: DHCP, and nothing exported]
+        #[arg(long, value_name = "FILE")]
+        config: Option<PathBuf>,
+        /// The image: a CD if the name ends in .iso, else a raw disk
+        #[arg(long, value_name = "FILE")]
+        out: PathBuf,
+    },
+    /// Convert a saved nvmetcli configuration, and print the result
+    Import {
+        /// What `nvmetcli save` wrote
+        file: PathBuf,
+        /// The serial number of the drive that was at a device path
+        #[arg(long, value_name = "PATH=SERIAL[,namespace=N]")]
+        map: Vec<Mapping>,
+        /// The address of the ports to carry over, with its subnet's prefix length
+        #[arg(long, value_name = "IP/LENGTH")]
+        address: Option<Address>,
+    },
+    /// Change a running appliance to a configuration, and show the difference
+    Apply(Apply),
+    /// Show a running appliance's hosts, namespaces, drives and recent log
+    Status {
+        #[command(flatten)]
+        remote: Remote,
+        /// Print the appliance's own JSON
+        #[arg(long)]
+        json: bool,
+    },
+    #[command(flatten)]
+    Lab(runner::Command),
+    /// Print the completions for a shell
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+}
+
+/// The flags that reach a running appliance.
+#[derive(Args)]
+pub(crate) struct Remote {
+    /// The appliance: HOST, HOST:PORT or its URL [default port: the file's, or 8080]
+    #[arg(long, value_name = "ADDR")]
+    pub(crate) to: String,
+    /// A file that holds the token, or a configuration that does [default: $POLLUX_TOKEN, or
+    /// the file that is applied]
+    #[arg(long, value_name = "FILE", visible_alias = "config")]
+    pub(crate) token_file: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub(crate) struct Apply {
+    /// The whole configuration
+    pub(crate) file: PathBuf,
+    #[command(flatten)]
+    pub(crate) remote: Remote,
+    /// Check it on the appliance and show the difference, but change nothing
+    #[arg(long)]
+    pub(crate) dry_run: bool,
+    /// Apply it even if it removes what is served, loses data or ends management
+    #[arg(long)]
+    pub(crate) force: bool,
+    /// Do not save it, so that a restart undoes it; a change that cannot be saved needs this
+    #[arg(long)]
+    pub(crate) no_save: bool,
+    /// Apply it only in place of the configuration with this ETag, which `status` shows
+    #[arg(long, value_name = "ETAG", value_parser = parse_etag)]
+    pub(crate) if_match: Option<String>,
+    /// Print the appliance's reply, with the difference, as JSON
+    #[arg(long)]
+    pub(crate) json: bool,
+}
+
+/// Gives it with its quotes, which a shell may have taken off.
+fn parse_etag(text: &str) -> Result<String, String> {
+    let tag = text.trim().trim_matches('"');
+    if tag.is_empty()
+        || !tag
+            .chars()
+            .all(|it| it.is_ascii_alphanumeric() || it == '-')
+    {
+        return Err("give the ETag that `pollux status` shows".into());
+    }
+    Ok(format!("\"{tag}\""))
+}

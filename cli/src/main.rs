@@ -1,0 +1,66 @@
+//! `pollux`, the command line. `docs/lab.md` is its manual.
+
+mod cli;
+mod image;
+mod import;
+mod manage;
+
+use std::io::{self, Write};
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::{CommandFactory, Parser};
+use runner::interrupt::Interrupted;
+use runner::{ConfigFile, note};
+
+use crate::cli::{Cli, Command};
+
+fn main() -> ExitCode {
+    run(Cli::parse().into_command()).unwrap_or_else(|error| {
+        note(format_args!("{error:#}"));
+        error
+            .downcast_ref::<Interrupted>()
+            .map_or(ExitCode::FAILURE, Interrupted::exit_code)
+    })
+}
+
+fn run(command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Check { file, show_secrets } => check(&file, show_secrets),
+        Command::Image { config, out } => image::run(config.as_deref(), &out),
+        Command::Import { file, map, address } => import::run(&file, &map, address),
+        Command::Apply(flags) => manage::apply(&flags),
+        Command::Status { remote, json } => manage::status(&remote, json),
+        Command::Lab(command) => runner::run(command),
+        Command::Completions { shell } => completions(shell),
+    }
+}
+
+fn check(file: &Path, show_secrets: bool) -> Result<ExitCode> {
+    let config = ConfigFile::read_new(file)?.config;
+    let text = match show_secrets {
+        true => config.to_string(),
+        false => config.redacted().to_string(),
+    };
+    write!(io::stdout(), "{text}").context("cannot print the configuration")?;
+    if config.has_secrets() && !show_secrets {
+        note("secrets are masked: --show-secrets prints them");
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn completions(shell: clap_complete::Shell) -> Result<ExitCode> {
+    // The generators offer hidden commands too, and panic when they cannot write.
+    let all = Cli::command();
+    let mut offered = clap::Command::new("pollux")
+        .version(env!("CARGO_PKG_VERSION"))
+        .args(all.get_arguments())
+        .subcommands(all.get_subcommands().filter(|each| !each.is_hide_set()));
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut offered, "pollux", &mut script);
+    io::stdout()
+        .write_all(&script)
+        .context("cannot print the completions")?;
+    Ok(ExitCode::SUCCESS)
+}
