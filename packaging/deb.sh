@@ -31,8 +31,8 @@ linked_crates() {
 
 add_documents() {
     local folder=$tree/usr/share/doc/pollux
-    install -D -m 644 -t "$folder" "$root"/{README.md,LICENSE-APACHE,LICENSE-MIT}
-    install -D -m 644 -t "$folder/docs" "$root"/docs/*.*
+    install -D -m 644 -t "$folder" "$root"/{README.md,CHANGELOG.md,LICENSE-APACHE,LICENSE-MIT}
+    cp -r --no-preserve=mode "$root/docs" "$folder"
     {
         printf 'Pollux is under the MIT licence or the Apache License 2.0, at your option.\n\n'
         cat "$root/LICENSE-MIT"

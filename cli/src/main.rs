@@ -1,4 +1,4 @@
-//! `pollux`, the command line. `docs/lab.md` is its manual.
+//! `pollux`, the command line. `docs/guide/lab.md` is its manual.
 
 mod cli;
 mod image;

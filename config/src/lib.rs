@@ -1,4 +1,4 @@
-//! The configuration file. `docs/configuration.md` is its reference.
+//! The configuration file. `docs/guide/configuration.md` is its reference.
 //!
 //! [`Config::parse`] reads a file and fills in the defaults. Printing a [`Config`] gives the
 //! canonical form, which parses to the same value and so holds the secrets. [`Config::redacted`]

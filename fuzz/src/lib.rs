@@ -1,4 +1,4 @@
-//! Fuzz targets, one for each source of input. `docs/fuzzing.md` tells how to run them.
+//! Fuzz targets, one for each source of input. `docs/internals/fuzzing.md` tells how to run them.
 
 mod input;
 mod targets;

@@ -10,6 +10,8 @@ pub(crate) struct Channel<S, R> {
     incoming: Consumer<R>,
     /// What found the ring full. Neither end may wait for the other, and no message may be lost.
     backlog: VecDeque<S>,
+    /// How many messages have left the backlog.
+    drained: u64,
 }
 
 impl<S, R> Channel<S, R> {
@@ -23,11 +25,13 @@ impl<S, R> Channel<S, R> {
                 outgoing: ours,
                 incoming: to_us,
                 backlog: VecDeque::new(),
+                drained: 0,
             },
             Channel {
                 outgoing: theirs,
                 incoming: to_them,
                 backlog: VecDeque::new(),
+                drained: 0,
             },
         )
     }
@@ -40,16 +44,23 @@ impl<S, R> Channel<S, R> {
         }
     }
 
+    /// The place of the message that was sent last, if it is in the backlog.
+    pub fn last_place(&self) -> Option<u64> {
+        let index = self.backlog.len().checked_sub(1)?;
+        Some(self.drained + index as u64)
+    }
+
+    /// The message at `place`, for as long as the other end cannot have seen it.
+    pub fn unsent(&mut self, place: u64) -> Option<&mut S> {
+        self.backlog
+            .get_mut(place.checked_sub(self.drained)? as usize)
+    }
+
     /// Sends a message that hosts can cause without limit, unless the other end is far behind.
     pub fn offer(&mut self, message: S) {
         if self.backlog.len() < 16 * Self::CAPACITY {
             self.send(message);
         }
-    }
-
-    /// Whether so many messages wait that no more data should join them.
-    pub fn is_congested(&self) -> bool {
-        self.backlog.len() >= 2 * Self::CAPACITY
     }
 
     #[inline]
@@ -65,6 +76,7 @@ impl<S, R> Channel<S, R> {
             if let Err(PushError::Full(message)) = self.outgoing.push(message) {
                 return self.backlog.push_front(message);
             }
+            self.drained += 1;
         }
     }
 }

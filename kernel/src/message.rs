@@ -1,18 +1,18 @@
-//! What the control core and the workers say to each other.
+//! What the control core and the poll groups say to each other.
 
 use alloc::boxed::Box;
 use alloc::vec::Vec;
 
-use erdma::{Cq, FastRegion, Machine};
+use dma::{Buffer, Slots};
+use erdma::Machine;
+use nvmf::io::Operation;
 use nvmf::wire::{Command, Status};
-use nvmf::{Binding, Failure, Outcome, QueueId};
+use nvmf::{Binding, Failure, Outcome, QueueId, QueuePlan};
 
-use crate::inbox::Inbox;
-use crate::link::Link;
-use crate::storage::Setting;
-use crate::tcp;
+use crate::bdev::VolumeSpec;
+use crate::transport::{AnyConnection, TransportEvent, TransportMessage};
 
-/// Names a command while it is in the appliance.
+/// Names a request while it is in the appliance.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Tag {
     pub queue: QueueId,
@@ -20,78 +20,102 @@ pub(crate) struct Tag {
     pub slot: u16,
 }
 
-/// Who waits for a flush.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum FlushFor {
-    /// The target, which knows it by this number.
-    Target(usize),
-    Change,
-    PowerOff,
+impl Tag {
+    const SLOT_BITS: u32 = 8;
+
+    /// As a drive hands it back. The top byte is zero.
+    #[inline]
+    pub fn encode(self) -> u32 {
+        u32::from(self.queue.0) << Self::SLOT_BITS | u32::from(self.slot)
+    }
+
+    #[inline]
+    pub fn decode(bits: u32) -> Self {
+        let queue = QueueId((bits >> Self::SLOT_BITS) as u16);
+        Self {
+            queue,
+            slot: u16::from(bits as u8),
+        }
+    }
 }
 
-/// From the control core to a worker.
-pub(crate) enum Order<M: Machine> {
-    AddCq(Box<Cq<M>>),
-    /// No queue uses the completion queue with this number any more.
-    DropCq(u32),
+const _: () = assert!(nvmf::MAX_QUEUE_DEPTH <= 1 << Tag::SLOT_BITS);
+
+/// A connection that is ready for its first command.
+pub(crate) struct NewQueue<M: Machine> {
+    pub plan: QueuePlan,
+    pub connection: AnyConnection<M>,
+    pub slots: Slots<M>,
+}
+
+/// From the control core to a poll group, which takes them in order.
+pub(crate) enum Message<M: Machine> {
     /// Answered by [`Event::Opened`].
-    Open(QueueId, Box<(Link<M>, Inbox)>),
-    Queue(QueueId, QueueOrder),
-    /// Post nothing more on the queue. Answered by [`Event::Stopped`].
+    Open(QueueId, Box<NewQueue<M>>),
+    Queue(QueueId, QueueMessage),
+    /// Start nothing more on the queue. Answered by [`Event::Stopped`].
     Stop(QueueId),
-    /// The transport has let go of the stopped queue. Answered by [`Event::Closed`].
-    Release(QueueId),
-    /// Replace what backs the volume. If that has fewer blocks, its waiting commands fail.
-    SetVolume(u32, Box<Setting>),
-    /// Answered by [`Event::Synchronised`], which shows that earlier orders have taken effect.
-    Synchronise,
-    /// Start no command on the volume. Answered by [`Event::Drained`].
-    Pause(u32),
-    /// Run this fused pair on its paused volume. Answered by [`Event::Unlock`].
-    Grant(u32, Tag),
-    Resume(u32),
-    /// Flush the volume. Answered by [`Event::Flushed`].
-    Flush(u32, FlushFor),
+    /// The transport has let go of the stopped queue, and of these buffers. Answered by
+    /// [`Event::Closed`].
+    Release(QueueId, Vec<Buffer>),
+    /// Replace what backs the volume, or make it vacant.
+    SetVolume(u32, Option<Box<VolumeSpec<M>>>),
+    /// Answered by [`Event::TaskDone`] with the same ticket.
+    Task(u32, Task),
+    Transport(TransportMessage<M>),
 }
 
-/// An order that lapses if its queue has stopped.
-pub(crate) enum QueueOrder {
-    AddKeys(Vec<FastRegion>),
+/// A message that lapses if its queue has stopped.
+pub(crate) enum QueueMessage {
     Bind(Binding),
     /// Answer the command in this slot.
     Respond(u16, Outcome),
     /// Drop the command in this slot without a response.
     Forget(u16),
-    /// Answered by [`Event::Passed`].
-    Barrier,
-    Stream(tcp::News),
+    /// Answered by [`Event::Aborted`].
+    Abort {
+        command_id: u16,
+        ticket: u64,
+    },
 }
 
-/// From a worker to the control core.
+/// Something that the control core waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Task {
+    /// Nothing. Its answer shows that earlier messages have taken effect.
+    Sync,
+    /// Take in every capsule that has arrived.
+    CatchUp,
+    /// Give back the memory of the volumes that have shrunk or gone.
+    Unmap,
+    /// Let the I/Os end that this volume's device holds now. Others go on meanwhile.
+    Quiesce(u32),
+    /// Run an operation that has no data on this volume.
+    Run(u32, Operation),
+}
+
+/// From a poll group to the control core.
 pub(crate) enum Event<M: Machine> {
-    /// The worker is ready for the queue's first command.
+    /// The group is ready for the queue's first command.
     Opened(QueueId),
-    /// A command for [`nvmf::Target::submit`].
-    Command {
-        tag: Tag,
-        command: Command,
-        length: u32,
-        data: Vec<u8>,
-    },
+    Command(TargetCommand),
     Failed(QueueId, Failure),
-    Stream(QueueId, tcp::Work),
-    /// A command waits for a key.
-    WantKeys(QueueId),
-    /// The queue has stopped, as ordered or after a fault, and its link is to be destroyed.
-    Stopped(QueueId, Box<Link<M>>),
-    /// Neither the worker nor any drive holds anything of the queue.
+    /// Whether the command was aborted.
+    Aborted(u64, bool),
+    /// The queue has stopped, as ordered or after a fault, and its connection is to be closed.
+    Stopped(QueueId, Box<AnyConnection<M>>),
+    /// The queue is being stopped, because it sits on buffers that another host waits for.
+    Stalled(QueueId),
+    /// Neither the group nor any drive holds anything of the queue.
     Closed(QueueId),
-    /// A fused pair has its data, and needs the volume to itself.
-    WantLock(u32, Tag),
-    /// Every write that had reached the queue before its barrier has ended.
-    Passed(QueueId),
-    Synchronised,
-    Drained(u32),
-    Unlock(u32),
-    Flushed(FlushFor, Status),
+    TaskDone(u32, Status),
+    Transport(TransportEvent),
+}
+
+/// A command for [`nvmf::Target::submit`].
+pub(crate) struct TargetCommand {
+    pub tag: Tag,
+    pub command: Command,
+    pub length: u32,
+    pub data: Vec<u8>,
 }

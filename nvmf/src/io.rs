@@ -1,5 +1,7 @@
 //! I/O commands: checked, and reduced to operations on blocks.
 
+use core::ops::Range;
+
 use crate::wire::codes::{FABRICS, nvm};
 use crate::wire::{Command, Fuse, Status};
 use crate::{Access, Namespace};
@@ -7,7 +9,7 @@ use crate::{Access, Namespace};
 /// The most source ranges in one Copy.
 pub(crate) const MAX_COPY_RANGES: u16 = 128;
 /// The most blocks in one source range of a Copy, and in all of them.
-pub(crate) const MAX_COPY_BLOCKS: u16 = u16::MAX;
+pub const MAX_COPY_BLOCKS: u16 = u16::MAX;
 /// The most blocks in a fused pair. A drive promises no more across a power cut.
 pub(crate) const MAX_FUSED_BLOCKS: u16 = 1;
 
@@ -35,6 +37,12 @@ pub struct Extent {
 }
 
 impl Extent {
+    /// The numbers of its blocks.
+    #[inline]
+    pub fn range(self) -> Range<u64> {
+        self.start..self.start + u64::from(self.blocks)
+    }
+
     #[inline]
     fn within(self, namespace: &Namespace) -> Result<Self, Status> {
         match self.start.checked_add(self.blocks.into()) {
@@ -300,6 +308,18 @@ impl ExtentList {
 }
 
 impl Operation {
+    /// The blocks that the command itself names. Empty if it has a list, or names none.
+    pub fn extent(&self) -> Extent {
+        match *self {
+            Self::Read(extent)
+            | Self::Write(extent)
+            | Self::Compare(extent)
+            | Self::Verify(extent)
+            | Self::WriteZeroes { extent, .. } => extent,
+            _ => Extent::default(),
+        }
+    }
+
     /// Checks the ranges that the command's data lists, so that a bad one changes nothing.
     pub fn check_data(
         &self,

@@ -13,21 +13,21 @@ extern crate alloc;
 mod ana;
 pub mod auth;
 mod catalog;
+mod controller;
 pub mod io;
 mod queue;
 mod reservation;
-mod target;
 pub mod tcp;
 pub mod wire;
 
 pub use ana::AnaState;
 pub use catalog::{Access, Catalog, KnownHost, Namespace, Subsystem, Transport};
-pub use queue::{Binding, Responder};
-pub use reservation::{Keeping, MAX_SAVED_BYTES, Reservations, SavedReservations};
-pub use target::{
+pub use controller::{
     Action, ControllerView, Failure, Footprint, Outcome, QueueId, QueuePlan, Target, Usage,
     UsageSource,
 };
+pub use queue::{Binding, Responder};
+pub use reservation::{Keeping, MAX_SAVED_BYTES, Reservations, SavedReservations};
 
 /// The most entries in a queue.
 pub const MAX_QUEUE_DEPTH: u16 = 128;

@@ -14,6 +14,8 @@ pub struct Binding {
     /// Whom to charge for the queue: a small index that all I/O controllers of one host NQN share.
     /// It passes to another host only after all of this host's queues have closed.
     pub host: u32,
+    /// Stands for the host's NQN on every path, and after it has connected again.
+    pub host_name: u64,
     /// The number of entries that the host declared.
     pub entries: u16,
     /// Whether responses report the submission queue's head.

@@ -24,7 +24,7 @@ fn judge(fabric: &str) {
             "datagrams.py",
             include_str!("../scripts/model/datagrams.py"),
         ),
-        ("model.md", include_str!("../../docs/model.md")),
+        ("model.md", include_str!("../../docs/internals/model.md")),
     ] {
         fs::write(share.path().join(name), text).unwrap();
     }

@@ -2,8 +2,8 @@
 //! area as a boot finds it. The first byte picks one.
 
 use kernel::config::Config;
-use kernel::manage::testing;
-use kernel::saved::{self, AREA_SIZE, Boot};
+use kernel::mgmt::testing;
+use kernel::store::{self, AREA_SIZE, Boot};
 use sha2::{Digest, Sha256};
 
 use crate::input::{Input, chunk};
@@ -13,7 +13,7 @@ const KEY: &str = "DHHC-1:00:AQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQHMnzFi:";
 const BOOT_FILE: &[u8] =
     b"management.token = 'boot'\nsubsystem = [{ nqn = 'boot', allow_any_host = true }]";
 
-/// The places that `docs/store.md` gives.
+/// The places that `docs/internals/store.md` gives.
 const SLOTS: [usize; 2] = [4096, 4096 + (1 << 20)];
 const HEADER_SIZE: usize = 64;
 
@@ -124,7 +124,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     };
     let area = [
         vec![2, 0b11],
-        chunk(&saved::label([1; 16], 4096)),
+        chunk(&store::label([1; 16], 4096)),
         slot(2, "polling.spin = true"),
         slot(1, "pool.max = '8M'"),
     ];

@@ -1,10 +1,10 @@
 //! The two slots for reservations, as a boot finds them.
 
-use kernel::saved::reservations_in;
+use kernel::store::reservations_in;
 
 use crate::input::{Input, chunk};
 
-/// The places that `docs/store.md` gives.
+/// The places that `docs/internals/store.md` gives.
 const HEADER_SIZE: usize = 64;
 const MARKED: u8 = 1 << 2;
 

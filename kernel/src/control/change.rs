@@ -1,26 +1,29 @@
-//! Changes the configuration while hosts are served: all of it, or nothing.
+//! What is served, and how it changes while hosts are connected: all of it, or nothing.
 //!
-//! Whatever can fail comes first, and touches nothing that is served. Management saves the
-//! file at this point, and abandons the change if it cannot. Then the workers get the volumes that
-//! are new or larger, the hosts' queues get their new views, and the volumes that changed are
-//! drained and flushed. Only then does anything shrink or go.
+//! Whatever can fail comes first, and changes nothing that hosts see: memory is allocated, and
+//! caches that are to go are emptied. Management saves the file at this point, and abandons the
+//! change if it cannot. Then the poll groups get the volumes that are new or larger, the queues get
+//! their new views, and the drives finish what they hold. Only then does anything shrink or go.
 
 use alloc::boxed::Box;
+use alloc::collections::BTreeMap;
 use alloc::format;
 use alloc::string::String;
 use alloc::vec::Vec;
 use core::{fmt, mem};
 
 use erdma::Machine;
+use nvmf::io::Operation;
+use nvmf::wire::Status;
 
+use super::Dispatcher;
+use super::broadcasts::{Broadcasts, Waiter};
 use super::force::Proposal;
-use super::locks::Waiter;
+use super::machine::Booted;
 use super::reservations::Losses;
-use super::{Card, Control, State, ports, start};
-use crate::config::{Config, Size};
-use crate::drive::DriveQueue;
-use crate::message::{FlushFor, Order};
-use crate::storage::{Export, Layout, LeftOut, Setting};
+use crate::bdev::{Export, Inventory, Layout, LeftOut};
+use crate::config::Config;
+use crate::message::{Message, Task};
 
 /// Why a change was not made.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -45,7 +48,7 @@ pub enum RefusalKind {
 }
 
 impl Refusal {
-    fn new(kind: RefusalKind, cause: impl Into<String>, cure: &str) -> Self {
+    pub(super) fn new(kind: RefusalKind, cause: impl Into<String>, cure: &str) -> Self {
         Self {
             kind,
             cause: cause.into(),
@@ -53,7 +56,7 @@ impl Refusal {
         }
     }
 
-    fn too_little_memory(cause: impl Into<String>) -> Self {
+    pub(super) fn too_little_memory(cause: impl Into<String>) -> Self {
         let cure = "make the RAM namespaces or pool.min smaller, or free memory in a change of its own first";
         Self::new(RefusalKind::Impossible, cause, cure)
     }
@@ -65,110 +68,169 @@ impl fmt::Display for Refusal {
     }
 }
 
-pub(super) enum Change<M: Machine> {
+enum Change<M: Machine> {
     Allocating(Box<Plan<M>>),
-    /// Nothing can fail any more, and nothing that is served has been touched.
+    /// The volumes that lose their cache write through it, and drives finish their older writes.
+    Bypassing(Box<Plan<M>>),
+    Flushing(Box<Plan<M>>),
+    /// Nothing can fail any more.
     Prepared(Box<Plan<M>>),
-    /// The new views are out, and this many volumes may still run commands of the old ones.
-    Draining(Leftovers, usize),
-    Flushing(Leftovers),
-    /// The workers are dropping what has gone.
+    /// The target has the new catalog.
+    Committed(Leftovers),
+    /// Drives finish the commands of the old views.
+    Quiescing(Leftovers),
+    Zeroing(Leftovers),
+    /// The poll groups are dropping what has gone.
     Releasing,
     Ended(Result<(), Refusal>),
 }
 
-pub(super) struct Plan<M: Machine> {
+struct Plan<M: Machine> {
     config: Config,
     layout: Layout<M>,
     losses: Losses,
-    /// Whether it waits, once it is prepared, to be released or abandoned.
-    is_held: bool,
+    /// The volumes that may hold writes in a cache, which no host will flush after the change.
+    uncached: Vec<u32>,
 }
 
 /// What is left to do for the old layout's volumes.
-pub(super) struct Leftovers {
-    /// Those that held writes in a cache, which no host may flush any more.
-    uncached: Vec<u32>,
+#[derive(Default)]
+struct Leftovers {
+    quiesces: Vec<Task>,
+    zeroes: Vec<Task>,
     /// Those that shrink or go.
     reduced: Vec<u32>,
 }
 
-impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
-    /// The configuration that was applied last.
-    pub fn config(&self) -> &Config {
-        &self.config
-    }
+/// What a change has done in one step.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Progress {
+    Waiting,
+    Working,
+    /// The configuration is the new one now, and the target has actions for it.
+    Committed,
+}
 
-    /// Says whether [`begin_change`](Self::begin_change) would start, and changes nothing.
-    pub fn check_change(&self, config: &Config, force: bool) -> Result<(), Refusal> {
-        self.plan_change(config, force).map(drop)
-    }
+pub(super) struct Exports<M: Machine> {
+    pub config: Config,
+    pub machine: Booted,
+    pub inventory: Inventory,
+    pub layout: Layout<M>,
+    change: Option<Change<M>>,
+    /// Whether the change may go on once it is prepared.
+    is_released: bool,
+    /// How the change's last broadcast has ended. `None` while it is under way.
+    answer: Option<Status>,
+}
 
-    /// Starts to apply `config`. [`change_outcome`](Self::change_outcome) tells how that ends.
-    pub fn begin_change(&mut self, config: Config, force: bool) -> Result<(), Refusal> {
-        self.start_change(config, force, false)
-    }
-
-    /// Starts a change that stops short of touching what is served, so that it can be saved first.
-    pub(super) fn prepare_change(&mut self, config: Config, force: bool) -> Result<(), Refusal> {
-        self.start_change(config, force, true)
-    }
-
-    pub(super) fn is_change_prepared(&self) -> bool {
-        matches!(self.change, Some(Change::Prepared(_)))
-    }
-
-    /// Lets a prepared change go on. It cannot fail.
-    pub(super) fn release_change(&mut self) {
-        if let Some(Change::Prepared(plan)) = &mut self.change {
-            plan.is_held = false;
+impl<M: Machine> Exports<M> {
+    pub fn new(config: Config, machine: Booted, inventory: Inventory, layout: Layout<M>) -> Self {
+        Self {
+            config,
+            machine,
+            inventory,
+            layout,
+            change: None,
+            is_released: false,
+            answer: None,
         }
     }
 
-    pub(super) fn abandon_change(&mut self) {
-        self.change.take_if(|it| matches!(it, Change::Prepared(_)));
+    #[inline]
+    pub fn is_changing(&self) -> bool {
+        !matches!(self.change, None | Some(Change::Ended(_)))
     }
 
-    fn start_change(&mut self, config: Config, force: bool, is_held: bool) -> Result<(), Refusal> {
-        let (layout, losses) = self.plan_change(&config, force)?;
+    /// Says whether [`prepare`](Self::prepare) would start, and changes nothing.
+    pub fn check(
+        &self,
+        config: &Config,
+        force: bool,
+        dispatcher: &Dispatcher<M>,
+    ) -> Result<(), Refusal> {
+        self.plan(config, force, dispatcher).map(drop)
+    }
+
+    /// Starts on all of a change that can fail. It then waits to be released or abandoned.
+    pub fn prepare(
+        &mut self,
+        config: Config,
+        force: bool,
+        dispatcher: &Dispatcher<M>,
+    ) -> Result<(), Refusal> {
+        let (layout, losses) = self.plan(&config, force, dispatcher)?;
+        // A namespace that grows must not get back the data that the last change cut off.
+        self.layout.trim();
+        let cached = self
+            .layout
+            .exports()
+            .map(|it| it.1.namespace)
+            .filter(|it| it.write_back);
+        let stays_cached = |&volume: &u32| {
+            layout
+                .volume(volume)
+                .is_some_and(|it| it.namespace.write_back)
+        };
+        let uncached = cached
+            .map(|it| it.volume)
+            .filter(|it| !stays_cached(it))
+            .collect();
         self.change = Some(Change::Allocating(Box::new(Plan {
             config,
             layout,
             losses,
-            is_held,
+            uncached,
         })));
+        (self.is_released, self.answer) = (false, Some(Status::SUCCESS));
         Ok(())
     }
 
-    /// How the change has ended, once. After success, no command runs under the old rules.
-    pub fn change_outcome(&mut self) -> Option<Result<(), Refusal>> {
+    pub fn is_prepared(&self) -> bool {
+        matches!(self.change, Some(Change::Prepared(_)))
+    }
+
+    pub fn release(&mut self) {
+        self.is_released = true;
+    }
+
+    pub fn abandon(&mut self, dispatcher: &mut Dispatcher<M>) {
+        if let Some(Change::Prepared(mut plan)) =
+            self.change.take_if(|it| matches!(it, Change::Prepared(_)))
+        {
+            self.set_volumes(mem::take(&mut plan.uncached), false, dispatcher);
+            drop(plan);
+            self.layout.trim();
+        }
+    }
+
+    /// How the change has ended, once.
+    pub fn outcome(&mut self) -> Option<Result<(), Refusal>> {
         match self.change.take_if(|it| matches!(it, Change::Ended(_)))? {
-            Change::Ended(outcome) => Some(outcome),
+            Change::Ended(outcome) => {
+                self.layout.trim();
+                Some(outcome)
+            }
             _ => None,
         }
     }
 
-    /// The parts of `config` that differ from those at boot, and take effect only at the next.
-    pub fn awaiting_restart(&self, config: &Config) -> Vec<&'static str> {
-        let (then, now) = (&self.booted.settings, start::BootSettings::of(config));
-        let parts = [
-            ("network", then.network != now.network),
-            ("pool", then.pool != now.pool),
-            ("polling", then.polling != now.polling),
-            ("state", then.state != now.state),
-        ];
-        let differing = parts.into_iter().filter(|&(_, differs)| differs);
-        differing.map(|(name, _)| name).collect()
+    /// The broadcast for [`Waiter::Change`] has ended.
+    pub fn hear(&mut self, status: Status) {
+        self.answer = Some(status);
     }
 
-    fn plan_change(&self, config: &Config, force: bool) -> Result<(Layout<M>, Losses), Refusal> {
-        let is_idle = matches!(self.change, None | Some(Change::Ended(_)));
-        if !is_idle || self.state != State::Running {
+    fn plan(
+        &self,
+        config: &Config,
+        force: bool,
+        dispatcher: &Dispatcher<M>,
+    ) -> Result<(Layout<M>, Losses), Refusal> {
+        if self.is_changing() || !dispatcher.is_open {
             let cause = "another change is under way, or the appliance is stopping";
             return Err(Refusal::new(RefusalKind::Busy, cause, "try again"));
         }
-        self.check_next_boot(config, 0)?;
-        let layout = self.layout.successor(config, &self.shelf);
+        self.machine.check_next_boot(config, 0)?;
+        let layout = self.layout.successor(config, &self.inventory);
         // A drive that has been missing since the boot must not hold up other changes.
         let is_known = |new: &LeftOut| {
             let mut known = self.layout.left_out.iter();
@@ -179,172 +241,153 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             let cause = format!("namespace {} of {}: drive {serial:?} {why}", name.1, name.0);
             return Err(Refusal::new(RefusalKind::Impossible, cause, why.cure()));
         }
-        let losses = Losses::of(config, &self.layout, &self.target);
+        let losses = Losses::of(config, &self.layout, &dispatcher.target);
         let proposal = Proposal {
             old: &self.config,
             new: config,
             reservations: &losses,
         };
-        if let Some(refusal) = proposal.refusal().filter(|_| !force) {
-            return Err(refusal);
+        match proposal.refusal().filter(|_| !force) {
+            Some(refusal) => Err(refusal),
+            None => Ok((layout, losses)),
         }
-        Ok((layout, losses))
     }
 
-    /// The file is saved, so one that cannot boot would leave the appliance out of reach.
-    /// The heap keeps the `parsing_bytes` that it takes to read it then.
-    pub(super) fn check_next_boot(
-        &self,
-        config: &Config,
-        parsing_bytes: u64,
-    ) -> Result<(), Refusal> {
-        if self.booted.has_state_drive && config.state != self.booted.settings.state {
-            return Err(Refusal::new(
-                RefusalKind::Impossible,
-                "[state] differs, but the next boot needs it to find what is saved",
-                "keep it as it is, or change it in the boot file",
-            ));
-        }
-        let mac = config.network.mac;
-        if mac.is_some_and(|mac| mac != self.network.mac()) {
-            return Err(Refusal::new(
-                RefusalKind::Impossible,
-                "network.mac is not the address of the card in use",
-                "to use another card, change it in the boot medium's own file",
-            ));
-        }
-        if ports::served(config, self.booted.has_adapter)
-            .next()
-            .is_none()
-        {
-            let cause = "the machine has no erdma adapter, and the file has no TCP port";
-            let cure = "add a [[port]] with transport = \"tcp\"";
-            return Err(Refusal::new(RefusalKind::Impossible, cause, cure));
-        }
-        let free_memory = self.booted.free_memory.saturating_sub(parsing_bytes);
-        let fitted = start::fit_pool(config, free_memory, self.admin_worker());
-        fitted.map(drop).map_err(|lack: Size| {
-            Refusal::too_little_memory(format!("the machine is at least {lack} too small"))
-        })
-    }
-
-    /// Takes the change's next bounded step. Returns whether there was one.
-    #[cold]
-    pub(super) fn continue_change(&mut self) -> bool {
-        let Some(change) = self.change.take() else {
-            return false;
+    /// Takes the change's next bounded step.
+    pub fn step(
+        &mut self,
+        dispatcher: &mut Dispatcher<M>,
+        broadcasts: &mut Broadcasts,
+    ) -> Progress {
+        let may_go_on = self.answer.is_some() && (self.is_released || !self.is_prepared());
+        let Some(change) = self.change.take_if(|_| may_go_on) else {
+            return Progress::Waiting;
         };
-        let before = mem::discriminant(&change);
-        let next = match change {
-            Change::Allocating(mut plan) => match plan.layout.allocate(&self.adapter) {
-                Ok(true) if plan.is_held => Change::Prepared(plan),
-                Ok(true) => self.commit(plan.config, plan.layout, plan.losses),
-                Ok(false) => Change::Allocating(plan),
-                Err(_) => Change::Ended(Err(Refusal::too_little_memory(
-                    "too little memory is free for the RAM namespaces",
-                ))),
-            },
-            Change::Prepared(plan) if !plan.is_held => {
-                self.commit(plan.config, plan.layout, plan.losses)
-            }
-            Change::Draining(leftovers, 0) => {
-                self.flush(FlushFor::Change, leftovers.uncached.iter().copied());
-                Change::Flushing(leftovers)
-            }
-            Change::Flushing(leftovers) if !self.flushes.contains_key(&FlushFor::Change) => {
-                for volume in leftovers.reduced {
-                    self.set_volume(volume);
+        let (next, tasks) = match change {
+            Change::Allocating(mut plan) => match plan.layout.allocate() {
+                Some(false) => (Change::Allocating(plan), None),
+                Some(true) => {
+                    self.set_volumes(plan.uncached.iter().copied(), true, dispatcher);
+                    let tasks = plan.uncached.iter().map(|&it| Task::Quiesce(it)).collect();
+                    (Change::Bypassing(plan), Some(tasks))
                 }
-                self.synchronise();
-                Change::Releasing
+                None => {
+                    let cause = "too little memory is free for the RAM namespaces";
+                    (Change::Ended(Err(Refusal::too_little_memory(cause))), None)
+                }
+            },
+            Change::Bypassing(plan) => {
+                let tasks = plan
+                    .uncached
+                    .iter()
+                    .map(|&it| Task::Run(it, Operation::Flush))
+                    .collect();
+                (Change::Flushing(plan), Some(tasks))
             }
-            Change::Releasing if self.unsynchronised == 0 => {
+            Change::Flushing(plan) if self.answer == Some(Status::SUCCESS) => {
+                (Change::Prepared(plan), None)
+            }
+            Change::Flushing(plan) => {
+                self.set_volumes(plan.uncached, false, dispatcher);
+                (Change::Ended(Err(flush_refusal())), None)
+            }
+            Change::Prepared(plan) => (Change::Committed(self.commit(*plan, dispatcher)), None),
+            Change::Committed(mut left) => {
+                let tasks = mem::take(&mut left.quiesces);
+                (Change::Quiescing(left), Some(tasks))
+            }
+            Change::Quiescing(mut left) => {
+                let tasks = mem::take(&mut left.zeroes);
+                (Change::Zeroing(left), Some(tasks))
+            }
+            Change::Zeroing(left) => {
+                self.set_volumes(left.reduced, false, dispatcher);
+                (Change::Releasing, Some([Task::Unmap].into()))
+            }
+            Change::Releasing => {
                 log::info!("applied a new configuration");
-                Change::Ended(Ok(()))
+                (Change::Ended(Ok(())), None)
             }
-            waiting => waiting,
+            ended @ Change::Ended(_) => (ended, None),
         };
-        let busy = matches!(next, Change::Allocating(_)) || mem::discriminant(&next) != before;
-        self.change = Some(next);
-        busy
+        if let Some(tasks) = tasks {
+            self.answer = None;
+            broadcasts.start::<M>(Waiter::Change, tasks, dispatcher);
+        }
+        match self.change.insert(next) {
+            Change::Committed(_) => Progress::Committed,
+            _ => Progress::Working,
+        }
     }
 
-    fn commit(&mut self, config: Config, layout: Layout<M>, losses: Losses) -> Change<M> {
-        let old_layout = mem::replace(&mut self.layout, layout);
-        let mut leftovers = Leftovers {
-            uncached: Vec::new(),
-            reduced: Vec::new(),
-        };
-        let mut draining = Vec::new();
+    fn commit(&mut self, plan: Plan<M>, dispatcher: &mut Dispatcher<M>) -> Leftovers {
+        let old_layout = mem::replace(&mut self.layout, plan.layout);
+        let [old_states, new_states] = [&old_layout, &self.layout].map(|layout| {
+            BTreeMap::from_iter(
+                layout
+                    .subsystems
+                    .iter()
+                    .map(|it| (it.nqn.as_str(), &it.ana_states)),
+            )
+        });
+        let mut left = Leftovers::default();
         for (name, old) in old_layout.exports() {
-            let volume = old.namespace.volume;
-            let new = self.layout.volume(volume).map(|new| new.namespace);
-            if old.namespace.write_back && !new.is_some_and(|new| new.write_back) {
-                leftovers.uncached.push(volume);
+            let (volume, new) = (
+                old.namespace.volume,
+                self.layout.volume(old.namespace.volume),
+            );
+            if new.is_none_or(|new| new.size() < old.size()) {
+                left.reduced.push(volume);
             }
-            if new.is_none_or(|new| new.blocks < old.namespace.blocks) {
-                leftovers.reduced.push(volume);
+            if let Some(extent) = new.and_then(|new| new.remnant_of(old)) {
+                let zeroes = Operation::WriteZeroes {
+                    extent,
+                    deallocate: true,
+                };
+                left.zeroes.push(Task::Run(volume, zeroes));
             }
-            if self.layout.named(name).map(|new| new.namespace) != Some(old.namespace)
-                || has_new_rules(&old_layout, &self.layout, &name.0)
-            {
-                draining.push(volume);
+            let has_new_rules = self.layout.named(name).map(|new| new.namespace)
+                != Some(old.namespace)
+                || old_states.get(&*name.0) != new_states.get(&*name.0);
+            if has_new_rules && !old.is_ram() {
+                left.quiesces.push(Task::Quiesce(volume));
             }
         }
         let is_changed = |new: &&Export<M>| {
             let old = old_layout.volume(new.namespace.volume);
             old.is_none_or(|old| old.config != new.config && old.size() <= new.size())
         };
-        let exports = self.layout.exports().map(|(_, export)| export);
-        let changed = exports.filter(is_changed).map(|new| new.namespace.volume);
-        for volume in changed.collect::<Vec<_>>() {
-            self.set_volume(volume);
-        }
+        let changed = self.layout.exports().map(|it| it.1).filter(is_changed);
+        self.set_volumes(changed.map(|new| new.namespace.volume), false, dispatcher);
 
-        self.config = config;
-        self.follow_ports();
-        let catalog = self.booted.catalog(&self.config, &self.layout);
-        self.target.replace_catalog(catalog);
-        losses.inflict(&mut self.target);
-        self.carry_out_actions();
-        self.synchronise();
-        for &volume in &draining {
-            self.pause(volume, Some(Waiter::Change));
-        }
-        Change::Draining(leftovers, draining.len())
+        self.config = plan.config;
+        (dispatcher.target).replace_catalog(self.machine.catalog(&self.config, &self.layout));
+        plan.losses.inflict(&mut dispatcher.target);
+        left
     }
 
-    /// Whether a change has turned the volume's cache off, and has yet to flush it.
-    pub(super) fn awaits_last_flush(&self, volume: u32) -> bool {
-        match &self.change {
-            Some(Change::Draining(leftovers, _) | Change::Flushing(leftovers)) => {
-                leftovers.uncached.contains(&volume)
+    /// Tells the poll groups what the layout has as each of `volumes`.
+    fn set_volumes(
+        &self,
+        volumes: impl IntoIterator<Item = u32>,
+        write_through: bool,
+        dispatcher: &mut Dispatcher<M>,
+    ) {
+        for volume in volumes {
+            for group in 0..dispatcher.io_groups().len() {
+                let mut spec = self.layout.volume(volume).and_then(|it| it.spec(group));
+                spec.iter_mut()
+                    .for_each(|it| it.write_through |= write_through);
+                dispatcher.send(group, Message::SetVolume(volume, spec.map(Box::new)));
             }
-            _ => false,
-        }
-    }
-
-    pub(super) fn on_drained_for_change(&mut self) {
-        if let Some(Change::Draining(_, volumes)) = &mut self.change {
-            *volumes -= 1;
-        }
-    }
-
-    /// Tells the workers what the layout now has as `volume`.
-    fn set_volume(&mut self, volume: u32) {
-        let (export, cores) = (self.layout.volume(volume), self.admin_worker());
-        for (core, worker) in self.workers[..cores].iter_mut().enumerate() {
-            let setting = export.map_or_else(Setting::vacant, |it| it.setting(core));
-            (worker.channel).send(Order::SetVolume(volume, Box::new(setting)));
         }
     }
 }
 
-/// Whether a subsystem's paths have changed their states, so that writes of before must end.
-fn has_new_rules<M: Machine>(old: &Layout<M>, new: &Layout<M>, nqn: &str) -> bool {
-    let [old, new] = [old, new].map(|layout| {
-        let subsystem = layout.subsystems.iter().find(|it| it.nqn == nqn);
-        subsystem.map(|it| &it.ana_states)
-    });
-    old != new
+fn flush_refusal() -> Refusal {
+    Refusal::new(
+        RefusalKind::Impossible,
+        "a drive failed to flush the writes in its cache, which no host could flush after this change",
+        "check the drive and apply again; if it is beyond repair, restart the appliance first, which gives those writes up",
+    )
 }

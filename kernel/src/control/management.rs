@@ -4,28 +4,25 @@ use alloc::boxed::Box;
 use alloc::vec::Vec;
 use core::time::Duration;
 
+use drivers::DriveQueue;
 use erdma::{Counters, Device, Machine, PAGE_SIZE, Pending};
 use nvmf::ControllerView;
 use smoltcp::iface::SocketSet;
 
-use super::network::{Network, Standing};
 use super::reservations::{self, Losses};
-use super::{Card, Control, Refusal};
+use super::{Dispatcher, Exports, Refusal};
+use crate::bdev::{Histogram, KnownDrive, Unusable};
 use crate::config::Config;
-use crate::drive::DriveQueue;
-use crate::manage::{Appliance, CoreFacts, NamespaceFacts, Overview, Platform, Service};
-use crate::saved::Saving;
-use crate::storage::{Histogram, Shelved, Unusable};
+use crate::mgmt::{Appliance, CoreFacts, NamespaceFacts, Overview, Platform, Service};
+use crate::net::{Card, Network, Standing};
+use crate::store::Saving;
+use crate::transport::Listeners;
 
 pub(super) struct Management<Q>(Box<Service<Q>>);
 
 impl<Q: DriveQueue> Management<Q> {
     /// `None` if the configuration asks for none.
-    pub fn new(
-        config: &Config,
-        boot_id: u128,
-        network: &mut Network<impl Machine, impl Card>,
-    ) -> Option<Self> {
+    pub fn new(config: &Config, boot_id: u128, network: &mut Network<impl Card>) -> Option<Self> {
         let management = config.management.as_ref()?;
         log::info!("management listens on port {}", management.service);
         if let Err(error) = management.token.check_length() {
@@ -41,32 +38,35 @@ impl<Q: DriveQueue> Management<Q> {
     pub fn save_to(&mut self, saving: Saving<Q>) {
         self.0.save_to(saving);
     }
-}
 
-impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
-    /// Gives the management service the machine's memory figures and log.
     pub fn use_platform(&mut self, platform: impl Platform + 'static) {
-        if let Some(Management(service)) = &mut self.management {
-            service.use_platform(Box::new(platform));
-        }
+        self.0.use_platform(Box::new(platform));
     }
 
-    pub(super) fn is_changing(&self) -> bool {
-        (self.management.as_ref()).is_some_and(|it| it.0.is_changing())
+    pub fn is_changing(&self) -> bool {
+        self.0.is_changing()
     }
 
-    /// Takes one bounded turn. `polled` says whether the TCP/IP stack has just run.
-    pub(super) fn serve_management(&mut self, now: Duration, polled: bool) -> bool {
-        let Some(mut management) = self.management.take_if(|it| polled || it.0.is_due(now)) else {
-            return false;
-        };
-        let busy = management.0.step(now, self);
-        self.management = Some(management);
-        busy
+    #[inline]
+    pub fn is_due(&self, now: Duration) -> bool {
+        self.0.is_due(now)
+    }
+
+    /// Takes one bounded turn. Returns whether there was anything to do.
+    pub fn step(&mut self, now: Duration, mut view: View<'_, impl Machine, impl Card>) -> bool {
+        self.0.step(now, &mut view)
     }
 }
 
-impl<M: Machine, C: Card, Q: DriveQueue> Appliance for Control<M, C, Q> {
+/// The parts of the control loop that the service sees.
+pub(super) struct View<'a, M: Machine, C> {
+    pub network: &'a mut Network<C>,
+    pub listeners: &'a Listeners<M>,
+    pub dispatcher: &'a mut Dispatcher<M>,
+    pub exports: &'a mut Exports<M>,
+}
+
+impl<M: Machine, C: Card> Appliance for View<'_, M, C> {
     fn sockets(&mut self) -> &mut SocketSet<'static> {
         self.network.sockets()
     }
@@ -76,49 +76,49 @@ impl<M: Machine, C: Card, Q: DriveQueue> Appliance for Control<M, C, Q> {
     }
 
     fn config(&self) -> &Config {
-        Self::config(self)
+        &self.exports.config
     }
 
     fn check_next_boot(&self, config: &Config, parsing_bytes: u64) -> Result<(), Refusal> {
-        Self::check_next_boot(self, config, parsing_bytes)
+        self.exports.machine.check_next_boot(config, parsing_bytes)
     }
 
     fn check_change(&self, config: &Config, force: bool) -> Result<(), Refusal> {
-        Self::check_change(self, config, force)
+        self.exports.check(config, force, self.dispatcher)
     }
 
     fn prepare_change(&mut self, config: Config, force: bool) -> Result<(), Refusal> {
-        Self::prepare_change(self, config, force)
+        self.exports.prepare(config, force, self.dispatcher)
     }
 
     fn is_change_prepared(&self) -> bool {
-        Self::is_change_prepared(self)
+        self.exports.is_prepared()
     }
 
     fn release_change(&mut self) {
-        Self::release_change(self);
+        self.exports.release();
     }
 
     fn abandon_change(&mut self) {
-        Self::abandon_change(self);
+        self.exports.abandon(self.dispatcher);
     }
 
     fn change_outcome(&mut self) -> Option<Result<(), Refusal>> {
-        Self::change_outcome(self)
+        self.exports.outcome()
     }
 
     fn drops_reservations(&self, config: &Config) -> bool {
-        !Losses::of(config, &self.layout, &self.target)
+        !Losses::of(config, &self.exports.layout, &self.dispatcher.target)
             .reasons
             .is_empty()
     }
 
     fn note_saved(&mut self) {
-        self.target.forget_ended_reservations();
+        self.dispatcher.target.forget_ended_reservations();
     }
 
     fn awaiting_restart(&self, config: &Config) -> Vec<&'static str> {
-        Self::awaiting_restart(self, config)
+        self.exports.machine.awaiting_restart(config)
     }
 
     fn overview(&self) -> Overview {
@@ -127,22 +127,23 @@ impl<M: Machine, C: Card, Q: DriveQueue> Appliance for Control<M, C, Q> {
                 Standing::Up(address) => Some(address),
                 Standing::NoLink | Standing::NoAddress => None,
             },
-            connections: self.connections.count(),
-            controllers: self.target.controllers().count(),
-            adapter_resets: self.adapter_resets(),
+            connections: self.dispatcher.connection_count(),
+            controllers: self.dispatcher.target.controllers().count(),
+            adapter_resets: self.listeners.rdma.adapter_resets(),
             adapter_objects: self
-                .device
-                .as_ref()
+                .listeners
+                .rdma
+                .device()
                 .map(Device::objects)
                 .unwrap_or_default(),
         }
     }
 
     fn core(&self, index: usize) -> Option<CoreFacts> {
-        let worker = self.workers[..self.admin_worker()].get(index)?;
-        let (gauges, page) = (&worker.gauges, PAGE_SIZE as u64);
+        let group = self.dispatcher.io_groups().get(index)?;
+        let (gauges, page) = (&group.gauges, PAGE_SIZE as u64);
         Some(CoreFacts {
-            queues: worker.load,
+            queues: group.load,
             busy_nanos: gauges.busy_nanos.get(),
             pool_bytes: gauges.pool_pages.get() * page,
             pool_used_bytes: gauges.pool_pages_in_use.get() * page,
@@ -151,26 +152,35 @@ impl<M: Machine, C: Card, Q: DriveQueue> Appliance for Control<M, C, Q> {
     }
 
     fn controller(&self, index: usize) -> Option<ControllerView<'_>> {
-        self.target.controllers().nth(index)
+        self.dispatcher.target.controllers().nth(index)
     }
 
-    fn drives(&self) -> &[Shelved] {
-        &self.shelf.0
+    fn drives(&self) -> &[KnownDrive] {
+        &self.exports.inventory.0
     }
 
-    fn exports_disk(&self, drive: &Shelved, disk: u32) -> bool {
-        (drive.route).is_some_and(|route| self.layout.exports_disk(route, disk))
+    fn exports_disk(&self, drive: &KnownDrive, disk: u32) -> bool {
+        drive
+            .disk(disk)
+            .is_ok_and(|(disk, _)| self.exports.layout.exports_disk(disk))
     }
 
     fn namespace(&self, subsystem: &str, id: u32) -> Result<NamespaceFacts, Option<Unusable>> {
         let name = (subsystem.into(), id);
-        let export = self.layout.named(&name).ok_or_else(|| {
-            let left_out = self.layout.left_out.iter().find(|it| it.name == name);
+        let export = self.exports.layout.named(&name).ok_or_else(|| {
+            let left_out = self
+                .exports
+                .layout
+                .left_out
+                .iter()
+                .find(|it| it.name == name);
             left_out.map(|it| it.why)
         })?;
-        let is_shared = (self.layout.subsystems.iter()).any(|it| it.shared && it.nqn == subsystem);
-        let problem = reservations::problem(self.target.keeping(), is_shared, export.is_ram());
-        let reservations = self.target.reservations(export.namespace.volume);
+        let is_shared =
+            (self.exports.layout.subsystems.iter()).any(|it| it.shared && it.nqn == subsystem);
+        let problem =
+            reservations::problem(self.dispatcher.target.keeping(), is_shared, export.is_ram());
+        let reservations = self.dispatcher.target.reservations(export.namespace.volume);
         let mut facts = NamespaceFacts {
             reservations: reservations.cloned().unwrap_or_default(),
             reservations_persist: !export.is_ram() && problem.is_none(),
@@ -194,7 +204,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Appliance for Control<M, C, Q> {
     }
 
     fn query_adapter(&self) -> Option<Pending<Counters>> {
-        self.device.as_ref().map(Device::counters)
+        self.listeners.rdma.device().map(Device::counters)
     }
 }
 

@@ -1,50 +1,50 @@
 //! The control loop: whatever is slow or shared, and none of the I/O commands.
+//!
+//! It gives each of its parts a bounded turn, and passes on what one has for another.
 
+mod broadcasts;
 mod change;
-mod connections;
+mod connects;
+mod dispatcher;
 mod force;
-mod locks;
+mod groups;
+mod machine;
 mod management;
-mod network;
-mod peer;
 mod ports;
-mod rdma;
-mod recovery;
 mod reservations;
 mod start;
-mod tcp;
-mod volumes;
 
-use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 use core::time::Duration;
 
-use erdma::{Device, Machine};
-
-use nvmf::{Action, Target};
+use drivers::DriveQueue;
+use erdma::Machine;
+use nvmf::io::Operation;
+use nvmf::wire::Status;
+use nvmf::wire::codes::fabrics;
+use nvmf::{Action, Namespace};
 
 pub use change::{Refusal, RefusalKind};
-pub use network::Card;
-pub use start::{Hardware, StartError, polling_cores};
+pub(crate) use dispatcher::Dispatcher;
+pub use machine::polling_cores;
+pub use start::{Hardware, StartError};
 
-use crate::Worker;
-use crate::config::{Config, Port};
-use crate::drive::DriveQueue;
-use crate::message::{Event, FlushFor, QueueOrder};
-use crate::storage::{Layout, Shelf};
-use change::Change;
-use connections::Connections;
-use locks::{Locks, Waiter};
-use management::Management;
-use network::{Network, Standing};
-use peer::Peer;
-use recovery::Recovery;
+use crate::config::Config;
+use crate::message::{Event, Message, QueueMessage, TargetCommand, Task};
+use crate::mgmt::Platform;
+use crate::net::{Card, Network};
+use crate::store;
+use crate::transport::Listeners;
+use broadcasts::{Broadcasts, Waiter};
+use change::Exports;
+use connects::HeldConnects;
+use groups::{Groups, Steering};
+use management::{Management, View};
+use ports::Ports;
 use reservations::ReservationSaver;
-use start::Booted;
-use volumes::Flush;
 
 const TIMER_PERIOD: Duration = Duration::from_millis(100);
-/// The most events taken from one worker in a turn.
+/// The most events taken from one poll group in a turn.
 const EVENTS_PER_TURN: usize = 128;
 
 /// Where the appliance is in its life.
@@ -62,32 +62,17 @@ pub enum State {
 
 /// The control core's loop.
 pub struct Control<M: Machine, C, Q> {
-    // First, so that a dropped appliance resets the adapter before it frees any buffer.
-    // `None` while it is being reset, and on a machine without one.
-    device: Option<Device<M>>,
-    adapter: M,
-    recovery: Option<Recovery<M>>,
-    adapter_resets: u64,
-    config: Config,
-    booted: Booted,
-    change: Option<Change<M>>,
-    management: Option<Management<Q>>,
-    network: Network<M, C>,
-    target: Target,
+    // First, so that a dropped appliance resets the adapter before anything else goes.
+    listeners: Listeners<M>,
+    network: Network<C>,
+    dispatcher: Dispatcher<M>,
+    groups: Groups<M, Q>,
+    broadcasts: Broadcasts,
+    connects: HeldConnects,
+    exports: Exports<M>,
+    ports: Ports,
     reservations: ReservationSaver<Q>,
-    connections: Connections<M>,
-    /// The I/O workers, and last the one for admin queues.
-    workers: Vec<Peer<M>>,
-    /// How many answers to [`synchronise`](Self::synchronise) are missing.
-    unsynchronised: usize,
-    /// The workers that run on this core: the I/O one if there is no other core, and the admin one.
-    local_workers: Vec<Worker<M, Q>>,
-    shelf: Shelf,
-    layout: Layout<M>,
-    locks: Locks,
-    flushes: BTreeMap<FlushFor, Flush>,
-    ports: Vec<Port>,
-    standing: Option<Standing>,
+    management: Option<Management<Q>>,
     next_timer: Duration,
     state: State,
     /// Whether the last connection has closed, on the way down.
@@ -95,174 +80,365 @@ pub struct Control<M: Machine, C, Q> {
 }
 
 impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
+    /// Brings the adapter up and lays out the namespaces, and only then listens.
+    ///
+    /// Returns the control loop, and one poll group for each other core.
+    pub fn start(
+        config: &Config,
+        hardware: Hardware<M, C, Q>,
+    ) -> Result<(Self, Vec<crate::PollGroup<M, Q>>), StartError> {
+        start::start(config, hardware)
+    }
+
+    /// Gives the appliance its saved reservations, and a place to save. Call it before the first
+    /// step. Without it, nothing is saved and drives offer no reservations.
+    pub fn use_store(&mut self, store: store::Store<Q>) {
+        self.exports.machine.has_state_drive = store.is_on_state_drive;
+        let (config, target) = (&self.exports.config, &mut self.dispatcher.target);
+        self.reservations =
+            ReservationSaver::restore(store.reservations, store.found, config, target);
+        if let Some(management) = &mut self.management {
+            management.save_to(store.saving);
+        }
+    }
+
+    /// Gives the management service the machine's memory figures and log.
+    pub fn use_platform(&mut self, platform: impl Platform + 'static) {
+        if let Some(management) = &mut self.management {
+            management.use_platform(platform);
+        }
+    }
+
     /// Takes one bounded turn. Returns whether there was anything to do.
     pub fn step(&mut self, now: Duration) -> bool {
-        self.target.set_time(now);
+        self.dispatcher.target.set_time(now);
         let mut busy = self.serve_network(now);
-        if self.management.is_some() {
-            busy |= self.serve_management(now, busy);
-        }
-        if let Some(device) = self.device.as_mut().filter(|it| it.is_busy()) {
-            device.step();
-            busy = true;
-        }
-        busy |= self.advance_connections();
-        let running = self.local_workers.len() - usize::from(self.unsynchronised > 0);
-        for worker in self.local_workers.iter_mut().take(running) {
-            busy |= worker.step(now);
-        }
-        busy |= self.hear_workers() | self.target.work();
-        if self.network.transmit(now) {
-            self.hear_streams();
-            busy = true;
-        }
+        busy |= self.listeners.rdma.step(now, &mut self.dispatcher);
+        let is_held = self.broadcasts.holds_admin_queues();
+        busy |= self.groups.step(now, is_held);
+        busy |= self.hear_groups(now) | self.dispatcher.target.work();
+        busy |= self.listeners.tcp.send_frames(now, self.network.card());
+        busy |= self.groups.send_frames(now, self.network.card(), is_held);
         if now >= self.next_timer {
             self.next_timer = now + TIMER_PERIOD;
             self.run_timers();
         }
-        busy |= self.reservations.step(&mut self.target, now);
+        busy |= self.reservations.step(&mut self.dispatcher.target, now);
         busy |= self.carry_out_actions();
-        if self.change.is_some() {
+        if self.exports.is_changing() {
             busy |= self.continue_change();
         }
-        if self.recovery.is_some() {
-            self.continue_recovery(now);
-        }
-        if self.state == State::Stopping
-            && self.connections.count() == 0
-            && self.flushes.is_empty()
-            && !self.is_changing()
-            && !self.reservations.is_saving()
-        {
-            // Writes that were never acknowledged may have landed since the first flush.
-            if core::mem::replace(&mut self.has_drained, true) {
-                self.state = State::Down;
-            } else {
-                self.flush_for_power_off();
-            }
+        if self.state == State::Stopping {
+            self.continue_stopping();
         }
         busy
     }
 
     /// Where the appliance is in its life.
+    #[inline]
     pub fn state(&self) -> State {
-        self.state
+        self.listeners
+            .rdma
+            .failure()
+            .map_or(self.state, State::Failed)
     }
 
     /// How many I/O queues each polling core has.
     pub fn io_queues(&self) -> impl Iterator<Item = usize> {
-        self.workers[..self.admin_worker()]
-            .iter()
-            .map(|worker| worker.load)
+        self.dispatcher.io_groups().iter().map(|group| group.load)
+    }
+
+    /// How often the adapter has been reset since the boot.
+    pub fn adapter_resets(&self) -> u64 {
+        self.listeners.rdma.adapter_resets()
+    }
+
+    /// The configuration that was applied last.
+    pub fn config(&self) -> &Config {
+        &self.exports.config
+    }
+
+    /// Says whether [`begin_change`](Self::begin_change) would start, and changes nothing.
+    pub fn check_change(&self, config: &Config, force: bool) -> Result<(), Refusal> {
+        self.exports.check(config, force, &self.dispatcher)
+    }
+
+    /// Starts to apply `config`. [`change_outcome`](Self::change_outcome) tells how that ends.
+    pub fn begin_change(&mut self, config: Config, force: bool) -> Result<(), Refusal> {
+        self.exports.prepare(config, force, &self.dispatcher)?;
+        self.exports.release();
+        Ok(())
+    }
+
+    /// How the change has ended, once. After success, no command runs under the old rules.
+    pub fn change_outcome(&mut self) -> Option<Result<(), Refusal>> {
+        self.exports.outcome()
+    }
+
+    /// The parts of `config` that differ from those at boot, and take effect only at the next.
+    pub fn awaiting_restart(&self, config: &Config) -> Vec<&'static str> {
+        self.exports.machine.awaiting_restart(config)
     }
 
     /// Starts to close every connection and flush the drives. Keep stepping until [`State::Down`].
     pub fn shut_down(&mut self) {
         if self.state == State::Running {
-            self.state = State::Stopping;
+            (self.state, self.dispatcher.is_open) = (State::Stopping, false);
             self.follow_ports();
-            self.target.close_all();
+            self.dispatcher.target.close_all();
             self.carry_out_actions();
-            // It follows the orders to stop, so it covers every acknowledged write, and a drive
-            // that is stuck cannot keep the others from it.
+            // It follows the messages that stop the queues, so it covers every acknowledged write,
+            // and a drive that is stuck cannot keep the others from it.
             self.flush_for_power_off();
         }
     }
 
-    /// The admin worker's index, which is also the number of I/O workers.
-    fn admin_worker(&self) -> usize {
-        self.workers.len() - 1
+    #[cold]
+    fn continue_stopping(&mut self) {
+        let is_saving = self.reservations.is_saving()
+            || self
+                .management
+                .as_ref()
+                .is_some_and(Management::is_changing);
+        if self.dispatcher.connection_count() == 0 && self.broadcasts.is_empty() && !is_saving {
+            // Writes that were never acknowledged may have landed since the first flush.
+            match core::mem::replace(&mut self.has_drained, true) {
+                true => self.state = State::Down,
+                false => self.flush_for_power_off(),
+            }
+        }
     }
 
+    fn flush_for_power_off(&mut self) {
+        let namespaces = self
+            .exports
+            .layout
+            .exports()
+            .map(|(_, export)| &export.namespace);
+        self.broadcasts
+            .start(Waiter::PowerOff, flushes(namespaces), &mut self.dispatcher);
+    }
+
+    fn follow_ports(&mut self) {
+        let wanted = self.exports.machine.ports(&self.exports.config);
+        self.ports.follow(
+            wanted.filter(|_| self.dispatcher.is_open).collect(),
+            &mut self.listeners,
+        );
+    }
+
+    #[inline]
     fn serve_network(&mut self, now: Duration) -> bool {
-        if !self.network.poll(now) {
-            return false;
+        let Self {
+            listeners,
+            network,
+            dispatcher,
+            groups,
+            ..
+        } = self;
+        let has_frames = network.receive(
+            now,
+            &mut Steering {
+                now,
+                listener: &mut listeners.tcp,
+                dispatcher,
+                groups,
+            },
+        );
+        let has_polled = listeners.rdma.poll_network(now, network, dispatcher);
+        if has_polled {
+            self.ports
+                .report(network.standing(), &mut dispatcher.target);
         }
-        self.report_standing();
-        while let Some(event) = self.network.next_event() {
-            self.on_network_event(event);
-        }
-        self.hear_streams();
-        true
+        let management = self
+            .management
+            .as_mut()
+            .filter(|it| has_polled || it.is_due(now));
+        let exports = &mut self.exports;
+        let has_managed = management.is_some_and(|it| {
+            it.step(
+                now,
+                View {
+                    network,
+                    listeners,
+                    dispatcher,
+                    exports,
+                },
+            )
+        });
+        has_frames | has_polled | has_managed
     }
 
+    #[cold]
     fn run_timers(&mut self) {
-        self.target.expire();
+        self.dispatcher.target.expire();
         self.network.check_link();
-        self.report_standing();
-        self.device.iter_mut().for_each(Device::step);
-        while let Some(event) = self.device.as_mut().and_then(Device::poll_event) {
-            self.on_adapter_event(event);
-        }
-        // Only a reset frees what the adapter would not destroy.
-        let refusal = self.device.as_ref().and_then(Device::refused_destroy);
-        if let Some(error) = refusal.or(self.network.manager_failure()) {
-            self.on_adapter_failure(error);
-        }
+        self.ports
+            .report(self.network.standing(), &mut self.dispatcher.target);
+        self.listeners.rdma.check_adapter(&mut self.dispatcher);
     }
 
-    /// The admin worker comes last, so a failed command is in the error log before a host that
-    /// has seen it fail can read that.
-    fn hear_workers(&mut self) -> bool {
+    #[cold]
+    fn continue_change(&mut self) -> bool {
+        let progress = self
+            .exports
+            .step(&mut self.dispatcher, &mut self.broadcasts);
+        if progress == change::Progress::Committed {
+            self.follow_ports();
+            // The new views must be on their way before the tasks that wait for them.
+            self.carry_out_actions();
+            self.broadcasts
+                .start(Waiter::AdminQueues, [], &mut self.dispatcher);
+        }
+        progress != change::Progress::Waiting
+    }
+
+    /// The admin group comes last, so a failed command is in the error log before a host that has
+    /// seen it fail can read that.
+    #[inline]
+    fn hear_groups(&mut self, now: Duration) -> bool {
         let mut busy = false;
-        for worker in 0..self.workers.len() {
+        for group in 0..self.dispatcher.groups.len() {
             for _ in 0..EVENTS_PER_TURN {
-                let Some(event) = self.workers[worker].channel.receive() else {
+                let Some(event) = self.dispatcher.groups[group].channel.receive() else {
                     break;
                 };
-                self.on_worker_event(worker, event);
+                self.take_event(now, event);
                 busy = true;
             }
         }
+        if self.connects.start() {
+            self.broadcasts
+                .start(Waiter::Connects, [Task::CatchUp], &mut self.dispatcher);
+        }
         busy
     }
 
-    fn on_worker_event(&mut self, worker: usize, event: Event<M>) {
+    #[inline(never)]
+    fn take_event(&mut self, now: Duration, event: Event<M>) {
+        let Self {
+            listeners,
+            dispatcher,
+            ..
+        } = self;
         match event {
-            Event::Command {
-                tag,
-                command,
-                length,
-                data,
-            } => {
-                self.target
-                    .submit((tag.queue, tag.slot), command, length, data, &self.layout);
+            Event::Command(it) => {
+                let is_io_queue = dispatcher
+                    .plan(it.tag.queue)
+                    .is_some_and(|plan| plan.queue_id != 0);
+                match is_io_queue && it.command.fabrics_type() == Some(fabrics::CONNECT) {
+                    true => self.connects.hold(it),
+                    false => self.submit(it),
+                }
             }
-            Event::Failed(id, failure) => self.target.record_failure(id, failure),
-            Event::Stream(id, work) => self.network.streams().post(id, work),
-            Event::Opened(id) => self.on_opened(id),
-            Event::WantKeys(id) => self.make_keys(id),
-            Event::Stopped(id, link) => self.on_stopped(id, *link),
-            Event::Closed(id) => self.forget(id),
-            Event::WantLock(volume, tag) => self.pause(volume, Some(Waiter::Pair(worker, tag))),
-            Event::Passed(id) => self.target.passed(id),
-            Event::Synchronised => self.unsynchronised -= 1,
-            Event::Drained(volume) => self.on_drained(volume),
-            Event::Unlock(volume) => self.resume(volume),
-            Event::Flushed(purpose, status) => self.on_flushed(purpose, status),
+            Event::Failed(id, failure) => dispatcher.target.record_failure(id, failure),
+            Event::Aborted(ticket, was_aborted) => dispatcher.target.aborted(ticket, was_aborted),
+            Event::Opened(id) => listeners.opened(id, dispatcher),
+            Event::Stalled(id) => {
+                if let Some(plan) = dispatcher.plan(id) {
+                    dispatcher.warn_of_drop(
+                        plan.peer,
+                        "it left data unmoved for 2 s, while others lacked buffers",
+                    );
+                }
+            }
+            Event::Stopped(id, connection) => {
+                self.connects.forget(id);
+                listeners.stopped(id, *connection, now, dispatcher);
+                dispatcher.target.close_queue(id);
+            }
+            Event::Closed(id) => listeners.closed(id, dispatcher),
+            Event::TaskDone(ticket, status) => {
+                if let Some((waiter, status)) = self.broadcasts.answer(ticket, status) {
+                    self.end_broadcast(waiter, status);
+                }
+            }
+            Event::Transport(event) => listeners.take_event(event),
         }
     }
 
+    fn submit(
+        &mut self,
+        TargetCommand {
+            tag,
+            command,
+            length,
+            data,
+        }: TargetCommand,
+    ) {
+        (self.dispatcher.target).submit(
+            (tag.queue, tag.slot),
+            command,
+            length,
+            data,
+            &self.exports.layout,
+        );
+    }
+
+    fn end_broadcast(&mut self, waiter: Waiter, status: Status) {
+        let target = &mut self.dispatcher.target;
+        if status != Status::SUCCESS {
+            target.warn(format_args!(
+                "a drive failed to flush: recent writes to it may be lost"
+            ));
+        }
+        match waiter {
+            Waiter::TargetFlush(number) => target.flushed(number, status),
+            Waiter::TargetSettle(ticket) => target.settled(ticket),
+            Waiter::Connects => self
+                .connects
+                .release()
+                .into_iter()
+                .for_each(|it| self.submit(it)),
+            Waiter::Change => self.exports.hear(status),
+            Waiter::AdminQueues | Waiter::PowerOff => {}
+        }
+    }
+
+    #[inline]
     fn carry_out_actions(&mut self) -> bool {
         let mut busy = false;
-        while let Some(action) = self.target.next_action() {
+        while let Some(action) = self.dispatcher.target.next_action() {
+            self.carry_out(action);
             busy = true;
-            match action {
-                Action::Respond(id, slot, outcome) => {
-                    self.order_queue(id, QueueOrder::Respond(slot, outcome))
-                }
-                Action::Forget(id, slot) => self.order_queue(id, QueueOrder::Forget(slot)),
-                Action::Bind(id, binding) => self.order_queue(id, QueueOrder::Bind(binding)),
-                Action::Abort { ticket, .. } => self.target.aborted(ticket, false),
-                Action::Close(id) => self.close(id),
-                Action::Flush(number, namespaces) => {
-                    self.flush(FlushFor::Target(number), self.cached(&*namespaces))
-                }
-                Action::Barrier(id) => self.order_queue(id, QueueOrder::Barrier),
-                Action::Fence(namespaces) => self.fence(&namespaces),
-                Action::Settle(volume, ticket) => self.pause(volume, Some(Waiter::Target(ticket))),
-            }
         }
         busy
     }
+
+    #[inline(never)]
+    fn carry_out(&mut self, action: Action) {
+        let dispatcher = &mut self.dispatcher;
+        let (id, message) = match action {
+            Action::Respond(id, slot, outcome) => (id, QueueMessage::Respond(slot, outcome)),
+            Action::Forget(id, slot) => (id, QueueMessage::Forget(slot)),
+            Action::Bind(id, binding) => (id, QueueMessage::Bind(binding)),
+            Action::Abort {
+                queue,
+                command_id,
+                ticket,
+            } => (queue, QueueMessage::Abort { command_id, ticket }),
+            Action::Close(id) => return self.listeners.close(id, dispatcher),
+            Action::Flush(number, namespaces) => {
+                return self.broadcasts.start(
+                    Waiter::TargetFlush(number),
+                    flushes(&*namespaces),
+                    dispatcher,
+                );
+            }
+            Action::Settle(volume, ticket) => {
+                return self.broadcasts.start(
+                    Waiter::TargetSettle(ticket),
+                    [Task::Quiesce(volume)],
+                    dispatcher,
+                );
+            }
+        };
+        dispatcher.send_for(id, Message::Queue(id, message));
+    }
+}
+
+/// A flush of each of these namespaces that may hold writes in a cache.
+fn flushes<'a>(namespaces: impl IntoIterator<Item = &'a Namespace>) -> impl Iterator<Item = Task> {
+    let cached = namespaces.into_iter().filter(|it| it.write_back);
+    cached.map(|it| Task::Run(it.volume, Operation::Flush))
 }

@@ -4,46 +4,31 @@ use alloc::vec::Vec;
 use core::net::{Ipv4Addr, SocketAddrV4};
 
 use erdma::Machine;
-use nvmf::Transport;
+use nvmf::Target;
 
-use super::network::Standing;
-use super::{Card, Control, State};
-use crate::config::{Config, Port};
-use crate::drive::DriveQueue;
+use crate::config::Port;
+use crate::net::Standing;
+use crate::transport::Listeners;
 
-/// The configuration's ports, less those for RDMA on a machine without an adapter.
-pub(super) fn served(config: &Config, has_adapter: bool) -> impl Iterator<Item = Port> {
-    let ports = config.ports.iter().copied();
-    ports.filter(move |port| has_adapter || port.transport == Transport::Tcp)
+#[derive(Default)]
+pub(super) struct Ports {
+    open: Vec<Port>,
+    /// What the console was last told of the network.
+    standing: Option<Standing>,
 }
 
-fn services(ports: &[Port], transport: Transport) -> Vec<u16> {
-    let ports = ports.iter().filter(|port| port.transport == transport);
-    ports.map(|port| port.service).collect()
-}
-
-impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
-    /// Listens on the configuration's ports and no others, or on none on the way down.
-    pub(super) fn follow_ports(&mut self) {
-        let wanted = served(&self.config, self.booted.has_adapter);
-        let wanted = wanted.filter(|_| self.state == State::Running).collect();
-        let old = core::mem::replace(&mut self.ports, wanted);
-        for service in services(&old, Transport::Rdma) {
-            self.network.manager().stop_listening(service);
-        }
-        for service in services(&self.ports, Transport::Rdma) {
-            let listening = self.network.manager().listen(service);
-            listening.expect("a configuration never names port 0");
-        }
-        (self.network.streams()).listen(services(&self.ports, Transport::Tcp));
+impl Ports {
+    /// Listens on these ports and no others.
+    pub fn follow(&mut self, wanted: Vec<Port>, listeners: &mut Listeners<impl Machine>) {
+        listeners.listen(wanted.iter().map(|port| (port.transport, port.service)));
         if let Some(Standing::Up(address)) = self.standing {
-            let added = self.ports.iter().filter(|port| !old.contains(port));
+            let added = wanted.iter().filter(|port| !self.open.contains(port));
             added.for_each(|port| announce(address, port));
         }
+        self.open = wanted;
     }
 
-    pub(super) fn report_standing(&mut self) {
-        let standing = self.network.standing();
+    pub fn report(&mut self, standing: Standing, target: &mut Target) {
         if self.standing.replace(standing) == Some(standing) {
             return;
         }
@@ -51,8 +36,8 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             Standing::NoLink => log::info!("waiting for the network link to come up"),
             Standing::NoAddress => log::info!("waiting for an address from a DHCP server"),
             Standing::Up(address) => {
-                self.target.set_address(address);
-                self.ports.iter().for_each(|port| announce(address, port));
+                target.set_address(address);
+                self.open.iter().for_each(|port| announce(address, port));
             }
         }
     }

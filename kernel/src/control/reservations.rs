@@ -10,10 +10,10 @@ use core::time::Duration;
 use erdma::Machine;
 use nvmf::{Keeping, Target};
 
+use crate::bdev::Layout;
 use crate::config::{Backing, Config};
-use crate::drive::DriveQueue;
-use crate::saved::{Found, ReservationStore, Unsaved, Written};
-use crate::storage::Layout;
+use crate::store::{Found, ReservationStore, Unsaved, Written};
+use drivers::DriveQueue;
 
 /// How soon a store that has failed is tried again, unless a command needs it first.
 const RETRY_PERIOD: Duration = Duration::from_secs(1);

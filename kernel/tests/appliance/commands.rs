@@ -1,6 +1,6 @@
 //! Compare, Verify, Write Zeroes, Dataset Management and Copy, and read-only namespaces.
 
-use kernel::drive::{Action, DriveError};
+use drivers::{Action, DriveError};
 
 use crate::harness::*;
 
@@ -46,7 +46,9 @@ fn verify_reads_every_block_from_the_drive() {
     io.ok(RAM.verify(0, RAM.blocks as u32));
     io.ok(BASIC.verify(5, 65_536));
     let mut next = 5;
-    for request in lab.basic_drive().history() {
+    let mut reads = lab.basic_drive().history();
+    reads.sort_by_key(|it| it.extent.start);
+    for request in reads {
         assert_eq!((request.action, request.extent.start), (Action::Read, next));
         next += u64::from(request.extent.blocks);
     }
@@ -96,7 +98,13 @@ fn every_range_of_a_deallocation_reaches_the_drive() {
         .filter(|request| request.action == Action::Discard);
     let discarded =
         discards.flat_map(|request| blocks((request.extent.start, request.extent.blocks)));
-    assert!(discarded.eq(ranges.into_iter().flat_map(blocks)));
+    let mut discarded = Vec::from_iter(discarded);
+    discarded.sort_unstable();
+    assert!(
+        discarded
+            .into_iter()
+            .eq(ranges.into_iter().flat_map(blocks))
+    );
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Drives that are missing, slow or failing.
 
-use kernel::drive::DriveError;
+use drivers::DriveError;
 
 use crate::harness::*;
 
@@ -177,7 +177,7 @@ fn a_stalled_drive_holds_up_nothing_else() {
 }
 
 #[test]
-fn a_fused_pair_waits_for_a_small_read_that_the_drive_holds() {
+fn a_fused_pair_does_not_wait_for_a_read_that_the_drive_holds() {
     let lab = Lab::standard();
     let io = &mut lab.connect().io[0];
     let [old, new] = [1, 2].map(|seed| FULL.pattern(seed, 1));
@@ -188,14 +188,12 @@ fn a_fused_pair_waits_for_a_small_read_that_the_drive_holds() {
     lab.full_drive().let_new_requests_pass();
     let pair = FULL.swap(0, &old, &new).map(|half| io.post(half).unwrap());
     io.ring();
-    lab.turns(200);
-    assert!(io.poll().unwrap().is_none(), "the pair overtook the read");
-
-    lab.full_drive().resume();
-    assert_same(&io.wait(read).unwrap().data, &old);
     for half in pair {
         assert_eq!(status_of(&io.wait(half).unwrap()), SUCCESS);
     }
+
+    lab.full_drive().resume();
+    assert_same(&io.wait(read).unwrap().data, &new);
     assert_same(&io.data(FULL.read(0, 1)), &new);
 }
 

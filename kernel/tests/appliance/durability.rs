@@ -1,6 +1,6 @@
 //! What a power cut leaves: every acknowledged write, unless the host accepted a cache.
 
-use kernel::drive::{Action, DriveError};
+use drivers::{Action, DriveError};
 
 use crate::harness::*;
 
@@ -261,4 +261,31 @@ fn a_connection_that_dies_in_mid_transfer_leaves_no_block_half_new() {
         2,
         "some writes must be cut off, and some not"
     );
+}
+
+#[test]
+fn a_lost_cache_is_reported_to_each_host_that_had_writes_in_it() {
+    const WRITE_FAULT: u16 = 0x280 | DO_NOT_RETRY;
+    for cores in [1, 4] {
+        let lab = Setup::standard(cores, "").start();
+        let connect = |name: &str| {
+            let mut options = lab.options();
+            options.host = format!("nqn.2026-12.example.host:{name}");
+            lab.connect_with(options)
+        };
+        let [mut flushed, mut staying, mut leaving, mut idle] = ["a", "b", "c", "d"].map(connect);
+        flushed.io[0].ok(FULL_CACHED.write(0, &[1; 4096]));
+        flushed.io[0].ok(FULL_CACHED.flush());
+        staying.io[0].ok(FULL_CACHED.write(1, &[1; 4096]));
+        leaving.io[0].ok(FULL_CACHED.write(2, &[1; 4096]));
+        lab.full_drive().reset();
+        drop(leaving);
+        lab.pass(seconds(1));
+        let mut returned = connect("c");
+        for expected in [WRITE_FAULT, SUCCESS] {
+            let hosts = [&mut idle, &mut flushed, &mut staying, &mut returned];
+            let statuses = hosts.map(|it| it.io[0].status(FULL_CACHED.flush()));
+            assert_eq!(statuses, [SUCCESS, SUCCESS, expected, expected]);
+        }
+    }
 }

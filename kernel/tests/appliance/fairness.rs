@@ -1,4 +1,4 @@
-//! A deep queue of large writes does not starve another host's small reads.
+//! No host starves another, whether it is greedy, silent or a stranger.
 
 use crate::harness::*;
 
@@ -43,21 +43,95 @@ fn a_small_read_never_waits_for_a_whole_queue_of_large_writes() {
     }
 }
 
-#[test]
-fn a_turn_copies_one_large_write_of_a_queue_and_answers_it() {
-    let lab = Setup::standard(1, "").start();
-    let io = &mut lab.connect().io[0];
-    let write = || RAM_4K.write(0, &RAM_4K.pattern(1, 32));
-    // The connection gets its keys.
-    (0..4).for_each(|_| drop(io.together((0..8).map(|_| write()))));
-    (0..8).for_each(|_| _ = io.submit(write()).unwrap());
-    let mut replies = Vec::new();
-    while replies.iter().sum::<usize>() < 8 {
-        while lab.fabric.step() {}
-        lab.control().step(lab.fabric.time());
-        while lab.fabric.step() {}
-        replies.push(std::iter::from_fn(|| io.poll().unwrap()).count());
-        assert!(replies.len() < 100);
+fn tenant(lab: &Lab, number: u8, over_tcp: bool, queues: u16) -> Controller {
+    let mut options = match over_tcp {
+        true => lab.options_over_tcp(Default::default()),
+        false => lab.options(),
+    };
+    options.host = format!("nqn.2026-12.example.host:{number}");
+    (options.io_queues, options.io_entries) = (queues, DEPTH);
+    Lab::connect_from(&lab.add_host(number), options)
+}
+
+/// How long some large and small commands take, one after another.
+fn time_of_work(lab: &Lab, queue: &mut Queue) -> Duration {
+    let start = lab.fabric.time();
+    for namespace in [RAM_4K, FULL] {
+        for blocks in [1, 16, 256] {
+            queue.ok(namespace.write(512, &namespace.pattern(1, blocks)));
+            queue.ok(namespace.read(512, blocks));
+        }
     }
-    assert_eq!(replies.iter().max(), Some(&1), "{replies:?}");
+    lab.fabric.time() - start
+}
+
+/// The native host moves data over TCP only while its queue is polled.
+#[test]
+fn hosts_that_move_no_data_take_only_their_shares() {
+    for (pool, over_tcp) in [("1MiB", false), ("16MiB", true)] {
+        let lab = Setup::standard(2, &format!("{BOTH_PORTS}[pool]\nmax = '{pool}'")).start();
+        let mut good = tenant(&lab, 2, over_tcp, 1);
+        let alone = time_of_work(&lab, &mut good.io[0]);
+        let mut silent = [3, 4].map(|number| tenant(&lab, number, true, 2));
+        for (queue, namespace) in silent
+            .iter_mut()
+            .flat_map(|it| it.io.iter_mut().zip([RAM_4K, FULL]))
+        {
+            for _ in 0..8 {
+                queue.submit(namespace.write(0, &[1; 1 << 20])).unwrap();
+                queue.submit(namespace.read(0, 256)).unwrap();
+            }
+        }
+        lab.turns(200);
+        let beside = time_of_work(&lab, &mut good.io[0]);
+        assert!(
+            beside < 2 * alone,
+            "{alone:?} alone, {beside:?} beside them"
+        );
+        tenant(&lab, 5, over_tcp, 1).io[0].ok(RAM.read(0, 1));
+    }
+}
+
+#[test]
+fn a_host_waits_for_a_full_drive_behind_one_command_of_each_other_host() {
+    let lab = Setup::standard(2, "").start();
+    let (mut greedy, mut modest) = (tenant(&lab, 2, false, 1), tenant(&lab, 3, false, 1));
+    lab.basic_drive().stall();
+    (0..100).for_each(|block| _ = greedy.io[0].submit(BASIC.read(block, 1)).unwrap());
+    lab.turns(100);
+    let id = modest.io[0].submit(BASIC.read(1000, 1)).unwrap();
+    lab.turns(100);
+    lab.basic_drive().resume();
+    modest.io[0].wait(id).unwrap().ok().unwrap();
+    let place = lab
+        .basic_drive()
+        .history()
+        .iter()
+        .position(|it| it.extent.start == 1000);
+    assert!(place < Some(25), "{place:?}");
+}
+
+#[test]
+fn a_stranger_that_reads_no_log_page_holds_up_no_admin_command() {
+    for over_tcp in [false, true] {
+        let lab = Setup::standard(2, BOTH_PORTS).start();
+        let mut good = tenant(&lab, 2, over_tcp, 1);
+        let (stranger, mut options) = (lab.add_host(77), lab.options_over_tcp(Default::default()));
+        (options.subsystem, options.io_queues) = (DISCOVERY.into(), 0);
+        let mut held =
+            Vec::from_iter((0..10).map(|_| Lab::connect_from(&stranger, options.clone())));
+        for controller in &mut held {
+            (0..4).for_each(|_| {
+                _ = controller
+                    .admin
+                    .submit(Request::log(0x70, 0, 1 << 20))
+                    .unwrap()
+            });
+        }
+        lab.turns(200);
+        let start = lab.fabric.time();
+        good.admin.ok(identify_controller());
+        tenant(&lab, 3, over_tcp, 1).io[0].ok(RAM.read(0, 1));
+        assert!(lab.fabric.time() - start < Duration::from_millis(200));
+    }
 }

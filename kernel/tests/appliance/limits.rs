@@ -112,3 +112,25 @@ fn lifting_a_limit_frees_what_waits_for_it() {
     }
     assert!(lab.fabric.time() - start < Duration::from_millis(500));
 }
+
+#[test]
+fn the_blocks_that_a_command_touches_are_charged_though_no_data_crosses_the_network() {
+    for namespace in [RAM, FULL] {
+        let lab = start(", max_bandwidth = '1MiB'");
+        let io = &mut lab.connect().io[0];
+        let blocks = (2 << 20) / namespace.block as u32;
+        for (request, mebibytes) in [
+            (namespace.verify(0, blocks), 2),
+            (namespace.write_zeroes(0, blocks), 2),
+            (namespace.copy(&[(0, blocks / 2)], blocks.into()), 2),
+        ] {
+            lab.pass(seconds(2));
+            let start = lab.fabric.time();
+            io.ok(request);
+            // The next command waits for what the last piece still owes.
+            io.ok(namespace.read(0, 1));
+            let taken = (lab.fabric.time() - start).as_secs_f64();
+            assert!((taken - f64::from(mebibytes)).abs() < 0.2, "{taken}");
+        }
+    }
+}

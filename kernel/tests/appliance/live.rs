@@ -271,3 +271,43 @@ fn dropping_the_cards_address_needs_force() {
     assert_eq!(refusal.kind, RefusalKind::NeedsForce);
     apply(&lab, &ram(MIB), true).unwrap();
 }
+
+#[test]
+fn io_to_the_blocks_that_remain_succeeds_while_ram_shrinks() {
+    let with_tcp = |size| file(&ram(size), BOTH_PORTS);
+    let lab = Setup::new(&with_tcp(4 * MIB)).start();
+    let io = &mut lab
+        .connect_with(lab.options_over_tcp(Default::default()))
+        .io[0];
+    // Their data comes only once the queue is polled.
+    let ids = [0, 8000].map(|first| io.submit(RAM.write(first, &RAM.pattern(1, 16))).unwrap());
+    lab.turns(50);
+    lab.control()
+        .begin_change(parse(&with_tcp(2 * MIB)), true)
+        .unwrap();
+    outcome(&lab).unwrap();
+    assert_eq!(
+        ids.map(|id| status_of(&io.wait(id).unwrap())),
+        [SUCCESS, OUT_OF_RANGE]
+    );
+    assert_same(&io.data(RAM.read(0, 16)), &RAM.pattern(1, 16));
+}
+
+#[test]
+fn a_change_that_cannot_flush_is_not_applied() {
+    let lab = start(3, "{ id = 3, drive = 'FULL', write_back = true }");
+    let (io, before) = (&mut lab.connect().io[0], lab.control().config().clone());
+    for namespaces in ["{ id = 3, drive = 'FULL' }", ""] {
+        io.ok(FULL.write(0, &[1; 4096]));
+        lab.full_drive().fail(Some(drivers::DriveError::Failed));
+        let refusal = apply(&lab, namespaces, true).unwrap_err();
+        assert!(refusal.cause.contains("failed to flush"), "{refusal}");
+        assert_eq!(*lab.control().config(), before);
+        lab.full_drive().fail(None);
+        io.ok(FULL.flush());
+    }
+    io.ok(FULL.write(0, &[2; 4096]));
+    assert!(lab.full_drive().is_dirty(), "the cache is in use again");
+    apply(&lab, "{ id = 3, drive = 'FULL' }", false).unwrap();
+    assert!(!lab.full_drive().is_dirty());
+}

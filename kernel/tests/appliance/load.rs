@@ -176,9 +176,9 @@ fn the_smallest_pool_serves_every_job_and_the_admin_queue() {
 }
 
 #[test]
-fn the_pool_grows_to_its_maximum_and_shrinks_when_idle() {
+fn the_pool_grows_to_a_hosts_share_and_shrinks_when_idle() {
     const PAGES_PER_MIB: usize = 256;
-    let pool = "[pool]\nunit = '1MiB'\nmin = '2MiB'\nmax = '8MiB'";
+    let pool = "[pool]\nunit = '1MiB'\nmin = '2MiB'\nmax = '16MiB'";
     let one_drive = format!(
         "nqn = '{SUBSYSTEM}'\nallow_any_host = true\nnamespace = [{{ id = 3, drive = 'FULL' }}]"
     );

@@ -1,6 +1,6 @@
 //! The log pages of an I/O controller.
 
-use kernel::drive::DriveError;
+use drivers::DriveError;
 
 use crate::harness::*;
 

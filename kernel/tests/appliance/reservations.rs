@@ -296,8 +296,10 @@ fn a_preemption_ends_only_when_the_victims_writes_have() {
         heir.io[0].ok(it.register(2));
         victim.io[0].ok(it.acquire(1, EXCLUSIVE));
         drive.stall();
-        for queue in &mut victim.io {
-            queue.submit(FULL.write(0, &FULL.pattern(1, 1))).unwrap();
+        for (block, queue) in (0..).zip(&mut victim.io) {
+            queue
+                .submit(FULL.write(block, &FULL.pattern(1, 1)))
+                .unwrap();
         }
         lab.until(|| drive.outstanding() == 2);
         drive.let_new_requests_pass();

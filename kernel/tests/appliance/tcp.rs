@@ -163,7 +163,9 @@ fn tcp_load_holds_up_no_rdma_read_set_up_or_keep_alive() {
     let lab = Setup::standard(1, BOTH_PORTS).start();
     let mut loaded = connect(&lab, Settings::default(), 64);
     let other = lab.add_host(2);
-    let mut reader = Lab::connect_from(&other, lab.options());
+    let mut options = lab.options();
+    options.host = "nqn.2026-12.example.host:other".into();
+    let mut reader = Lab::connect_from(&other, options);
     for queue in &mut loaded.io {
         (0..64).for_each(|_| _ = queue.submit(RAM_4K.read(0, 256)).unwrap());
     }
@@ -192,15 +194,24 @@ fn tcp_load_holds_up_no_rdma_read_set_up_or_keep_alive() {
 }
 
 #[test]
-fn reads_that_wait_for_a_slow_host_are_judged_by_a_later_change() {
+fn reads_that_wait_for_a_slow_host_return_nothing_that_was_written_after_it_lost_access() {
     const INACCESSIBLE: u16 = 0x302;
-    let lab = Setup::standard(2, BOTH_PORTS).start();
+    let more = format!("{BOTH_PORTS}[pool]\nmax = '4MiB'\n");
+    let lab = Setup::standard(2, &more).start();
     let io = &mut connect(&lab, Settings::default(), 32).io[0];
     let ids = Vec::from_iter((0..8).map(|_| io.submit(RAM_4K.read(0, 256)).unwrap()));
     lab.turns(100);
-    let group = "ana_group = [{ id = 1, state = 'inaccessible' }]\n";
-    crate::ana::apply(&lab, &format!("{STANDARD}{group}{BOTH_PORTS}"));
-    let statuses = Vec::from_iter(ids.into_iter().map(|id| status_of(&io.wait(id).unwrap())));
-    assert_eq!(statuses[..2], [SUCCESS; 2]);
-    assert_eq!(statuses[2..], [INACCESSIBLE; 6]);
+    let group = "ana_group = [{ id = 1, state = 'inaccessible' }]\nshared = false\n";
+    crate::ana::apply(&lab, &format!("{STANDARD}{group}{more}"));
+    crate::ana::apply(&lab, &format!("{STANDARD}{more}"));
+    let mut options = lab.options();
+    options.host = "nqn.2026-12.example.host:writer".into();
+    lab.connect_with(options).io[0].ok(RAM_4K.write(0, &RAM_4K.pattern(1, 256)));
+    let replies = Vec::from_iter(ids.into_iter().map(|id| io.wait(id).unwrap()));
+    assert!(
+        replies[..2]
+            .iter()
+            .all(|it| status_of(it) == SUCCESS && it.data.is_zero())
+    );
+    assert!(replies[2..].iter().all(|it| status_of(it) == INACCESSIBLE));
 }

@@ -177,12 +177,14 @@ fn a_host_that_sits_on_the_pool_is_dropped_once_another_waits_for_it() {
     let mut deaf = RawQueue::connect(&lab, 20, 0);
     deaf.command(FULL.read(0, 1), 4096);
     lab.turns(100);
-    for _ in 0..3 {
-        deaf.command(FULL.read(0, 256), 1 << 20);
+    for _ in 0..7 {
+        deaf.command(FULL.read(0, 32), 128 << 10);
     }
     lab.pass(seconds(4));
     assert_eq!(lab.control().io_queues().sum::<usize>(), 2);
     other.io[0].ok(FULL.read(0, 256));
+    lab.full_drive().stall();
+    (0..8).for_each(|_| _ = other.io[0].submit(FULL.read(0, 32)).unwrap());
     lab.until(|| lab.control().io_queues().sum::<usize>() == 1);
 }
 

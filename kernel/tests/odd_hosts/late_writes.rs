@@ -11,12 +11,9 @@ fn a_write_that_still_waited_never_lands_on_its_successors() {
         }
         .start();
         let mut old = lab.connect();
-        // A fused pair waits for the held read, and the write waits behind the pair.
+        // The second write waits for the first, which the drive holds.
         lab.full_drive().stall();
-        old.io[0].submit(FULL.read(7, 1)).unwrap();
-        for half in FULL.swap(8, &[0; 4096], &[1; 4096]) {
-            old.io[0].submit(half).unwrap();
-        }
+        old.io[0].submit(FULL.write(0, &[0x9; 4096])).unwrap();
         lab.turns(50);
         old.io[0].submit(FULL.write(0, &[0xa; 4096])).unwrap();
         lab.turns(50);
@@ -45,28 +42,4 @@ fn a_write_that_still_waited_never_lands_on_its_successors() {
         lab.turns(200);
         assert_same(&lab.full_drive().durable_block(1, 0).unwrap(), &[0xb; 4096]);
     }
-}
-
-#[test]
-fn a_connect_that_waits_for_old_writes_does_not_outlive_a_reset() {
-    let lab = Lab::standard();
-    let mut old = lab.connect();
-    lab.full_drive().stall();
-    old.io[0].submit(FULL.read(7, 1)).unwrap();
-    for half in FULL.swap(8, &[0; 4096], &[1; 4096]) {
-        old.io[0].submit(half).unwrap();
-    }
-    lab.turns(50);
-    let mut new = Controller::connect_admin(&lab.host(), lab.options()).unwrap();
-    new.enable().unwrap();
-    let mut forgotten = lab.open(1, 32, new.id);
-    let connect = forgotten.submit(lab.options().connect_command(1, 32, new.id));
-    lab.turns(50);
-
-    new.reset().unwrap();
-    new.enable().unwrap();
-    lab.full_drive().resume();
-    let reply = forgotten.wait(connect.unwrap()).unwrap();
-    assert_eq!(status_of(&reply), SEQUENCE_ERROR);
-    new.connect_io_queue(1).unwrap();
 }

@@ -209,18 +209,37 @@ fn a_long_write_that_trickles_in_gets_few_acknowledgements() {
 }
 
 #[test]
-fn a_host_that_withholds_its_data_loses_its_buffers_to_one_that_waits() {
-    let (lab, mut controller) = start("[pool]\nin_capsule = 0\nmax = '1MiB'\n");
+fn a_host_that_withholds_its_data_loses_its_buffers_only_to_one_that_has_less() {
+    let (lab, controller) = start("[pool]\nin_capsule = 0\nmax = '1MiB'\n");
     let client = TcpClient::new(&lab, 7);
     let stream = join(&client, &controller);
-    let write = RAM_4K.write(0, &RAM_4K.pattern(1, 256));
+    let write = RAM_4K.write(0, &RAM_4K.pattern(1, 128));
     trade(
         &stream,
-        &capsule(write.command, Sgl::streamed(1 << 20), &[]),
+        &capsule(write.command, Sgl::streamed(512 << 10), &[]),
     );
-    controller.io[0].ok(write);
+    let mut options = lab.options();
+    options.host = "nqn.2026-12.example.host:other".into();
+    for (blocks, is_dropped) in [(256, false), (64, true)] {
+        let mut other = lab.connect_with(options.clone());
+        lab.full_drive().stall();
+        let reads = other
+            .io
+            .iter_mut()
+            .map(|queue| [(); 2].map(|()| queue.submit(FULL.read(0, blocks)).unwrap()));
+        let reads = Vec::from_iter(reads);
+        lab.pass(seconds(3));
+        assert_eq!(
+            console().contains("while others lacked buffers"),
+            is_dropped
+        );
+        lab.full_drive().resume();
+        for (queue, ids) in other.io.iter_mut().zip(reads) {
+            ids.into_iter()
+                .for_each(|id| _ = queue.wait(id).unwrap().ok().unwrap());
+        }
+    }
     stream.receive_to_end();
-    assert!(console().contains("while others lack buffers"));
 }
 
 #[test]
@@ -355,7 +374,7 @@ fn a_dead_host_without_a_keep_alive_timer_does_not_hold_up_its_successor() {
     let mut successor = controller.options.clone();
     successor.io_queues = 1;
     lab.connect_with(successor).io[0].ok(write);
-    assert!(lab.fabric.time() > seconds(30), "the old write held it up");
+    assert!(lab.fabric.time() < seconds(2), "the old write held it up");
 }
 
 #[test]

@@ -8,16 +8,15 @@ use crate::heap;
 
 /// What the firmware keeps for its heap when all other memory is in use.
 const MOST_HEAP: usize = 4 << 20;
-/// A turn passes on 64 messages, and the host has about 4,600 commands outstanding. So another
-/// host may wait for one queueful of each connection, but never for what the host sends after that.
-const MOST_TURNS: usize = 80;
+/// The host has about 4,600 commands outstanding, and a turn passes on 64 messages.
+const MOST_TURNS: usize = 20;
 const PROBES: usize = 100;
 
 struct Unruly {
     host: Host,
-    /// The first has I/O queues, and a write that cannot end.
+    /// The first has I/O queues, and commands that cannot end.
     controllers: Vec<Controller>,
-    /// Connections for the last, whose Connects may have to wait for that write.
+    /// Connections for the last, which send nothing but Connects.
     joining: Vec<(Queue, Request)>,
     answers: usize,
 }

@@ -5,8 +5,8 @@ use std::time::Duration;
 use erdma_model::{Fabric, Function, Objects};
 use fastrand::Rng;
 
-use kernel::saved::Boot;
-use kernel::{Card as _, Control, Hardware, State, Worker};
+use kernel::store::Boot;
+use kernel::{Card as _, Control, Hardware, PollGroup, State};
 
 use crate::ailments::Ailments;
 use crate::drive::{DISK_BLOCKS, DISKS, Defect, Disk, Drive};
@@ -24,7 +24,7 @@ pub const LONGEST_CORE_DELAY: Duration = Duration::from_millis(1);
 
 struct Cores {
     control: Control<Function, Card, Queue>,
-    workers: Vec<Worker<Function, Queue>>,
+    workers: Vec<PollGroup<Function, Queue>>,
     booted_as: Shape,
     /// With when the change began.
     changing_to: Option<(Shape, Duration)>,
@@ -139,9 +139,6 @@ impl Appliance {
             }
             volume.write_back |= write_back;
         }
-        if shape.spare_blocks < self.shape.spare_blocks {
-            volumes[0].shrunk_at = Some(Duration::MAX);
-        }
         cores.changing_to = Some((shape, scene.now));
         Ok(true)
     }
@@ -179,12 +176,13 @@ impl Appliance {
         }
         for (volume, &on) in volumes.iter_mut().zip(&self.shape.write_back) {
             volume.end_change(scene.now);
-            volume.set_write_back(on, began, &mut scene.tally)?;
+            volume.set_write_back(on, &mut scene.tally)?;
         }
         Ok(())
     }
 
     pub fn cut_power(&mut self) -> Checked {
+        let was_idle = self.surplus().is_none();
         self.card.set_link(false);
         for drive in &self.drives {
             drive.state().cut_power();
@@ -194,6 +192,14 @@ impl Appliance {
         self.adapter.power_off();
         self.adapter.power_on();
         self.cores = None;
+        // An appliance that is dropped at work must leak the buffers that devices may hold.
+        if !was_idle {
+            #[expect(unsafe_code, reason = "stands in for a boot")]
+            // SAFETY: the appliance has gone, and its devices have lost their power.
+            unsafe {
+                self.adapter.release_all()
+            };
+        }
         match self.adapter.frames_in_use() {
             0 => Ok(()),
             frames => Err(Promise::NoLeak.broken(format_args!("{frames} frames have no owner"))),

@@ -23,6 +23,8 @@ pub enum Kind {
     },
     /// The write of a fused pair whose compare fails.
     Doomed,
+    /// A write that its host has stopped waiting for, and may send again on another path.
+    GivenUp,
     Verify,
     Reservation,
 }

@@ -3,11 +3,11 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use dma::{Page, Span};
+use drivers::{self as drive, Action, DriveError, Geometry, QueueFull, Request};
 use erdma::{Machine, PAGE_SIZE};
 use erdma_model::Function;
 use fastrand::Rng;
-use kernel::drive::{self, Action, DriveError, Geometry, QueueFull, Request};
-use kernel::{Page, Span};
 
 use crate::content::Content;
 use crate::mishaps::Mishaps;
@@ -410,7 +410,11 @@ impl State {
                 Action::Read if is_last && self.has(Defect::SkipsTheLastBlockOfARead) => {}
                 Action::Read => {
                     self.cells[index(address)].current.content.fill(bytes);
-                    data.write(offset, bytes);
+                    // SAFETY: this stands in for the drive, which has the pages.
+                    #[expect(unsafe_code, reason = "stands in for a drive's DMA")]
+                    unsafe {
+                        data.write(offset, bytes)
+                    };
                 }
                 Action::Write => {
                     if !job.pages.is_empty() {
@@ -516,7 +520,11 @@ impl State {
             Some(Defect::KeepsAFrame) if self.memory.allocate(1).is_some() => self.defect = None,
             Some(Defect::ForgetsAHeldRequest) if is_held => (job.queue, job.acts_at) = (None, None),
             Some(Defect::ScribblesOnAWritesBuffer) if !job.contents.is_empty() => {
-                data.write(0, &[0xff; 8]);
+                // SAFETY: this stands in for the drive, which has the pages.
+                #[expect(unsafe_code, reason = "stands in for a drive's DMA")]
+                unsafe {
+                    data.write(0, &[0xff; 8])
+                };
             }
             Some(Defect::FailsUnprovoked) => job.error = Some(DriveError::Medium),
             _ => {}

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
+use drivers::DriveError;
 use erdma::abi::command::{CommonOpcode, RdmaOpcode::*};
 use erdma::abi::roce::GSI_QPN;
 use erdma_model::{CommandFault, Commands, Crash};
-use kernel::drive::DriveError;
 
 use crate::ailments::{Ailments, COMMAND_TIMEOUT, HEARTBEAT, RECOVERY};
 use crate::appliance::LONGEST_CORE_DELAY;

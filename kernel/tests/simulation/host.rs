@@ -127,6 +127,7 @@ impl Host {
             };
             self.slots[slot].path = Some(path);
         }
+        self.credit += std::mem::take(&mut self.workload.extra_credit);
         if self.credit > 0 || self.workload.has_last_reads() {
             for _ in 0..scene.pick(&[0, 1, 1, 2, 6]) {
                 self.send_one(scene);

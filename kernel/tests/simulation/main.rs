@@ -1,7 +1,7 @@
 //! The appliance under faults, checked against a reference disk. One seed decides the machine, the
 //! hosts' commands, the faults and the order of every step, so a failure replays exactly.
 //!
-//! `docs/reliability.md` has the promises and the commands.
+//! `docs/internals/reliability.md` has the promises and the commands.
 
 extern crate harness;
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use kernel::drive::{Action, DriveError, Request};
+use drivers::{Action, DriveError, Request};
 
 use crate::appliance::LONGEST_CORE_DELAY;
 use crate::harness::DO_NOT_RETRY;
@@ -44,7 +44,7 @@ impl Mishaps {
         };
         let status = match error {
             DriveError::Failed => media,
-            DriveError::Medium => media | DO_NOT_RETRY,
+            DriveError::Medium | DriveError::CacheLost => media | DO_NOT_RETRY,
             DriveError::Refused => INTERNAL_ERROR,
             DriveError::Full => CAPACITY_EXCEEDED,
             DriveError::WriteProtected => crate::harness::WRITE_PROTECTED,

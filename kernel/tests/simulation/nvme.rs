@@ -6,12 +6,12 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::Duration;
 
+use dma::Page;
 use drive_model::{Io, Memory, Namespace, NvmeModel, Operation, Spec};
+use drivers::nvme::{NvmeQueue, bring_up_with};
+use drivers::{Action, Drive, DriveError, Extent, Geometry, Health, Monitor, Request};
 use erdma::{Frames, Machine, PAGE_SIZE};
 use erdma_model::Function;
-use kernel::Page;
-use kernel::drive::nvme::{NvmeQueue, bring_up_with};
-use kernel::drive::{Action, Drive, DriveError, Extent, Geometry, Health, Monitor, Request};
 
 use crate::drive::DISKS;
 
@@ -94,7 +94,7 @@ impl Front {
         let front = Self {
             model,
             memory: memory.clone(),
-            monitor: kernel::drive::DriveQueue::monitor(&drive.queues[0]).unwrap(),
+            monitor: drivers::DriveQueue::monitor(&drive.queues[0]).unwrap(),
             resets,
             ails_until: Duration::ZERO,
         };
@@ -177,7 +177,7 @@ impl Front {
         let status = match result {
             Ok(()) => 0,
             Err(DriveError::Failed) => 0x0006,
-            Err(DriveError::Medium) => 0x4281,
+            Err(DriveError::Medium | DriveError::CacheLost) => 0x4281,
             Err(DriveError::Refused) => 0x4006,
             Err(DriveError::Full) => 0x4081,
             Err(DriveError::WriteProtected) => 0x4020,

@@ -62,6 +62,8 @@ pub struct Connection {
     is_replacement: bool,
     /// Until then the host takes no replies, and gives no data that is not in a capsule.
     withheld_until: Option<Duration>,
+    /// Then it stops waiting for the writes that have had time to reach the appliance.
+    gives_up_at: Option<Duration>,
     sent: Vec<(u16, Sent)>,
 }
 
@@ -89,6 +91,7 @@ impl Connection {
             is_connected: false,
             is_replacement: false,
             withheld_until: None,
+            gives_up_at: None,
             sent: Vec::new(),
         })
     }
@@ -218,7 +221,11 @@ impl Path {
     }
 
     pub fn has_timer_due(&self, now: Duration) -> bool {
-        let mut timers = (self.io.iter().map(|it| it.withheld_until)).chain([self.status_at]);
+        let mut timers = (self
+            .io
+            .iter()
+            .flat_map(|it| [it.withheld_until, it.gives_up_at]))
+        .chain([self.status_at]);
         now >= self.keep_alive_at || timers.any(|it| it.is_some_and(|at| now >= at))
     }
 
@@ -239,6 +246,17 @@ impl Path {
         }
         let may_be_lost = self.may_be_lost(scene);
         for (queue, connection) in self.io.iter_mut().enumerate() {
+            if connection
+                .gives_up_at
+                .take_if(|at| scene.now >= *at)
+                .is_some()
+            {
+                for (_, sent) in &mut connection.sent {
+                    if scene.now >= sent.at + FIN_GRACE {
+                        workload.give_up_on(sent, self.begun, scene);
+                    }
+                }
+            }
             if connection.withheld_until.is_some_and(|at| scene.now >= at) {
                 connection.withhold(None, station);
                 scene.active = true;
@@ -344,7 +362,7 @@ impl Path {
                 let volumes = &mut scene.reference.volumes;
                 if result & 2 == 0 {
                     for (volume, covered) in volumes.iter_mut().zip(covered) {
-                        volume.end_shutdown(covered, &mut scene.tally)?;
+                        volume.end_flush(covered, &mut scene.tally)?;
                     }
                 } else if !volumes
                     .iter()
@@ -409,6 +427,7 @@ impl Path {
         let connection = &mut self.io[on.queue];
         connection.withheld_until.is_none().then(|| {
             connection.withhold(Some(until), station);
+            connection.gives_up_at = Some(scene.now + FIN_GRACE);
             on
         })
     }

@@ -4,10 +4,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use dma::Span;
 use drive_model::NvmeModel;
-use kernel::Span;
-use kernel::drive::nvme::NvmeQueue;
-use kernel::drive::{DriveError, DriveQueue, Monitor, QueueFull, Request};
+use drivers::nvme::NvmeQueue;
+use drivers::{DriveError, DriveQueue, Monitor, QueueFull, Request};
 
 use crate::drive::Drive;
 use crate::harness::SimulatedQueue;

@@ -40,8 +40,6 @@ struct Block {
     visible: usize,
     /// The oldest that a power cut may leave.
     durable: usize,
-    /// It was in the cache when a change turned that off, and the drive may have failed the flush.
-    is_stranded: bool,
 }
 
 impl Block {
@@ -54,7 +52,6 @@ impl Block {
             }],
             visible: 0,
             durable: 0,
-            is_stranded: false,
         }
     }
 
@@ -84,8 +81,6 @@ pub struct Volume {
     pub write_back: bool,
     /// When a change that turns the cache off was last under way.
     pub uncached_at: Option<Duration>,
-    /// The same for one that makes it smaller, which has its waiting commands sent again.
-    pub shrunk_at: Option<Duration>,
     pub reservation: Reservation,
     /// By host, when it was last told that a reset may have emptied the cache.
     told_at: [Option<Duration>; MOST_HOSTS as usize],
@@ -103,7 +98,6 @@ impl Volume {
             disk,
             write_back,
             uncached_at: None,
-            shrunk_at: None,
             reservation: Reservation::new(),
             told_at: Default::default(),
             blocks: vec![Block::holding(Stamp::ZEROES); OWNED_BLOCKS as usize],
@@ -210,25 +204,14 @@ impl Volume {
     /// Ends the excuses of a change, for commands that are sent from `now` on.
     pub fn end_change(&mut self, now: Duration) {
         self.uncached_at = self.uncached_at.min(Some(now));
-        self.shrunk_at = self.shrunk_at.min(Some(now));
     }
 
-    /// A change that `began` then has ended. One that turns the cache off flushes it.
-    pub fn set_write_back(&mut self, on: bool, began: Duration, tally: &mut Tally) -> Checked {
-        let was_on = std::mem::replace(&mut self.write_back, on);
-        if on || !was_on {
-            return Ok(());
+    /// A change has ended. One that turns the cache off has flushed it, or was not applied.
+    pub fn set_write_back(&mut self, on: bool, tally: &mut Tally) -> Checked {
+        match (std::mem::replace(&mut self.write_back, on), on) {
+            (true, false) => self.end_flush(&self.begin_flush(), tally),
+            _ => Ok(()),
         }
-        if self.may_fail_flush(None, began) {
-            (self.blocks.iter_mut()).for_each(|it| it.is_stranded = it.durable < it.visible);
-            return Ok(());
-        }
-        self.end_shutdown(&self.begin_flush(), tally)
-    }
-
-    /// Whether the drive's cache may hold an acknowledged write.
-    pub fn may_be_dirty(&self) -> bool {
-        self.write_back || self.blocks.iter().any(|it| it.is_stranded)
     }
 
     /// Whether a reset may have emptied the cache, and the host had not been told when it `sent`.
@@ -248,13 +231,6 @@ impl Volume {
         self.disk.as_ref().is_some_and(has_failed) || hosts.any(|it| self.owes_report(it, began))
     }
 
-    /// Unlike a Flush, a shutdown passes over a namespace whose cache is off.
-    pub fn end_shutdown(&mut self, covered: &Covered, tally: &mut Tally) -> Checked {
-        let blocks = self.blocks.iter().zip(&covered.0);
-        let writes = blocks.map(|(block, &write)| if block.is_stranded { 0 } else { write });
-        self.end_flush(&Covered(writes.collect()), tally)
-    }
-
     pub fn begin_flush(&self) -> Covered {
         Covered(self.blocks.iter().map(|block| block.visible).collect())
     }
@@ -271,7 +247,6 @@ impl Volume {
             return Ok(());
         };
         block.durable = write;
-        block.is_stranded &= write < block.visible;
         tally[Count::BlockDurable] += 1;
         self.check_durable(number, disk.durable(number), "the drive's medium has")
     }
@@ -328,8 +303,7 @@ impl Volume {
             let stamp = self.whole(number, Content::of(bytes))?;
             self.see_shared(number, Content::Whole(stamp), life)?;
             let since_landing = (self.shared(number).landed_after(stamp), life.1);
-            // A read of RAM takes its bytes only when they are sent, which its host can put off.
-            if self.disk.is_some() && self.reservation.fences(host, Access::Read, since_landing) {
+            if self.reservation.fences(host, Access::Read, since_landing) {
                 let how = format!("host {host} read {stamp:?}, which landed after it was fenced");
                 return Err(Promise::NoBrokenFence.broken(how));
             }

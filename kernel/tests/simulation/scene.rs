@@ -15,7 +15,7 @@ pub enum Promise {
     /// An acknowledged write is there, even after a power cut if it is durable or flushed.
     NoLostWrite,
     NoTornBlock,
-    /// No write from a dead connection lands after its successor's.
+    /// No write that its host has given up lands after the host's newer one.
     NoLateWrite,
     /// No host sees, and no block holds, another's bytes or stale ones.
     NoForeignBytes,

@@ -13,7 +13,7 @@ pub struct Shape {
     /// By volume.
     pub write_back: Vec<bool>,
     /// The RAM namespace's blocks past those of the hosts.
-    pub spare_blocks: u64,
+    spare_blocks: u64,
     /// Low enough for commands to wait.
     pub is_throttled: bool,
     has_idle_namespace: bool,

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
+use drivers::{Drive, DriveError};
 use erdma_model::{Fabric, Function};
-use kernel::drive::{Drive, DriveError};
-use kernel::saved::{self, Boot};
+use kernel::store::{self, Boot};
 
 use crate::harness::{SimulatedDrive, mac};
 use crate::queue::Queue;
@@ -35,7 +35,7 @@ impl Store {
     }
 
     /// Reads what has been saved, as a boot does.
-    pub fn open(&self, boot: &mut Boot<'_>) -> saved::Store<Queue> {
+    pub fn open(&self, boot: &mut Boot<'_>) -> store::Store<Queue> {
         let drive = self.drive.attach(1);
         boot.default_to_state_drive(self.drive.serial);
         let drive = Drive {

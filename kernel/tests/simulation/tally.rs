@@ -36,6 +36,7 @@ counts! {
     BlockDurable: "blocks checked for durability at an acknowledgement",
     BlockAfterCut: "written blocks checked after a power cut",
     Unanswered: "writes left unanswered by a dead connection",
+    GivenUp: "writes given up while their connection lived",
     Rewritten: "blocks of those, written again by a successor",
     FailedCommand: "commands that ended with an error",
     ReservationCommand: "reservation commands answered",

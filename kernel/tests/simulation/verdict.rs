@@ -10,7 +10,6 @@ use crate::tally::Count;
 
 const ABORT_REQUESTED: u16 = 0x007;
 const FAILED_FUSED: u16 = 0x009 | DO_NOT_RETRY;
-const NAMESPACE_NOT_READY: u16 = 0x082;
 
 pub fn judge(sent: &Sent, reply: &Reply, scene: &mut Scene) -> Checked {
     let life = (sent.tick, scene.reference.tick());
@@ -111,10 +110,9 @@ fn is_excused(sent: &Sent, status: u16, volume: &Volume) -> bool {
     let flushes = matches!(sent.kind, Kind::Flush(_)) || volume.uncached_at >= Some(sent.at);
     match (status, sent.kind.access()) {
         (CONFLICT, Some(access)) => volume.reservation.may_deny(sent.host, access, sent.tick),
-        (ABORT_REQUESTED, _) => sent.is_aborted,
+        (ABORT_REQUESTED, _) => sent.is_aborted || matches!(sent.kind, Kind::GivenUp),
         // `judge_pair` asks for the other half's reason.
         (FAILED_FUSED, _) => sent.is_fused,
-        (NAMESPACE_NOT_READY, _) => volume.shrunk_at >= Some(sent.at),
         (CACHE_LOST, _) if flushes && volume.owes_report(sent.host, sent.at) => true,
         _ => volume.disk.as_ref().is_some_and(|disk| {
             let (drive, blocks) = (disk.drive.state(), [&sent.blocks, &sent.source]);

@@ -88,6 +88,22 @@ struct Claim {
     /// How many commands are under way on it: two for a fused pair.
     commands: u8,
     doubt: Option<Doubt>,
+    /// Whether the command in doubt is a Copy that reads the block.
+    is_source: bool,
+    /// One of the commands is a write on this controller, which other controllers need not wait for.
+    given_up_on: Option<Duration>,
+}
+
+impl Claim {
+    fn is_free(&self, on: Lineage, scene: &Scene) -> bool {
+        // A write that has reached the appliance cannot land on its host's later one on any path.
+        let is_overtaken = |doubt: &Doubt| {
+            let has_arrived = scene.now >= doubt.died + FIN_GRACE;
+            has_arrived && !self.is_source && on.controller != doubt.left_by.controller
+        };
+        self.commands == u8::from(self.given_up_on.is_some_and(|it| it != on.controller))
+            && (self.doubt).is_none_or(|it| is_overtaken(&it) || it.is_settled_for(on, scene))
+    }
 }
 
 /// One host's blocks.
@@ -99,6 +115,8 @@ pub struct Workload {
     mix: Mix,
     /// It sends up to this many commands to get the reservation, and then to write a shared block.
     pub seizes: u8,
+    /// How many commands it needs for the writes that it has just given up.
+    pub extra_credit: u32,
     /// The shared blocks of each of its writes that is under way. It has one on a block at most.
     shared_writes: Vec<Range<u64>>,
     /// The fused pairs of which one half has ended, each with that half's status.
@@ -119,6 +137,7 @@ impl Workload {
             claims: vec![[Claim::default(); _]; volumes],
             mix,
             seizes: 0,
+            extra_credit: 0,
             shared_writes: Vec::new(),
             half_ended: Vec::new(),
             to_rewrite: Vec::new(),
@@ -134,10 +153,7 @@ impl Workload {
     }
 
     fn is_free(&mut self, volume: usize, blocks: &Range<u64>, on: Lineage, scene: &Scene) -> bool {
-        let mut claims = self.claims(volume, blocks);
-        claims.all(|it| {
-            it.commands == 0 && it.doubt.is_none_or(|doubt| doubt.is_settled_for(on, scene))
-        })
+        self.claims(volume, blocks).all(|it| it.is_free(on, scene))
     }
 
     fn any_blocks(&self, count: u64, scene: &mut Scene) -> Range<u64> {
@@ -292,7 +308,29 @@ impl Workload {
         !self.to_read.is_empty()
     }
 
+    /// Stops waiting for a write that has reached the appliance, and whose data may yet follow.
+    pub fn give_up_on(&mut self, sent: &mut Sent, controller: Duration, scene: &mut Scene) {
+        let is_plain = matches!(sent.kind, Kind::Write { .. })
+            && !(sent.is_fused || sent.is_shared())
+            && sent.source.is_empty();
+        if is_plain
+            && self
+                .claims(sent.volume, &sent.blocks)
+                .all(|it| it.commands == 1)
+        {
+            scene.tally[Count::GivenUp] += 1;
+            sent.kind = Kind::GivenUp;
+            (self.claims(sent.volume, &sent.blocks))
+                .for_each(|it| it.given_up_on = Some(controller));
+            self.to_rewrite.push((sent.volume, sent.blocks.clone()));
+            self.extra_credit += 1;
+        }
+    }
+
     fn mark(&mut self, sent: &Sent, busy: bool) {
+        if matches!(sent.kind, Kind::GivenUp) {
+            (self.claims(sent.volume, &sent.blocks)).for_each(|claim| claim.given_up_on = None);
+        }
         if sent.is_shared() && matches!(sent.kind, Kind::Write { .. }) {
             self.shared_writes.retain(|it| *it != sent.blocks);
             self.shared_writes.extend(busy.then(|| sent.blocks.clone()));
@@ -311,11 +349,14 @@ impl Workload {
     pub fn unanswered(&mut self, sent: Sent, doubt: Doubt, scene: &mut Scene) {
         self.mark(&sent, false);
         match sent.kind {
-            Kind::Write { .. } | Kind::Deallocate | Kind::Doomed if !sent.is_shared() => {
+            Kind::Write { .. } | Kind::Deallocate | Kind::Doomed | Kind::GivenUp
+                if !sent.is_shared() =>
+            {
                 scene.tally[Count::Unanswered] += 1;
-                for blocks in [&sent.blocks, &sent.source] {
-                    self.claims(sent.volume, blocks)
-                        .for_each(|claim| claim.doubt = Some(doubt));
+                for (blocks, is_source) in [(&sent.blocks, false), (&sent.source, true)] {
+                    for claim in self.claims(sent.volume, blocks) {
+                        (claim.doubt, claim.is_source) = (Some(doubt), is_source);
+                    }
                 }
                 self.to_rewrite.push((sent.volume, sent.blocks));
             }

@@ -151,13 +151,13 @@ impl World {
     }
 
     fn leave(&mut self) -> Checked {
-        self.settle(Promise::NoHang, |world| {
-            world
-                .appliance
-                .is_changing()
-                .then(|| "a live change does not end".into())
-        })?;
-        self.appliance.begin_change(false, &mut self.scene)?;
+        // A change that finds a drive's cache lost is refused once for each such volume.
+        for _ in 0..=self.scene.reference.volumes.len() {
+            self.settle(Promise::NoHang, |world| {
+                (world.appliance.is_changing()).then(|| "a live change does not end".into())
+            })?;
+            self.appliance.begin_change(false, &mut self.scene)?;
+        }
         tell!(self.scene.now, "the hosts leave");
         for host in &mut self.hosts {
             host.leave(&mut self.scene);
@@ -198,7 +198,7 @@ impl World {
             let reference = &mut scene.reference;
             let changed = {
                 let mut state = drive.state();
-                state.keeps_cache = [0, 1].map(|it| reference.volumes[first + it].may_be_dirty());
+                state.keeps_cache = [0, 1].map(|it| reference.volumes[first + it].write_back);
                 scene.active |= state.advance(scene.now);
                 std::mem::take(&mut state.changed)
             };

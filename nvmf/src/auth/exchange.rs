@@ -1,4 +1,4 @@
-//! One run of the protocol on one queue, as the controller sees it.
+//! One run of the protocol on one queue, as the controller sees it (Base 2.0, section 8.13.5).
 
 use alloc::string::String;
 use alloc::vec;

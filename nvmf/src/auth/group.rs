@@ -1,4 +1,4 @@
-//! The Diffie-Hellman groups.
+//! The Diffie-Hellman groups (Base 2.0, section 8.13.5).
 
 use super::primes;
 

@@ -1,4 +1,4 @@
-//! The hash functions.
+//! The hash functions (Base 2.0, section 8.13.5).
 
 use alloc::vec::Vec;
 

@@ -1,4 +1,4 @@
-//! Secrets, in the form that `nvme gen-dhchap-key` prints.
+//! Secrets, in the form that `nvme gen-dhchap-key` prints (Base 2.0, section 8.13.5.8).
 
 use alloc::format;
 use alloc::string::String;
@@ -70,7 +70,7 @@ impl Key {
         format!("{PREFIX}{transformation:02}:{encoded}:")
     }
 
-    /// What keys the responses of the host or subsystem named `nqn`.
+    /// What keys the responses of the host or subsystem named `nqn` (Base 2.0, section 8.13.5.7).
     pub(super) fn for_owner(&self, nqn: &str) -> Vec<u8> {
         match self.transformation {
             None => self.secret.clone(),

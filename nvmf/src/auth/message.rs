@@ -1,4 +1,5 @@
-//! The messages of DH-HMAC-CHAP, and the reasons for which an exchange fails.
+//! The messages of DH-HMAC-CHAP, and the reasons for which an exchange fails
+//! (Base 2.0, section 8.13.5).
 
 use alloc::vec::Vec;
 use core::fmt;
@@ -16,7 +17,7 @@ pub(super) const SUCCESS2: Kind = [1, 4];
 pub(super) const FAILURE1: Kind = [0, 0xf1];
 pub(super) const FAILURE2: Kind = [0, 0xf0];
 
-/// Why an exchange failed.
+/// Why an exchange failed (Base 2.0, "AUTH_Failure Messages").
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Refusal {
     WrongKey,
@@ -99,7 +100,7 @@ pub(super) struct Challenge {
     pub value: Vec<u8>,
 }
 
-/// The host's answer to our challenge.
+/// The host's answer to our challenge (Base 2.0, "DH-HMAC-CHAP_Reply Message").
 pub(super) struct Reply {
     pub response: Vec<u8>,
     /// Present if the host wants proof in return.

@@ -1,4 +1,5 @@
-//! In-band authentication with DH-HMAC-CHAP.
+//! In-band authentication with DH-HMAC-CHAP (Base 2.0, section 8.13.5).
+//! [`crate::wire`] names the documents cited.
 
 mod exchange;
 mod group;

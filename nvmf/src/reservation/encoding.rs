@@ -1,4 +1,4 @@
-//! The saved form of every drive's reservations. `docs/store.md` describes it. The owner adds
+//! The saved form of every drive's reservations. `docs/internals/store.md` describes it. The owner adds
 //! the version and the checksum.
 
 use alloc::collections::BTreeMap;

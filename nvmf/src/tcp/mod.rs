@@ -1,4 +1,5 @@
-//! NVMe/TCP: the PDUs that carry capsules and data over a stream of bytes.
+//! NVMe/TCP: the PDUs that carry capsules and data over a stream of bytes (TCP, section 3).
+//! [`crate::wire`] names the documents cited.
 //!
 //! A [`Receiver`] reads what a host sends, however the stream is cut, and keeps the connection's
 //! state. [`Settings`] builds what the controller sends.

@@ -1,4 +1,4 @@
-//! The layout of PDUs, and those that a controller sends.
+//! The layout of PDUs, and those that a controller sends (TCP, section 3.6.2).
 
 use core::fmt;
 use core::ops::Deref;
@@ -10,7 +10,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use crate::MAX_TRANSFER;
 use crate::wire::Response;
 
-/// The types of PDU.
+/// The types of PDU (TCP, figure 10).
 #[expect(missing_docs, reason = "the names are those of the specification")]
 pub mod kind {
     pub const IC_REQUEST: u8 = 0;
@@ -39,7 +39,7 @@ pub const DIGEST_SIZE: usize = 4;
 /// The size of an ICReq or ICResp, which have the longest header.
 pub const IC_SIZE: usize = 128;
 
-/// The start of every PDU.
+/// The start of every PDU (TCP, figure 19).
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Common {
@@ -55,7 +55,7 @@ pub struct Common {
     pub length: U32,
 }
 
-/// What follows [`Common`] in an ICReq or ICResp.
+/// What follows [`Common`] in an ICReq or ICResp (TCP, figures 20 and 21).
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Initialisation {
@@ -69,7 +69,7 @@ pub struct Initialisation {
     pub limit: U32,
 }
 
-/// What follows [`Common`] in an H2CData, a C2HData or an R2T.
+/// What follows [`Common`] in an H2CData, a C2HData or an R2T (TCP, figures 26 to 28).
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Transfer {
@@ -87,7 +87,7 @@ pub struct Transfer {
 
 static CRC32C: Crc<u32, Table<16>> = Crc::<u32, Table<16>>::new(&CRC_32_ISCSI);
 
-/// A digest of bytes that come in pieces.
+/// A digest of bytes that come in pieces (TCP, section 3.3.1.1).
 #[derive(Clone)]
 pub struct Digest(crc::Digest<'static, u32, Table<16>>);
 
@@ -161,7 +161,7 @@ impl Deref for Header {
     }
 }
 
-/// What the two ends of a connection have agreed on.
+/// What the two ends of a connection have agreed on (TCP, section 3.1).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Settings {
     /// Whether a digest follows each header.
@@ -219,7 +219,7 @@ impl Settings {
         header
     }
 
-    /// A response capsule.
+    /// A response capsule (TCP, figure 25).
     pub fn response(self, response: &Response) -> Header {
         self.header(kind::RESPONSE, 0, response.as_bytes(), 0)
     }
@@ -245,7 +245,7 @@ impl Transfer {
     }
 }
 
-/// A fault of the host's after which the stream cannot go on.
+/// A fault of the host's after which the stream cannot go on (TCP, section 3.5 and figure 23).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Termination {
     /// The header's field at this offset is invalid.

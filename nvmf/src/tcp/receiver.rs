@@ -1,4 +1,5 @@
-//! Reads a host's PDUs, and holds them to the state of the connection.
+//! Reads a host's PDUs, and holds them to the state of the connection
+//! (TCP, sections 3.1, 3.3 and 3.5).
 
 use alloc::vec;
 use alloc::vec::Vec;
@@ -54,12 +55,16 @@ struct Slot {
     wanted: u32,
     received: u32,
     is_damaged: bool,
+    /// The high byte of its transfer tag (TTAG). It is zero until a transfer is abandoned.
+    generation: u8,
 }
 
 /// What is left of a PDU after its header.
 struct Body {
     slot: u16,
     is_capsule: bool,
+    /// Whether it belongs to a transfer that was abandoned.
+    is_unwanted: bool,
     padding: usize,
     /// Where in the command's data the next byte belongs, and where this PDU's end.
     offset: u32,
@@ -107,8 +112,22 @@ impl Receiver {
     pub fn ask_for_data(&mut self, slot: u16, length: u32) -> Header {
         let asking = &mut self.slots[usize::from(slot)];
         asking.wanted = length;
-        let fields = Transfer::new(asking.command_id, slot, 0, length);
+        let tag = u16::from_le_bytes([slot as u8, asking.generation]);
+        let fields = Transfer::new(asking.command_id, tag, 0, length);
         self.settings().header(kind::R2T, 0, fields.as_bytes(), 0)
+    }
+
+    /// Stops waiting for the data that was asked for in `slot`. If it still comes, it is dropped.
+    pub fn abandon(&mut self, slot: u16) {
+        let asking = &mut self.slots[usize::from(slot)];
+        (asking.wanted, asking.generation) = (0, asking.generation % u8::MAX + 1);
+        if let Some(body) = self
+            .body
+            .as_mut()
+            .filter(|it| it.slot == slot && !it.is_capsule)
+        {
+            body.is_unwanted = true;
+        }
     }
 
     /// Frees the slot of a command whose capsule, and any data that was asked for, is whole.
@@ -220,6 +239,7 @@ impl Receiver {
         let mut body = Body {
             slot: 0,
             is_capsule: common.kind == kind::COMMAND,
+            is_unwanted: false,
             padding: 0,
             offset: 0,
             end: 0,
@@ -252,6 +272,7 @@ impl Receiver {
         command.sgl = command.sgl.for_stream();
         self.slots[usize::from(slot)] = Slot {
             command_id: command.id.get(),
+            generation: self.slots[usize::from(slot)].generation,
             ..Slot::default()
         };
         self.body = Some(Body { slot, ..body });
@@ -261,8 +282,19 @@ impl Receiver {
     fn begin_data(&mut self, common: Common) -> Result<(), Termination> {
         let invalid = |offset| Termination::Field(COMMON + offset);
         let (body, transfer) = (self.measure(common)?, self.field::<Transfer>(COMMON));
-        let (slot, offset, length) = (transfer.tag.get(), transfer.offset.get(), body.end);
-        let asking = self.slots.get(usize::from(slot)).filter(|it| it.wanted > 0);
+        let [slot, generation] = transfer.tag.get().to_le_bytes();
+        let (slot, offset, length) = (u16::from(slot), transfer.offset.get(), body.end);
+        let named = self.slots.get(usize::from(slot));
+        if named.is_some_and(|it| it.generation != 0 && it.generation != generation)
+            && (1..=MAX_TRANSFER).contains(&length)
+        {
+            self.body = Some(Body {
+                is_unwanted: true,
+                ..body
+            });
+            return Ok(());
+        }
+        let asking = named.filter(|it| it.wanted > 0 && it.generation == generation);
         let asking = asking.ok_or(invalid(offset_of!(Transfer, tag)))?;
         if transfer.command_id != asking.command_id {
             return Err(invalid(offset_of!(Transfer, command_id)));
@@ -292,7 +324,7 @@ impl Receiver {
         let bytes = split_off(input, (body.end - offset) as usize);
         body.offset += bytes.len() as u32;
         body.digest.iter_mut().for_each(|it| it.update(bytes));
-        (!bytes.is_empty()).then_some(match body.is_capsule {
+        (!bytes.is_empty() && !body.is_unwanted).then_some(match body.is_capsule {
             true => Received::CapsuleData {
                 slot,
                 offset,
@@ -314,6 +346,9 @@ impl Receiver {
         let is_intact = body.digest.is_none_or(|it| it.finish() == *self.gathered);
         self.gathered.clear();
         let slot = body.slot;
+        if body.is_unwanted {
+            return None;
+        }
         if body.is_capsule {
             return Some(Received::Capsule {
                 slot,
@@ -324,9 +359,10 @@ impl Receiver {
         let asking = &mut self.slots[usize::from(slot)];
         asking.received = body.end;
         asking.is_damaged |= !is_intact;
-        (asking.received == asking.wanted).then(|| Received::Transfer {
-            slot,
-            is_intact: !take(asking).is_damaged,
+        (asking.received == asking.wanted).then(|| {
+            (asking.wanted, asking.received) = (0, 0);
+            let is_intact = !take(&mut asking.is_damaged);
+            Received::Transfer { slot, is_intact }
         })
     }
 }

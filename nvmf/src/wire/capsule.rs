@@ -1,11 +1,12 @@
-//! Command and response capsules.
+//! Command and response capsules (Fabrics, "Capsules and Data Transfers").
 
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use super::{Sgl, Status, codes};
 
-/// A submission queue entry, as the host sent it. Nothing in it has been checked.
+/// A submission queue entry (SQE; Base, section 4.2), as the host sent it. Nothing in it has been
+/// checked.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Command {
@@ -34,7 +35,7 @@ pub enum Direction {
     ToHost,
 }
 
-/// A command's part in a fused pair.
+/// A command's part in a fused pair (Base, "Fused Operations").
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fuse {
     /// It stands alone.
@@ -110,13 +111,13 @@ impl Command {
     }
 }
 
-/// A completion queue entry.
+/// A completion queue entry (CQE; Base, "Completion Queue Entry").
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Response {
     /// What the command returns, apart from data.
     pub result: U64,
-    /// How far the target has consumed the submission queue.
+    /// How far the target has consumed the submission queue (SQHD).
     pub sq_head: U16,
     /// The queue's id within its controller.
     pub sq_id: U16,

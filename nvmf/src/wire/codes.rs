@@ -6,7 +6,7 @@ pub const FABRICS: u8 = 0x7f;
 /// The namespace id that means all of them.
 pub const ALL_NAMESPACES: u32 = u32::MAX;
 
-/// Fabrics command types.
+/// Fabrics command types (Fabrics, "Commands").
 pub mod fabrics {
     pub const PROPERTY_SET: u8 = 0x00;
     pub const CONNECT: u8 = 0x01;
@@ -15,7 +15,7 @@ pub mod fabrics {
     pub const AUTHENTICATION_RECEIVE: u8 = 0x06;
 }
 
-/// Offsets of controller properties.
+/// Offsets of controller properties (Fabrics, "Property Definitions").
 pub mod property {
     pub const CAPABILITIES: u32 = 0x00;
     pub const VERSION: u32 = 0x08;
@@ -23,7 +23,7 @@ pub mod property {
     pub const STATUS: u32 = 0x1c;
 }
 
-/// Admin opcodes.
+/// Admin opcodes (Base, section 5).
 pub mod admin {
     pub const GET_LOG_PAGE: u8 = 0x02;
     pub const IDENTIFY: u8 = 0x06;
@@ -34,7 +34,7 @@ pub mod admin {
     pub const KEEP_ALIVE: u8 = 0x18;
 }
 
-/// I/O opcodes of the NVM command set.
+/// I/O opcodes of the NVM command set (Base, "NVM Command Set").
 pub mod nvm {
     pub const FLUSH: u8 = 0x00;
     pub const WRITE: u8 = 0x01;
@@ -50,7 +50,7 @@ pub mod nvm {
     pub const COPY: u8 = 0x19;
 }
 
-/// What Identify returns (CNS).
+/// What Identify returns (CNS; Base, section 5.15).
 pub mod identify {
     pub const NAMESPACE: u8 = 0x00;
     pub const CONTROLLER: u8 = 0x01;
@@ -60,7 +60,7 @@ pub mod identify {
     pub const COMMAND_SET_CONTROLLER: u8 = 0x06;
 }
 
-/// Log page ids.
+/// Log page ids (Base, "Get Log Page command").
 pub mod log {
     pub const ERRORS: u8 = 0x01;
     pub const SMART: u8 = 0x02;
@@ -72,7 +72,7 @@ pub mod log {
     pub const RESERVATION_NOTIFICATION: u8 = 0x80;
 }
 
-/// Feature ids.
+/// Feature ids (Base, section 5.21).
 pub mod feature {
     pub const ARBITRATION: u8 = 0x01;
     pub const POWER_MANAGEMENT: u8 = 0x02;

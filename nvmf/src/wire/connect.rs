@@ -8,7 +8,7 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 /// The name of every discovery service.
 pub const DISCOVERY_NQN: &str = "nqn.2014-08.org.nvmexpress.discovery";
 
-/// The private data of an RDMA connection request.
+/// The private data of an RDMA connection request (Fabrics, "RDMA_CM_REQUEST Private Data").
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct RdmaRequest {
@@ -26,7 +26,7 @@ pub struct RdmaRequest {
     pub reserved: [u8; 22],
 }
 
-/// The private data that accepts an RDMA connection.
+/// The private data that accepts an RDMA connection (Fabrics, "RDMA_CM_ACCEPT Private Data").
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct RdmaAccept {
@@ -48,7 +48,7 @@ impl RdmaAccept {
     }
 }
 
-/// Why an RDMA connection is refused.
+/// Why an RDMA connection is refused (Fabrics, "RDMA_CM_REJECT Private Data").
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 pub enum RdmaReject {
@@ -84,7 +84,7 @@ impl fmt::Display for RdmaReject {
     }
 }
 
-/// The data of a Connect command.
+/// The data of a Connect command (Fabrics, section 3.3).
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct ConnectData {

@@ -1,4 +1,14 @@
 //! Layouts and numbers that cross the network. Integers are little-endian.
+//!
+//! Citations give a section or figure by number, or by title in quotes. The documents cited
+//! are the copyright of NVM Express, Inc.:
+//!
+//! | Name | Document |
+//! |---|---|
+//! | Base | NVM Express Base Specification 1.4 |
+//! | Base 2.0 | Its revision 2.0, for authentication |
+//! | Fabrics | NVM Express over Fabrics 1.1 |
+//! | TCP | NVM Express TCP Transport Specification 1.0 |
 
 mod capsule;
 pub mod codes;

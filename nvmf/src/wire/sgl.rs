@@ -15,7 +15,7 @@ const KEYED_LENGTH_BITS: u32 = 24;
 const KEYED_LENGTH_MASK: u32 = (1 << KEYED_LENGTH_BITS) - 1;
 const TYPE_SHIFT: u32 = 56;
 
-/// An SGL descriptor as the host sent it.
+/// An SGL descriptor as the host sent it (Base, section 4.4).
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Sgl {
@@ -101,7 +101,7 @@ impl Sgl {
         )
     }
 
-    /// Describes data that travels in PDUs of its own, over TCP.
+    /// Describes data that travels in PDUs of its own, over TCP (TCP, figure 14).
     pub fn streamed(length: u32) -> Self {
         Self::new(STREAMED, 0, length.into())
     }

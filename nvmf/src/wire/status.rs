@@ -1,4 +1,4 @@
-//! The status field of a response.
+//! The status field of a response (Base, "Status Field Definition").
 
 use core::fmt;
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-/// A rule of the adapter. `docs/model.md` spells each one out.
+/// A rule of the adapter. `docs/internals/model.md` spells each one out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Rule {

@@ -1,6 +1,6 @@
 //! The lab, the benchmark and the making of boot images, for the `pollux` command.
 //!
-//! `docs/lab.md` is the manual.
+//! `docs/guide/lab.md` is the manual.
 
 mod bench;
 mod cache;

@@ -2,12 +2,13 @@
 //! their data only at the end, and keeps nothing across a power cut that it need not.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
+use dma::{Page, Span};
+use drivers::{Action, Disk, Drive, DriveError, DriveQueue, Geometry, QueueFull, Request};
 use fastrand::Rng;
-use kernel::drive::{Action, Disk, Drive, DriveError, DriveQueue, Geometry, QueueFull, Request};
-use kernel::{Page, Span};
 
 use super::DISK_BYTES;
 
@@ -36,6 +37,7 @@ pub struct SimulatedDrive {
     most_queues: usize,
     depth: usize,
     state: Arc<Mutex<State>>,
+    cache_losses: Arc<AtomicU32>,
 }
 
 impl SimulatedDrive {
@@ -57,6 +59,7 @@ impl SimulatedDrive {
             most_queues: usize::MAX,
             depth: 64,
             state: Arc::default(),
+            cache_losses: Arc::default(),
         }
     }
 
@@ -77,6 +80,7 @@ impl SimulatedDrive {
             most_queues: 1,
             depth: 4,
             state: Arc::default(),
+            cache_losses: Arc::default(),
         }
     }
 
@@ -87,7 +91,7 @@ impl SimulatedDrive {
             most_queues: 1,
             ..Self::full()
         };
-        let mut label = kernel::saved::label([0; 16], 0);
+        let mut label = kernel::store::label([0; 16], 0);
         label.resize(1 << store.geometry.block_shift, 0);
         store.preload(1, 0, &label);
         store
@@ -168,6 +172,12 @@ impl SimulatedDrive {
         self.state().cache.clear();
     }
 
+    /// Empties the cache of an idle drive, as a reset may.
+    pub fn reset(&self) {
+        self.lose_cache();
+        self.cache_losses.fetch_add(1, Ordering::Relaxed);
+    }
+
     pub fn preload(&self, disk: u32, block: u64, bytes: &[u8]) {
         self.state().store((disk, block), bytes, true);
     }
@@ -245,10 +255,12 @@ impl State {
                 Action::Read => {
                     let cached = self.cache.get(&address).map(|(_, bytes)| bytes);
                     let stored = cached.or(self.durable.get(&address));
-                    accepted.data().write(
-                        offset,
-                        stored.map_or(&[0; 4096][..block_size], |bytes| bytes),
-                    );
+                    let bytes = stored.map_or(&[0; 4096][..block_size], |bytes| bytes);
+                    #[expect(unsafe_code, reason = "stands in for a drive's DMA")]
+                    // SAFETY: the drive has the pages until it has reported the request.
+                    unsafe {
+                        accepted.data().write(offset, bytes)
+                    };
                 }
                 Action::Write => self.store(
                     address,
@@ -306,6 +318,10 @@ impl DriveQueue for SimulatedQueue {
             bytes: contents(data),
         });
         Ok(())
+    }
+
+    fn cache_losses(&self) -> Arc<AtomicU32> {
+        self.drive.cache_losses.clone()
     }
 
     fn poll(&mut self, _: Duration, mut finished: impl FnMut(u64, Result<(), DriveError>)) {

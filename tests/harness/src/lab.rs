@@ -8,8 +8,8 @@ use std::time::Duration;
 use erdma_model::{Fabric, Function, Objects, Port};
 use fastrand::Rng;
 use initiator::{ControllerOptions, QueueOptions};
-use kernel::saved::Boot;
-use kernel::{Control, Hardware, StartError, Worker};
+use kernel::store::Boot;
+use kernel::{Control, Hardware, PollGroup, StartError};
 
 use super::drive::{SimulatedDrive, SimulatedQueue};
 use super::machine::{Card, hardware, mac};
@@ -129,7 +129,7 @@ impl Setup {
 
 struct Appliance {
     control: Control<Function, Card, SimulatedQueue>,
-    workers: Vec<Worker<Function, SimulatedQueue>>,
+    workers: Vec<PollGroup<Function, SimulatedQueue>>,
     fabric: Fabric,
     rng: Rng,
 }

@@ -3,10 +3,10 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
+use drivers::Drive;
 use erdma::smoltcp::{phy, time::Instant};
 use erdma_model::{Function, Port};
 use kernel::Hardware;
-use kernel::drive::Drive;
 
 /// The MAC address of the machine at 192.0.2.`number`.
 pub fn mac(number: u8) -> [u8; 6] {

@@ -123,7 +123,7 @@ judge_reload() {
     judge_rping
 }
 
-# docs/model.md lists which of rdma-core's tests pass in iWARP mode only.
+# docs/internals/model.md lists which of rdma-core's tests pass in iWARP mode only.
 of_this_mode=pyverbs
 [[ $(cat /sys/class/infiniband/*/node_type) == *RNIC ]] || of_this_mode=datagrams
 

@@ -1,4 +1,4 @@
-"""Runs every test of rdma-core that docs/model.md does not excuse. Each must pass, not skip.
+"""Runs every test of rdma-core that docs/internals/model.md does not excuse. Each must pass, not skip.
 
 usage: suite.py FOLDER_THAT_HOLDS_TESTS MODEL_MD
 """

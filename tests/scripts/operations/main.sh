@@ -1,5 +1,5 @@
 # shellcheck shell=bash disable=SC1090
-# The tasks of docs/operations.md that need one appliance.
+# The tasks of docs/guide/operations.md that need one appliance.
 for file in parts live-changes saving watching crowding authentication reservations limits; do
     source "/share/$file.sh"
 done

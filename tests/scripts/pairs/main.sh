@@ -1,5 +1,5 @@
 # shellcheck shell=bash disable=SC1090
-# The tasks of docs/operations.md that need several appliances.
+# The tasks of docs/guide/operations.md that need several appliances.
 for file in parts referrals failover mirror; do source "/share/$file.sh"; done
 
 part referrals 0

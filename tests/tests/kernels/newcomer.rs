@@ -1,4 +1,4 @@
-//! Follows `docs/boot.md` outside the workspace, with `boot` and `erdma` as they are packaged.
+//! Follows `docs/crates/boot.md` outside the workspace, with `boot` and `erdma` as they are packaged.
 
 use std::fs;
 use std::path::Path;
@@ -7,7 +7,7 @@ use std::process::Command;
 use end_to_end::Pollux;
 
 const WORKSPACE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
-const GUIDE: &str = include_str!("../../../docs/boot.md");
+const GUIDE: &str = include_str!("../../../docs/crates/boot.md");
 const CRATES: [&str; 2] = ["boot", "erdma"];
 const LINES_ON_A_SCREEN: usize = 40;
 

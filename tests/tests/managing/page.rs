@@ -148,7 +148,7 @@ fn lint(metrics: &str, folder: &TempDir) {
     promtool.args(["check", "metrics"]);
     run(promtool.stdin(File::open(file).unwrap())).assert_success();
 
-    let manual = include_str!("../../../docs/management.md");
+    let manual = include_str!("../../../docs/guide/management.md");
     for line in metrics.lines() {
         if let Some((name, _)) = line
             .strip_prefix("# TYPE pollux_")

@@ -27,10 +27,7 @@ fn check_prints_a_canonical_form_or_the_line_at_fault() {
 
 #[test]
 fn import_asks_for_serial_numbers_and_then_prints_a_valid_file() {
-    let saved = concat!(
-        env!("CARGO_MANIFEST_DIR"),
-        "/../cli/import/sample.json"
-    );
+    let saved = concat!(env!("CARGO_MANIFEST_DIR"), "/../cli/import/sample.json");
     let import = || Pollux::new("import").arg(saved);
     import().run().assert_failure("--map /dev/nvme0n1=SERIAL");
     let imported = import().args(["--map", "/dev/nvme0n1=S4EW"]).run();

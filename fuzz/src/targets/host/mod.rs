@@ -64,7 +64,6 @@ pub fn run(bytes: &[u8]) -> bool {
                 }
                 scene.command(id, command, data.as_bytes());
             }
-            CLOSE if step >> 7 != 0 => scene.target.queue_stopped(id),
             CLOSE => scene.target.close_queue(id),
             WAIT => {
                 now += Duration::from_secs(input.byte().into());

@@ -202,7 +202,6 @@ impl Scene {
                 Some(Action::Flush(number, _)) => self.target.flushed(number, Status::SUCCESS),
                 Some(Action::Settle(_, ticket)) => self.target.settled(ticket),
                 Some(Action::Abort { ticket, .. }) => self.target.aborted(ticket, false),
-                Some(Action::Barrier(id)) => self.target.passed(id),
                 Some(_) => {}
             }
         }

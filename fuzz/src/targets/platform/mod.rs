@@ -3,7 +3,7 @@
 
 mod nvme_drive;
 
-use kernel::drive::{nvme, virtio};
+use drivers::{nvme, virtio};
 
 const PARSERS: [fn(&[u8]); 7] = [
     boot::fuzz::aml,

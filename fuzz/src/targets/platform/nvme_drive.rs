@@ -7,10 +7,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use dma::Span;
 use drive_model::{Heap, NvmeModel, Spec};
-use kernel::Span;
-use kernel::drive::nvme::{self, NvmeQueue};
-use kernel::drive::{Action, DriveQueue, Extent, Health, Request};
+use drivers::nvme::{self, NvmeQueue};
+use drivers::{Action, DriveQueue, Extent, Health, Request};
 
 use crate::input::Input;
 

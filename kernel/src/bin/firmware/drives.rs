@@ -8,10 +8,10 @@ use core::time::Duration;
 use boot::erdma::Bar0;
 use boot::pci::Function;
 use boot::virtio::{DeviceType, device_type};
-use kernel::Span;
-use kernel::drive::nvme::{self, NvmeQueue};
-use kernel::drive::virtio::{self, VirtioQueue};
-use kernel::drive::{self, Drive, DriveError, DriveQueue, Monitor, QueueFull, Request};
+use dma::Span;
+use drivers::nvme::{self, NvmeQueue};
+use drivers::virtio::{self, VirtioQueue};
+use drivers::{self as drive, Drive, DriveError, DriveQueue, Monitor, QueueFull, Request};
 
 /// The PCI class, subclass and programming interface of an NVMe drive.
 const NVME_CLASS: (u8, u8, u8) = (0x01, 0x08, 0x02);

@@ -14,10 +14,10 @@ use core::time::Duration;
 
 use boot::erdma::Bar0;
 use boot::{Module, System, clock, fatal, memory, power, random, watchdog};
+use drivers::DriveQueue;
 use erdma::PAGE_SIZE;
-use kernel::drive::DriveQueue;
-use kernel::manage::Platform;
-use kernel::saved::Boot;
+use kernel::mgmt::Platform;
+use kernel::store::Boot;
 use kernel::{Card, Control, Hardware, State};
 use pace::Pace;
 use platform::{BareMetal, HEAP_RESERVE};
@@ -63,7 +63,7 @@ fn run(mut system: System) {
         boot_id: u128::from(random::u64()) << 64 | u128::from(random::u64()),
         random: |bytes| random::fill_secret(bytes).is_ok(),
     };
-    let (mut control, workers) =
+    let (mut control, groups) =
         Control::start(config, hardware).unwrap_or_else(|error| fatal(error));
     control.use_store(store);
     control.use_platform(platform.clone());
@@ -72,11 +72,11 @@ fn run(mut system: System) {
     watchdog::start(STUCK_AFTER);
     let spin = config.polling.spin;
     drop(chosen);
-    for (core, mut worker) in system.cores.into_iter().zip(workers) {
+    for (core, mut group) in system.cores.into_iter().zip(groups) {
         core.run(move || {
             let mut pace = Pace::new(spin);
             loop {
-                pace.turn(|now| worker.step(now));
+                pace.turn(|now| group.step(now));
             }
         });
     }

@@ -5,8 +5,8 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 
 use boot::memory::{self, FRAME_SIZE};
-use kernel::drive::{Drive, DriveQueue, Monitor};
-use kernel::manage::{LogLine, Platform};
+use drivers::{Drive, DriveQueue, Monitor};
+use kernel::mgmt::{LogLine, Platform};
 
 /// The frames that queues and buffers leave to the heap. A connection that finds no frames is
 /// refused, whereas an exhausted heap would restart the machine.

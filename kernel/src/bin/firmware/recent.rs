@@ -3,7 +3,7 @@
 use alloc::collections::VecDeque;
 use alloc::string::ToString;
 
-use kernel::manage::LogLine;
+use kernel::mgmt::LogLine;
 use spin::mutex::SpinMutex;
 
 const LINES: usize = 100;

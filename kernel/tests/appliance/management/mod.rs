@@ -12,7 +12,7 @@ mod tokens;
 use std::cell::Cell;
 use std::rc::Rc;
 
-use kernel::manage::{LogLine, Platform};
+use kernel::mgmt::{LogLine, Platform};
 use serde_json::Value;
 
 use crate::harness::*;

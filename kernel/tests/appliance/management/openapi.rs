@@ -1,12 +1,13 @@
-//! `docs/openapi.json` against the service. Every reply that any test gets from `ask` is checked.
+//! `docs/guide/openapi.json` against the service. Every reply that any test gets from `ask` is checked.
 
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
 use super::*;
 
-static DOCUMENT: LazyLock<Value> =
-    LazyLock::new(|| serde_json::from_str(include_str!("../../../../docs/openapi.json")).unwrap());
+static DOCUMENT: LazyLock<Value> = LazyLock::new(|| {
+    serde_json::from_str(include_str!("../../../../docs/guide/openapi.json")).unwrap()
+});
 
 fn follow(node: &Value) -> &Value {
     match node["$ref"].as_str() {
@@ -76,7 +77,7 @@ fn the_document_has_just_the_routes_that_are_served() {
     let paths = DOCUMENT["paths"].as_object().unwrap();
     assert_eq!(
         BTreeSet::from_iter(paths.keys().map(String::as_str)),
-        kernel::manage::testing::paths().collect()
+        kernel::mgmt::testing::paths().collect()
     );
     let same = file(&format!("{STANDARD}{MANAGEMENT}"));
     for (path, operations) in paths {

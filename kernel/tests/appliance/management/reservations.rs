@@ -1,6 +1,6 @@
 //! Reservations, as an operator sees and ends them.
 
-use kernel::saved::{AREA_SIZE, STORE_SIZE};
+use kernel::store::{AREA_SIZE, STORE_SIZE};
 use serde_json::json;
 
 use super::*;

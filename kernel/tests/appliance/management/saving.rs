@@ -1,8 +1,8 @@
 //! What runs, what the next boot reads, and what the operator is told must all agree.
 
+use drivers::DriveError;
 use kernel::config::Config;
-use kernel::drive::DriveError;
-use kernel::saved::{self, AREA_SIZE, Boot};
+use kernel::store::{self, AREA_SIZE, Boot};
 
 use super::*;
 
@@ -42,7 +42,7 @@ fn start_on_medium() -> (Lab, SimulatedDrive) {
     let (lab, _) = start(Setup::new(file.split_once('\n').unwrap().1));
     let mut medium = SimulatedDrive::full();
     medium.serial = "BOOT";
-    let mut label = saved::label([7; 16], 0);
+    let mut label = store::label([7; 16], 0);
     label.resize(BLOCK, 0);
     medium.preload(1, 0, &label);
     let area = area_on(&medium);

@@ -1,9 +1,9 @@
 //! A fence on a drive lasts: through restarts, power cuts, changes and faults of the store.
 
+use drivers::DriveError;
 use kernel::RefusalKind;
 use kernel::config::Config;
-use kernel::drive::DriveError;
-use kernel::saved::{AREA_SIZE, STORE_SIZE};
+use kernel::store::{AREA_SIZE, STORE_SIZE};
 
 use super::*;
 
@@ -331,13 +331,17 @@ fn a_state_drive_is_taken_if_it_is_blank_and_is_never_exported() {
 fn a_host_that_keeps_changing_its_key_holds_up_no_other() {
     let lab = Lab::standard();
     let mut options = options(&lab, 1);
-    options.io_entries = 128;
-    let (mut busy, [_, mut other]) = (lab.connect_with(options), hosts(&lab));
+    // Each queue passes one such command on at a time.
+    (options.io_queues, options.io_entries) = (10, 4);
+    let mut busy = Vec::from_iter((0..7).map(|_| lab.connect_with(options.clone())));
+    let [_, mut other] = hosts(&lab);
     lab.store().stall();
-    let replace = |key| On(BASIC).replace(0, key).dword::<10>(IGNORE_KEY);
-    let ids: Vec<_> = (0..100)
-        .map(|key| busy.io[0].submit(replace(key)).unwrap())
-        .collect();
+    let queues = busy.iter_mut().flat_map(|it| &mut it.io);
+    let sent = Vec::from_iter(queues.zip(0..).map(|(queue, key)| {
+        let id = queue.submit(On(BASIC).replace(0, key).dword::<10>(IGNORE_KEY));
+        lab.turns(20);
+        (queue, id.unwrap())
+    }));
     let register = other.io[0].submit(DISK.register(2)).unwrap();
     lab.turns(1000);
     let before = lab.store().history().len();
@@ -345,13 +349,13 @@ fn a_host_that_keeps_changing_its_key_holds_up_no_other() {
     other.io[0].wait(register).unwrap().ok().unwrap();
     // The save under way and the next, of at most seven requests each, and the start of a third.
     assert!(lab.store().history().len() - before <= 21);
-    let statuses = ids
+    let statuses = sent
         .into_iter()
-        .map(|id| status_of(&busy.io[0].wait(id).unwrap()));
+        .map(|(queue, id)| status_of(&queue.wait(id).unwrap()));
     let statuses: Vec<_> = statuses.collect();
     assert_eq!(
         statuses,
-        [[SUCCESS; 64].as_slice(), &[NOT_READY; 36]].concat()
+        [[SUCCESS; 64].as_slice(), &[NOT_READY; 6]].concat()
     );
     assert_eq!(On(BASIC).state(&mut other), (0, vec![(63, false)]));
 }

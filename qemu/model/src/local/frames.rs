@@ -76,6 +76,11 @@ impl FramePool {
         Ok(())
     }
 
+    pub fn release_all(&mut self) {
+        self.frames.fill(Frame::Free);
+        self.in_use = 0;
+    }
+
     pub fn fragment(&mut self) {
         for index in 1..self.frames.len() {
             if self.frames[index - 1..=index] == [Frame::Free; 2] {

@@ -80,6 +80,15 @@ impl Function {
         self.pool(|pool| pool.fail_at = nth.map(|nth| pool.allocations + nth));
     }
 
+    /// Frees every frame, as a new boot finds them.
+    ///
+    /// # Safety
+    ///
+    /// Nothing uses or releases a frame that was allocated before.
+    pub unsafe fn release_all(&self) {
+        self.pool(FramePool::release_all);
+    }
+
     /// Withholds every other free frame for good, so that no two free frames are adjacent.
     pub fn fragment(&self) {
         self.pool(FramePool::fragment);

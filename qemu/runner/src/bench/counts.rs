@@ -1,4 +1,4 @@
-//! The counted figures, which `qemu/meter` takes.
+//! The counted figures, which `tests/meter` takes.
 //!
 //! Its instructions are the firmware's only with the firmware's profile. So it is not part of
 //! the runner: Cargo builds it, from the runner's own checkout, when it is first needed.

@@ -1,4 +1,4 @@
-//! `pollux bench`: Pollux against Linux's nvmet. `docs/performance.md` gives the method.
+//! `pollux bench`: Pollux against Linux's nvmet. `docs/guide/performance.md` gives the method.
 
 mod bare_drive;
 mod chart;

@@ -134,7 +134,7 @@ mod tests {
 
     #[test]
     fn the_page_can_be_read() {
-        let kinds = Kinds::parse(include_str!("../../../../docs/differences.md"));
+        let kinds = Kinds::parse(include_str!("../../../../docs/internals/differences.md"));
         assert!(kinds.unwrap().count() > 0);
     }
 }

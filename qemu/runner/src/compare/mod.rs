@@ -1,5 +1,5 @@
 //! `pollux compare`: asks Pollux and nvmet the same questions, and holds each difference in their
-//! answers against `docs/differences.md`.
+//! answers against `docs/internals/differences.md`.
 
 mod admin;
 mod connect;

@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use kernel::saved::{self, AREA_SIZE, STORE_SIZE};
+use kernel::store::{self, AREA_SIZE, STORE_SIZE};
 
 use super::{BIOS_MODULES, CONFIG_FILE, MIB, Payload, SECTOR, Workshop};
 
@@ -65,7 +65,7 @@ pub(super) fn build(workshop: &Workshop, payload: &Payload, image: &Path) -> Res
     disk.set_len(DISK_SIZE)?;
     write_table(workshop, image)?;
     install_for_bios(workshop, &disk)?;
-    disk.write_all_at(&saved::label(medium_id()?, SAVED.start), SAVED.start)?;
+    disk.write_all_at(&store::label(medium_id()?, SAVED.start), SAVED.start)?;
 
     let (system, config) = (workshop.path("system"), workshop.path("config"));
     // A module without a label tells the firmware that the area could not be read.

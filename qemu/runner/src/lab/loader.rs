@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::fs::{self, File};
 
 use anyhow::Result;
-use kernel::saved::STORE_SIZE;
+use kernel::store::STORE_SIZE;
 
 use super::{Rack, qemu};
 use crate::cli::Boot;

@@ -1,4 +1,4 @@
-//! Tries what the driver assumes about the adapter, and prints a report. See `docs/hardware.md`.
+//! Tries what the driver assumes about the adapter, and prints a report. See `docs/internals/hardware.md`.
 #![no_std]
 #![no_main]
 

@@ -1,0 +1,85 @@
+//! A virtio drive's part in recovery.
+#![allow(unsafe_code)]
+
+use core::mem::ManuallyDrop;
+use core::task::Poll;
+
+use boot::virtio::{Queue, Transport};
+
+use super::Error;
+use super::envelope::{Inquiry, Serial};
+use super::geometry::Limits;
+use crate::recovery::{Device, Fault};
+
+/// Never freed, since the first queue may be giving it to the drive again on another core.
+pub(super) type Ring = ManuallyDrop<Queue>;
+
+/// Dropping it stops the drive.
+pub(super) struct VirtioDevice {
+    pub(super) transport: Transport,
+    pub(super) inquiry: Inquiry,
+    pub(super) limits: Limits,
+    pub(super) serial: Serial,
+}
+
+impl Device for VirtioDevice {
+    type Ring = Ring;
+    type Error = Error;
+
+    /// A queue that does not serve puts nothing on its ring.
+    fn retract(_: &mut Ring) {}
+
+    unsafe fn clear(ring: &mut Ring) {
+        // SAFETY: the caller's promise.
+        unsafe { ring.clear() };
+    }
+
+    fn fault(&mut self) -> Option<Fault> {
+        match self.transport.function().read_config(0) {
+            u32::MAX => Some(Fault::Removed),
+            _ => self.transport.needs_reset().then_some(Fault::Fatal),
+        }
+    }
+
+    fn begin_reset(&mut self) {
+        self.transport.begin_reset();
+    }
+
+    fn is_reset(&mut self) -> bool {
+        self.transport.is_reset()
+    }
+
+    fn set_bus_mastering(&mut self, on: bool) -> bool {
+        crate::set_bus_mastering(self.transport.function(), on)
+    }
+
+    unsafe fn begin_restart(&mut self, ring: &mut Ring) -> Result<(), Error> {
+        // SAFETY: the rings are as new, and are never dropped.
+        unsafe { self.transport.restart() }?;
+        if Limits::read(&self.transport) != self.limits {
+            return Err(Error::Changed);
+        }
+        self.inquiry.ask_serial(ring)
+    }
+
+    fn poll_restart(&mut self, ring: &mut Ring) -> Poll<Result<(), Error>> {
+        let same = |serial| (serial == self.serial).then_some(()).ok_or(Error::Changed);
+        self.inquiry.serial(ring).map(|serial| same(serial?))
+    }
+
+    fn send_probe(&mut self, ring: &mut Ring) {
+        self.inquiry.read_first_block(ring, self.limits.block_size);
+    }
+
+    fn probe_answered(&mut self, ring: &mut Ring) -> bool {
+        matches!(ring.pop(), Ok(Some(_)))
+    }
+}
+
+impl Drop for VirtioDevice {
+    fn drop(&mut self) {
+        if self.transport.reset().is_err() {
+            self.set_bus_mastering(false);
+        }
+    }
+}

@@ -1,0 +1,339 @@
+//! Matches a configuration's namespaces with memory and drives, and with what is served already.
+
+use alloc::collections::BTreeMap;
+use alloc::string::String;
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+
+use dma::{Domain, PageTable, Platform};
+use drivers::Geometry;
+use nvmf::io::Extent;
+use nvmf::{Namespace, Subsystem, Usage, UsageSource};
+
+use super::writes::SharedWrites;
+use super::{Backing, Counters, Disk, Inventory, Limit, Unusable, VolumeSpec, identity, ram};
+use crate::config::{self, Config};
+
+/// How many pages of a RAM namespace one turn allocates and zeroes.
+const PAGES_PER_TURN: usize = 128;
+
+/// A subsystem's NQN and a namespace's id.
+pub(crate) type Name = (Arc<str>, u32);
+
+/// One namespace that is served.
+pub(crate) struct Export<P: Platform> {
+    pub config: config::Namespace,
+    pub namespace: Namespace,
+    /// By polling core.
+    pub counters: Vec<Arc<Counters>>,
+    geometry: Geometry,
+    /// Until a RAM namespace has its size, this is what it had before, if anything.
+    backing: Option<Backing<P>>,
+    /// Its pages, while they are being allocated.
+    growing: Option<PageTable<P>>,
+    writes: Option<Arc<SharedWrites>>,
+    /// Its UUID unless the configuration pins one.
+    own_uuid: [u8; 16],
+    limit: Option<Arc<Limit>>,
+}
+
+impl<P: Platform> Export<P> {
+    /// What the poll group on polling core `core` needs to know.
+    pub fn spec(&self, core: usize) -> Option<VolumeSpec<P>> {
+        Some(VolumeSpec {
+            backing: self.backing.clone()?,
+            geometry: self.geometry,
+            deallocates_to_zero: self.namespace.deallocates_to_zero,
+            write_through: !self.namespace.write_back,
+            limit: self.limit.clone(),
+            writes: self.writes.clone(),
+            counters: self.counters[core].clone(),
+        })
+    }
+
+    pub fn is_ram(&self) -> bool {
+        matches!(self.config.backing, config::Backing::Ram { .. })
+    }
+
+    /// The blocks of `old` that a shrunken RAM namespace keeps in its last page, past its new end. They
+    /// must be zeroed, or they would show if it grew again.
+    pub fn remnant_of(&self, old: &Self) -> Option<Extent> {
+        let Some(Backing::Ram(table)) = &self.backing else {
+            return None;
+        };
+        let (start, held) = (
+            self.geometry.blocks,
+            table.size() >> self.geometry.block_shift,
+        );
+        let blocks = held.min(old.geometry.blocks).checked_sub(start)? as u32;
+        (blocks > 0).then_some(Extent { start, blocks })
+    }
+
+    pub fn size(&self) -> u64 {
+        (self.geometry.blocks).saturating_mul(1 << self.geometry.block_shift)
+    }
+
+    /// Takes one bounded step toward a RAM namespace's size. Returns whether it is there.
+    fn allocate(&mut self, domain: &Arc<Domain<P>>) -> Option<bool> {
+        let size = self.size();
+        let mut table = match (self.growing.take(), &self.backing) {
+            (Some(table), _) => table,
+            (None, None) => PageTable::new(domain.clone()),
+            (None, Some(Backing::Ram(old))) if !old.is_cut_to(size) => old.prefix(size)?,
+            (None, Some(_)) => return Some(true),
+        };
+        for _ in 0..PAGES_PER_TURN {
+            if table.size() >= size {
+                self.backing = Some(Backing::Ram(Arc::new(table)));
+                return Some(true);
+            }
+            table.grow()?;
+        }
+        self.growing = Some(table);
+        Some(false)
+    }
+}
+
+/// A namespace whose drive cannot be used.
+pub(crate) struct LeftOut {
+    pub name: Name,
+    pub serial: String,
+    pub why: Unusable,
+}
+
+/// What one configuration serves, and from where.
+pub(crate) struct Layout<P: Platform> {
+    /// In the configuration's order.
+    pub subsystems: Vec<Subsystem>,
+    pub left_out: Vec<LeftOut>,
+    /// By volume. A namespace that keeps its data keeps its volume from one layout to the next.
+    volumes: Vec<Option<Export<P>>>,
+    by_name: BTreeMap<Name, u32>,
+    by_disk: BTreeMap<Disk, u32>,
+    /// The volumes before this one have their memory.
+    allocated: usize,
+    domain: Arc<Domain<P>>,
+    cores: usize,
+    boot_id: u128,
+    /// How many RAM namespaces there have been since the boot.
+    rams_made: u32,
+}
+
+impl<P: Platform> Layout<P> {
+    pub fn empty(domain: Arc<Domain<P>>, cores: usize, boot_id: u128) -> Self {
+        Self {
+            subsystems: Vec::new(),
+            left_out: Vec::new(),
+            volumes: Vec::new(),
+            by_name: BTreeMap::new(),
+            by_disk: BTreeMap::new(),
+            allocated: 0,
+            domain,
+            cores,
+            boot_id,
+            rams_made: 0,
+        }
+    }
+
+    /// The layout that `config` asks for. It is ready once [`allocate`](Self::allocate) says so.
+    pub fn successor(&self, config: &Config, inventory: &Inventory) -> Self {
+        let mut builder = Builder {
+            old: self,
+            new: Self {
+                rams_made: self.rams_made,
+                ..Self::empty(self.domain.clone(), self.cores, self.boot_id)
+            },
+            inventory,
+            next_volume: 0,
+        };
+        for subsystem in &config.subsystems {
+            builder.subsystem(subsystem);
+        }
+        builder.new
+    }
+
+    /// Takes one bounded step toward the memory that it needs. Returns whether it has all, or
+    /// `None` if the machine has too little.
+    pub fn allocate(&mut self) -> Option<bool> {
+        if let Some(volume) = self.volumes.get_mut(self.allocated) {
+            let has_all = volume
+                .as_mut()
+                .map_or(Some(true), |it| it.allocate(&self.domain));
+            self.allocated += usize::from(has_all?);
+        }
+        Some(self.allocated == self.volumes.len())
+    }
+
+    pub fn volume(&self, volume: u32) -> Option<&Export<P>> {
+        self.volumes.get(volume as usize)?.as_ref()
+    }
+
+    pub fn named(&self, name: &Name) -> Option<&Export<P>> {
+        self.volume(*self.by_name.get(name)?)
+    }
+
+    /// Every namespace that is served, by subsystem and id.
+    pub fn exports(&self) -> impl Iterator<Item = (&Name, &Export<P>)> {
+        (self.by_name.iter()).filter_map(|(name, &volume)| Some((name, self.volume(volume)?)))
+    }
+
+    /// Frees what RAM namespaces shared with their larger selves. Call it once a change has ended.
+    pub fn trim(&self) {
+        for export in self.volumes.iter().flatten() {
+            if let Some(Backing::Ram(table)) = &export.backing {
+                table.trim();
+            }
+        }
+    }
+
+    pub fn exports_disk(&self, disk: Disk) -> bool {
+        self.by_disk.contains_key(&disk)
+    }
+}
+
+impl<P: Platform> UsageSource for Layout<P> {
+    fn usage(&self, volume: u32) -> impl Iterator<Item = Usage> {
+        let cores = self.volume(volume).into_iter().flat_map(|it| &it.counters);
+        cores.map(|counters| counters.usage())
+    }
+}
+
+struct Builder<'a, P: Platform> {
+    old: &'a Layout<P>,
+    new: Layout<P>,
+    inventory: &'a Inventory,
+    next_volume: u32,
+}
+
+/// The storage that was found for a namespace.
+struct Found<'a, P: Platform> {
+    /// The export that has it now.
+    kept: Option<&'a Export<P>>,
+    geometry: Geometry,
+    backing: Option<Backing<P>>,
+    own_uuid: [u8; 16],
+}
+
+impl<'a, P: Platform> Builder<'a, P> {
+    fn subsystem(&mut self, config: &config::Subsystem) {
+        let nqn: Arc<str> = config.nqn.as_str().into();
+        let namespaces = config.namespaces.iter().filter_map(|namespace| {
+            let name = (nqn.clone(), namespace.id);
+            let found = match &namespace.backing {
+                &config::Backing::Ram { size, block_size } => self.ram(&name, size, block_size),
+                config::Backing::Drive { serial, namespace } => {
+                    let leave_out = |why| LeftOut {
+                        name: name.clone(),
+                        serial: serial.clone(),
+                        why,
+                    };
+                    let found = self.disk(serial, *namespace);
+                    found
+                        .map_err(|why| self.new.left_out.push(leave_out(why)))
+                        .ok()?
+                }
+            };
+            Some(self.add(name, namespace, found))
+        });
+        let namespaces = namespaces.collect();
+        self.new.subsystems.push(Subsystem {
+            nqn: config.nqn.clone(),
+            serial: config.serial.clone(),
+            model: config.model.clone(),
+            allowed_hosts: (!config.allow_any_host).then(|| config.allowed_hosts.clone()),
+            controller_ids: config.controller_ids.clone(),
+            ana_states: (config.ana_groups.iter())
+                .map(|group| (group.id, group.state))
+                .collect(),
+            shared: config.shared,
+            namespaces,
+        });
+    }
+
+    fn add(&mut self, name: Name, config: &config::Namespace, found: Found<'a, P>) -> Namespace {
+        let Found { kept, geometry, .. } = found;
+        let volume = kept.map_or_else(|| self.unused_volume(), |it| it.namespace.volume);
+        let uuid = config.uuid.unwrap_or(found.own_uuid);
+        let namespace = Namespace {
+            id: config.id,
+            volume,
+            blocks: geometry.blocks,
+            block_shift: geometry.block_shift,
+            read_only: config.read_only || geometry.read_only,
+            write_back: config.write_back && geometry.write_cache,
+            deallocates_to_zero: matches!(config.backing, config::Backing::Ram { .. }),
+            ana_group: config.ana_group,
+            uuid,
+            nguid: config.nguid.unwrap_or(uuid),
+            ..Namespace::default()
+        };
+        let limits = |of: &config::Namespace| (of.max_iops, of.max_bandwidth);
+        let limit = match kept.filter(|old| limits(&old.config) == limits(config)) {
+            Some(old) => old.limit.clone(),
+            None => Limit::new(config.max_iops, config.max_bandwidth),
+        };
+        let new_counters = || (0..self.new.cores).map(|_| Arc::default()).collect();
+        let new_writes = || (self.new.cores > 1).then(|| SharedWrites::new(geometry.block_shift));
+        let export = Export {
+            config: config.clone(),
+            namespace,
+            counters: kept.map_or_else(new_counters, |old| old.counters.clone()),
+            geometry,
+            backing: found.backing,
+            growing: None,
+            writes: kept.map_or_else(new_writes, |old| old.writes.clone()),
+            own_uuid: found.own_uuid,
+            limit,
+        };
+        if let Some(Backing::Disk(disk)) = export.backing {
+            self.new.by_disk.insert(disk, volume);
+        }
+        self.new.by_name.insert(name, volume);
+        let volumes = &mut self.new.volumes;
+        volumes.resize_with(volumes.len().max(volume as usize + 1), || None);
+        volumes[volume as usize] = Some(export);
+        namespace
+    }
+
+    /// Never one of the old layout's, on which commands run until the change has settled.
+    fn unused_volume(&mut self) -> u32 {
+        while self.old.volume(self.next_volume).is_some() {
+            self.next_volume += 1;
+        }
+        self.next_volume += 1;
+        self.next_volume - 1
+    }
+
+    fn ram(&mut self, name: &Name, size: u64, block_size: u32) -> Found<'a, P> {
+        let geometry = ram::geometry(size, block_size);
+        let kept = (self.old.named(name))
+            .filter(|old| old.is_ram() && old.geometry.block_shift == geometry.block_shift);
+        let new_uuid = || {
+            self.new.rams_made += 1;
+            identity::of_ram(self.old.boot_id, self.new.rams_made)
+        };
+        Found {
+            kept,
+            geometry,
+            backing: kept.and_then(|old| old.backing.clone()),
+            own_uuid: kept.map_or_else(new_uuid, |old| old.own_uuid),
+        }
+    }
+
+    fn disk(&self, serial: &str, id: Option<u32>) -> Result<Found<'a, P>, Unusable> {
+        let (disk, geometry) = self.inventory.find(serial, id)?;
+        if self.new.exports_disk(disk) {
+            return Err(Unusable::Taken);
+        }
+        Ok(Found {
+            kept: self
+                .old
+                .by_disk
+                .get(&disk)
+                .and_then(|&volume| self.old.volume(volume)),
+            geometry,
+            backing: Some(Backing::Disk(disk)),
+            own_uuid: identity::of_disk(serial, id.unwrap_or(1)),
+        })
+    }
+}

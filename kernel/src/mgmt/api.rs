@@ -1,0 +1,141 @@
+//! The routes, and who may use them.
+
+use alloc::boxed::Box;
+use alloc::collections::BTreeMap;
+
+use sha2::{Digest, Sha256};
+use subtle::ConstantTimeEq;
+
+use super::Platform;
+use super::apply::{Changes, Options};
+use super::http::{Head, Problem, Status};
+use super::wrong_tokens::WrongTokens;
+use crate::config::{Config, MAX_FILE_SIZE, Token};
+
+const HTML: &str = "text/html; charset=utf-8";
+const CSS: &str = "text/css; charset=utf-8";
+const JS: &str = "text/javascript; charset=utf-8";
+
+/// What a GET of each path gives. `docs/guide/openapi.json` describes them.
+pub(super) const PATHS: [(&str, Route); 6] = [
+    ("/api/v1/config", Route::Config),
+    ("/api/v1/status", Route::Status),
+    ("/metrics", Route::Metrics),
+    ("/", Route::Page(HTML, include_str!("page/index.html"))),
+    (
+        "/status.css",
+        Route::Page(CSS, include_str!("page/status.css")),
+    ),
+    (
+        "/status.js",
+        Route::Page(JS, include_str!("page/status.js")),
+    ),
+];
+
+pub(super) const UNAUTHORIZED: Problem = Status::Unauthorized.because(
+    "the token is missing or wrong",
+    "send `Authorization: Bearer TOKEN`, with the token of the running configuration",
+);
+const NOT_FOUND: Problem = Status::NotFound.because(
+    "there is nothing at this path",
+    "use /api/v1/config, /api/v1/status or /metrics",
+);
+const NEEDS_LENGTH: Problem = Status::NeedsLength.because(
+    "the request does not give the file's length",
+    "send the file with a Content-Length, and not in chunks",
+);
+const TOO_LARGE: Problem = Status::TooLarge.because(
+    "the file is larger than 1MiB",
+    "check that it is the configuration, or shorten it",
+);
+const BAD_QUERY: Problem = Status::BadRequest.because(
+    "the query has an unknown name or value",
+    "use only dry_run=true, force=true and no_save=true",
+);
+
+#[derive(Clone, Copy)]
+pub(super) enum Route {
+    /// A type and a content. It holds no data, and so needs no token.
+    Page(&'static str, &'static str),
+    Status,
+    Metrics,
+    Config,
+    /// With the length of the file.
+    Apply(usize, Options),
+}
+
+impl Route {
+    pub fn of(head: &Head<'_>, token: Option<&Token>) -> Result<Self, Problem> {
+        let reads = matches!(head.method, "GET" | "HEAD");
+        let found = PATHS.into_iter().find(|(path, _)| *path == head.path);
+        let found = found.map(|(_, route)| route);
+        if let Some(page @ Self::Page(..)) = found.filter(|_| reads && token.is_some()) {
+            return Ok(page);
+        }
+        if !token
+            .zip(head.bearer)
+            .is_some_and(|(token, given)| is_right(token, given))
+        {
+            return Err(UNAUTHORIZED);
+        }
+        let wrong_method = |allowed| {
+            let cure = "use one of those in the Allow header";
+            Err(Status::WrongMethod(allowed).because("this path does not take this method", cure))
+        };
+        match found.ok_or(NOT_FOUND)? {
+            route if reads => Ok(route),
+            Self::Config if head.method == "PUT" => match head.length.ok_or(NEEDS_LENGTH)? {
+                length if length > MAX_FILE_SIZE as u64 => Err(TOO_LARGE),
+                length => Ok(Self::Apply(length as usize, options(head.query)?)),
+            },
+            Self::Config => wrong_method("GET, HEAD, PUT"),
+            _ => wrong_method("GET, HEAD"),
+        }
+    }
+}
+
+/// Compares digests, so that the time does not tell how much of a guess or its length is right.
+fn is_right(token: &Token, given: &[u8]) -> bool {
+    let (expected, given) = (Sha256::digest(token.reveal()), Sha256::digest(given));
+    expected.as_slice().ct_eq(given.as_slice()).into()
+}
+
+/// An unknown name is refused, lest a misspelt `dry_run` change anything.
+fn options(query: &str) -> Result<Options, Problem> {
+    let mut options = Options::default();
+    for pair in query.split('&').filter(|pair| !pair.is_empty()) {
+        let (name, value) = pair.split_once('=').unwrap_or((pair, "true"));
+        let option = match name {
+            "dry_run" => &mut options.dry_run,
+            "force" => &mut options.force,
+            "no_save" => &mut options.no_save,
+            _ => return Err(BAD_QUERY),
+        };
+        *option |= match value {
+            "true" | "True" | "1" => true,
+            "false" | "False" | "0" => false,
+            _ => return Err(BAD_QUERY),
+        };
+    }
+    Ok(options)
+}
+
+/// What outlasts a connection.
+pub(super) struct Api<Q> {
+    pub platform: Box<dyn Platform>,
+    pub changes: Changes<Q>,
+    /// How many replies have had each status code.
+    pub replies: BTreeMap<u16, u64>,
+    pub wrong_tokens: WrongTokens,
+}
+
+impl<Q> Api<Q> {
+    pub fn new(config: &Config, boot_id: u128, platform: Box<dyn Platform>) -> Self {
+        Self {
+            platform,
+            changes: Changes::new(config, boot_id),
+            replies: BTreeMap::new(),
+            wrong_tokens: WrongTokens::default(),
+        }
+    }
+}

@@ -1,0 +1,377 @@
+//! `PUT /api/v1/config`: check the file, save it, apply it. Each step has a turn of its own.
+//!
+//! The save comes after all else that can fail, and before anything that is served is touched.
+//! So a change that is refused is neither running nor saved.
+
+use alloc::boxed::Box;
+use alloc::collections::BTreeSet;
+use alloc::format;
+use alloc::string::{String, ToString};
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::time::Duration;
+
+use super::difference::Difference;
+use super::http::{Problem, Status};
+use super::json::{Json, object};
+use super::lasting::Lasting;
+use super::revision::Revision;
+use super::{Appliance, Platform};
+use crate::config::{self, Config, Host, Purpose};
+use crate::store::Unsaved;
+use crate::{Refusal, RefusalKind};
+use drivers::DriveQueue;
+
+/// Beside what parsing takes: for the list of changes and the reply.
+const WORKING_MEMORY: usize = 512 << 10;
+/// How long a refusal waits for its failed save to be undone. The attempts go on afterwards.
+const UNDO_PATIENCE: Duration = Duration::from_secs(10);
+
+pub(super) const NO_MEMORY: Problem = Status::NoMemory.because(
+    "too little memory is free to read a file of this size",
+    "try again under less load, shorten the file, or give the machine more memory",
+);
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Options {
+    pub dry_run: bool,
+    pub force: bool,
+    pub no_save: bool,
+}
+
+/// The reply to a change.
+pub(super) struct Outcome {
+    pub status: Status,
+    pub body: String,
+    /// That of the configuration that runs afterwards.
+    pub etag: String,
+}
+
+/// A file that has been read.
+struct Plan {
+    config: Config,
+    /// Its canonical form, which is what is saved.
+    text: String,
+}
+
+enum Stage {
+    Reading(Vec<u8>),
+    Printing(Box<Config>),
+    Rereading(Box<Plan>),
+    Comparing(Box<Plan>),
+    Checking(Box<Plan>),
+    Preparing(Box<Plan>),
+    Saving(Arc<Config>),
+    /// The save has failed for this reason, and the refusal waits until this time at most.
+    Undoing(Unsaved, Duration),
+    Changing,
+}
+
+struct Failure {
+    status: Status,
+    line: Option<usize>,
+    cause: String,
+    cure: String,
+}
+
+impl Failure {
+    fn new(status: Status, cause: impl Into<String>, cure: impl Into<String>) -> Self {
+        Self {
+            status,
+            line: None,
+            cause: cause.into(),
+            cure: cure.into(),
+        }
+    }
+}
+
+impl From<config::Error> for Failure {
+    fn from(error: config::Error) -> Self {
+        Self {
+            line: error.line,
+            ..Self::new(Status::Invalid, error.cause, error.cure)
+        }
+    }
+}
+
+impl From<Refusal> for Failure {
+    fn from(refusal: Refusal) -> Self {
+        let status = match refusal.kind {
+            RefusalKind::Busy => Status::Busy,
+            RefusalKind::NeedsForce => Status::NeedsForce,
+            RefusalKind::Impossible => Status::Invalid,
+        };
+        Self::new(status, refusal.cause, refusal.cure)
+    }
+}
+
+/// The change under way, if any. It runs to its end even if its client goes away.
+pub(super) struct Changes<Q> {
+    pub lasting: Lasting<Q>,
+    pub revision: Revision,
+    stage: Option<Stage>,
+    options: Options,
+    difference: Difference,
+    awaiting_restart: Vec<&'static str>,
+    outcome: Option<Outcome>,
+}
+
+impl<Q> Changes<Q> {
+    pub fn new(booted: &Config, boot_id: u128) -> Self {
+        let booted = Arc::new(booted.clone());
+        Self {
+            lasting: Lasting::new(booted.clone()),
+            revision: Revision::new(booted, boot_id),
+            stage: None,
+            options: Options::default(),
+            difference: Difference::default(),
+            awaiting_restart: Vec::new(),
+            outcome: None,
+        }
+    }
+
+    pub fn is_under_way(&self) -> bool {
+        self.stage.is_some()
+    }
+
+    pub fn begin(&mut self, file: Vec<u8>, options: Options) {
+        (self.stage, self.options, self.outcome) = (Some(Stage::Reading(file)), options, None);
+    }
+
+    /// The reply, once.
+    pub fn take_outcome(&mut self) -> Option<Outcome> {
+        self.outcome.take()
+    }
+}
+
+impl<Q: DriveQueue> Changes<Q> {
+    /// Returns whether there was anything to do.
+    pub fn step(
+        &mut self,
+        now: Duration,
+        appliance: &mut dyn Appliance,
+        platform: &dyn Platform,
+    ) -> bool {
+        let Some(stage) = self.stage.take() else {
+            self.lasting.undo(now, platform);
+            return false;
+        };
+        let waited = matches!(
+            stage,
+            Stage::Preparing(_) | Stage::Saving(_) | Stage::Undoing(..) | Stage::Changing
+        );
+        match self.advance(stage, now, appliance, platform) {
+            Ok(Some(next)) => {
+                self.stage = Some(next);
+                return !waited;
+            }
+            Ok(None) => {
+                if self.lasting.is(appliance.config()) {
+                    appliance.note_saved();
+                }
+                self.end(None, appliance.config());
+            }
+            Err(failure) => self.end(Some(failure), appliance.config()),
+        }
+        platform.set_aside(0);
+        true
+    }
+
+    fn advance(
+        &mut self,
+        stage: Stage,
+        now: Duration,
+        appliance: &mut dyn Appliance,
+        platform: &dyn Platform,
+    ) -> Result<Option<Stage>, Failure> {
+        let Options { dry_run, force, .. } = self.options;
+        Ok(Some(match stage {
+            Stage::Reading(file) => {
+                Stage::Printing(parse(&file, appliance.config(), platform)?.into())
+            }
+            Stage::Printing(config) => {
+                let (text, config) = (config.to_string(), *config);
+                Stage::Rereading(Plan { config, text }.into())
+            }
+            // The full form is longer, and what is saved or read back must be good too.
+            Stage::Rereading(plan) => {
+                if plan.text.len() > self.lasting.room() {
+                    let cause = "written out in full, the configuration is too long to save";
+                    return Err(Failure::new(Status::Invalid, cause, "list fewer hosts"));
+                }
+                parse(plan.text.as_bytes(), &plan.config, platform).map_err(|failure| {
+                    let cause = format!("written out in full, {}", failure.cause);
+                    Failure::new(failure.status, cause, failure.cure)
+                })?;
+                let parsing = config::memory_to_parse(&plan.text);
+                appliance.check_next_boot(&plan.config, parsing as u64)?;
+                Stage::Comparing(plan)
+            }
+            Stage::Comparing(plan) => {
+                self.difference = Difference::between(appliance.config(), &plan.config);
+                self.awaiting_restart = appliance.awaiting_restart(&plan.config);
+                Stage::Checking(plan)
+            }
+            Stage::Checking(plan) => {
+                self.check_own_needs(&plan.config)?;
+                check_new_keys(appliance.config(), &plan.config, platform)?;
+                let lack = self.lasting.lack().filter(|_| self.must_save(&plan.config));
+                if dry_run || lack.is_some() {
+                    appliance.check_change(&plan.config, force)?;
+                    return lack.map_or(Ok(None), |why| Err(cannot_save(why)));
+                }
+                if plan.config == *appliance.config() && !appliance.drops_reservations(&plan.config)
+                {
+                    return Ok(self.begin_saving(*plan, now));
+                }
+                appliance.prepare_change(plan.config.clone(), force)?;
+                // What was set aside for parsing stays so, for the copies that the change makes.
+                Stage::Preparing(plan)
+            }
+            Stage::Preparing(plan) if appliance.is_change_prepared() => {
+                let saving = self.begin_saving(*plan, now);
+                return Ok(saving.or_else(|| release(appliance)));
+            }
+            Stage::Preparing(plan) => {
+                appliance.change_outcome().transpose()?;
+                Stage::Preparing(plan)
+            }
+            Stage::Saving(config) => match self.lasting.poll(&config, now) {
+                None => Stage::Saving(config),
+                Some(Ok(())) => return Ok(release(appliance)),
+                Some(Err(why)) => {
+                    appliance.abandon_change();
+                    Stage::Undoing(why, now + UNDO_PATIENCE)
+                }
+            },
+            Stage::Undoing(why, deadline) if now < deadline && self.lasting.is_undoing(now) => {
+                self.lasting.undo(now, platform);
+                Stage::Undoing(why, deadline)
+            }
+            Stage::Undoing(why, _) => return Err(failed_save(why, self.lasting.is_in_doubt())),
+            Stage::Changing => match appliance.change_outcome().transpose()? {
+                Some(()) => return Ok(None),
+                None => Stage::Changing,
+            },
+        }))
+    }
+
+    fn check_own_needs(&self, config: &Config) -> Result<(), Failure> {
+        if let Some(serial) =
+            (self.lasting.saving.labelled.iter()).find(|it| config.names_drive(it))
+        {
+            return Err(Failure::new(
+                Status::Invalid,
+                format!(
+                    "drive {serial:?} is the boot medium, a copy of it or the state drive, and holds secrets"
+                ),
+                "export another drive",
+            ));
+        }
+        Ok(())
+    }
+
+    fn must_save(&self, config: &Config) -> bool {
+        !self.options.no_save && !self.lasting.is(config)
+    }
+
+    fn begin_saving(&mut self, plan: Plan, now: Duration) -> Option<Stage> {
+        self.must_save(&plan.config).then(|| {
+            self.lasting.begin_saving(plan.text, now);
+            Stage::Saving(plan.config.into())
+        })
+    }
+
+    fn end(&mut self, failure: Option<Failure>, running: &Config) {
+        let Difference {
+            listed, unlisted, ..
+        } = core::mem::take(&mut self.difference);
+        let (mut body, etag) = (String::new(), self.revision.follow(running).etag());
+        if let Some(failure) = &failure {
+            object! {
+                "error": failure.status.names().2,
+                "line": failure.line,
+                "cause": failure.cause,
+                "cure": failure.cure,
+                "changes": listed.as_slice(),
+                "more_changes": unlisted,
+            }
+            .write(&mut body);
+        } else {
+            let (applied, unsaved) = (!self.options.dry_run, !self.lasting.is(running));
+            if applied && unsaved {
+                log::warn!("the configuration is not saved, so a restart undoes the change");
+            }
+            object! {
+                "applied": applied,
+                "changes": listed.as_slice(),
+                "more_changes": unlisted,
+                "awaiting_restart": self.awaiting_restart.as_slice(),
+                "unsaved": unsaved,
+                "cannot_save": self.lasting.obstacle(),
+                "etag": etag,
+            }
+            .write(&mut body);
+        }
+        let status = failure.map_or(Status::Ok, |it| it.status);
+        self.outcome = Some(Outcome { status, body, etag });
+    }
+}
+
+/// Makes the change that is prepared. There is none if the file is the running configuration.
+fn release(appliance: &mut dyn Appliance) -> Option<Stage> {
+    appliance.is_change_prepared().then(|| {
+        appliance.release_change();
+        Stage::Changing
+    })
+}
+
+const OR_NO_SAVE: &str = "or apply with --no-save, for a change that a restart undoes";
+
+fn cannot_save(why: Unsaved) -> Failure {
+    let cause = format!("the change cannot be saved: {why}");
+    Failure::new(Status::CannotSave, cause, OR_NO_SAVE)
+}
+
+fn failed_save(why: Unsaved, is_in_doubt: bool) -> Failure {
+    if is_in_doubt {
+        let cause = format!(
+            "the change is not made, but its failed save could not be undone yet, so a restart \
+             may bring it for as long as the status says `unsaved`: {why}"
+        );
+        return Failure::new(Status::SaveInDoubt, cause, OR_NO_SAVE);
+    }
+    let cause = format!("the change could not be saved: {why}");
+    Failure::new(Status::SaveFailed, cause, OR_NO_SAVE)
+}
+
+/// Without random numbers, a host that is given a key is locked out.
+fn check_new_keys(old: &Config, new: &Config, platform: &dyn Platform) -> Result<(), Failure> {
+    if platform.has_random_source() {
+        return Ok(());
+    }
+    let known: BTreeSet<_> = old.hosts.iter().map(|host| &host.nqn).collect();
+    let added = new.hosts.iter().find(|host| !known.contains(&host.nqn));
+    added.map_or(Ok(()), |Host { nqn, .. }| {
+        let cause =
+            format!("host {nqn} could not authenticate, because the CPU gives no random numbers");
+        let cure = "use a CPU with RDRAND, or leave its [[host]] out";
+        Err(Failure::new(Status::Invalid, cause, cure))
+    })
+}
+
+/// Parses only with the memory at hand, since an exhausted heap would restart the machine.
+fn parse(file: &[u8], current: &Config, platform: &dyn Platform) -> Result<Config, Failure> {
+    let need = |bytes: usize| match platform.set_aside(bytes + WORKING_MEMORY) {
+        true => Ok(()),
+        false => Err(Failure::new(
+            NO_MEMORY.status,
+            NO_MEMORY.cause,
+            NO_MEMORY.cure,
+        )),
+    };
+    need(config::memory_to_decode(file))?;
+    let text = config::decode(file)?;
+    need(config::memory_to_parse(&text))?;
+    Ok(Config::parse_text(&text, Purpose::Replace(current))?)
+}

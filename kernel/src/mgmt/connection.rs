@@ -1,0 +1,385 @@
+//! One socket's life: listen, read one request, reply, close.
+
+use alloc::vec;
+use alloc::vec::Vec;
+use core::mem;
+use core::time::Duration;
+
+use smoltcp::iface::{SocketHandle, SocketSet};
+use smoltcp::socket::tcp::{Socket, SocketBuffer, State};
+use smoltcp::wire::IpAddress;
+
+use super::Appliance;
+use super::api::{Api, Route, UNAUTHORIZED};
+use super::apply::{NO_MEMORY, Options, Outcome};
+use super::http::{CONTINUE, Head, MAX_HEAD, Problem, Status};
+use super::reply::{Manner, Reply};
+use drivers::DriveQueue;
+
+/// A head is read where it lies, so the buffer holds the largest with room to spare.
+const BUFFER_SIZE: usize = MAX_HEAD + (4 << 10);
+/// For a whole head, and for any progress with a body or a reply.
+const PATIENCE: Duration = Duration::from_secs(5);
+/// For a whole body, a change, or a whole reply.
+const LONGEST_STAGE: Duration = Duration::from_secs(60);
+/// What a client sends after its reply is dropped for this long. A reset could cost it the reply.
+const LINGER: Duration = Duration::from_secs(2);
+/// A reset to a peer that answers no ARP request never leaves.
+const RESET_TIME: Duration = Duration::from_millis(50);
+/// How long the refusal of a wrong token is held back. The right token never waits.
+const PENALTY: Duration = Duration::from_secs(1);
+
+const TOO_SLOW: Problem = Status::TooSlow.because(
+    "the request did not arrive in time",
+    "send it without pauses of 5 seconds",
+);
+const CUT_SHORT: Problem =
+    Status::BadRequest.because("the request ended early", "send all of it before closing");
+const BUSY: Problem = Status::Busy.because("another change is under way", "try again");
+const UNFINISHED: Problem = Status::Unfinished.because(
+    "the change still waits for commands or drives",
+    "watch `configuration` in the status to see how it ends",
+);
+const STALE: Problem = Status::Stale.because(
+    "the configuration is not the one that the request expects: \
+     it has been changed since, or the appliance has restarted",
+    "look at the running configuration, add its changes to the file, and apply again",
+);
+
+enum Stage {
+    /// On this port, if on any.
+    Listening(Option<u16>),
+    /// So many bytes have been looked at.
+    Head(usize),
+    /// It has sent a wrong token, and waits for the refusal.
+    Penalised(Manner),
+    Body(Upload),
+    Applying(Manner),
+    Replying(Reply),
+    /// The socket holds the last of the reply.
+    Closing,
+    Resetting,
+}
+
+struct Upload {
+    file: Vec<u8>,
+    length: usize,
+    options: Options,
+    manner: Manner,
+}
+
+/// What a connection would lose if it had to make way, from the least to the most.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Claim {
+    /// It has its reply.
+    Nothing,
+    /// It has sent a wrong token.
+    Refusal,
+    /// It may yet show the right one.
+    Request,
+}
+
+pub(super) struct Connection {
+    socket: SocketHandle,
+    peer: Option<IpAddress>,
+    stage: Stage,
+    /// When the stage began, and when the client last sent or took anything.
+    since: Duration,
+    heard: Duration,
+    unacknowledged: usize,
+    has_shown_token: bool,
+}
+
+impl Connection {
+    pub fn new(sockets: &mut SocketSet<'static>) -> Self {
+        let buffer = || SocketBuffer::new(vec![0; BUFFER_SIZE]);
+        let mut socket = Socket::new(buffer(), buffer());
+        socket.set_nagle_enabled(false);
+        socket.set_ack_delay(None);
+        Self {
+            socket: sockets.add(socket),
+            peer: None,
+            stage: Stage::Listening(None),
+            since: Duration::ZERO,
+            heard: Duration::ZERO,
+            unacknowledged: 0,
+            has_shown_token: false,
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        matches!(self.stage, Stage::Listening(_))
+    }
+
+    pub fn is_spare(&self) -> bool {
+        matches!(self.stage, Stage::Listening(_) | Stage::Resetting)
+    }
+
+    /// Whether it has the one place for a file, from the head to the outcome.
+    pub fn is_uploading(&self) -> bool {
+        matches!(self.stage, Stage::Body(_) | Stage::Applying(_))
+    }
+
+    pub fn awaits_adapter(&self) -> bool {
+        matches!(&self.stage, Stage::Replying(reply) if reply.awaits_adapter())
+    }
+
+    pub fn peer(&self) -> Option<IpAddress> {
+        self.peer.filter(|_| !self.is_spare())
+    }
+
+    /// Its claim to the socket, and since when it has had it. `None` if it need not make way.
+    pub fn claim(&self, sockets: &SocketSet<'static>) -> Option<(Claim, Duration)> {
+        let claim = match self.stage {
+            Stage::Closing if self.unacknowledged == 0 => Claim::Nothing,
+            Stage::Penalised(_) => Claim::Refusal,
+            _ if self.has_shown_token || self.is_spare() => return None,
+            // Its first bytes have come, and are read within a few turns.
+            Stage::Head(0) if sockets.get::<Socket>(self.socket).can_recv() => return None,
+            _ => Claim::Request,
+        };
+        Some((claim, self.since))
+    }
+
+    /// Gives the socket up. A client with a wrong token is told nothing, since a reset would let
+    /// it try the next one at once.
+    pub fn make_way(&mut self, now: Duration, sockets: &mut SocketSet<'static>, port: Option<u16>) {
+        let socket: &mut Socket = sockets.get_mut(self.socket);
+        match (&self.stage, port) {
+            (Stage::Penalised(_), Some(_)) => self.listen(now, socket, port),
+            _ => self.reset(now, sockets),
+        }
+    }
+
+    /// Forgets the last client, without a word to it.
+    fn listen(&mut self, now: Duration, socket: &mut Socket<'_>, port: Option<u16>) {
+        socket.abort();
+        let listens = port.filter(|&port| socket.listen(port).is_ok());
+        self.enter(Stage::Listening(listens), now);
+    }
+
+    fn reset(&mut self, now: Duration, sockets: &mut SocketSet<'static>) {
+        sockets.get_mut::<Socket>(self.socket).abort();
+        self.enter(Stage::Resetting, now);
+    }
+
+    fn enter(&mut self, stage: Stage, now: Duration) {
+        (self.stage, self.since, self.heard) = (stage, now, now);
+    }
+
+    fn has_stalled(&self, now: Duration) -> bool {
+        now >= self.heard + PATIENCE || now >= self.since + LONGEST_STAGE
+    }
+
+    /// Follows the socket's state, which is cheap. Returns whether the socket has news to send.
+    pub fn tend(
+        &mut self,
+        now: Duration,
+        sockets: &mut SocketSet<'static>,
+        port: Option<u16>,
+    ) -> bool {
+        let socket: &mut Socket = sockets.get_mut(self.socket);
+        if mem::replace(&mut self.unacknowledged, socket.send_queue()) > socket.send_queue() {
+            self.heard = now;
+        }
+        // A reset during the handshake puts the socket back to listening.
+        let is_over = !socket.is_open() || socket.state() == State::Listen;
+        let must_end = match self.stage {
+            Stage::Listening(_) if !is_over => {
+                self.has_shown_token = false;
+                self.peer = socket.remote_endpoint().map(|peer| peer.addr);
+                self.enter(Stage::Head(0), now);
+                false
+            }
+            Stage::Listening(current) if current == port && socket.is_open() == port.is_some() => {
+                false
+            }
+            Stage::Resetting
+                if socket.remote_endpoint().is_some() && now < self.since + RESET_TIME =>
+            {
+                false
+            }
+            // The outcome is still to be collected.
+            Stage::Applying(_) => false,
+            _ if is_over => {
+                self.listen(now, socket, port);
+                false
+            }
+            Stage::Head(_) => socket.state() == State::SynReceived && now >= self.since + PATIENCE,
+            Stage::Replying(_) => self.has_stalled(now),
+            Stage::Closing => {
+                let dropped = socket.recv(|bytes| (bytes.len(), bytes.len()));
+                let has_lingered = self.unacknowledged == 0 && now >= self.heard + LINGER;
+                if !has_lingered && !self.has_stalled(now) {
+                    return dropped.is_ok_and(|count| count > 0);
+                }
+                true
+            }
+            _ => false,
+        };
+        if must_end {
+            self.reset(now, sockets);
+        }
+        must_end
+    }
+
+    /// Does the next piece of the request's work. Returns whether there was one.
+    pub fn serve<Q: DriveQueue>(
+        &mut self,
+        now: Duration,
+        appliance: &mut dyn Appliance,
+        api: &mut Api<Q>,
+        another_uploads: bool,
+    ) -> bool {
+        let next = match &mut self.stage {
+            Stage::Head(_) => self.read_head(now, appliance, api, another_uploads),
+            Stage::Body(_) => return self.read_body(now, appliance, api),
+            &mut Stage::Penalised(manner) => {
+                (now >= self.since + PENALTY).then(|| refuse(UNAUTHORIZED, manner))
+            }
+            &mut Stage::Applying(manner) => match api.changes.take_outcome() {
+                Some(Outcome { status, body, etag }) => Some(Stage::Replying(Reply::json(
+                    status,
+                    body,
+                    Some(&etag),
+                    manner,
+                ))),
+                None => (now >= self.since + LONGEST_STAGE).then(|| refuse(UNFINISHED, manner)),
+            },
+            Stage::Replying(reply) => {
+                let socket: &mut Socket = appliance.sockets().get_mut(self.socket);
+                let has_room = socket.can_send();
+                let has_written = has_room && reply.write_slice(now, appliance, api);
+                let socket: &mut Socket = appliance.sockets().get_mut(self.socket);
+                let has_sent = reply.send(socket);
+                self.unacknowledged = socket.send_queue();
+                if !reply.is_sent() {
+                    return has_written || has_sent;
+                }
+                socket.close();
+                Some(Stage::Closing)
+            }
+            Stage::Listening(_) | Stage::Closing | Stage::Resetting => None,
+        };
+        next.map(|stage| self.advance(stage, now, api)).is_some()
+    }
+
+    fn advance<Q>(&mut self, stage: Stage, now: Duration, api: &mut Api<Q>) {
+        if let Stage::Replying(reply) = &stage {
+            *api.replies.entry(reply.status.names().0).or_default() += 1;
+        }
+        self.enter(stage, now);
+    }
+
+    /// Takes nothing out of the socket but the head, so no body is read without a token.
+    fn read_head<Q>(
+        &mut self,
+        now: Duration,
+        appliance: &mut dyn Appliance,
+        api: &mut Api<Q>,
+        another_uploads: bool,
+    ) -> Option<Stage> {
+        let socket: &mut Socket = appliance.sockets().get_mut(self.socket);
+        let arrived = socket.recv_queue();
+        if matches!(self.stage, Stage::Head(seen) if seen == arrived) {
+            let problem = match socket.state() {
+                State::CloseWait => Some(CUT_SHORT),
+                _ => (now >= self.since + PATIENCE).then_some(TOO_SLOW),
+            };
+            return problem.map(|problem| refuse(problem, Manner::PLAIN));
+        }
+        self.stage = Stage::Head(arrived);
+        let bytes = socket.peek(MAX_HEAD).unwrap_or_default().to_vec();
+        let head = match Head::parse(&bytes) {
+            Ok(head) => head?,
+            Err(problem) => return Some(refuse(problem, Manner::PLAIN)),
+        };
+        let _ = socket.recv(|_| (head.size, ()));
+        // A socket that a reset has put back to listening may have another peer by now.
+        self.peer = socket.remote_endpoint().map(|peer| peer.addr);
+
+        let manner = Manner::of(&head);
+        let management = appliance.config().management.as_ref();
+        let route = Route::of(&head, management.map(|it| &it.token));
+        self.has_shown_token = !matches!(route, Err(_) | Ok(Route::Page(..)));
+        let (is_changing, revision) = (api.changes.is_under_way(), &mut api.changes.revision);
+        let running = appliance.config();
+        let mut is_stale =
+            || (head.if_match).is_some_and(|it| !revision.follow(running).matches(it));
+        let reply = match route {
+            Err(UNAUTHORIZED) if head.bearer.is_some() => {
+                api.wrong_tokens.record(self.peer?, now);
+                return Some(Stage::Penalised(manner));
+            }
+            Err(problem) => return Some(refuse(problem, manner)),
+            Ok(Route::Page(content_type, content)) => Reply::page(content_type, content, manner),
+            Ok(Route::Apply(..)) if another_uploads || is_changing => {
+                return Some(refuse(BUSY, manner));
+            }
+            // From here to its outcome, a PUT keeps every other change out.
+            Ok(Route::Config | Route::Apply(..)) if is_stale() => {
+                return Some(refuse(STALE, manner));
+            }
+            Ok(Route::Status) => Reply::status(revision.follow(running), manner),
+            Ok(Route::Config) => Reply::config(revision.follow(running), manner),
+            Ok(Route::Metrics) => Reply::metrics(revision.follow(running), now, appliance, manner),
+            Ok(Route::Apply(length, options)) => {
+                let mut file = Vec::new();
+                let fits = api.platform.set_aside(length) && file.try_reserve_exact(length).is_ok();
+                api.platform.set_aside(0);
+                if !fits {
+                    return Some(refuse(NO_MEMORY, manner));
+                }
+                if head.expects_continue {
+                    let socket: &mut Socket = appliance.sockets().get_mut(self.socket);
+                    let _ = socket.send_slice(CONTINUE);
+                }
+                return Some(Stage::Body(Upload {
+                    file,
+                    length,
+                    options,
+                    manner,
+                }));
+            }
+        };
+        Some(Stage::Replying(reply))
+    }
+
+    fn read_body<Q>(
+        &mut self,
+        now: Duration,
+        appliance: &mut dyn Appliance,
+        api: &mut Api<Q>,
+    ) -> bool {
+        let has_stalled = self.has_stalled(now);
+        let Stage::Body(upload) = &mut self.stage else {
+            return false;
+        };
+        let socket: &mut Socket = appliance.sockets().get_mut(self.socket);
+        let taken = socket.recv(|bytes| {
+            let count = bytes.len().min(upload.length - upload.file.len());
+            upload.file.extend_from_slice(&bytes[..count]);
+            (count, count)
+        });
+        let next = match taken {
+            _ if upload.file.len() == upload.length => {
+                api.changes
+                    .begin(mem::take(&mut upload.file), upload.options);
+                Stage::Applying(upload.manner)
+            }
+            Err(_) => refuse(CUT_SHORT, upload.manner),
+            Ok(_) if has_stalled => refuse(TOO_SLOW, upload.manner),
+            Ok(0) => return false,
+            Ok(_) => {
+                self.heard = now;
+                return true;
+            }
+        };
+        self.advance(next, now, api);
+        true
+    }
+}
+
+fn refuse(problem: Problem, manner: Manner) -> Stage {
+    Stage::Replying(Reply::refusal(problem, manner))
+}

@@ -1,0 +1,113 @@
+//! What the service sees of the appliance, and asks of it.
+
+use core::net::Ipv4Addr;
+
+use alloc::string::String;
+use alloc::vec::Vec;
+use erdma::{Counters, Objects, Pending};
+use nvmf::{ControllerView, Reservations, Usage};
+use smoltcp::iface::SocketSet;
+
+use crate::Refusal;
+use crate::bdev::{Histogram, KnownDrive, Unusable};
+use crate::config::{Config, Namespace, Subsystem};
+
+pub(crate) trait Appliance {
+    fn sockets(&mut self) -> &mut SocketSet<'static>;
+    /// Has the network run soon, because a socket has something to send.
+    fn wake_network(&mut self);
+
+    fn config(&self) -> &Config;
+    fn check_next_boot(&self, config: &Config, parsing_bytes: u64) -> Result<(), Refusal>;
+    fn check_change(&self, config: &Config, force: bool) -> Result<(), Refusal>;
+    /// Starts on all of a change that can fail. It then waits to be released or abandoned.
+    fn prepare_change(&mut self, config: Config, force: bool) -> Result<(), Refusal>;
+    fn is_change_prepared(&self) -> bool;
+    fn release_change(&mut self);
+    fn abandon_change(&mut self);
+    fn change_outcome(&mut self) -> Option<Result<(), Refusal>>;
+    /// Whether applying `config` ends reservations, as even the running one can.
+    fn drops_reservations(&self, config: &Config) -> bool;
+    /// Says that the next boot will run the present configuration.
+    fn note_saved(&mut self);
+    fn awaiting_restart(&self, config: &Config) -> Vec<&'static str>;
+
+    fn overview(&self) -> Overview;
+    /// A polling core.
+    fn core(&self, index: usize) -> Option<CoreFacts>;
+    fn controller(&self, index: usize) -> Option<ControllerView<'_>>;
+    fn drives(&self) -> &[KnownDrive];
+    fn exports_disk(&self, drive: &KnownDrive, disk: u32) -> bool;
+    /// An error gives the reason why it is not served, unless it has just been removed.
+    fn namespace(&self, subsystem: &str, id: u32) -> Result<NamespaceFacts, Option<Unusable>>;
+    /// `None` while the adapter is being reset.
+    fn query_adapter(&self) -> Option<Pending<Counters>>;
+}
+
+pub(crate) struct Overview {
+    pub address: Option<Ipv4Addr>,
+    /// Admin and I/O queues, and those on their way up or down.
+    pub connections: usize,
+    pub controllers: usize,
+    pub adapter_resets: u64,
+    pub adapter_objects: Objects,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct CoreFacts {
+    pub queues: usize,
+    pub busy_nanos: u64,
+    pub pool_bytes: u64,
+    pub pool_used_bytes: u64,
+    pub pool_max_bytes: u64,
+}
+
+/// A namespace that is served, with its counters summed over the cores.
+#[derive(Default)]
+pub(crate) struct NamespaceFacts {
+    pub namespace: nvmf::Namespace,
+    pub bytes: u64,
+    pub usage: Usage,
+    pub errors: u64,
+    pub read_latency: Histogram,
+    pub write_latency: Histogram,
+    pub reservations: Reservations,
+    /// Whether they outlast a restart.
+    pub reservations_persist: bool,
+    /// Why hosts cannot use reservations on it.
+    pub reservation_problem: Option<String>,
+}
+
+impl dyn Appliance + '_ {
+    /// The sum over the polling cores.
+    pub fn all_cores(&self) -> CoreFacts {
+        let cores = (0..).map_while(|index| self.core(index));
+        cores.fold(CoreFacts::default(), |sum, core| CoreFacts {
+            queues: sum.queues + core.queues,
+            busy_nanos: sum.busy_nanos.wrapping_add(core.busy_nanos),
+            pool_bytes: sum.pool_bytes + core.pool_bytes,
+            pool_used_bytes: sum.pool_used_bytes + core.pool_used_bytes,
+            pool_max_bytes: sum.pool_max_bytes + core.pool_max_bytes,
+        })
+    }
+}
+
+/// A place among a configuration's namespaces, to come back to in a later turn.
+#[derive(Default)]
+pub(super) struct NamespaceCursor {
+    subsystem: usize,
+    namespace: usize,
+}
+
+impl NamespaceCursor {
+    pub fn next<'a>(&mut self, config: &'a Config) -> Option<(&'a Subsystem, &'a Namespace)> {
+        loop {
+            let subsystem = config.subsystems.get(self.subsystem)?;
+            if let Some(namespace) = subsystem.namespaces.get(self.namespace) {
+                self.namespace += 1;
+                return Some((subsystem, namespace));
+            }
+            (self.subsystem, self.namespace) = (self.subsystem + 1, 0);
+        }
+    }
+}

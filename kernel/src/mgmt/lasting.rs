@@ -1,0 +1,158 @@
+//! What the next boot will run, and the saves that change it.
+//!
+//! A save that fails may have reached the medium all the same. Its change is refused, so the
+//! configuration of before is saved again, for as long as that takes.
+
+use alloc::string::{String, ToString};
+use alloc::sync::Arc;
+use core::fmt::{self, Write};
+use core::time::Duration;
+
+use super::Platform;
+use crate::config::Config;
+use crate::store::{self, Saving, Unsaved};
+use drivers::DriveQueue;
+
+const UNDO_AGAIN_AFTER: Duration = Duration::from_secs(10);
+/// Beside the text: for its record's header and padding.
+const WORKING_MEMORY: usize = 64 << 10;
+
+#[derive(Clone, Copy)]
+enum Undo {
+    Due(Duration),
+    Writing,
+}
+
+pub(super) struct Lasting<Q> {
+    pub saving: Saving<Q>,
+    /// The last that was saved, or else the one that was booted.
+    config: Arc<Config>,
+    /// `Some` while the medium may hold a refused configuration in place of `config`.
+    undo: Option<Undo>,
+    /// Why the last save failed, unless one has succeeded since.
+    failure: Option<Unsaved>,
+}
+
+impl<Q> Lasting<Q> {
+    pub fn new(booted: Arc<Config>) -> Self {
+        Self {
+            saving: Saving::nowhere(),
+            config: booted,
+            undo: None,
+            failure: None,
+        }
+    }
+
+    /// Whether the next boot is sure to run `config`.
+    pub fn is(&self, config: &Config) -> bool {
+        !self.is_in_doubt() && *self.config == *config
+    }
+
+    pub fn is_in_doubt(&self) -> bool {
+        self.undo.is_some()
+    }
+
+    /// Whether the first attempt to undo a failed save, or a later one, is running.
+    pub fn is_undoing(&self, now: Duration) -> bool {
+        self.undo.is_some_and(|undo| match undo {
+            Undo::Due(time) => now >= time,
+            Undo::Writing => true,
+        })
+    }
+
+    /// Why there is nowhere to save.
+    pub fn lack(&self) -> Option<Unsaved> {
+        self.saving.medium.as_ref().err().copied()
+    }
+
+    /// What keeps changes from being saved.
+    pub fn obstacle(&self) -> Option<String> {
+        self.lack().or(self.failure).map(|why| why.to_string())
+    }
+
+    /// The most bytes of a canonical form that can be saved.
+    pub fn room(&self) -> usize {
+        store::MAX_TEXT - self.saving.lineage.len()
+    }
+}
+
+impl<Q: DriveQueue> Lasting<Q> {
+    /// Starts to save a canonical form that fits the [`room`](Self::room). It takes the place of
+    /// an undo that is running.
+    pub fn begin_saving(&mut self, mut text: String, now: Duration) {
+        text.reserve_exact(self.saving.lineage.len());
+        text.push_str(&self.saving.lineage);
+        if let Ok(medium) = &mut self.saving.medium {
+            medium.begin_saving(text, now);
+        }
+    }
+
+    /// Takes the next step in saving `config`, and gives the outcome at the end. After a failure,
+    /// call [`undo`](Self::undo) until nothing is in doubt.
+    pub fn poll(&mut self, config: &Arc<Config>, now: Duration) -> Option<Result<(), Unsaved>> {
+        let outcome = self.poll_medium(now)?;
+        self.undo = outcome.is_err().then_some(Undo::Due(now));
+        match outcome {
+            Ok(()) => {
+                self.config = config.clone();
+                log::info!("saved the configuration");
+            }
+            Err(why) => log::error!("a change is refused, because its save failed: {why}"),
+        }
+        Some(outcome)
+    }
+
+    /// Takes the next step in undoing a failed save. No other save may be running.
+    pub fn undo(&mut self, now: Duration, platform: &dyn Platform) {
+        let later = Undo::Due(now + UNDO_AGAIN_AFTER);
+        self.undo = match self.undo {
+            Some(Undo::Due(time)) if now >= time => {
+                let begun = self.text(platform).map(|it| self.begin_saving(it, now));
+                platform.set_aside(0);
+                Some(begun.map_or(later, |()| Undo::Writing))
+            }
+            Some(Undo::Writing) => match self.poll_medium(now) {
+                None => Some(Undo::Writing),
+                Some(Err(_)) => Some(later),
+                Some(Ok(())) => {
+                    log::info!("the failed save is undone: a restart cannot bring its change");
+                    None
+                }
+            },
+            waiting => waiting,
+        };
+    }
+
+    fn poll_medium(&mut self, now: Duration) -> Option<Result<(), Unsaved>> {
+        let outcome = match &mut self.saving.medium {
+            Ok(medium) => medium.poll(now)?,
+            Err(why) => Err(*why),
+        };
+        self.failure = outcome.err();
+        Some(outcome)
+    }
+
+    /// `None` if memory is short, or a boot file is too long to save when written out in full.
+    fn text(&self, platform: &dyn Platform) -> Option<String> {
+        let mut length = Length(0);
+        write!(length, "{}", self.config).ok()?;
+        let Length(length) = length;
+        // The text moves once, as it becomes a record.
+        if length > self.room() || !platform.set_aside(2 * length + WORKING_MEMORY) {
+            return None;
+        }
+        let mut text = String::with_capacity(length + self.saving.lineage.len());
+        write!(text, "{}", self.config).ok()?;
+        Some(text)
+    }
+}
+
+/// Counts bytes, and keeps none.
+struct Length(usize);
+
+impl Write for Length {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        self.0 += text.len();
+        Ok(())
+    }
+}

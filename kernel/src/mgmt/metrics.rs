@@ -1,0 +1,401 @@
+//! `GET /metrics`, in Prometheus's text format, a few samples at a time.
+
+use alloc::format;
+use alloc::string::String;
+use alloc::sync::Arc;
+use core::fmt::Display;
+use core::time::Duration;
+
+use erdma::{Counters, Pending, Traffic};
+
+use super::Platform;
+use super::api::Api;
+use super::facts::{Appliance, CoreFacts, NamespaceCursor, NamespaceFacts};
+use super::json::{Seconds, append};
+use crate::bdev::{Histogram, LATENCY_BOUNDS};
+use crate::config::Config;
+use drivers::{Health, Monitor};
+
+/// After this long, the reply goes without the adapter's own counters.
+const ADAPTER_PATIENCE: Duration = Duration::from_millis(500);
+
+/// Where the samples of one family go.
+struct Samples<'a> {
+    out: &'a mut String,
+    name: &'static str,
+    /// Those that all the samples have.
+    labels: &'a str,
+}
+
+impl Samples<'_> {
+    fn one(&mut self, value: impl Display) {
+        self.labelled("", value);
+    }
+
+    fn labelled(&mut self, labels: &str, value: impl Display) {
+        self.suffixed("", labels, value);
+    }
+
+    fn suffixed(&mut self, suffix: &str, labels: &str, value: impl Display) {
+        self.out.extend(["pollux_", self.name, suffix]);
+        match (self.labels, labels) {
+            ("", "") => {}
+            (only, "") | ("", only) => self.out.extend(["{", only, "}"]),
+            (first, second) => self.out.extend(["{", first, ",", second, "}"]),
+        }
+        append(self.out, format_args!(" {value}\n"));
+    }
+
+    fn by_operation(&mut self, read: u64, write: u64) {
+        self.labelled(READ, read);
+        self.labelled(WRITE, write);
+    }
+
+    fn histogram(&mut self, operation: &str, histogram: &Histogram) {
+        let mut count = 0u64;
+        for (index, bucket) in histogram.buckets.iter().enumerate() {
+            count = count.wrapping_add(*bucket);
+            let labels = match LATENCY_BOUNDS.get(index) {
+                Some(&micros) => format!("{operation},le=\"{}\"", Seconds(micros.into(), 6)),
+                None => format!("{operation},le=\"+Inf\""),
+            };
+            self.suffixed("_bucket", &labels, count);
+        }
+        self.suffixed("_sum", operation, Seconds(histogram.micros, 6));
+        self.suffixed("_count", operation, count);
+    }
+}
+
+const READ: &str = "operation=\"read\"";
+const WRITE: &str = "operation=\"write\"";
+
+/// What a family has samples for.
+#[derive(Clone, Copy)]
+enum Each {
+    Core(fn(&mut Samples<'_>, &CoreFacts)),
+    Drive(fn(&mut Samples<'_>, Option<&Monitor>)),
+    Namespace(fn(&mut Samples<'_>, &NamespaceFacts)),
+}
+
+/// The families whose length depends on the machine or the configuration: name, type and help.
+const LONG_FAMILIES: [(&str, &str, &str, Each); 10] = [
+    (
+        "core_queues",
+        "gauge",
+        "I/O queues that a polling core serves.",
+        Each::Core(|to, core| to.one(core.queues)),
+    ),
+    (
+        "core_busy_seconds_total",
+        "counter",
+        "Time that a polling core had work.",
+        Each::Core(|to, core| to.one(Seconds(core.busy_nanos, 9))),
+    ),
+    (
+        "drive_healthy",
+        "gauge",
+        "0 while a drive is being reset or has failed.",
+        Each::Drive(|to, it| to.one(u8::from(it.is_none_or(|it| it.health() == Health::Healthy)))),
+    ),
+    (
+        "drive_resets_total",
+        "counter",
+        "Resets of a drive after a failure.",
+        Each::Drive(|to, it| to.one(it.map_or(0, Monitor::resets))),
+    ),
+    (
+        "namespace_size_bytes",
+        "gauge",
+        "The size of a namespace that is served.",
+        Each::Namespace(|to, it| to.one(it.bytes)),
+    ),
+    (
+        "namespace_operations_total",
+        "counter",
+        "Reads and writes.",
+        Each::Namespace(|to, it| to.by_operation(it.usage.reads, it.usage.writes)),
+    ),
+    (
+        "namespace_bytes_total",
+        "counter",
+        "Bytes read and written.",
+        Each::Namespace(|to, it| to.by_operation(it.usage.bytes_read, it.usage.bytes_written)),
+    ),
+    (
+        "namespace_errors_total",
+        "counter",
+        "Commands that ended with an error.",
+        Each::Namespace(|to, it| to.one(it.errors)),
+    ),
+    (
+        "namespace_media_errors_total",
+        "counter",
+        "Commands that the drive failed.",
+        Each::Namespace(|to, it| to.one(it.usage.media_errors)),
+    ),
+    (
+        "namespace_latency_seconds",
+        "histogram",
+        "Time from taking a command to answering it.",
+        Each::Namespace(|to, it| {
+            to.histogram(READ, &it.read_latency);
+            to.histogram(WRITE, &it.write_latency);
+        }),
+    ),
+];
+
+pub(super) struct Metrics {
+    config: Arc<Config>,
+    /// With its deadline.
+    query: Option<(Pending<Counters>, Duration)>,
+    adapter: Option<Counters>,
+    /// How many long families have been begun, and the place in the last of them.
+    families: usize,
+    member: usize,
+    namespaces: NamespaceCursor,
+}
+
+impl Metrics {
+    pub fn new(config: Arc<Config>, now: Duration, appliance: &dyn Appliance) -> Self {
+        Self {
+            config,
+            query: (appliance.query_adapter()).map(|query| (query, now + ADAPTER_PATIENCE)),
+            adapter: None,
+            families: 0,
+            member: 0,
+            namespaces: NamespaceCursor::default(),
+        }
+    }
+
+    pub fn awaits_adapter(&self) -> bool {
+        self.query.is_some()
+    }
+
+    pub fn hear_adapter(&mut self, now: Duration) {
+        if let Some((query, deadline)) = &mut self.query {
+            let answer = query.poll();
+            if answer.is_some() || now >= *deadline {
+                (self.adapter, self.query) = (answer.and_then(Result::ok), None);
+            }
+        }
+    }
+
+    /// Returns whether there is more.
+    pub fn write_next<Q>(
+        &mut self,
+        out: &mut String,
+        now: Duration,
+        appliance: &dyn Appliance,
+        api: &Api<Q>,
+    ) -> bool {
+        if self.families == 0 {
+            write_appliance(out, now, &self.config, appliance, api);
+            self.adapter
+                .inspect(|counters| write_adapter(out, counters));
+        } else if self.write_member(out, appliance, &*api.platform).is_some() {
+            return true;
+        }
+        let Some(&(name, kind, help, _)) = LONG_FAMILIES.get(self.families) else {
+            return false;
+        };
+        family(out, name, kind, help);
+        self.families += 1;
+        (self.member, self.namespaces) = (0, NamespaceCursor::default());
+        true
+    }
+
+    fn write_member(
+        &mut self,
+        out: &mut String,
+        appliance: &dyn Appliance,
+        platform: &dyn Platform,
+    ) -> Option<()> {
+        let (name, _, _, each) = LONG_FAMILIES[self.families - 1];
+        match each {
+            Each::Core(write) => {
+                let core = appliance.core(self.member)?;
+                let labels = &format!("core=\"{}\"", self.member);
+                write(&mut Samples { out, name, labels }, &core);
+                self.member += 1;
+            }
+            Each::Drive(write) => {
+                let drive = appliance.drives().get(self.member)?;
+                // Two drives can have one serial number.
+                let labels = &format!(
+                    "drive=\"{}\",serial=\"{}\"",
+                    self.member,
+                    escaped(&drive.serial)
+                );
+                write(
+                    &mut Samples { out, name, labels },
+                    platform.monitor(&drive.description),
+                );
+                self.member += 1;
+            }
+            Each::Namespace(write) => {
+                let (subsystem, namespace) = self.namespaces.next(&self.config)?;
+                if let Ok(facts) = appliance.namespace(&subsystem.nqn, namespace.id) {
+                    let nqn = escaped(&subsystem.nqn);
+                    let labels = &format!("subsystem=\"{nqn}\",nsid=\"{}\"", namespace.id);
+                    write(&mut Samples { out, name, labels }, &facts);
+                }
+            }
+        }
+        Some(())
+    }
+}
+
+fn escaped(label: &str) -> String {
+    label
+        .replace('\\', "\\\\")
+        .replace('"', "\\\"")
+        .replace('\n', "\\n")
+}
+
+fn family<'a>(out: &'a mut String, name: &'static str, kind: &str, help: &str) -> Samples<'a> {
+    out.extend([
+        "# HELP pollux_",
+        name,
+        " ",
+        help,
+        "\n# TYPE pollux_",
+        name,
+        " ",
+        kind,
+        "\n",
+    ]);
+    Samples {
+        out,
+        name,
+        labels: "",
+    }
+}
+
+fn write_appliance<Q>(
+    out: &mut String,
+    now: Duration,
+    config: &Config,
+    appliance: &dyn Appliance,
+    api: &Api<Q>,
+) {
+    let (overview, cores) = (appliance.overview(), appliance.all_cores());
+    let version = concat!("version=\"", env!("CARGO_PKG_VERSION"), "\"");
+    family(out, "build_info", "gauge", "The firmware's version.").labelled(version, 1);
+    family(out, "uptime_seconds", "gauge", "Time since the boot.").one(Seconds::from(now));
+    let namespaces = config
+        .subsystems
+        .iter()
+        .map(|it| it.namespaces.len() as u64);
+    for (name, help, value) in [
+        (
+            "config_unsaved",
+            "1 if a restart would undo changes.",
+            (!api.changes.lasting.is(config)).into(),
+        ),
+        (
+            "namespaces",
+            "Namespaces in the configuration, served or not.",
+            namespaces.sum(),
+        ),
+        (
+            "controllers",
+            "Associations of a host with a subsystem.",
+            overview.controllers as u64,
+        ),
+        (
+            "connections",
+            "Admin and I/O queues.",
+            overview.connections as u64,
+        ),
+        ("io_queues", "I/O queues.", cores.queues as u64),
+        (
+            "memory_free_bytes",
+            "Memory that nothing uses.",
+            api.platform.free_memory(),
+        ),
+        (
+            "pool_bytes",
+            "The size of the buffer pool.",
+            cores.pool_bytes,
+        ),
+        (
+            "pool_used_bytes",
+            "Buffers that commands hold.",
+            cores.pool_used_bytes,
+        ),
+        (
+            "pool_max_bytes",
+            "What the buffer pool may grow to.",
+            cores.pool_max_bytes,
+        ),
+    ] {
+        family(out, name, "gauge", help).one(value);
+    }
+    let mut replies = family(
+        out,
+        "management_replies_total",
+        "counter",
+        "Replies, by status code.",
+    );
+    for (code, count) in &api.replies {
+        replies.labelled(&format!("code=\"{code}\""), count);
+    }
+    family(
+        out,
+        "management_wrong_tokens_total",
+        "counter",
+        "Requests with a wrong token.",
+    )
+    .one(api.wrong_tokens.total);
+    family(
+        out,
+        "adapter_resets_total",
+        "counter",
+        "Resets of the adapter after a failure.",
+    )
+    .one(overview.adapter_resets);
+    let mut objects = family(
+        out,
+        "adapter_objects",
+        "gauge",
+        "What the adapter holds, by kind.",
+    );
+    objects.labelled("kind=\"queue_pair\"", overview.adapter_objects.qps);
+    objects.labelled("kind=\"completion_queue\"", overview.adapter_objects.cqs);
+    objects.labelled("kind=\"region\"", overview.adapter_objects.regions);
+    objects.labelled("kind=\"protection_domain\"", overview.adapter_objects.pds);
+}
+
+fn write_adapter(out: &mut String, counters: &Counters) {
+    family(
+        out,
+        "adapter_send_requests_total",
+        "counter",
+        "Requests to send.",
+    )
+    .one(counters.send_requests);
+    let mut both_ways = |name, help, count: fn(&Traffic) -> u64| {
+        let mut samples = family(out, name, "counter", help);
+        samples.labelled("direction=\"sent\"", count(&counters.sent));
+        samples.labelled("direction=\"received\"", count(&counters.received));
+    };
+    both_ways("adapter_packets_total", "The adapter's packets.", |it| {
+        it.packets
+    });
+    both_ways("adapter_bytes_total", "The adapter's bytes.", |it| it.bytes);
+    both_ways(
+        "adapter_drops_total",
+        "Packets that the adapter dropped.",
+        |it| it.drops,
+    );
+    both_ways(
+        "adapter_byte_rate_drops_total",
+        "Packets dropped by its limit on bytes.",
+        |it| it.byte_rate_drops,
+    );
+    both_ways(
+        "adapter_packet_rate_drops_total",
+        "Packets dropped by its limit on packets.",
+        |it| it.packet_rate_drops,
+    );
+}

@@ -1,0 +1,174 @@
+//! The management service: an HTTP server on the control core. `docs/guide/management.md` is its manual.
+//!
+//! Nothing here waits. Each turn does a bounded piece of work, and a long reply is written a slice
+//! at a time, straight from the appliance's state.
+
+mod api;
+mod apply;
+mod connection;
+mod difference;
+mod facts;
+mod http;
+mod json;
+mod lasting;
+mod metrics;
+mod reply;
+mod revision;
+mod server;
+mod status;
+mod wrong_tokens;
+
+use alloc::boxed::Box;
+use alloc::string::String;
+use core::time::Duration;
+
+pub(crate) use facts::{Appliance, CoreFacts, NamespaceFacts, Overview};
+
+use crate::config::Config;
+use crate::store::Saving;
+use api::Api;
+use drivers::{DriveQueue, Monitor};
+use server::Server;
+
+/// What the management service needs from the machine, beyond [`Hardware`](crate::Hardware).
+pub trait Platform {
+    /// The bytes of memory that nothing uses.
+    fn free_memory(&self) -> u64;
+    /// Keeps this many bytes free for the heap, until the next call. Returns false, and keeps
+    /// none, if there are not so many.
+    fn set_aside(&self, bytes: usize) -> bool;
+    /// The oldest line of the log that is still kept and has at least this number.
+    fn log_line(&self, from: u64) -> Option<LogLine>;
+    /// Whether it has random numbers that are fit for authenticating hosts.
+    fn has_random_source(&self) -> bool {
+        true
+    }
+    /// What watches the drive with this [`description`](drivers::Drive::description).
+    fn monitor(&self, _description: &str) -> Option<&Monitor> {
+        None
+    }
+}
+
+/// A line of the console.
+#[derive(Clone, Debug)]
+pub struct LogLine {
+    /// How many lines came before it.
+    pub number: u64,
+    /// Since the boot.
+    pub time: Duration,
+    /// How grave it is.
+    pub level: log::Level,
+    /// What it says.
+    pub text: String,
+}
+
+/// Stands in until the appliance is given a platform.
+struct NoPlatform;
+
+impl Platform for NoPlatform {
+    fn free_memory(&self) -> u64 {
+        0
+    }
+
+    fn set_aside(&self, _: usize) -> bool {
+        true
+    }
+
+    fn log_line(&self, _: u64) -> Option<LogLine> {
+        None
+    }
+}
+
+pub(crate) struct Service<Q> {
+    server: Server,
+    api: Api<Q>,
+    /// When to take a turn although the network has not run.
+    due: Duration,
+}
+
+impl<Q: DriveQueue> Service<Q> {
+    pub fn new(
+        config: &Config,
+        boot_id: u128,
+        sockets: &mut smoltcp::iface::SocketSet<'static>,
+    ) -> Self {
+        Self {
+            server: Server::new(sockets),
+            api: Api::new(config, boot_id, Box::new(NoPlatform)),
+            due: Duration::ZERO,
+        }
+    }
+
+    pub fn use_platform(&mut self, platform: Box<dyn Platform>) {
+        self.api.platform = platform;
+    }
+
+    pub fn save_to(&mut self, saving: Saving<Q>) {
+        self.api.changes.lasting.saving = saving;
+    }
+
+    #[inline]
+    pub fn is_due(&self, now: Duration) -> bool {
+        now >= self.due
+    }
+
+    /// Whether a change has yet to be made or saved.
+    pub fn is_changing(&self) -> bool {
+        self.api.changes.is_under_way()
+    }
+
+    /// Takes one bounded turn. Returns whether there was anything to do.
+    pub fn step(&mut self, now: Duration, appliance: &mut dyn Appliance) -> bool {
+        const DEADLINE_PERIOD: Duration = Duration::from_millis(100);
+        let Api {
+            changes,
+            platform,
+            wrong_tokens,
+            ..
+        } = &mut self.api;
+        wrong_tokens.sum_up(now);
+        let busy = changes.step(now, appliance, &**platform)
+            | self.server.step(now, appliance, &mut self.api);
+        self.due = if busy || self.api.changes.is_under_way() || self.server.awaits_adapter() {
+            now
+        } else if self.server.is_idle() && !self.api.changes.lasting.is_in_doubt() {
+            self.api.wrong_tokens.due()
+        } else {
+            now + DEADLINE_PERIOD
+        };
+        busy
+    }
+}
+
+/// What tests and fuzzers need of the inside.
+#[doc(hidden)]
+pub mod testing {
+    use super::api::PATHS;
+    #[cfg(feature = "fuzz")]
+    use {
+        super::{api::Route, difference::Difference, http::Head, json::Json},
+        crate::config::{Config, Token},
+        alloc::string::String,
+    };
+
+    /// Every path that is served.
+    pub fn paths() -> impl Iterator<Item = &'static str> {
+        PATHS.into_iter().map(|(path, _)| path)
+    }
+
+    /// The size of a whole and valid head, and whether it gets more than the page.
+    #[cfg(feature = "fuzz")]
+    pub fn route(bytes: &[u8], token: &str) -> Option<(usize, bool)> {
+        let head = Head::parse(bytes).ok()??;
+        let route = Route::of(&head, Token::parse(token).as_ref());
+        Some((head.size, !matches!(route, Err(_) | Ok(Route::Page(..)))))
+    }
+
+    /// The list of changes, as JSON.
+    #[cfg(feature = "fuzz")]
+    pub fn difference(old: &Config, new: &Config) -> String {
+        let mut json = String::new();
+        Difference::between(old, new).listed.write(&mut json);
+        json
+    }
+}

@@ -1,0 +1,96 @@
+//! A fixed set of sockets, and whose turn it is.
+
+use alloc::vec::Vec;
+use core::cmp::Reverse;
+use core::time::Duration;
+
+use smoltcp::iface::SocketSet;
+
+use super::Appliance;
+use super::api::Api;
+use super::connection::Connection;
+use drivers::DriveQueue;
+
+const SOCKETS: usize = 24;
+/// Clients that have shown no token make way, to keep this many sockets listening.
+const SPARE_SOCKETS: usize = 8;
+
+pub(super) struct Server {
+    connections: Vec<Connection>,
+    /// The first to be served in the next turn.
+    next: usize,
+}
+
+impl Server {
+    pub fn new(sockets: &mut SocketSet<'static>) -> Self {
+        Self {
+            connections: (0..SOCKETS).map(|_| Connection::new(sockets)).collect(),
+            next: 0,
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.connections.iter().all(Connection::is_idle)
+    }
+
+    pub fn awaits_adapter(&self) -> bool {
+        self.connections.iter().any(Connection::awaits_adapter)
+    }
+
+    /// Looks after every socket, but reads a request or writes a slice for only one.
+    pub fn step<Q: DriveQueue>(
+        &mut self,
+        now: Duration,
+        appliance: &mut dyn Appliance,
+        api: &mut Api<Q>,
+    ) -> bool {
+        let port = appliance.config().management.as_ref().map(|it| it.service);
+        let mut busy = false;
+        for connection in &mut self.connections {
+            busy |= connection.tend(now, appliance.sockets(), port);
+        }
+        busy |= self.make_room(now, appliance.sockets(), port);
+        let is_uploading = self.connections.iter().any(Connection::is_uploading);
+        let mut order = (self.next..SOCKETS).chain(0..self.next);
+        let served =
+            order.find(|&index| self.connections[index].serve(now, appliance, api, is_uploading));
+        if let Some(index) = served {
+            self.next = (index + 1) % SOCKETS;
+            busy = true;
+        }
+        if busy {
+            appliance.wake_network();
+        }
+        busy
+    }
+
+    /// Returns whether any connection had to make way.
+    fn make_room(
+        &mut self,
+        now: Duration,
+        sockets: &mut SocketSet<'static>,
+        port: Option<u16>,
+    ) -> bool {
+        let spare = self.connections.iter().filter(|it| it.is_spare()).count();
+        let mut has_made_room = false;
+        for _ in spare..SPARE_SOCKETS {
+            let Some(weakest) = self.weakest(sockets) else {
+                break;
+            };
+            self.connections[weakest].make_way(now, sockets, port);
+            has_made_room = true;
+        }
+        has_made_room
+    }
+
+    /// Among equal claims, it is the oldest of the address that has the most connections.
+    fn weakest(&self, sockets: &SocketSet<'static>) -> Option<usize> {
+        let all = &self.connections;
+        let ranked = all.iter().enumerate().filter_map(|(index, connection)| {
+            let (claim, since) = connection.claim(sockets)?;
+            let crowd = all.iter().filter(|it| it.peer() == connection.peer());
+            Some((claim, Reverse(crowd.count()), since, index))
+        });
+        ranked.min().map(|(.., index)| index)
+    }
+}

@@ -1,0 +1,274 @@
+//! `GET /api/v1/status`, an item at a time.
+
+use alloc::format;
+use alloc::string::{String, ToString};
+use alloc::sync::Arc;
+use core::time::Duration;
+
+use erdma::PAGE_SIZE;
+use nvmf::wire::DISCOVERY_NQN;
+use uuid::Uuid;
+
+use super::api::Api;
+use super::facts::{Appliance, NamespaceCursor};
+use super::json::{Json, Seconds, object};
+use super::revision::Revision;
+use crate::config::{Backing, Config, Namespace, Subsystem};
+use drivers::{Health, Monitor};
+
+#[derive(Clone, Copy)]
+enum List {
+    Cores,
+    Hosts,
+    Subsystems,
+    Namespaces,
+    Drives,
+    Log,
+}
+
+const LISTS: [(&str, List); 6] = [
+    ("cores", List::Cores),
+    ("hosts", List::Hosts),
+    ("subsystems", List::Subsystems),
+    ("namespaces", List::Namespaces),
+    ("drives", List::Drives),
+    ("log", List::Log),
+];
+/// Ends the list although lines keep coming.
+const MAX_LOG_LINES: usize = 200;
+
+pub(super) struct Report {
+    config: Arc<Config>,
+    etag: String,
+    /// How many lists have been opened, and how many items the last of them has.
+    lists: usize,
+    items: usize,
+    namespaces: NamespaceCursor,
+    next_log_line: u64,
+}
+
+impl Report {
+    pub fn new(revision: &Revision) -> Self {
+        Self {
+            config: revision.config(),
+            etag: revision.etag(),
+            lists: 0,
+            items: 0,
+            namespaces: NamespaceCursor::default(),
+            next_log_line: 0,
+        }
+    }
+
+    /// Returns whether there is more.
+    pub fn write_next<Q>(
+        &mut self,
+        out: &mut String,
+        now: Duration,
+        appliance: &dyn Appliance,
+        api: &Api<Q>,
+    ) -> bool {
+        if let Some(current) = self.lists.checked_sub(1) {
+            let before = out.len();
+            out.extend((self.items > 0).then_some(','));
+            if self
+                .write_item(LISTS[current].1, out, appliance, api)
+                .is_some()
+            {
+                self.items += 1;
+                return true;
+            }
+            out.truncate(before);
+            out.push(']');
+        } else {
+            write_opening(out, now, self, appliance, api);
+        }
+        let Some((name, _)) = LISTS.get(self.lists) else {
+            out.push_str("}\n");
+            return false;
+        };
+        out.extend([",\"", name, "\":["]);
+        (self.lists, self.items) = (self.lists + 1, 0);
+        true
+    }
+
+    fn write_item<Q>(
+        &mut self,
+        list: List,
+        out: &mut String,
+        appliance: &dyn Appliance,
+        api: &Api<Q>,
+    ) -> Option<()> {
+        match list {
+            List::Cores => {
+                let core = appliance.core(self.items)?;
+                object! { "queues": core.queues, "busy_seconds": Seconds(core.busy_nanos, 9) }
+                    .write(out);
+            }
+            List::Hosts => {
+                let host = appliance.controller(self.items)?;
+                object! {
+                    "nqn": host.host_nqn,
+                    "address": host.address.to_string(),
+                    "transport": host.transport.name(),
+                    "subsystem": host.subsystem.unwrap_or(DISCOVERY_NQN),
+                    "controller": host.id,
+                    "io_queues": host.io_queues,
+                    "authenticated": host.authenticated,
+                }
+                .write(out);
+            }
+            List::Subsystems => {
+                let subsystem = self.config.subsystems.get(self.items)?;
+                object! {
+                    "nqn": subsystem.nqn,
+                    "allow_any_host": subsystem.allow_any_host,
+                    "allowed_host_count": subsystem.allowed_hosts.len(),
+                    "shared": subsystem.shared,
+                }
+                .write(out);
+            }
+            List::Namespaces => {
+                let (subsystem, namespace) = self.namespaces.next(&self.config)?;
+                write_namespace(out, subsystem, namespace, appliance);
+            }
+            List::Drives => write_disk(out, self.items, appliance, api)?,
+            List::Log if self.items == MAX_LOG_LINES => return None,
+            List::Log => {
+                let line = api.platform.log_line(self.next_log_line)?;
+                self.next_log_line = line.number + 1;
+                let level = match line.level {
+                    log::Level::Error => "error",
+                    log::Level::Warn => "warning",
+                    _ => "info",
+                };
+                object! { "seconds": Seconds::from(line.time), "level": level, "text": line.text }
+                    .write(out);
+            }
+        }
+        Some(())
+    }
+}
+
+fn write_opening<Q>(
+    out: &mut String,
+    now: Duration,
+    Report { config, etag, .. }: &Report,
+    appliance: &dyn Appliance,
+    api: &Api<Q>,
+) {
+    let (overview, cores) = (appliance.overview(), appliance.all_cores());
+    let (changes, objects) = (&api.changes, overview.adapter_objects);
+    let free_bytes = api.platform.free_memory();
+    object! {
+        "version": env!("CARGO_PKG_VERSION"),
+        "uptime_seconds": Seconds::from(now),
+        "address": overview.address.map(|address| address.to_string()),
+        "configuration": object! {
+            "etag": etag,
+            "booted_from": changes.lasting.saving.source.name(),
+            "changing": changes.is_under_way(),
+            "unsaved": !changes.lasting.is(config),
+            "cannot_save": changes.lasting.obstacle(),
+            "awaiting_restart": appliance.awaiting_restart(config).as_slice(),
+        },
+        "memory": object! { "free_bytes": free_bytes, "free_frames": free_bytes / PAGE_SIZE as u64 },
+        "pool": object! {
+            "bytes": cores.pool_bytes,
+            "used_bytes": cores.pool_used_bytes,
+            "max_bytes": cores.pool_max_bytes,
+        },
+        "queues": object! { "connections": overview.connections, "io": cores.queues },
+        "adapter": object! {
+            "resets": overview.adapter_resets,
+            "queue_pairs": objects.qps,
+            "completion_queues": objects.cqs,
+            "regions": objects.regions,
+            "protection_domains": objects.pds,
+        },
+    }
+    .open(out);
+}
+
+fn write_namespace(
+    out: &mut String,
+    subsystem: &Subsystem,
+    config: &Namespace,
+    appliance: &dyn Appliance,
+) {
+    let found = appliance.namespace(&subsystem.nqn, config.id);
+    let problem = found.as_ref().err().map(|why| match why {
+        Some(why) => format!("its drive {why}; {}", why.cure()),
+        None => "it has just been removed".into(),
+    });
+    let served = found.is_ok();
+    let facts = found.unwrap_or_default();
+    let drive = match &config.backing {
+        Backing::Drive { serial, .. } => Some(serial),
+        Backing::Ram { .. } => None,
+    };
+    let group = subsystem
+        .ana_groups
+        .iter()
+        .find(|it| it.id == config.ana_group);
+    object! {
+        "subsystem": subsystem.nqn,
+        "id": config.id,
+        "drive": drive,
+        "served": served,
+        "problem": problem,
+        "bytes": facts.bytes,
+        "block_size": served.then(|| 1u32 << facts.namespace.block_shift),
+        "uuid": served.then(|| Uuid::from_bytes(facts.namespace.uuid).to_string()),
+        "read_only": config.read_only || facts.namespace.read_only,
+        "write_back": facts.namespace.write_back,
+        "ana_group": config.ana_group,
+        "ana_state": group.map(|it| it.state).unwrap_or_default().name(),
+        "reservations": object! {
+            "type": facts.reservations.type_name(),
+            "holder": facts.reservations.holder(),
+            "registrants": facts.reservations.registrant_count(),
+            "persistent": facts.reservations_persist,
+            "problem": facts.reservation_problem,
+        },
+        "max_iops": config.max_iops,
+        "max_bandwidth": config.max_bandwidth,
+        "reads": facts.usage.reads,
+        "writes": facts.usage.writes,
+        "bytes_read": facts.usage.bytes_read,
+        "bytes_written": facts.usage.bytes_written,
+        "read_seconds": Seconds(facts.read_latency.micros, 6),
+        "write_seconds": Seconds(facts.write_latency.micros, 6),
+        "errors": facts.errors,
+    }
+    .write(out);
+}
+
+/// Each namespace of a drive has an entry, and so has a drive without any.
+fn write_disk<Q>(
+    out: &mut String,
+    index: usize,
+    appliance: &dyn Appliance,
+    api: &Api<Q>,
+) -> Option<()> {
+    let mut entries = appliance.drives().iter().flat_map(|drive| {
+        (0..drive.disks.len().max(1)).map(move |index| (drive, drive.disks.get(index)))
+    });
+    let (drive, disk) = entries.nth(index)?;
+    let block_size = disk.map(|disk| 1u64 << disk.geometry.block_shift);
+    let blocks = disk.map_or(0, |disk| disk.geometry.blocks);
+    let monitor = api.platform.monitor(&drive.description);
+    let medium = api.changes.lasting.saving.medium.as_ref().ok();
+    object! {
+        "serial": drive.serial,
+        "description": drive.description,
+        "namespace": disk.map(|disk| disk.id),
+        "bytes": blocks.saturating_mul(block_size.unwrap_or(0)),
+        "block_size": block_size,
+        "exported": disk.is_some_and(|disk| appliance.exports_disk(drive, disk.id)),
+        "health": monitor.map_or(Health::Healthy, Monitor::health).to_string(),
+        "resets": monitor.map_or(0, Monitor::resets),
+        "boot_medium": medium.is_some_and(|medium| medium.description == drive.description),
+    }
+    .write(out);
+    Some(())
+}

@@ -1,0 +1,166 @@
+//! What a poll group does for the control core, beside its requests.
+
+use alloc::collections::BTreeMap;
+
+use drivers::{Completion, DriveQueue};
+use erdma::Machine;
+use nvmf::wire::Status;
+
+use crate::bdev::{Context, Job, Pause};
+use crate::message::{Event, Task};
+use crate::resources::Resources;
+
+/// Sets a task's I/O apart from those of requests. The rest of its tag is its ticket.
+const TASK_BIT: u32 = 1 << 31;
+
+enum Progress {
+    /// So many more turns may find capsules from before the task.
+    CatchingUp(usize),
+    Unmapping,
+    Quiescing {
+        volume: u32,
+        mark: u64,
+    },
+    Running {
+        volume: u32,
+        job: Job,
+        is_in_drive: bool,
+    },
+    Done,
+}
+
+/// The tasks under way, by ticket.
+#[derive(Default)]
+pub(crate) struct Tasks(BTreeMap<u32, Progress>);
+
+impl Tasks {
+    /// Tickets stay below this.
+    pub const TICKETS: u32 = TASK_BIT;
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    #[inline(always)]
+    pub fn owns(completion: &Completion) -> bool {
+        completion.tag & TASK_BIT != 0
+    }
+
+    /// `backlog_turns` is how many turns it may take to empty the transports.
+    pub fn start<M: Machine, Q>(
+        &mut self,
+        ticket: u32,
+        task: Task,
+        backlog_turns: usize,
+        shared: &Resources<M, Q>,
+    ) {
+        let progress = match task {
+            Task::Sync => Progress::Done,
+            Task::CatchUp => Progress::CatchingUp(backlog_turns),
+            Task::Unmap => Progress::Unmapping,
+            Task::Quiesce(volume) => {
+                let mark = shared.volumes[volume as usize].in_flight.mark();
+                Progress::Quiescing { volume, mark }
+            }
+            Task::Run(volume, operation) => Progress::Running {
+                volume,
+                job: Job::new(operation, true),
+                is_in_drive: false,
+            },
+        };
+        self.0.insert(ticket, progress);
+    }
+
+    /// Moves each task on. Returns whether any has moved.
+    #[cold]
+    pub fn advance<M: Machine, Q: DriveQueue>(
+        &mut self,
+        has_found_capsules: bool,
+        shared: &mut Resources<M, Q>,
+    ) -> bool {
+        let mut is_busy = false;
+        self.0.retain(|&ticket, progress| {
+            let status = match progress {
+                Progress::CatchingUp(turns) => {
+                    *turns = if has_found_capsules {
+                        turns.saturating_sub(1)
+                    } else {
+                        0
+                    };
+                    (*turns == 0).then_some(Status::SUCCESS)
+                }
+                Progress::Unmapping => {
+                    is_busy = true;
+                    (!shared.devices.pool.is_unmapping()).then_some(Status::SUCCESS)
+                }
+                &mut Progress::Quiescing { volume, mark } => {
+                    let in_flight = &mut shared.volumes[volume as usize].in_flight;
+                    in_flight.has_drained(mark).then_some(Status::SUCCESS)
+                }
+                Progress::Running {
+                    is_in_drive: true, ..
+                } => None,
+                Progress::Running {
+                    volume,
+                    job,
+                    is_in_drive,
+                } => {
+                    let pause = job.run(&mut None, &mut context(shared, *volume, ticket));
+                    is_busy |= !matches!(pause, Pause::Blocked | Pause::DriveFull(_));
+                    *is_in_drive = pause == Pause::InDevice;
+                    let Pause::Ended(status) = pause else {
+                        return true;
+                    };
+                    job.abandon(
+                        &mut shared.volumes[*volume as usize],
+                        &mut shared.devices.pool,
+                    );
+                    Some(status)
+                }
+                Progress::Done => Some(Status::SUCCESS),
+            };
+            is_busy |= status.is_some();
+            status
+                .map(|it| shared.control.send(Event::TaskDone(ticket, it)))
+                .is_none()
+        });
+        is_busy
+    }
+
+    #[cold]
+    pub fn complete<M: Machine, Q: DriveQueue>(
+        &mut self,
+        completion: Completion,
+        shared: &mut Resources<M, Q>,
+    ) {
+        let (ticket, ended) = (
+            completion.tag & !TASK_BIT,
+            (completion.result, completion.buffer),
+        );
+        if let Some(Progress::Running {
+            volume,
+            job,
+            is_in_drive,
+        }) = self.0.get_mut(&ticket)
+        {
+            *is_in_drive = false;
+            job.complete(ended, &mut None, &mut context(shared, *volume, ticket));
+        }
+    }
+}
+
+/// A task goes ahead of the requests that wait for its drive.
+fn context<M: Machine, Q>(
+    shared: &mut Resources<M, Q>,
+    volume: u32,
+    ticket: u32,
+) -> Context<'_, M, Q> {
+    Context {
+        volume: &mut shared.volumes[volume as usize],
+        devices: &mut shared.devices,
+        tag: TASK_BIT | ticket,
+        host: None,
+        has_turn: true,
+    }
+}

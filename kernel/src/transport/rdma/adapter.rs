@@ -1,0 +1,211 @@
+//! The erdma adapter: its start, and its reset when it has failed.
+//!
+//! No step waits for the adapter, so TCP and management go on meanwhile.
+
+use alloc::boxed::Box;
+use core::mem;
+use core::time::Duration;
+
+use erdma::cm::{Attaching, Manager};
+use erdma::{Closing, Device, DeviceOptions, Error, Machine, Opening, Pending};
+
+/// How often the adapter is started after a reset before the machine restarts, and how far apart.
+const ATTEMPTS: u8 = 5;
+const ATTEMPT_GAP: Duration = Duration::from_secs(1);
+/// How often an idle adapter is asked for a sign of life.
+const HEARTBEAT: Duration = Duration::from_secs(2);
+
+enum Recovery<M: Machine> {
+    /// Poll groups may still ring the adapter's doorbells.
+    Stopping,
+    Resetting(Closing<M>),
+    Waiting {
+        until: Duration,
+        attempts_left: u8,
+    },
+    Starting {
+        start: Start<M>,
+        attempts_left: u8,
+    },
+    /// Only a restart of the machine can help.
+    Abandoned(Error),
+}
+
+/// One attempt to bring the adapter up, as far as it can take connections.
+enum Start<M: Machine> {
+    Opening(Opening<M>),
+    SettingMtu(Box<Device<M>>, Pending<()>),
+    Attaching(Box<Device<M>>, Attaching<M>),
+    /// A step has failed, and the adapter is being reset again.
+    Undoing(Closing<M>, Error),
+    Ended,
+}
+
+impl<M: Machine> Start<M> {
+    fn new(adapter: &M) -> Self {
+        let mut options = DeviceOptions::default();
+        options.heartbeat = Some(HEARTBEAT);
+        Self::Opening(Device::begin_open(adapter.clone(), options))
+    }
+
+    /// Takes the next step if the adapter is ready for it. Gives the outcome after the last.
+    fn poll(&mut self, manager: &mut Manager, mtu: u32) -> Option<erdma::Result<Device<M>>> {
+        if let Self::SettingMtu(device, _) | Self::Attaching(device, _) = self {
+            device.step();
+        }
+        *self = match mem::replace(self, Self::Ended) {
+            Self::Opening(mut opening) => match opening.poll() {
+                None => Self::Opening(opening),
+                Some(Ok(device)) => {
+                    let pending = device.set_mtu(mtu);
+                    Self::SettingMtu(Box::new(device), pending)
+                }
+                Some(Err(error)) => return Some(Err(error)),
+            },
+            Self::SettingMtu(device, mut pending) => match pending.poll() {
+                None => Self::SettingMtu(device, pending),
+                Some(Ok(())) => Self::Attaching(device, Attaching::new()),
+                Some(Err(error)) => Self::Undoing(device.begin_close(), error),
+            },
+            Self::Attaching(device, mut attaching) => match attaching.poll(manager, &device) {
+                None => Self::Attaching(device, attaching),
+                Some(Ok(())) => return Some(Ok(*device)),
+                Some(Err(error)) => Self::Undoing(device.begin_close(), error),
+            },
+            Self::Undoing(mut closing, error) => match closing.poll() {
+                None => Self::Undoing(closing, error),
+                Some(_) => return Some(Err(error)),
+            },
+            Self::Ended => return Some(Err(Error::Gone)),
+        };
+        None
+    }
+}
+
+/// Proves that the adapter has been reset, and so reaches no buffer that it was given before.
+pub(super) struct WasReset(());
+
+pub(super) struct Adapter<M: Machine> {
+    /// `None` while it is being reset, and on a machine without one.
+    device: Option<Device<M>>,
+    machine: M,
+    mtu: u32,
+    recovery: Option<Recovery<M>>,
+    resets: u64,
+}
+
+impl<M: Machine> Adapter<M> {
+    pub fn new(machine: M, mtu: u32) -> Self {
+        Self {
+            device: None,
+            machine,
+            mtu,
+            recovery: None,
+            resets: 0,
+        }
+    }
+
+    /// Brings it up at the boot, when there is nothing else to do.
+    pub fn open(&mut self, manager: &mut Manager) -> erdma::Result<()> {
+        let mut start = Start::new(&self.machine);
+        loop {
+            if let Some(outcome) = start.poll(manager, self.mtu) {
+                let mode = self.device.insert(outcome?).info().mode;
+                log::info!("the erdma adapter is in {mode} mode");
+                return Ok(());
+            }
+        }
+    }
+
+    #[inline]
+    pub fn device(&self) -> Option<&Device<M>> {
+        self.device.as_ref()
+    }
+
+    #[inline]
+    pub fn device_mut(&mut self) -> Option<&mut Device<M>> {
+        self.device.as_mut()
+    }
+
+    /// How often it has been reset since the boot.
+    pub fn resets(&self) -> u64 {
+        self.resets
+    }
+
+    #[inline]
+    pub fn is_recovering(&self) -> bool {
+        self.recovery.is_some()
+    }
+
+    /// Why it has been given up, if it has.
+    #[inline]
+    pub fn failure(&self) -> Option<Error> {
+        match self.recovery {
+            Some(Recovery::Abandoned(error)) => Some(error),
+            _ => None,
+        }
+    }
+
+    /// Starts a recovery, and returns true, unless one is under way.
+    pub fn fail(&mut self, error: Error) -> bool {
+        let is_new = self.recovery.is_none();
+        if is_new {
+            log::error!("the erdma adapter failed: {error}; resetting it");
+            self.recovery = Some(Recovery::Stopping);
+        }
+        is_new
+    }
+
+    /// Takes the recovery's next step. The reset waits until the adapter `is_unused`.
+    #[cold]
+    pub fn recover(
+        &mut self,
+        now: Duration,
+        manager: &mut Manager,
+        is_unused: impl FnOnce() -> bool,
+    ) -> Option<WasReset> {
+        let recovery = self.recovery.as_mut()?;
+        let starting = |attempts_left| Recovery::Starting {
+            start: Start::new(&self.machine),
+            attempts_left,
+        };
+        match recovery {
+            Recovery::Stopping => {
+                *recovery =
+                    Recovery::Resetting(self.device.take_if(|_| is_unused())?.begin_close());
+            }
+            Recovery::Resetting(closing) => match closing.poll()? {
+                Ok(()) => {
+                    *recovery = starting(ATTEMPTS - 1);
+                    self.resets += 1;
+                    return Some(WasReset(()));
+                }
+                // The adapter may still write to the queues' buffers, so they stay held.
+                Err(error) => *recovery = Recovery::Abandoned(error),
+            },
+            &mut Recovery::Waiting {
+                until,
+                attempts_left,
+            } if now >= until => *recovery = starting(attempts_left - 1),
+            &mut Recovery::Starting {
+                ref mut start,
+                attempts_left,
+            } => match start.poll(manager, self.mtu)? {
+                Ok(device) => {
+                    log::info!("the erdma adapter has been reset, and serves again");
+                    (self.device, self.recovery) = (Some(device), None);
+                }
+                Err(error) if attempts_left == 0 => *recovery = Recovery::Abandoned(error),
+                Err(error) => {
+                    log::warn!("the erdma adapter did not start: {error}; trying again");
+                    *recovery = Recovery::Waiting {
+                        until: now + ATTEMPT_GAP,
+                        attempts_left,
+                    };
+                }
+            },
+            Recovery::Waiting { .. } | Recovery::Abandoned(_) => {}
+        }
+        None
+    }
+}

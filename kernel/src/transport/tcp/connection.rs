@@ -1,0 +1,332 @@
+//! Moves one queue pair's PDUs between its socket and its commands' buffers.
+
+use alloc::boxed::Box;
+use alloc::collections::VecDeque;
+use alloc::vec::Vec;
+use core::ops::Range;
+use core::time::Duration;
+
+use dma::{Buffer, HEADER_SIZE, Slots, Span};
+use erdma::Machine;
+use nvmf::tcp::pdu::DIGEST_SIZE;
+use nvmf::tcp::{Digest, Header, Received, Receiver, Termination};
+use nvmf::wire::{Data, Keyed, Response};
+use smoltcp::socket::tcp::Socket;
+use zerocopy::IntoBytes;
+
+use super::stream::Stream;
+use crate::transport::Connection;
+
+/// Room in the send buffer for a PDU apart from its data, a response, and a termination.
+const OVERHEAD: usize = 3 * Header::MAX + DIGEST_SIZE;
+/// One acknowledgement answers up to this many segments: fewer than a sender's first window holds.
+const MOST_UNANSWERED: usize = 8;
+/// How long it may wait for them.
+const HOLD: Duration = Duration::from_millis(1);
+
+/// What the host has sent.
+pub(super) enum Arrival {
+    Capsule {
+        slot: u16,
+        data_bytes: u32,
+        is_intact: bool,
+    },
+    Data {
+        slot: u16,
+        buffer: Buffer,
+        is_intact: bool,
+    },
+}
+
+/// Why the host's side of a connection has ended.
+#[derive(Clone, Copy)]
+pub(super) enum End {
+    Closed,
+    /// It sent an H2CTermReq.
+    Terminated,
+    /// It broke the protocol.
+    Fault(Termination),
+}
+
+enum Pdu {
+    /// Asks for the data of the command in this slot.
+    R2t(u16),
+    /// One C2HData if there is a payload, and the response.
+    Reply(u16, Option<Buffer>, Response),
+}
+
+/// A C2HData that is partly in the socket.
+struct Sending {
+    bytes_sent: usize,
+    digest: Option<Digest>,
+}
+
+pub(crate) struct TcpConnection<M: Machine> {
+    pub(super) stream: Stream<M>,
+    receiver: Receiver,
+    /// By slot, the number of the fetch and where its data goes.
+    sinks: Box<[Option<(u64, Buffer)>]>,
+    /// With the number of each.
+    outgoing: VecDeque<(u64, Pdu)>,
+    sending: Option<Sending>,
+    /// How many fetches and replies there have been.
+    posted: u64,
+    /// The segments that have come since it last sent.
+    unanswered: usize,
+    pub(super) end: Option<End>,
+}
+
+impl<M: Machine> TcpConnection<M> {
+    /// `receiver` has read the header of the first command.
+    pub(super) fn new(stream: Stream<M>, mut receiver: Receiver, depth: u16) -> Self {
+        receiver.deepen(depth);
+        Self {
+            stream,
+            receiver,
+            sinks: (0..depth).map(|_| None).collect(),
+            outgoing: VecDeque::with_capacity(depth.into()),
+            sending: None,
+            posted: 0,
+            unanswered: 0,
+            end: None,
+        }
+    }
+
+    /// Tells the host of its fault if a PDU can start here, and gives up the socket and the buffers.
+    pub(super) fn dismantle(mut self) -> (Stream<M>, Vec<Buffer>) {
+        if let (Some(End::Fault(why)), None) = (self.end, &self.sending) {
+            self.stream.send(&self.receiver.termination(why));
+        }
+        let sinks = self.sinks.into_iter().flatten().map(|(_, sink)| sink);
+        let payloads = self.outgoing.into_iter().filter_map(|(_, pdu)| match pdu {
+            Pdu::Reply(_, payload, _) => payload,
+            Pdu::R2t(_) => None,
+        });
+        (self.stream, sinks.chain(payloads).collect())
+    }
+
+    /// Reads the socket as far as the next arrival. Every byte has a place to go, so a command
+    /// never holds up those behind it.
+    pub(super) fn receive(&mut self, slots: &mut Slots<M>) -> Option<Arrival> {
+        while self.end.is_none() {
+            let read = self.stream.socket.with(|socket| {
+                let outcome = socket.recv(|bytes| {
+                    let mut rest = &*bytes;
+                    let outcome = read(&mut self.receiver, &mut rest, slots, &mut self.sinks);
+                    (bytes.len() - rest.len(), outcome)
+                });
+                (outcome.unwrap_or(Ok(None)), socket.can_recv())
+            });
+            match read {
+                (Ok(Some(arrival)), _) => return Some(arrival),
+                (Err(end), _) => self.end = Some(end),
+                // More lies past the end of the socket's ring.
+                (Ok(None), true) => {}
+                (Ok(None), false) if self.stream.is_established() => break,
+                (Ok(None), false) => self.end = Some(End::Closed),
+            }
+        }
+        None
+    }
+
+    /// After a segment with `bulk` bytes, returns whether the acknowledgement may wait for more.
+    pub(super) fn hold_answer(&mut self, now: Duration, bulk: usize) -> bool {
+        self.unanswered += 1;
+        let window = self.stream.socket.with(|socket| socket.recv_capacity());
+        let may_wait =
+            (1..window / 4 / self.unanswered).contains(&bulk) && self.unanswered < MOST_UNANSWERED;
+        if may_wait {
+            self.stream.due = Some(self.stream.due.unwrap_or(Duration::MAX).min(now + HOLD));
+        }
+        may_wait
+    }
+
+    /// Gives the socket what it has room for, and hands each payload that has gone to `sent`.
+    pub(super) fn fill_socket(&mut self, mut sent: impl FnMut(Buffer)) {
+        self.unanswered = 0;
+        let settings = self.receiver.settings();
+        self.stream.socket.with(|socket| {
+            while let Some((_, pdu)) = self.outgoing.front_mut()
+                && let Some(room) =
+                    (socket.send_capacity() - socket.send_queue()).checked_sub(OVERHEAD)
+            {
+                match pdu {
+                    &mut Pdu::R2t(slot) => {
+                        let length = self.sinks[usize::from(slot)]
+                            .as_ref()
+                            .map_or(0, |it| it.1.len());
+                        socket
+                            .send_slice(&self.receiver.ask_for_data(slot, length as u32))
+                            .ok();
+                    }
+                    Pdu::Reply(slot, payload, response) => {
+                        if let Some(data) = payload.as_ref().map(Buffer::span) {
+                            let sending = self.sending.get_or_insert_with(|| {
+                                let header =
+                                    settings.data(response.command_id.get(), 0, data.len(), true);
+                                socket.send_slice(&header).ok();
+                                Sending {
+                                    bytes_sent: 0,
+                                    digest: settings.data_digest.then(Digest::default),
+                                }
+                            });
+                            if !sending.go_on(socket, data, room) {
+                                return;
+                            }
+                            if let Some(digest) = self.sending.take().and_then(|it| it.digest) {
+                                socket.send_slice(&digest.finish()).ok();
+                            }
+                        }
+                        socket.send_slice(&settings.response(response)).ok();
+                        payload.take().into_iter().for_each(&mut sent);
+                        self.receiver.release(*slot);
+                    }
+                }
+                self.outgoing.pop_front();
+            }
+        });
+    }
+
+    fn post(&mut self, pdu: Pdu) -> u64 {
+        self.outgoing.push_back((self.posted, pdu));
+        self.posted += 1;
+        self.posted - 1
+    }
+}
+
+impl Sending {
+    /// Copies up to `room` more bytes of `data`. Returns whether that was all.
+    fn go_on(&mut self, socket: &mut Socket<'_>, data: Span<'_>, room: usize) -> bool {
+        let end = data.len().min(self.bytes_sent + room);
+        // The second time, for what lies past the end of the socket's ring.
+        for _ in 0..2 {
+            let copied = socket.send(|buffer| {
+                let length = buffer.len().min(end - self.bytes_sent);
+                data.read(self.bytes_sent, &mut buffer[..length]);
+                self.digest
+                    .iter_mut()
+                    .for_each(|it| it.update(&buffer[..length]));
+                (length, length)
+            });
+            self.bytes_sent += copied.unwrap_or(0);
+            if self.bytes_sent == end {
+                break;
+            }
+        }
+        self.bytes_sent == data.len()
+    }
+}
+
+fn read<M: Machine>(
+    receiver: &mut Receiver,
+    input: &mut &[u8],
+    slots: &mut Slots<M>,
+    sinks: &mut [Option<(u64, Buffer)>],
+) -> Result<Option<Arrival>, End> {
+    while let Some(step) = receiver.next(input).map_err(End::Fault)? {
+        match step {
+            Received::Command { slot, command } => slots.write(slot, 0, command.as_bytes()),
+            // What finds no room is dropped, and a command that needs it fails.
+            Received::CapsuleData {
+                slot,
+                offset,
+                bytes,
+            } => {
+                if let Some(room) = slots.data_size().checked_sub(offset as usize) {
+                    slots.write(
+                        slot,
+                        HEADER_SIZE + offset as usize,
+                        &bytes[..room.min(bytes.len())],
+                    );
+                }
+            }
+            Received::Capsule {
+                slot,
+                data_bytes,
+                is_intact,
+            } => {
+                let data_bytes = data_bytes.min(slots.data_size() as u32);
+                return Ok(Some(Arrival::Capsule {
+                    slot,
+                    data_bytes,
+                    is_intact,
+                }));
+            }
+            Received::Data {
+                slot,
+                offset,
+                bytes,
+            } => {
+                if let Some((_, sink)) = &mut sinks[usize::from(slot)] {
+                    sink.write(offset as usize, bytes);
+                }
+            }
+            Received::Transfer { slot, is_intact } => {
+                if let Some((_, buffer)) = sinks[usize::from(slot)].take() {
+                    return Ok(Some(Arrival::Data {
+                        slot,
+                        buffer,
+                        is_intact,
+                    }));
+                }
+            }
+            Received::Farewell => return Err(End::Terminated),
+            Received::Initialised => {}
+        }
+    }
+    Ok(None)
+}
+
+impl<M: Machine> Connection<M> for TcpConnection<M> {
+    fn fetch(&mut self, slot: u16, _: Keyed, sink: Buffer) -> Result<(), Buffer> {
+        self.sinks[usize::from(slot)] = Some((self.post(Pdu::R2t(slot)), sink));
+        Ok(())
+    }
+
+    fn cancel_fetch(&mut self, slot: u16) -> Option<Buffer> {
+        let (number, sink) = self.sinks[usize::from(slot)].take()?;
+        self.outgoing.retain(|it| it.0 != number);
+        self.receiver.abandon(slot);
+        Some(sink)
+    }
+
+    /// A slot stays taken until its reply is in the socket, so the queue's depth bounds the list.
+    fn can_reply(&self, _: usize) -> bool {
+        true
+    }
+
+    fn reply(
+        &mut self,
+        _: &Slots<M>,
+        slot: u16,
+        _: Data,
+        payload: Option<Buffer>,
+        response: impl FnOnce() -> Response,
+    ) {
+        self.post(Pdu::Reply(slot, payload, response()));
+    }
+
+    fn forget(&mut self, _: &Slots<M>, slot: u16) {
+        self.receiver.release(slot);
+    }
+
+    /// A host may answer R2Ts in any order, and one that it sits on stays the oldest.
+    fn transfers(&self) -> Range<u64> {
+        let fetches = self.sinks.iter().flatten().map(|it| it.0);
+        let payload = self
+            .outgoing
+            .iter()
+            .find(|it| matches!(it.1, Pdu::Reply(_, Some(_), _)));
+        fetches
+            .chain(payload.map(|it| it.0))
+            .fold(self.posted, u64::min)..self.posted
+    }
+
+    fn for_each_payload(&mut self, mut visit: impl FnMut(&mut Buffer)) {
+        for (_, pdu) in &mut self.outgoing {
+            if let Pdu::Reply(_, Some(payload), _) = pdu {
+                visit(payload);
+            }
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! A TCP socket with its buffers in frames, which unlike the heap's go back when it ends.
+#![allow(unsafe_code)]
+
+use alloc::vec::Vec;
+
+use dma::{Frames, PAGE_SIZE, Platform};
+use smoltcp::iface::{Interface, PollResult, SocketHandle, SocketSet};
+use smoltcp::phy;
+use smoltcp::socket::tcp::{Socket, SocketBuffer};
+use smoltcp::time::{Duration, Instant};
+
+/// With more, smoltcp scales its window, takes bytes past the buffer's end just after the
+/// handshake, and then panics.
+const MAX_RECEIVE_BYTES: usize = u16::MAX as usize;
+/// A host may ask for no keep-alive timer. Once it has died, a write that waits for its data would
+/// hold its buffers for good.
+const PROBE_EVERY: Duration = Duration::from_secs(5);
+const GIVE_UP_AFTER: Duration = Duration::from_secs(30);
+
+/// The socket is alone in its set, so that smoltcp's work for it does not grow with the others.
+pub(super) struct LoneSocket<P: Platform> {
+    sockets: SocketSet<'static>,
+    handle: SocketHandle,
+    platform: P,
+    frames: Frames,
+}
+
+impl<P: Platform> LoneSocket<P> {
+    /// A closed socket, whose two buffers share `count` frames.
+    pub fn new(platform: &P, count: usize) -> Option<Self> {
+        let frames = platform.allocate(count)?;
+        // SAFETY: the frames are ours alone. No method lets the socket outlive them.
+        let bytes =
+            unsafe { core::slice::from_raw_parts_mut(frames.cpu.as_ptr(), count * PAGE_SIZE) };
+        let (receive, send) = bytes.split_at_mut(MAX_RECEIVE_BYTES.min(count * PAGE_SIZE / 2));
+        let mut socket = Socket::new(SocketBuffer::new(receive), SocketBuffer::new(send));
+        socket.set_nagle_enabled(false);
+        socket.set_keep_alive(Some(PROBE_EVERY));
+        socket.set_timeout(Some(GIVE_UP_AFTER));
+        let mut sockets = SocketSet::new(Vec::with_capacity(1));
+        Some(Self {
+            handle: sockets.add(socket),
+            sockets,
+            platform: platform.clone(),
+            frames,
+        })
+    }
+
+    pub fn frame_count(&self) -> usize {
+        self.frames.count
+    }
+
+    pub fn with<T>(&mut self, action: impl FnOnce(&mut Socket<'_>) -> T) -> T {
+        action(self.sockets.get_mut(self.handle))
+    }
+
+    /// Takes the one packet that `card` holds.
+    pub fn take_packet(
+        &mut self,
+        now: Instant,
+        stack: &mut Interface,
+        card: &mut impl phy::Device,
+    ) {
+        stack.poll_ingress_single(now, card, &mut self.sockets);
+    }
+
+    /// Returns whether it had a packet to send, and could.
+    pub fn send_packet(
+        &mut self,
+        now: Instant,
+        stack: &mut Interface,
+        card: &mut impl phy::Device,
+    ) -> bool {
+        stack.poll_egress(now, card, &mut self.sockets) != PollResult::None
+    }
+
+    /// When it next has a packet to send.
+    pub fn due(&self, now: Instant, stack: &mut Interface) -> Option<Instant> {
+        stack.poll_at(now, &self.sockets)
+    }
+}
+
+impl<P: Platform> Drop for LoneSocket<P> {
+    fn drop(&mut self) {
+        self.sockets.remove(self.handle);
+        // SAFETY: the frames came from `allocate`, and the socket that used them is gone.
+        unsafe { self.platform.release(self.frames) }
+    }
+}

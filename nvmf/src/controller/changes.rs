@@ -1,0 +1,138 @@
+//! A new catalog, while hosts are connected.
+
+use alloc::collections::{BTreeMap, BTreeSet};
+use alloc::vec::Vec;
+use core::mem;
+
+use log::Level;
+
+use super::events::Topic;
+use super::state::Controller;
+use super::views::common_view;
+use super::{Served, Target};
+use crate::{Catalog, Namespace, Subsystem};
+
+/// What Identify Namespace tells of it, apart from what ANA notices cover.
+fn appearance(it: &Namespace) -> impl PartialEq + use<> {
+    let flags = (it.read_only, it.deallocates_to_zero, it.shared);
+    (it.identity(), it.blocks, it.block_shift, flags)
+}
+
+fn has_departed(namespace: &Namespace, view: &[Namespace]) -> bool {
+    Namespace::find(view, namespace.id).is_none_or(|it| it.identity() != namespace.identity())
+}
+
+impl Target {
+    /// Serves `catalog` from now on. Hosts that lose their access are disconnected, and the others
+    /// hear of what has changed for them.
+    pub fn replace_catalog(&mut self, mut catalog: Catalog) {
+        catalog.sort_hosts();
+        let old = mem::replace(&mut self.catalog, catalog);
+        self.hosts.capacity = self.room_for_hosts();
+        self.ledger.follow(&self.catalog);
+        let offers = self.catalog.subsystems.clone();
+        let by_nqn: BTreeMap<_, _> = offers.iter().map(|it| (&*it.nqn, it)).collect();
+        self.disconnect_outsiders(&by_nqn);
+        (self.subsystems).retain(|_, served| by_nqn.contains_key(&*served.offer.nqn));
+        (self.subsystem_keys).retain(|nqn, _| by_nqn.contains_key(&**nqn));
+        for offer in offers {
+            match self.subsystem_named(&offer.nqn) {
+                Some(subsystem) => self.change_subsystem(subsystem, offer),
+                None => self.add_subsystem(offer),
+            }
+        }
+        self.place_reservations();
+        self.announce_discovery_changes(&old);
+    }
+
+    pub(super) fn subsystem_named(&self, nqn: &str) -> Option<usize> {
+        self.subsystem_keys.get(nqn).copied()
+    }
+
+    fn add_subsystem(&mut self, offer: Subsystem) {
+        self.last_subsystem_key += 1;
+        (self.subsystem_keys).insert(offer.nqn.clone(), self.last_subsystem_key);
+        let served = Served {
+            view: common_view(&offer),
+            offer,
+            ana_changes: Default::default(),
+            flushes: Default::default(),
+        };
+        self.subsystems.insert(self.last_subsystem_key, served);
+    }
+
+    fn disconnect_outsiders(&mut self, offers: &BTreeMap<&str, &Subsystem>) {
+        for key in self.controllers_where(|it| it.subsystem.is_some()) {
+            let controller = &self.controllers[&key];
+            let served = key.subsystem.map(|it| &self.subsystems[&it]);
+            let offer = served.and_then(|it| offers.get(&*it.offer.nqn)).copied();
+            if let Some(reason) = self.reason_to_disconnect(controller, offer) {
+                let line = format_args!("{controller}: {reason}; closing its connections");
+                self.journal.write(self.now, Level::Info, line);
+                if let Some(admin) = controller.admin_queue {
+                    self.close_queue(admin);
+                }
+            } else if controller.key.is_some()
+                && self.catalog.known_host(&controller.host.nqn).is_none()
+            {
+                // A queue that was told to authenticate no longer can.
+                let io_queues = controller.io_queues.values();
+                let queues = controller.admin_queue.iter().chain(io_queues).copied();
+                let untrusted: Vec<_> = queues.filter(|id| !self.queues[id].is_trusted).collect();
+                self.controller(key).key = None;
+                untrusted.into_iter().for_each(|id| self.close_queue(id));
+            }
+        }
+    }
+
+    fn reason_to_disconnect(
+        &self,
+        controller: &Controller,
+        offer: Option<&Subsystem>,
+    ) -> Option<&'static str> {
+        let known = self.catalog.known_host(&controller.host.nqn);
+        Some(match offer {
+            None => "its subsystem has been removed",
+            Some(it) if !it.admits(&controller.host.nqn) => "it is no longer allowed",
+            // Another appliance may be about to give the id out.
+            Some(it) if !it.controller_ids.contains(&controller.id) => {
+                "its id is no longer within controller_ids"
+            }
+            _ if known.is_some_and(|it| Some(&it.key) != controller.key.as_ref()) => {
+                "it has a new key"
+            }
+            _ => return None,
+        })
+    }
+
+    fn change_subsystem(&mut self, subsystem: usize, offer: Subsystem) {
+        let served = self.served(subsystem);
+        let has_ana_news = served.ana_changes.count(&served.offer, &offer);
+        let new = common_view(&offer);
+        let old = mem::replace(&mut served.view, new.clone());
+        served.offer = offer;
+        let is_kept = |id| Namespace::find(&old, id).is_some_and(|it| !has_departed(it, &new));
+        let look = |view, id| Namespace::find(view, id).map(appearance);
+        let ids = old.iter().chain(&*new).map(|namespace| namespace.id);
+        let changed: BTreeSet<u32> = ids.filter(|&id| look(&old, id) != look(&new, id)).collect();
+
+        for key in self.controllers_in(Some(subsystem), |it| it.is_trusted) {
+            let controller = self.controller(key);
+            // A host that asks for no notices would never come for the successor.
+            if Topic::Namespaces.is_enabled(controller.features.notices) {
+                for namespace in controller.view.iter().filter(|it| has_departed(it, &new)) {
+                    controller.news.record_departure(namespace);
+                }
+            }
+            controller.notifications.retain_masks(is_kept);
+            (changed.iter()).for_each(|&id| controller.news.record_change(id));
+            self.refresh_view(key);
+            if has_ana_news {
+                self.announce(key, Topic::Ana);
+            }
+            if !changed.is_empty() {
+                self.announce(key, Topic::Namespaces);
+            }
+        }
+    }
+}
