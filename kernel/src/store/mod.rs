@@ -27,6 +27,7 @@ use sha2::{Digest, Sha256};
 
 pub(crate) use format::MAX_TEXT;
 pub use format::{AREA_SIZE, STORE_SIZE, label};
+#[cfg(feature = "fuzz")]
 pub use reservations::reservations_in;
 pub(crate) use reservations::{Found, ReservationStore};
 pub(crate) use writer::Written;

@@ -87,6 +87,7 @@ impl<Q: DriveQueue> ReservationStore<Q> {
 }
 
 /// What a boot takes from these two slots, in the saved form. For the fuzzer.
+#[cfg(feature = "fuzz")]
 #[doc(hidden)]
 pub fn reservations_in(contents: [&[u8]; 2], is_marked: bool) -> Option<Vec<u8>> {
     let (found, _) = Found::in_slots(contents, is_marked);
