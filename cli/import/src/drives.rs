@@ -60,9 +60,9 @@ impl Mapping {
         if let Some(Ok(id)) = stated.map(|(_, id)| id.parse()) {
             return Ok(Some(id).filter(|&id| id != 1));
         }
-        if is_later_namespace(path) {
+        if hides_nsid(path) || is_later_namespace(path) {
             bail!(
-                "{path} is one of several namespaces of its drive, and a guess could export \
+                "{path} may be one of several namespaces of its drive, and a guess could export \
                  another; give --map {path}={},namespace=NSID, as `nvme get-ns-id` shows it",
                 serial.escape_debug()
             );
@@ -160,6 +160,18 @@ fn is_whole_drive(path: &str) -> bool {
 fn nvme_instance(path: &str) -> Option<&str> {
     let (controller, namespace) = path.strip_prefix("/dev/nvme")?.split_once('n')?;
     (is_number(controller) && is_number(namespace)).then_some(namespace)
+}
+
+/// Whether the name is an identifier of one NVMe namespace, which could have any NSID.
+fn hides_nsid(path: &str) -> bool {
+    let kinds = [
+        "nvme-eui.",
+        "nvme-uuid.",
+        "wwn-eui.",
+        "wwn-uuid.",
+        "wwn-nvme.",
+    ];
+    (path.strip_prefix(BY_ID)).is_some_and(|name| kinds.iter().any(|kind| name.starts_with(kind)))
 }
 
 /// Whether the name suggests that its drive has a namespace before this one.

@@ -47,7 +47,6 @@ fn a_whole_drive_is_carried_over_with_the_namespace_that_its_name_states() {
         ("/dev/disk/by-id/nvme-Shelf_S4EW_1", None),
         ("/dev/disk/by-id/nvme-Shelf_S4EW_7", Some(7)),
         ("/dev/disk/by-id/nvme-Shelf_S4EW_1024", Some(1024)),
-        ("/dev/disk/by-id/nvme-eui.0025385b21406f2a", None),
         ("/dev/disk/by-id/nvme-nvme.1b36-5334-5368-00000001", None),
         ("/dev/disk/by-id/wwn-0x5000c500a1b2c3d4", None),
         ("/dev/disk/by-id/virtio-S4EW", None),
@@ -65,9 +64,12 @@ fn a_whole_drive_is_carried_over_with_the_namespace_that_its_name_states() {
 }
 
 #[test]
-fn a_drive_s_later_namespace_is_not_guessed() {
+fn a_namespace_that_may_not_be_its_drive_s_first_is_not_guessed() {
     for path in [
         "/dev/nvme3n2",
+        "/dev/disk/by-id/nvme-eui.0025385b21406f2a",
+        "/dev/disk/by-id/nvme-uuid.0a1b2c3d-0000-4000-8000-000000000001",
+        "/dev/disk/by-id/wwn-eui.0025385b21406f2a",
         "/dev/disk/by-id/nvme-Shelf_OTHER_2",
         "/dev/disk/by-id/nvme-nvme.1b36-5334-5368-0000000a",
     ] {
