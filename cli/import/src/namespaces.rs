@@ -16,6 +16,7 @@ pub(crate) struct Namespace {
     name: String,
     path: String,
     ana_group: u32,
+    pub has_reservations: bool,
     /// Its table, and what the appliance makes of that. `None` until a `--map` names the drive.
     mapped: Option<(Table, config::Namespace)>,
     pub notes: Notes,
@@ -55,8 +56,12 @@ pub(crate) fn read(mut entry: Object, drives: &Drives<'_>) -> Result<Namespace> 
     }
     device.finish();
     let mut reservations = entry.object("resv")?;
-    if reservations.flag("enable")? {
-        reservations.note("enable: the file holds no reservations, so hosts must take them again");
+    let has_reservations = reservations.flag("enable")?;
+    if has_reservations {
+        reservations.note(
+            "enable: the file holds no reservations, so hosts must take them again, \
+             on an appliance with a boot disk or [state] drive to save them on",
+        );
     }
     reservations.finish();
 
@@ -69,6 +74,7 @@ pub(crate) fn read(mut entry: Object, drives: &Drives<'_>) -> Result<Namespace> 
         name: entry.about(""),
         path,
         ana_group,
+        has_reservations,
         mapped: mapped.transpose().map_err(|error| entry.error(error))?,
         notes: entry.finish(),
     })

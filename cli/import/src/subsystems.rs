@@ -133,6 +133,7 @@ impl Subsystem {
         }
         report.keep(&self.notes);
         let (mut namespaces, mut groups) = (Vec::new(), BTreeSet::new());
+        let mut has_reservations = false;
         for namespace in &self.namespaces {
             match namespace {
                 Err(reason) => report.leave_out(reason),
@@ -140,6 +141,7 @@ impl Subsystem {
                     if let Some(table) = report.or_leave_out(exports.add(&self.nqn, namespace)) {
                         report.keep(&namespace.notes);
                         groups.insert(namespace.ana_group());
+                        has_reservations |= namespace.has_reservations;
                         namespaces.push(table);
                     }
                 }
@@ -147,6 +149,14 @@ impl Subsystem {
         }
         let mut table = self.table.clone();
         let groups = self.ana_groups(&groups, selection, report);
+        // A listed group makes a subsystem shared, and a shared one could fence no host.
+        if has_reservations && !groups.is_empty() {
+            table.insert("shared".into(), false.into());
+            report.notes.push(format!(
+                "{name}it has shared = false, so that it offers reservations; they bind only \
+                 this appliance, so no other may serve its drives"
+            ));
+        }
         table.insert("ana_group".into(), groups.into());
         table.insert("namespace".into(), namespaces.into());
         Some(table)

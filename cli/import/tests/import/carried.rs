@@ -213,3 +213,19 @@ fn refusals_name_the_cause() {
         );
     }
 }
+
+#[test]
+fn a_subsystem_that_had_reservations_offers_them_whatever_its_ana_state() {
+    let groups = json!([{"grpid": 1, "ana": {"state": "non-optimized"}}]);
+    let mut file: Value = serde_json::from_slice(&with("/ports/0", "ana_groups", groups)).unwrap();
+    for (enable, notes) in [
+        (0, &[][..]),
+        (1, &["take them again", "only this appliance"]),
+    ] {
+        file.pointer_mut(NAMESPACE).unwrap()["resv"] = json!({"enable": enable});
+        let result = import(file.to_string().as_bytes(), &[MAP]).unwrap();
+        assert_says(&result.report.notes, notes);
+        let printed = Config::parse(result.to_string().as_bytes()).unwrap();
+        assert_eq!(printed.subsystems[0].shared, enable == 0);
+    }
+}
