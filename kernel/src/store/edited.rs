@@ -45,9 +45,14 @@ pub(super) fn lineage(file: &Config) -> String {
 
 fn table_digest(file: &Config, table: &str) -> String {
     let (mut hasher, mut text) = (Sha256::new(), String::new());
+    // The token has a digest of its own.
+    let secrets = match table {
+        "management" => Secrets::Hidden,
+        _ => Secrets::Shown,
+    };
     for part in file.parts().filter(|part| part.table() == table) {
         text.clear();
-        let _ = part.write(&mut text, Secrets::Hidden);
+        let _ = part.write(&mut text, secrets);
         hasher.update(&text);
     }
     word(table, hasher)
@@ -175,6 +180,17 @@ mod tests {
         let (_, unmanaged) = SAVED.split_once('\n').unwrap();
         let expected = format!("management.token = 'next'\n{unmanaged}");
         assert_eq!(boot(unmanaged, &edited), Ok(parse(&expected)));
+    }
+
+    #[test]
+    fn an_edited_key_brings_no_token_back() {
+        let [before, after] = [
+            "DHHC-1:00:AQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQHMnzFi:",
+            "DHHC-1:00:AgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgJvwX3v:",
+        ]
+        .map(|key| parse(&format!("{FILE}\nhost = [{{ nqn = 'in', key = '{key}' }}]")));
+        let text = parse(SAVED).to_string() + &lineage(&before);
+        assert_eq!(merge(text.as_bytes(), &after), Ok(parse(SAVED)));
     }
 
     #[test]
