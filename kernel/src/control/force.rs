@@ -2,7 +2,7 @@
 //!
 //! To add one, write a function like those below, and list it in [`Proposal::refusal`].
 
-use alloc::collections::BTreeMap;
+use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::format;
 use alloc::string::String;
 use alloc::vec::Vec;
@@ -27,6 +27,7 @@ impl Proposal<'_> {
             self.replaces_drive(),
             self.loses_ram(),
             self.drops_reservations(),
+            self.drops_key(),
             self.ends_management(),
             self.forgets_card(),
         ];
@@ -82,6 +83,18 @@ impl Proposal<'_> {
 
     fn drops_reservations(&self) -> Option<String> {
         first(self.reservations.reasons.iter().cloned())
+    }
+
+    fn drops_key(&self) -> Option<String> {
+        let subsystems = self.new.subsystems.iter();
+        let is_open = subsystems.clone().any(|it| it.allow_any_host);
+        let listed: BTreeSet<_> = subsystems.flat_map(|it| &it.allowed_hosts).collect();
+        let keyed: BTreeSet<_> = self.new.hosts.iter().map(|it| &it.nqn).collect();
+        let hosts = self.old.hosts.iter().map(|it| &it.nqn);
+        let exposed = hosts.filter(|nqn| !keyed.contains(nqn) && (is_open || listed.contains(nqn)));
+        first(exposed.map(|nqn| {
+            format!("host {nqn} would lose its key, so anyone could connect under its name")
+        }))
     }
 
     fn ends_management(&self) -> Option<String> {

@@ -262,3 +262,24 @@ fn a_file_is_refused_if_reading_it_would_leave_the_next_boot_short() {
         "{reply}"
     );
 }
+
+#[test]
+fn dropping_the_key_of_a_host_that_is_still_admitted_needs_force() {
+    let with = |access: &str| format!("{MANAGEMENT}[[subsystem]]\nnqn = 'a'\n{access}\n");
+    let host = format!("[[host]]\nnqn = 'db1'\nkey = '{KEY}'");
+    let (lab, _) = start(Setup::new(&(with("allowed_hosts = ['db1']") + &host)));
+    let client = TcpClient::new(&lab, 50);
+    for access in ["allowed_hosts = ['db1']", "allow_any_host = true"] {
+        let (code, reply) = client.put("", &file(&with(access)));
+        let cause = reply["cause"].to_string();
+        assert!(
+            code == 409 && cause.contains("db1 would lose its key"),
+            "{reply}"
+        );
+        assert_eq!(client.put("?force&dry_run", &file(&with(access))).0, 200);
+    }
+    assert_eq!(
+        client.put("", &file(&with("allowed_hosts = ['db2']"))).0,
+        200
+    );
+}
