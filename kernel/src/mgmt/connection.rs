@@ -26,8 +26,11 @@ const LONGEST_STAGE: Duration = Duration::from_secs(60);
 const LINGER: Duration = Duration::from_secs(2);
 /// A reset to a peer that answers no ARP request never leaves.
 const RESET_TIME: Duration = Duration::from_millis(50);
-/// How long the refusal of a wrong token is held back. The right token never waits.
+/// How long the refusal of a wrong token is held back.
 const PENALTY: Duration = Duration::from_secs(1);
+/// How long the right token waits if its address has sent a wrong one. Otherwise a moment's silence
+/// would tell a guesser to move on.
+const PACE: Duration = Duration::from_millis(100);
 
 const TOO_SLOW: Problem = Status::TooSlow.because(
     "the request did not arrive in time",
@@ -53,6 +56,8 @@ enum Stage {
     Head(usize),
     /// It has sent a wrong token, and waits for the refusal.
     Penalised(Manner),
+    /// It has sent the right token from a suspect address. It keeps its socket, whoever else comes.
+    Paced,
     Body(Upload),
     Applying(Manner),
     Replying(Reply),
@@ -233,6 +238,8 @@ impl Connection {
     ) -> bool {
         let next = match &mut self.stage {
             Stage::Head(_) => self.read_head(now, appliance, api, another_uploads),
+            Stage::Paced if now < self.since + PACE => None,
+            Stage::Paced => self.read_head(now, appliance, api, another_uploads),
             Stage::Body(_) => return self.read_body(now, appliance, api),
             &mut Stage::Penalised(manner) => {
                 (now >= self.since + PENALTY).then(|| refuse(UNAUTHORIZED, manner))
@@ -288,29 +295,34 @@ impl Connection {
             };
             return problem.map(|problem| refuse(problem, Manner::PLAIN));
         }
+        let has_waited = matches!(self.stage, Stage::Paced);
         self.stage = Stage::Head(arrived);
         let bytes = socket.peek(MAX_HEAD).unwrap_or_default().to_vec();
         let head = match Head::parse(&bytes) {
             Ok(head) => head?,
             Err(problem) => return Some(refuse(problem, Manner::PLAIN)),
         };
-        let _ = socket.recv(|_| (head.size, ()));
         // A socket that a reset has put back to listening may have another peer by now.
         self.peer = socket.remote_endpoint().map(|peer| peer.addr);
 
         let manner = Manner::of(&head);
         let management = appliance.config().management.as_ref();
         let route = Route::of(&head, management.map(|it| &it.token));
-        self.has_shown_token = !matches!(route, Err(_) | Ok(Route::Page(..)));
+        self.has_shown_token = !matches!(route, Err(UNAUTHORIZED) | Ok(Route::Page(..)));
+        // Both leave the head in the socket, so that its window does not tell them apart.
+        if matches!(route, Err(UNAUTHORIZED)) && head.bearer.is_some() {
+            api.wrong_tokens.record(self.peer?, now);
+            return Some(Stage::Penalised(manner));
+        } else if self.has_shown_token && !has_waited && api.wrong_tokens.suspects(self.peer?) {
+            return Some(Stage::Paced);
+        }
+        let socket: &mut Socket = appliance.sockets().get_mut(self.socket);
+        let _ = socket.recv(|_| (head.size, ()));
         let (is_changing, revision) = (api.changes.is_under_way(), &mut api.changes.revision);
         let running = appliance.config();
         let mut is_stale =
             || (head.if_match).is_some_and(|it| !revision.follow(running).matches(it));
         let reply = match route {
-            Err(UNAUTHORIZED) if head.bearer.is_some() => {
-                api.wrong_tokens.record(self.peer?, now);
-                return Some(Stage::Penalised(manner));
-            }
             Err(problem) => return Some(refuse(problem, manner)),
             Ok(Route::Page(content_type, content)) => Reply::page(content_type, content, manner),
             Ok(Route::Apply(..)) if another_uploads || is_changing => {

@@ -35,6 +35,11 @@ impl WrongTokens {
         }
     }
 
+    /// Whether the address may have sent a wrong token in this period.
+    pub fn suspects(&self, sender: IpAddress) -> bool {
+        self.others.is_some() || self.named.iter().any(|(it, _)| *it == sender)
+    }
+
     /// When [`sum_up`](Self::sum_up) next has work.
     pub fn due(&self) -> Duration {
         self.period_end.unwrap_or(Duration::MAX)

@@ -38,7 +38,7 @@ fn a_short_token_that_is_stored_serves_and_lets_a_longer_one_in() {
 }
 
 #[test]
-fn a_wrong_token_waits_while_the_right_one_from_its_address_does_not() {
+fn a_wrong_token_waits_longer_than_the_right_one_from_its_address() {
     let lab = managed();
     let client = TcpClient::new(&lab, 50);
     let (start, wrong) = (lab.fabric.time(), guess(&client));
@@ -105,4 +105,36 @@ fn the_log_counts_every_wrong_token_in_a_few_lines() {
         logged_lines(),
         ["management: a wrong token from 192.0.2.55"]
     );
+}
+
+#[test]
+fn a_moment_of_silence_tells_a_guesser_nothing() {
+    let lab = managed();
+    let (guesser, operator) = (TcpClient::new(&lab, 51), TcpClient::new(&lab, 50));
+    let wrong = guess(&guesser);
+    lab.turns(20);
+    wrong.abort();
+    let ask = |client: &TcpClient, path: &str, code| {
+        let start = lab.fabric.time();
+        let answer = client.ask(&head(&format!("GET {path}"), TOKEN, ""));
+        assert_eq!(answer.code, code);
+        (lab.fabric.time() - start).as_millis()
+    };
+    for (path, code) in [("/api/v1/config", 200), ("/nothing", 404)] {
+        assert!((100..300).contains(&ask(&guesser, path, code)));
+        assert!(ask(&operator, path, code) < 50);
+    }
+    lab.pass(seconds(61));
+    assert!(ask(&guesser, "/api/v1/config", 200) < 50);
+}
+
+#[test]
+fn the_right_token_keeps_its_socket_while_it_waits_in_a_flood_from_its_address() {
+    let lab = managed();
+    let client = TcpClient::new(&lab, 50);
+    let mut guesses = Vec::from_iter((0..20).map(|_| guess(&client)));
+    let right = client.connect(PORT).unwrap();
+    right.send(head("GET /api/v1/config", TOKEN, "").as_bytes());
+    guesses.extend((0..60).map(|_| guess(&client)));
+    assert_eq!(Answer::parse(right.receive_to_end()).code, 200);
 }
