@@ -27,6 +27,7 @@ impl Proposal<'_> {
             self.replaces_drive(),
             self.loses_ram(),
             self.drops_reservations(),
+            self.abandons_state_drive(),
             self.drops_key(),
             self.ends_management(),
             self.forgets_card(),
@@ -83,6 +84,16 @@ impl Proposal<'_> {
 
     fn drops_reservations(&self) -> Option<String> {
         first(self.reservations.reasons.iter().cloned())
+    }
+
+    fn abandons_state_drive(&self) -> Option<String> {
+        let serial = &self.old.state.as_ref()?.drive;
+        (self.reservations.are_unread && self.new.state != self.old.state).then(|| {
+            format!(
+                "the state drive {serial:?} cannot be read, and any reservations on it would be \
+                 given up, so that a fenced host could write again"
+            )
+        })
     }
 
     fn drops_key(&self) -> Option<String> {

@@ -64,6 +64,8 @@ pub(super) struct Losses {
     rams: Vec<String>,
     /// Whether it gives up those that could not be read.
     opens_drives: bool,
+    /// Whether some may have been saved that cannot be read.
+    pub are_unread: bool,
     /// Each loss in words.
     pub reasons: Vec<String>,
 }
@@ -72,9 +74,12 @@ impl Losses {
     /// `layout` is what is served now.
     pub fn of(config: &Config, layout: &Layout<impl Machine>, target: &Target) -> Self {
         const SHARED: &str = "its subsystem is shared (one that lists an ANA group is, unless it has shared = false)";
-        let mut losses = Self::default();
+        let mut losses = Self {
+            are_unread: target.keeping().are_lost,
+            ..Self::default()
+        };
         let kept = reservable_drives(config);
-        if target.keeping().are_lost && !kept.is_empty() {
+        if losses.are_unread && !kept.is_empty() {
             losses.opens_drives = true;
             let cause = "the saved reservations cannot be read, and would be given up, \
                          so that a fenced host could write to any drive";

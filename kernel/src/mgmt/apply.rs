@@ -18,7 +18,7 @@ use super::lasting::Lasting;
 use super::revision::Revision;
 use super::{Appliance, Platform};
 use crate::config::{self, Config, Host, Purpose};
-use crate::store::Unsaved;
+use crate::store::{STORE_SIZE, Unsaved};
 use crate::{Refusal, RefusalKind};
 use drivers::DriveQueue;
 
@@ -215,10 +215,14 @@ impl<Q: DriveQueue> Changes<Q> {
             Stage::Checking(plan) => {
                 self.check_own_needs(&plan.config)?;
                 check_new_keys(appliance.config(), &plan.config, platform)?;
-                let lack = self.lasting.lack().filter(|_| self.must_save(&plan.config));
+                check_new_state_drive(&plan.config, appliance)?;
+                let lack = self
+                    .lasting
+                    .lack(&plan.config)
+                    .filter(|_| self.must_save(&plan.config));
                 if dry_run || lack.is_some() {
                     appliance.check_change(&plan.config, force)?;
-                    return lack.map_or(Ok(None), |why| Err(cannot_save(why)));
+                    return lack.map_or(Ok(None), |why| Err(self.cannot_save(why)));
                 }
                 if plan.config == *appliance.config() && !appliance.drops_reservations(&plan.config)
                 {
@@ -269,6 +273,17 @@ impl<Q: DriveQueue> Changes<Q> {
             ));
         }
         Ok(())
+    }
+
+    fn cannot_save(&self, why: Unsaved) -> Failure {
+        let cause = format!("the change cannot be saved: {why}");
+        let cure = match self.lasting.saving.unopened {
+            Some(_) => {
+                format!("or remove or change [state], to save on the boot disk; {OR_NO_SAVE}")
+            }
+            None => OR_NO_SAVE.into(),
+        };
+        Failure::new(Status::CannotSave, cause, cure)
     }
 
     fn must_save(&self, config: &Config) -> bool {
@@ -328,11 +343,6 @@ fn release(appliance: &mut dyn Appliance) -> Option<Stage> {
 
 const OR_NO_SAVE: &str = "or apply with --no-save, for a change that a restart undoes";
 
-fn cannot_save(why: Unsaved) -> Failure {
-    let cause = format!("the change cannot be saved: {why}");
-    Failure::new(Status::CannotSave, cause, OR_NO_SAVE)
-}
-
 fn failed_save(why: Unsaved, is_in_doubt: bool) -> Failure {
     if is_in_doubt {
         let cause = format!(
@@ -343,6 +353,33 @@ fn failed_save(why: Unsaved, is_in_doubt: bool) -> Failure {
     }
     let cause = format!("the change could not be saved: {why}");
     Failure::new(Status::SaveFailed, cause, OR_NO_SAVE)
+}
+
+/// The next boot would serve nothing without its state drive. Only that boot can tell if it is blank.
+fn check_new_state_drive(config: &Config, appliance: &dyn Appliance) -> Result<(), Failure> {
+    let running = appliance.config();
+    let Some(state) = config
+        .state
+        .as_ref()
+        .filter(|_| config.state != running.state)
+    else {
+        return Ok(());
+    };
+    let mut named = (appliance.drives().iter()).filter(|it| it.serial == state.drive);
+    let fault = match (named.next(), named.next()) {
+        (None, _) => "is missing",
+        (_, Some(_)) => "is the serial number of several drives",
+        _ if running.names_drive(&state.drive) => "is exported",
+        (Some(drive), None) => match drive.disks.first().map(|it| it.geometry) {
+            _ if drive.channel.is_none() => "is the boot medium, or did not start",
+            Some(it) if it.read_only => "is write-protected",
+            Some(it) if it.blocks >= STORE_SIZE as u64 >> it.block_shift => return Ok(()),
+            _ => "is smaller than 3MiB",
+        },
+    };
+    let cause = format!("the state drive {:?} {fault}", state.drive);
+    let cure = "name a blank drive from the list of drives";
+    Err(Failure::new(Status::Invalid, cause, cure))
 }
 
 /// Without random numbers, a host that is given a key is locked out.

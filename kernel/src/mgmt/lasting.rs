@@ -60,14 +60,19 @@ impl<Q> Lasting<Q> {
         })
     }
 
-    /// Why there is nowhere to save.
-    pub fn lack(&self) -> Option<Unsaved> {
-        self.saving.medium.as_ref().err().copied()
+    /// Why there is nowhere to save `config`.
+    pub fn lack(&self, config: &Config) -> Option<Unsaved> {
+        match (&self.saving.unopened, &config.state) {
+            (Some((serial, why)), Some(state)) if *serial == state.drive => Some(*why),
+            _ => self.saving.medium.as_ref().err().copied(),
+        }
     }
 
     /// What keeps changes from being saved.
     pub fn obstacle(&self) -> Option<String> {
-        self.lack().or(self.failure).map(|why| why.to_string())
+        self.lack(&self.config)
+            .or(self.failure)
+            .map(|why| why.to_string())
     }
 
     /// The most bytes of a canonical form that can be saved.

@@ -98,6 +98,9 @@ pub(crate) struct Saving<Q> {
     pub labelled: Vec<String>,
     /// The comment that ends a saved text, by which a later boot tells what has been edited.
     pub lineage: String,
+    /// A state drive that did not open, and why. `medium` is then the boot disk, which takes only
+    /// a configuration without that drive, since the drive would overrule it if it came back.
+    pub unopened: Option<(String, Unsaved)>,
 }
 
 impl<Q> Saving<Q> {
@@ -107,6 +110,7 @@ impl<Q> Saving<Q> {
             medium: Err(Unsaved::NoArea),
             labelled: Vec::new(),
             lineage: String::new(),
+            unopened: None,
         }
     }
 }
@@ -245,10 +249,19 @@ impl<'a> Boot<'a> {
             }
             self.take(reader, area.copies, position)
         });
+        let (mut way_back, mut unopened) = (None, None);
         let opened = match self.state_drive.clone() {
             None => on_boot_disk,
             Some(serial) => {
-                let opened = self.open_state_drive(&serial, machine, drives, &mut found);
+                let opened = match state_drive::open(&serial, machine, drives) {
+                    Ok(reader) => self.read_state_drive(reader, &mut found),
+                    Err(why) => {
+                        self.do_without_state_drive(why, &mut found);
+                        way_back = on_boot_disk.ok().map(|(medium, _)| medium);
+                        unopened = way_back.is_some().then(|| (serial.clone(), why));
+                        Err(why)
+                    }
+                };
                 // Even one that is of no use is never exported.
                 let named = drives.iter_mut().filter(|it| it.serial == serial);
                 named.for_each(|drive| drive.queues.clear());
@@ -258,42 +271,46 @@ impl<'a> Boot<'a> {
         match &opened {
             Ok((medium, _)) => log::info!("changes are saved on drive {:?}", medium.serial),
             Err(Unsaved::NoArea) => {}
+            Err(why) if way_back.is_some() => {
+                log::warn!("changes cannot be saved: {why}; or apply a file without this [state]");
+            }
             Err(why) => log::warn!("changes cannot be saved: {why}"),
         }
         let (medium, reservations) = match opened {
             Ok((medium, reservations)) => (Ok(medium), Ok(reservations)),
-            Err(why) => (Err(why), Err(why)),
+            Err(why) => (way_back.ok_or(why), Err(why)),
         };
         Store {
+            is_on_state_drive: self.state_drive.is_some() && unopened.is_none(),
             saving: Saving {
                 source: self.source,
                 medium,
                 labelled,
                 lineage: self.lineage.clone(),
+                unopened,
             },
             reservations,
             found,
-            is_on_state_drive: self.state_drive.is_some(),
+        }
+    }
+
+    /// A drive that is out of reach may hold fences, and a configuration that shuts a host out.
+    fn do_without_state_drive(&mut self, why: Unsaved, found: &mut Found) {
+        if let Unsaved::StateMissing | Unsaved::StateUnreadable = why {
+            *found = Found::unopened(true);
+            if self.is_managed {
+                self.rescue(why);
+            }
         }
     }
 
     /// Replaces the configuration and `found` with what the drive has saved. Until it has saved
     /// its own, it inherits the boot disk's.
-    fn open_state_drive<Q: DriveQueue>(
+    fn read_state_drive<Q: DriveQueue>(
         &mut self,
-        serial: &str,
-        machine: &impl Machine,
-        drives: &mut [Drive<Q>],
+        mut reader: Reader<'_, impl Machine, Q>,
         found: &mut Found,
     ) -> Result<(Medium<Q>, ReservationStore<Q>), Unsaved> {
-        let mut reader = state_drive::open(serial, machine, drives).inspect_err(|why| {
-            if let Unsaved::StateMissing | Unsaved::StateUnreadable = why {
-                *found = Found::unopened(true);
-                if self.is_managed {
-                    self.rescue(why);
-                }
-            }
-        })?;
         let slots = reader.read_slots(CONFIGURATION);
         let copies = CONFIGURATION.parse([&slots[0], &slots[1]]);
         if copies.has_ever_been_saved || copies.newest().is_some() || self.area.is_none() {

@@ -37,20 +37,37 @@ fn next_boot(medium: &SimulatedDrive, file: &str) -> Config {
     Boot::choose(file.as_bytes(), Some(&area)).unwrap().config
 }
 
-fn start_on_medium() -> (Lab, SimulatedDrive) {
-    let file = boot_file();
-    let (lab, _) = start(Setup::new(file.split_once('\n').unwrap().1));
+fn new_medium() -> SimulatedDrive {
     let mut medium = SimulatedDrive::full();
     medium.serial = "BOOT";
     let mut label = store::label([7; 16], 0);
     label.resize(BLOCK, 0);
     medium.preload(1, 0, &label);
-    let area = area_on(&medium);
-    let mut boot = Boot::choose(file.as_bytes(), Some(&area)).unwrap();
-    let store = boot.open_store(&lab.adapter, &mut [medium.attach(1)]);
+    medium
+}
+
+/// Boots with the boot file, and looks for a state drive among `others`.
+fn boot_from(medium: &SimulatedDrive, others: &[&SimulatedDrive]) -> Lab {
+    let (file, area) = (boot_file(), area_on(medium));
+    let open = |machine: &erdma_model::Function| {
+        let mut boot = Boot::choose(file.as_bytes(), Some(&area)).unwrap();
+        let mut drives = Vec::from_iter(others.iter().chain([&medium]).map(|it| it.attach(1)));
+        let store = boot.open_store(machine, &mut drives);
+        (boot.config.to_string(), store)
+    };
+    // The lab starts from a text, so a first look finds the configuration that it is to run.
+    let (text, _) = open(&erdma_model::Fabric::new().add_function(mac(11), 2 << 20));
+    let (_, after_network) = text.split_once("\n\n").unwrap();
+    let (lab, _) = start(Setup::new(after_network));
+    let (_, store) = open(&lab.adapter);
     lab.control().use_store(store);
     lab.turns(10);
-    (lab, medium)
+    lab
+}
+
+fn start_on_medium() -> (Lab, SimulatedDrive) {
+    let medium = new_medium();
+    (boot_from(&medium, &[]), medium)
 }
 
 /// Sends the next file, and waits until the medium has finished so many requests of its save.
@@ -197,4 +214,58 @@ fn the_power_button_waits_for_a_save() {
     medium.resume();
     lab.until(|| lab.control().state() == kernel::State::Down);
     assert_eq!(next_boot(&medium, &boot_file()), parse(&next_file()));
+}
+
+fn with_state(file: &str, serial: &str) -> String {
+    format!("{file}\n[state]\ndrive = '{serial}'")
+}
+
+#[test]
+fn a_new_state_drive_must_be_there_and_not_exported() {
+    let (lab, medium) = start_on_medium();
+    let client = TcpClient::new(&lab, 50);
+    let exporting = boot_file() + "namespace = [{ id = 1, drive = 'FULL' }]";
+    assert_eq!(client.put("", &exporting).0, 200);
+    for (serial, words) in [("BASlC", "is missing"), ("FULL", "is exported")] {
+        let (code, reply) = client.put("?force", &with_state(&boot_file(), serial));
+        assert!(code == 422 && reply.to_string().contains(words), "{reply}");
+    }
+    assert_eq!(next_boot(&medium, &boot_file()), parse(&exporting));
+    assert_eq!(client.put("", &with_state(&exporting, "BASIC")).0, 200);
+}
+
+#[test]
+fn a_state_drive_that_does_not_open_can_be_given_up() {
+    let used = SimulatedDrive::basic();
+    used.preload(1, 0, &[1; 512]);
+    for others in [&[&used][..], &[]] {
+        let (lab, medium) = start_on_medium();
+        let moved = with_state(&boot_file(), "BASIC");
+        assert_eq!(TcpClient::new(&lab, 50).put("", &moved).0, 200);
+
+        let lab = boot_from(&medium, others);
+        let client = TcpClient::new(&lab, 50);
+        // The drive would overrule this change if it came back.
+        let (_, reply) = client.put("?force", &with_state(&next_file(), "BASIC"));
+        assert_eq!(reply["error"], "cannot_save", "{reply}");
+        assert!(
+            reply["cure"]
+                .to_string()
+                .contains("remove or change [state]")
+        );
+        let may_hold_fences = others.is_empty();
+        if may_hold_fences {
+            let (code, reply) = client.put("", &next_file());
+            assert!(
+                code == 409 && reply.to_string().contains("given up"),
+                "{reply}"
+            );
+        }
+        let (code, reply) = client.put(if may_hold_fences { "?force" } else { "" }, &next_file());
+        assert!(code == 200 && reply["cannot_save"].is_null(), "{reply}");
+        assert_eq!(
+            *boot_from(&medium, others).control().config(),
+            parse(&next_file())
+        );
+    }
 }
