@@ -287,7 +287,7 @@ impl<Q: DriveQueue> Changes<Q> {
     }
 
     fn must_save(&self, config: &Config) -> bool {
-        !self.options.no_save && !self.lasting.is(config)
+        !self.options.no_save && self.lasting.needs_saving(config)
     }
 
     fn begin_saving(&mut self, plan: Plan, now: Duration) -> Option<Stage> {

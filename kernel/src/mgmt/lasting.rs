@@ -1,7 +1,8 @@
 //! What the next boot will run, and the saves that change it.
 //!
 //! A save that fails may have reached the medium all the same. Its change is refused, so the
-//! configuration of before is saved again, for as long as that takes.
+//! configuration of before is saved again, for as long as that takes. So is one that was saved
+//! without a lineage.
 
 use alloc::string::{String, ToString};
 use alloc::sync::Arc;
@@ -10,7 +11,7 @@ use core::time::Duration;
 
 use super::Platform;
 use crate::config::Config;
-use crate::store::{self, Saving, Unsaved};
+use crate::store::{self, Resave, Saving, Unsaved};
 use drivers::DriveQueue;
 
 const UNDO_AGAIN_AFTER: Duration = Duration::from_secs(10);
@@ -27,7 +28,8 @@ pub(super) struct Lasting<Q> {
     pub saving: Saving<Q>,
     /// The last that was saved, or else the one that was booted.
     config: Arc<Config>,
-    /// `Some` while the medium may hold a refused configuration in place of `config`.
+    /// `Some` while the medium may hold a refused configuration in place of `config`, or holds it
+    /// without a lineage.
     undo: Option<Undo>,
     /// Why the last save failed, unless one has succeeded since.
     failure: Option<Unsaved>,
@@ -41,6 +43,16 @@ impl<Q> Lasting<Q> {
             undo: None,
             failure: None,
         }
+    }
+
+    pub fn save_to(&mut self, saving: Saving<Q>) {
+        self.undo = (saving.resave == Resave::AtOnce).then_some(Undo::Due(Duration::ZERO));
+        self.saving = saving;
+    }
+
+    /// Whether saving `config` would make a difference to any later boot.
+    pub fn needs_saving(&self, config: &Config) -> bool {
+        !self.is(config) || self.saving.resave != Resave::Never
     }
 
     /// Whether the next boot is sure to run `config`.
@@ -120,7 +132,7 @@ impl<Q: DriveQueue> Lasting<Q> {
                 None => Some(Undo::Writing),
                 Some(Err(_)) => Some(later),
                 Some(Ok(())) => {
-                    log::info!("the failed save is undone: a restart cannot bring its change");
+                    log::info!("saved the configuration again: a restart brings no other");
                     None
                 }
             },
@@ -134,6 +146,9 @@ impl<Q: DriveQueue> Lasting<Q> {
             Err(why) => Err(*why),
         };
         self.failure = outcome.err();
+        if outcome.is_ok() {
+            self.saving.resave = Resave::Never;
+        }
         Some(outcome)
     }
 

@@ -104,7 +104,8 @@ impl<Q: DriveQueue> Service<Q> {
     }
 
     pub fn save_to(&mut self, saving: Saving<Q>) {
-        self.api.changes.lasting.saving = saving;
+        self.api.changes.lasting.save_to(saving);
+        self.due = Duration::ZERO;
     }
 
     #[inline]

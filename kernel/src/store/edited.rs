@@ -43,6 +43,12 @@ pub(super) fn lineage(file: &Config) -> String {
     format!("\n{LINEAGE} {} {}\n", digests.join(" "), token_digest(file))
 }
 
+/// The digests at the end of a saved text.
+pub(super) fn lineage_of(text: &[u8]) -> Option<&str> {
+    let last_line = text.trim_ascii_end().rsplit(|&byte| byte == b'\n').next()?;
+    str::from_utf8(last_line).ok()?.strip_prefix(LINEAGE)
+}
+
 fn table_digest(file: &Config, table: &str) -> String {
     let (mut hasher, mut text) = (Sha256::new(), String::new());
     // The token has a digest of its own.
@@ -73,8 +79,7 @@ fn word(name: &str, hasher: Sha256) -> String {
 /// The saved `text`, with the edits of `file`. Without a lineage, anything may have been edited.
 pub(super) fn merge(text: &[u8], file: &Config) -> Result<Config, config::Error> {
     let mut config = Config::parse(text)?;
-    let last_line = text.trim_ascii_end().rsplit(|&byte| byte == b'\n').next();
-    let lineage = last_line.and_then(|line| str::from_utf8(line).ok()?.strip_prefix(LINEAGE));
+    let lineage = lineage_of(text);
     let before: Vec<_> = lineage.unwrap_or_default().split_whitespace().collect();
     let is_new = |digest: String| !before.contains(&digest.as_str());
     let mut edits = Vec::new();

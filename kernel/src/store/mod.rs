@@ -58,6 +58,17 @@ impl Source {
     }
 }
 
+/// When a configuration that was saved without a lineage is saved again, with one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Resave {
+    /// It has a lineage, or cannot be given one.
+    Never,
+    /// The boot file is the one that it descends from.
+    AtOnce,
+    /// Only a part of it may be running, so the operator must confirm that.
+    AtApply,
+}
+
 /// Why nothing can be saved.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Unsaved {
@@ -98,6 +109,7 @@ pub(crate) struct Saving<Q> {
     pub labelled: Vec<String>,
     /// The comment that ends a saved text, by which a later boot tells what has been edited.
     pub lineage: String,
+    pub resave: Resave,
     /// A state drive that did not open, and why. `medium` is then the boot disk, which takes only
     /// a configuration without that drive, since the drive would overrule it if it came back.
     pub unopened: Option<(String, Unsaved)>,
@@ -110,6 +122,7 @@ impl<Q> Saving<Q> {
             medium: Err(Unsaved::NoArea),
             labelled: Vec::new(),
             lineage: String::new(),
+            resave: Resave::Never,
             unopened: None,
         }
     }
@@ -132,6 +145,7 @@ pub struct Boot<'a> {
     file: &'a [u8],
     ancestor: [u8; 32],
     lineage: String,
+    resave: Resave,
     /// Nothing descends from a file that allows no changes.
     is_managed: bool,
     area: Option<Area<'a>>,
@@ -147,6 +161,7 @@ impl<'a> Boot<'a> {
         let mut boot = Self {
             is_managed: config.management.is_some(),
             lineage: edited::lineage(&config),
+            resave: Resave::Never,
             config,
             source: Source::File,
             file,
@@ -211,6 +226,13 @@ impl<'a> Boot<'a> {
             }
             None => log::info!("configuration: pollux.toml, since none has been saved"),
         }
+        let booted = found.newest().filter(|_| self.source == Source::Saved);
+        self.resave = match booted.filter(|it| edited::lineage_of(it.text).is_none()) {
+            Some(it) if it.text.len() + self.lineage.len() > MAX_TEXT => Resave::Never,
+            Some(it) if it.ancestor == self.ancestor => Resave::AtOnce,
+            Some(_) => Resave::AtApply,
+            None => Resave::Never,
+        };
     }
 
     fn with_edits(&self, saved: &[u8]) -> Result<Config, config::Error> {
@@ -284,6 +306,10 @@ impl<'a> Boot<'a> {
             is_on_state_drive: self.state_drive.is_some() && unopened.is_none(),
             saving: Saving {
                 source: self.source,
+                resave: match reservations {
+                    Ok(_) => self.resave,
+                    Err(_) => Resave::Never,
+                },
                 medium,
                 labelled,
                 lineage: self.lineage.clone(),

@@ -3,6 +3,7 @@
 use drivers::DriveError;
 use kernel::config::Config;
 use kernel::store::{self, AREA_SIZE, Boot};
+use sha2::{Digest, Sha256};
 
 use super::*;
 
@@ -268,4 +269,46 @@ fn a_state_drive_that_does_not_open_can_be_given_up() {
             parse(&next_file())
         );
     }
+}
+
+/// A medium on which a release without lineages saved `text`, under the boot file `ancestor`.
+fn medium_without_lineage(text: &str, ancestor: &str) -> SimulatedDrive {
+    let checked = [
+        &[1, 0, 0, 0][..],
+        &7u64.to_le_bytes(),
+        &(text.len() as u64).to_le_bytes(),
+        &Sha256::digest(ancestor),
+        text.as_bytes(),
+    ]
+    .concat();
+    let checksum = crc32fast::hash(&checked).to_le_bytes();
+    let mut slot = [b"PolluxCS", &checksum[..], &checked].concat();
+    slot.resize(BLOCK, 0);
+    let medium = new_medium();
+    medium.preload(1, 1, &slot);
+    medium
+}
+
+#[test]
+fn the_first_boot_saves_a_lineage_so_that_a_new_token_keeps_what_is_served() {
+    let medium = medium_without_lineage(&next_file(), &boot_file());
+    let lab = boot_from(&medium, &[]);
+    lab.pass(seconds(3));
+    let status = TcpClient::new(&lab, 50).status();
+    assert_eq!(status["configuration"]["unsaved"], false);
+    let [edited, expected] =
+        [boot_file(), next_file()].map(|it| it.replace(TOKEN, "a-token-that-is-new"));
+    assert_eq!(next_boot(&medium, &edited), parse(&expected));
+}
+
+#[test]
+fn under_an_edited_boot_file_only_apply_saves_a_lineage() {
+    let medium = medium_without_lineage(&next_file(), "# An earlier file.");
+    let before = area_on(&medium);
+    let lab = boot_from(&medium, &[]);
+    lab.pass(seconds(3));
+    assert!(area_on(&medium) == before);
+    let running = lab.control().config().to_string();
+    assert_eq!(TcpClient::new(&lab, 50).put("", &running).0, 200);
+    assert!(String::from_utf8_lossy(&area_on(&medium)).contains("# pollux.toml had:"));
 }
