@@ -152,3 +152,71 @@ fn long_runs_of_valid_commands_leave_the_heap_and_another_hosts_latency_bounded(
         assert!(growth <= MOST_HEAP && slowest <= MOST_TURNS);
     }
 }
+
+/// Register, Acquire or Release, for a Write Exclusive reservation under the key 1.
+fn reservation_command(opcode: u8, namespace: u32) -> Request {
+    let (control, keys) = match opcode {
+        0x0d => (0, [0, 1]),
+        _ => (1 << 8, [1, 0]),
+    };
+    let request = Request::new(opcode)
+        .namespace(namespace)
+        .dword::<10>(control);
+    request.send(keys.map(u64::to_le_bytes).concat())
+}
+
+#[test]
+fn reservations_among_many_controllers_and_namespaces_leave_heap_and_latency_bounded() {
+    let namespaces = String::from_iter((1..=512).map(|id| format!("{{ id = {id}, ram = '4K' }},")));
+    let config = format!(
+        "pool.in_capsule = 0\n[[subsystem]]\nnqn = '{SUBSYSTEM}'\nallow_any_host = true\n\
+         namespace = [{namespaces}]"
+    );
+    let setup = Setup {
+        memory: 1 << 30,
+        ..Setup::new(&config)
+    };
+    let (lab, mut rng) = (setup.start(), Rng::with_seed(1));
+    let Controller { admin, io, .. } = &mut lab.connect();
+    let host = lab.add_host(20);
+    // Under each identifier it is another registrant, which the others' reservations shut out.
+    let connect = |number| {
+        let mut options = lab.options();
+        options.host = "nqn.2026-12.example.host:unruly".into();
+        (options.host_id, options.io_queues, options.io_entries) = ([number; 16], 1, 8);
+        Lab::connect_from(&host, options)
+    };
+    let mut unruly = Unruly {
+        controllers: (1..=100).map(connect).collect(),
+        host,
+        joining: Vec::new(),
+        answers: 0,
+    };
+    // Each has a namespace to itself, so that its commands change what all the others may do.
+    for (controller, id) in unruly.controllers.iter_mut().zip(2..) {
+        controller.io[0].ok(reservation_command(0x0d, id));
+    }
+    let mut slowest = 0;
+    let growth = heap::growth_during(|| {
+        for _ in 0..PROBES {
+            for (controller, id) in unruly.controllers.iter_mut().zip(2..) {
+                let opcodes = [0x11, 0x15, 0x11, 0x15, 0x0d];
+                fill(&mut controller.io[0], |it| {
+                    reservation_command(opcodes[it as usize % 5], id)
+                });
+            }
+            let (queue, request) = match rng.u8(..3) {
+                0 => (&mut *admin, keep_alive()),
+                1 => (&mut io[0], reservation_command(0x0d, RAM.id)),
+                _ => (&mut io[0], RAM.read(0, 1)),
+            };
+            slowest = slowest.max(latency(&lab, &mut unruly, queue, request));
+        }
+    });
+    let answers = unruly.answers;
+    println!("{growth} bytes, {slowest} turns, {answers} answers");
+    assert!(answers > 1000, "the flood was not served");
+    // No two of these controllers can share a view. Each is charged for its own and the one before.
+    let views = 2 * unruly.controllers.len() * 512 * size_of::<nvmf::Namespace>();
+    assert!(growth <= views && slowest <= MOST_TURNS);
+}

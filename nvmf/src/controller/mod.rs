@@ -212,6 +212,10 @@ impl Target {
 
     /// The oldest action that has not been carried out.
     pub fn next_action(&mut self) -> Option<Action> {
+        // This comes last, so that all the commands of the owner's turn share their new views.
+        if self.actions.is_empty() && self.pending.has_volatile_batch() {
+            self.execute_volatile_batch();
+        }
         self.actions.pop_front()
     }
 

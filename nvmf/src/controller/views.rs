@@ -1,6 +1,8 @@
 //! Each controller's view of the namespaces, which its I/O queues check every command against.
 
+use alloc::collections::BTreeMap;
 use alloc::sync::Arc;
+use alloc::vec::Vec;
 use core::slice;
 
 use super::state::{Controller, ControllerKey};
@@ -64,6 +66,33 @@ impl Target {
         let differs = controller.view != view;
         controller.view = view;
         if differs {
+            self.rebind_io_queues(key);
+        }
+    }
+
+    /// The same for all of a subsystem's controllers, when only the reservations of `changed` differ.
+    pub(super) fn refresh_access(&mut self, subsystem: usize, changed: &[Namespace]) {
+        // Controllers that shared a view and fare alike share the next. The old one is kept here,
+        // so that no other takes its address.
+        let mut successors = BTreeMap::new();
+        for key in self.controllers_in(Some(subsystem), |it| it.is_trusted) {
+            let controller = &self.controllers[&key];
+            let host = controller.host.identity();
+            let differences = changed.iter().filter_map(|namespace| {
+                let access = self.ledger.access(namespace, &host);
+                let old = controller.namespace(namespace.id).ok()?.access;
+                (old != access).then_some((namespace.id, access))
+            });
+            let differences = Vec::from_iter(differences);
+            if differences.is_empty() {
+                continue;
+            }
+            let entry = successors.entry((controller.view.as_ptr(), differences));
+            let (_, view) = entry.or_insert_with(|| {
+                let view = self.subsystems[&subsystem].view_of(controller, &self.ledger);
+                (controller.view.clone(), view)
+            });
+            self.controller(key).view = view.clone();
             self.rebind_io_queues(key);
         }
     }

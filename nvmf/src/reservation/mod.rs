@@ -19,7 +19,7 @@ const MAX_REGISTRANTS: usize = 128;
 
 /// Whom a registration belongs to. Any host can claim any identifier, but not an NQN that has a
 /// key or is not allowed, so both must match.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct HostIdentity {
     pub id: [u8; 16],
     pub nqn: Arc<str>,

@@ -1,12 +1,12 @@
 //! The reservation commands.
 //!
-//! A change is saved if the namespace is on a drive, then enforced, and its command completes once
-//! no command that it shuts out can still touch the blocks.
+//! Changes are made in batches. A change is saved if the namespace is on a drive, then enforced, and
+//! its command completes once no command that it shuts out can still touch the blocks.
 
 mod pending;
 mod saving;
 
-use alloc::collections::BTreeMap;
+use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::vec::Vec;
 
 use log::Level;
@@ -15,7 +15,7 @@ pub(super) use pending::Pending;
 
 use super::events::Topic;
 use super::record::Record;
-use super::state::{Controller, ControllerKey};
+use super::state::ControllerKey;
 use super::{Action, Handled, Outcome, Submission, Target};
 use crate::reservation::{Change, HostIdentity, Kind, Notifications, Offer, Reservations};
 use crate::wire::codes::nvm;
@@ -68,12 +68,6 @@ pub(super) struct Applied {
     outcome: Result<Notifications, Status>,
 }
 
-impl Controller {
-    fn acts_for(&self, host: &HostIdentity) -> bool {
-        self.host.id == host.id && self.host.nqn == host.nqn
-    }
-}
-
 impl Target {
     pub(super) fn reservation_command(
         &mut self,
@@ -117,19 +111,52 @@ impl Target {
             current_key,
             change,
         };
-        let number = self.pending.add(request.clone());
-        if offer == Offer::Persistent {
-            self.pending.await_save(number);
-        } else {
-            let asker = (&request.host, current_key);
-            let outcome = self.ledger.apply_volatile(namespace.volume, asker, change);
-            self.conclude(alloc::vec![Applied {
-                number,
-                request,
-                outcome
-            }]);
+        let number = self.pending.add(request);
+        match offer {
+            Offer::Persistent => self.pending.await_save(number),
+            _ => self.pending.await_batch(number),
         }
         Ok(None)
+    }
+
+    #[cold]
+    pub(super) fn execute_volatile_batch(&mut self) {
+        let batch = self.execute_batch(Offer::Volatile);
+        let volumes = Vec::from_iter(batch.iter().map(|it| it.request.volume));
+        self.conclude(batch);
+        self.pending.hold_batch_for(volumes);
+    }
+
+    /// Executes the next commands for RAM, or those for drives on the draft.
+    fn execute_batch(&mut self, offer: Offer) -> Vec<Applied> {
+        let mut batch = Vec::new();
+        for (number, request) in self.pending.take_batch(offer) {
+            if let Err(status) = self.check_again(&request, offer) {
+                self.answer(number, status);
+                continue;
+            }
+            let asker = (&request.host, request.current_key);
+            let outcome = match offer {
+                Offer::Persistent => {
+                    (self.ledger).apply_to_draft(request.volume, asker, request.change)
+                }
+                _ => (self.ledger).apply_volatile(request.volume, asker, request.change),
+            };
+            batch.push(Applied {
+                number,
+                request,
+                outcome,
+            });
+        }
+        batch
+    }
+
+    /// The catalog may have changed while the command waited.
+    fn check_again(&self, request: &Request, offer: Offer) -> Result<(), Status> {
+        let namespace = self.controllers[&request.controller].namespace(request.namespace)?;
+        namespace.access.allows(Access::Reserved)?;
+        let is_same = namespace.volume == request.volume && self.ledger.offer(namespace) == offer;
+        is_same.then_some(()).ok_or(Status::INVALID_NAMESPACE)
     }
 
     /// Enforces what the commands have changed, tells the other hosts, and starts to settle.
@@ -150,9 +177,7 @@ impl Target {
                 Err(status) => self.answer(number, status),
             }
         }
-        for (volume, told) in changed {
-            self.enforce(volume, &told);
-        }
+        self.enforce(changed);
         for (number, volume) in settling {
             if self.pending.await_settle(number, volume) {
                 (self.actions).push_back(Action::Settle(volume, volume.into()));
@@ -178,28 +203,32 @@ impl Target {
         }
     }
 
-    /// Gives new views to the hosts whose access to a volume has changed, and notifies hosts.
-    fn enforce(&mut self, volume: u32, told: &Notifications) {
-        let Some(&(subsystem, id)) = self.places.get(&volume) else {
-            return;
-        };
-        let served = &self.subsystems[&subsystem];
-        let (nqn, Some(&common)) = (&served.offer.nqn, Namespace::find(&served.view, id)) else {
-            return;
-        };
-        if let Some(state) = self.ledger.of(volume) {
-            let line = format_args!("namespace {id} of {nqn} is {state}");
-            self.journal.write(self.now, Level::Info, line);
-        }
-        for key in self.controllers_of(subsystem) {
-            let controller = &self.controllers[&key];
-            let access = self.ledger.access(&common, &controller.host.identity());
-            if (controller.namespace(id)).is_ok_and(|it| it.access != access) {
-                self.refresh_view(key);
+    /// Gives one new view to each controller whose access has changed, and notifies hosts.
+    fn enforce(&mut self, changed: BTreeMap<u32, Notifications>) {
+        let mut by_subsystem = BTreeMap::<usize, Vec<Namespace>>::new();
+        for (volume, told) in changed {
+            let Some(&(subsystem, id)) = self.places.get(&volume) else {
+                continue;
+            };
+            let served = &self.subsystems[&subsystem];
+            let namespaces = by_subsystem.entry(subsystem).or_default();
+            namespaces.extend(Namespace::find(&served.view, id));
+            if let Some(state) = self.ledger.of(volume) {
+                let line = format_args!("namespace {id} of {} is {state}", served.offer.nqn);
+                self.journal.write(self.now, Level::Info, line);
             }
-            for (host, notification) in told {
-                let controller = self.controller(key);
-                if controller.acts_for(host) && controller.notifications.add(id, *notification) {
+            self.notify(subsystem, id, &told);
+        }
+        for (subsystem, namespaces) in by_subsystem {
+            self.refresh_access(subsystem, &namespaces);
+        }
+    }
+
+    fn notify(&mut self, subsystem: usize, id: u32, told: &Notifications) {
+        let controllers = self.controllers_by_host(subsystem, told.iter().map(|(host, _)| host));
+        for (host, notification) in told {
+            for &key in controllers.get(host).into_iter().flatten() {
+                if self.controller(key).notifications.add(id, *notification) {
                     self.announce(key, Topic::Reservations);
                 }
             }
@@ -219,8 +248,25 @@ impl Target {
         }
     }
 
-    fn controllers_of(&self, subsystem: usize) -> Vec<ControllerKey> {
-        self.controllers_in(Some(subsystem), |it| it.is_trusted)
+    /// The live controllers of these hosts' NQNs, by ascending id. It looks at no others.
+    fn controllers_by_host<'a>(
+        &self,
+        subsystem: usize,
+        hosts: impl Iterator<Item = &'a HostIdentity>,
+    ) -> BTreeMap<HostIdentity, Vec<ControllerKey>> {
+        let mut found = BTreeMap::<_, Vec<_>>::new();
+        for nqn in BTreeSet::from_iter(hosts.map(|it| &it.nqn)) {
+            for key in self.hosts.controllers(nqn, Some(subsystem)) {
+                let controller = &self.controllers[&key];
+                if !controller.has_ended() {
+                    found
+                        .entry(controller.host.identity())
+                        .or_default()
+                        .push(key);
+                }
+            }
+        }
+        found
     }
 
     fn report(
@@ -244,16 +290,12 @@ impl Target {
             .u16(5, reservations.registrants().len() as u16) // REGCTL
             .u8(9, persists.into()) // PTPLS
             .finish();
-        // In reverse, so that each host is left with its first controller.
-        let controllers = self.controllers_of(subsystem).into_iter().rev();
-        let controllers: BTreeMap<_, _> = controllers
-            .map(|key| (&self.controllers[&key].host, key.id))
-            .map(|(host, id)| ((host.id, &host.nqn), id))
-            .collect();
+        let hosts = reservations.registrants().iter().map(|it| &it.host);
+        let controllers = self.controllers_by_host(subsystem, hosts);
         for registrant in reservations.registrants() {
-            let controller = controllers.get(&(registrant.host.id, &registrant.host.nqn));
+            let first = controllers.get(&registrant.host).and_then(|it| it.first());
             let entry = Record::new(REPORT_RECORD)
-                .u16(0, *controller.unwrap_or(&ConnectData::ANY_CONTROLLER))
+                .u16(0, first.map_or(ConnectData::ANY_CONTROLLER, |key| key.id))
                 .u8(2, reservations.is_held_by(&registrant.host).into())
                 .u64(8, registrant.key)
                 .bytes(16, &registrant.host.id)

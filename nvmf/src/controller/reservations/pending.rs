@@ -7,11 +7,13 @@ use core::mem;
 
 use crate::QueueId;
 use crate::controller::state::ControllerKey;
-use crate::reservation::{Change, HostIdentity};
+use crate::reservation::{Change, HostIdentity, Offer};
 
 const MAX_PER_HOST: usize = 64;
-/// Every host that waits has a place in the next save, so none can keep another out of it.
-const PER_HOST_IN_A_SAVE: usize = 4;
+/// Hosts take turns in a batch, so none can keep another out of it.
+const PER_HOST_IN_A_BATCH: usize = 4;
+/// Each command may have a notification for every registrant, and no host is charged for those.
+const MAX_BATCH: usize = 64;
 
 /// A command that changes a namespace's reservations.
 #[derive(Clone)]
@@ -42,6 +44,10 @@ pub(in crate::controller) struct Pending {
     by_host: BTreeMap<Arc<str>, Vec<u64>>,
     /// Those that wait to go into a save.
     unsaved: BTreeSet<u64>,
+    /// Those for RAM namespaces that wait to be executed.
+    volatile: BTreeSet<u64>,
+    /// The volumes of the last such batch that have yet to settle.
+    unsettled: BTreeSet<u32>,
     settling: BTreeMap<u32, Settling>,
 }
 
@@ -67,6 +73,7 @@ impl Pending {
             self.by_host.remove(&request.host.nqn);
         }
         self.unsaved.remove(&number);
+        self.volatile.remove(&number);
         if let Some(settling) = self.settling.get_mut(&request.volume) {
             settling.covered.remove(&number);
             settling.later.remove(&number);
@@ -92,16 +99,39 @@ impl Pending {
         !self.unsaved.is_empty()
     }
 
-    /// The commands for the next save, in the order in which they came.
-    pub(super) fn take_batch(&mut self) -> BTreeMap<u64, Request> {
-        let mut batch = BTreeMap::new();
+    pub(super) fn await_batch(&mut self, number: u64) {
+        self.volatile.insert(number);
+    }
+
+    /// A batch gives out new views, so it waits until every queue has dropped the older ones.
+    #[inline]
+    pub fn has_volatile_batch(&self) -> bool {
+        !self.volatile.is_empty() && self.unsettled.is_empty()
+    }
+
+    /// Holds the next batch for RAM back until the Settles of these volumes have ended.
+    pub(super) fn hold_batch_for(&mut self, volumes: impl IntoIterator<Item = u32>) {
+        let volumes = volumes.into_iter();
+        (self.unsettled).extend(volumes.filter(|it| self.settling.contains_key(it)));
+    }
+
+    /// The next commands for the namespaces with this offer, in the order in which they came.
+    pub(super) fn take_batch(&mut self, offer: Offer) -> BTreeMap<u64, Request> {
+        let waiting = match offer {
+            Offer::Persistent => &mut self.unsaved,
+            _ => &mut self.volatile,
+        };
+        let mut ranked = Vec::new();
         for numbers in self.by_host.values() {
-            let taken = numbers.iter().filter(|it| self.unsaved.remove(it));
-            batch.extend(
-                (taken.take(PER_HOST_IN_A_SAVE)).map(|it| (*it, self.requests[it].clone())),
-            );
+            let numbers = numbers.iter().copied().filter(|it| waiting.contains(it));
+            ranked.extend(numbers.take(PER_HOST_IN_A_BATCH).enumerate());
         }
-        batch
+        ranked.sort_unstable();
+        let taken = ranked.into_iter().take(MAX_BATCH).map(|(_, number)| {
+            waiting.remove(&number);
+            (number, self.requests[&number].clone())
+        });
+        taken.collect()
     }
 
     /// Returns whether a Settle must start for the volume.
@@ -124,6 +154,7 @@ impl Pending {
         let goes_on = !covered.is_empty();
         if !goes_on {
             self.settling.remove(&volume);
+            self.unsettled.remove(&volume);
         }
         (completed, goes_on)
     }

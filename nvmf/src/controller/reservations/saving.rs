@@ -2,10 +2,9 @@
 
 use alloc::vec::Vec;
 
-use super::Applied;
+use crate::Target;
 use crate::reservation::{Keeping, Offer, Reservations, SavedReservations};
 use crate::wire::Status;
-use crate::{Access, Target};
 
 impl Target {
     /// Takes what the boot found. Until then, drives offer no reservations.
@@ -70,30 +69,7 @@ impl Target {
     /// `None` if the commands have changed nothing: they are then on their way to completion.
     pub fn begin_saving_reservations(&mut self) -> Option<Vec<u8>> {
         self.ledger.begin_draft();
-        for (number, request) in self.pending.take_batch() {
-            // The catalog may have changed while it waited.
-            let controller = &self.controllers[&request.controller];
-            let usable = controller.namespace(request.namespace).and_then(|it| {
-                it.access.allows(Access::Reserved)?;
-                let is_same = it.volume == request.volume;
-                (is_same && self.ledger.offer(it) == Offer::Persistent)
-                    .then_some(*it)
-                    .ok_or(Status::INVALID_NAMESPACE)
-            });
-            match usable {
-                Ok(namespace) => {
-                    let asker = (&request.host, request.current_key);
-                    let outcome =
-                        (self.ledger).apply_to_draft(namespace.volume, asker, request.change);
-                    self.drafted.push(Applied {
-                        number,
-                        request,
-                        outcome,
-                    });
-                }
-                Err(status) => self.answer(number, status),
-            }
-        }
+        self.drafted = self.execute_batch(Offer::Persistent);
         let bytes = self.ledger.draft_to_save();
         if bytes.is_none() {
             self.reservations_saved(true);

@@ -6,6 +6,7 @@ mod connect;
 mod crowd;
 mod grants;
 mod notices;
+mod reservations;
 
 extern crate std;
 

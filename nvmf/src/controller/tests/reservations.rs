@@ -1,0 +1,104 @@
+//! What reservation commands cost, and who finds room to register.
+
+use alloc::sync::Arc;
+
+use super::*;
+use crate::Access;
+use crate::wire::codes::nvm;
+
+/// An opcode, CDW10 and both keys.
+type Step = (u8, u32, [u64; 2]);
+
+const REGISTER: Step = (nvm::RESERVATION_REGISTER, 0, [0, 1]);
+const ACQUIRE: Step = (nvm::RESERVATION_ACQUIRE, 0x100, [1, 0]);
+const RELEASE: Step = (nvm::RESERVATION_RELEASE, 0x100, [1, 0]);
+
+/// The open subsystem alone, with so many namespaces.
+fn with_namespaces(connection_memory: u64, count: u32) -> Catalog {
+    let mut catalog = catalog(connection_memory);
+    catalog.subsystems.truncate(1);
+    let first = catalog.subsystems[0].namespaces[0];
+    let numbered = |id| Namespace {
+        id,
+        volume: id,
+        ..first
+    };
+    catalog.subsystems[0].namespaces = (1..=count).map(numbered).collect();
+    catalog
+}
+
+impl Owner {
+    /// Gives a new controller's admin queue and its one I/O queue.
+    fn enter(&mut self, host: &str) -> (QueueId, QueueId) {
+        let to = self.connect(path(1, host, OPEN)).unwrap();
+        (to.admin, self.open(to.path, (1, 8), to.id).unwrap().0)
+    }
+
+    /// Submits a command, and takes no action yet.
+    fn post(&mut self, queue: QueueId, namespace: u32, (opcode, control, keys): Step) -> u16 {
+        let mut command = command(opcode, &[control]);
+        command.namespace = namespace.into();
+        self.last_tag += 1;
+        let data = keys.as_bytes().into();
+        (self.target).submit((queue, self.last_tag), command, 16, data, &Unused);
+        self.last_tag
+    }
+
+    fn end_settles(&mut self) {
+        for action in core::mem::take(&mut self.asked) {
+            if let Action::Settle(_, ticket) = action {
+                self.target.settled(ticket);
+            }
+        }
+        self.settle();
+    }
+
+    fn execute(&mut self, queue: QueueId, namespace: u32, step: Step) -> Status {
+        let tag = self.post(queue, namespace, step);
+        self.settle();
+        self.end_settles();
+        self.response(queue, tag).unwrap().status
+    }
+
+    fn view(&self, queue: QueueId) -> Arc<[Namespace]> {
+        self.bindings[&queue].namespaces.clone().unwrap()
+    }
+}
+
+#[test]
+fn a_batch_gives_out_one_shared_view_and_the_next_waits_for_it_to_settle() {
+    let mut owner = Owner::serving(with_namespaces(1 << 30, 4));
+    let (_, holder) = owner.enter("nqn.holder");
+    let others = ["nqn.a", "nqn.b"].map(|host| owner.enter(host).1);
+    for id in 1..=4 {
+        assert_eq!(owner.execute(holder, id, REGISTER), Status::SUCCESS);
+    }
+    let before = owner.actions;
+    for step in [ACQUIRE, RELEASE] {
+        (1..=4).for_each(|id| _ = owner.post(holder, id, step));
+    }
+    owner.settle();
+    // A Bind for each other host, and a Settle for each namespace.
+    assert_eq!(owner.actions - before, 2 + 4);
+    let [first, second] = others.map(|it| owner.view(it));
+    assert!(Arc::ptr_eq(&first, &second));
+    assert!(first.iter().all(|it| it.access == Access::WriteReserved));
+
+    owner.end_settles();
+    assert!(Arc::ptr_eq(&owner.view(others[0]), &owner.view(holder)));
+    owner.end_settles();
+    assert_eq!(owner.responses.len(), 8);
+}
+
+#[test]
+fn a_command_whose_namespace_goes_while_it_waits_fails() {
+    let mut owner = Owner::serving(with_namespaces(1 << 30, 2));
+    let (_, queue) = owner.enter("nqn.a");
+    let tag = owner.post(queue, 2, REGISTER);
+    owner.target.replace_catalog(with_namespaces(1 << 30, 1));
+    owner.settle();
+    assert_eq!(
+        owner.response(queue, tag).unwrap().status,
+        Status::INVALID_NAMESPACE
+    );
+}
