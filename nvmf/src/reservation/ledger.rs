@@ -10,7 +10,7 @@ use alloc::vec::Vec;
 use core::mem;
 
 use super::encoding::{self, MAX_SAVED_BYTES, SavedReservations};
-use super::{Change, HostIdentity, MAX_REGISTRANTS, Notifications, Reservations, Room};
+use super::{Change, Effect, HostIdentity, MAX_REGISTRANTS, Reservations, Room};
 use crate::wire::Status;
 use crate::{Access, Catalog, Namespace};
 
@@ -184,7 +184,7 @@ impl Ledger {
         volume: u32,
         asker: (&HostIdentity, Option<u64>),
         change: Change,
-    ) -> Result<Notifications, Status> {
+    ) -> Result<Effect, Status> {
         let share = MAX_VOLATILE_REGISTRANTS / self.volatile_volumes.max(1);
         let room = Room {
             registrants: share.min(MAX_REGISTRANTS),
@@ -205,7 +205,7 @@ impl Ledger {
         volume: u32,
         asker: (&HostIdentity, Option<u64>),
         change: Change,
-    ) -> Result<Notifications, Status> {
+    ) -> Result<Effect, Status> {
         let drive = self.drives.get(&volume).ok_or(Status::INVALID_NAMESPACE)?;
         let enforced = || self.by_volume.get(&volume).cloned().unwrap_or_default();
         let entry = self.draft.by_volume.entry(volume).or_insert_with(enforced);

@@ -100,6 +100,9 @@ pub(crate) enum Change {
 
 pub(crate) type Notifications = Vec<(HostIdentity, Notification)>;
 
+/// Whom to tell of a command. `None` if it has changed no host's standing.
+pub(crate) type Effect = Option<Notifications>;
+
 /// What one namespace's registrants may take together, in number and in saved bytes.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Room {
@@ -205,7 +208,8 @@ impl Reservations {
         (host, current_key): (&HostIdentity, Option<u64>),
         change: Change,
         room: Room,
-    ) -> Result<Notifications, Status> {
+    ) -> Result<Effect, Status> {
+        let before = (self.registrants.len(), self.kind());
         let registered = self.key_of(host);
         let is_entitled = match (change, current_key) {
             (Change::Register { new_key }, _) => registered.is_none_or(|key| key == new_key),
@@ -229,8 +233,10 @@ impl Reservations {
         if !matches!(change, Change::Acquire(_) | Change::Release(_)) {
             self.generation = self.generation.wrapping_add(1);
         }
+        // The holder changes only with one of these.
+        let has_effect = !told.is_empty() || before != (self.registrants.len(), self.kind());
         told.retain(|(other, _)| other != host);
-        Ok(told)
+        Ok(has_effect.then_some(told))
     }
 
     fn register(

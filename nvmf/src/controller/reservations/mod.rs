@@ -17,7 +17,7 @@ use super::events::Topic;
 use super::record::Record;
 use super::state::ControllerKey;
 use super::{Action, Handled, Outcome, Submission, Target};
-use crate::reservation::{Change, HostIdentity, Kind, Notifications, Offer, Reservations};
+use crate::reservation::{Change, Effect, HostIdentity, Kind, Notifications, Offer, Reservations};
 use crate::wire::codes::nvm;
 use crate::wire::{ConnectData, Status};
 use crate::{Access, Namespace};
@@ -65,7 +65,7 @@ fn parse(submission: &Submission) -> Result<(Change, Option<u64>), Status> {
 pub(super) struct Applied {
     number: u64,
     request: Request,
-    outcome: Result<Notifications, Status>,
+    outcome: Result<Effect, Status>,
 }
 
 impl Target {
@@ -170,8 +170,11 @@ impl Target {
         } in commands
         {
             match outcome {
-                Ok(told) => {
-                    changed.entry(request.volume).or_default().extend(told);
+                Ok(effect) => {
+                    if let Some(told) = effect {
+                        changed.entry(request.volume).or_default().extend(told);
+                    }
+                    // Even without an effect, it may repeat a command that has yet to settle.
                     settling.push((number, request.volume));
                 }
                 Err(status) => self.answer(number, status),

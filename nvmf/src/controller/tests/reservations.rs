@@ -102,3 +102,13 @@ fn a_command_whose_namespace_goes_while_it_waits_fails() {
         Status::INVALID_NAMESPACE
     );
 }
+
+#[test]
+fn a_command_that_changes_nothing_is_not_enforced_again() {
+    let mut owner = Owner::new();
+    let (_, queue) = owner.enter("nqn.a");
+    for step in [REGISTER, REGISTER, RELEASE, ACQUIRE, ACQUIRE] {
+        assert_eq!(owner.execute(queue, 1, step), Status::SUCCESS);
+    }
+    assert_eq!(CONSOLE.take().matches("with 1 registrant").count(), 2);
+}
