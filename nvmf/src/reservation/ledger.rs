@@ -10,7 +10,7 @@ use alloc::vec::Vec;
 use core::mem;
 
 use super::encoding::{self, MAX_SAVED_BYTES, SavedReservations};
-use super::{Change, Effect, HostIdentity, MAX_REGISTRANTS, Reservations, Room};
+use super::{Asker, Change, Effect, HostIdentity, MAX_REGISTRANTS, Reservations, Room};
 use crate::wire::Status;
 use crate::{Access, Catalog, Namespace};
 
@@ -182,7 +182,7 @@ impl Ledger {
     pub fn apply_volatile(
         &mut self,
         volume: u32,
-        asker: (&HostIdentity, Option<u64>),
+        asker: Asker<'_>,
         change: Change,
     ) -> Result<Effect, Status> {
         let share = MAX_VOLATILE_REGISTRANTS / self.volatile_volumes.max(1);
@@ -203,7 +203,7 @@ impl Ledger {
     pub fn apply_to_draft(
         &mut self,
         volume: u32,
-        asker: (&HostIdentity, Option<u64>),
+        asker: Asker<'_>,
         change: Change,
     ) -> Result<Effect, Status> {
         let drive = self.drives.get(&volume).ok_or(Status::INVALID_NAMESPACE)?;

@@ -11,8 +11,8 @@ pub use encoding::{MAX_SAVED_BYTES, SavedReservations};
 pub use ledger::Keeping;
 pub(crate) use ledger::{Ledger, Offer};
 
-use crate::Access;
 use crate::wire::Status;
+use crate::{Access, Subsystem};
 
 /// The most registrants of one namespace.
 const MAX_REGISTRANTS: usize = 128;
@@ -84,6 +84,16 @@ pub(crate) enum Notification {
     RegistrationPreempted = 1,
     ReservationReleased = 2,
     ReservationPreempted = 3,
+}
+
+/// Who asks for a change.
+#[derive(Clone, Copy)]
+pub(crate) struct Asker<'a> {
+    pub host: &'a HostIdentity,
+    /// `None` if it is to be ignored.
+    pub current_key: Option<u64>,
+    /// Where the namespace is served.
+    pub subsystem: &'a Subsystem,
 }
 
 /// A change that a host asks for.
@@ -202,13 +212,14 @@ impl Reservations {
         }
     }
 
-    /// Makes `change` for `host`, or nothing. `current_key` is `None` if it is to be ignored.
+    /// Makes `change`, or nothing.
     pub(crate) fn apply(
         &mut self,
-        (host, current_key): (&HostIdentity, Option<u64>),
+        asker: Asker<'_>,
         change: Change,
         room: Room,
     ) -> Result<Effect, Status> {
+        let (host, current_key) = (asker.host, asker.current_key);
         let before = (self.registrants.len(), self.kind());
         let registered = self.key_of(host);
         let is_entitled = match (change, current_key) {
@@ -222,7 +233,7 @@ impl Reservations {
         }
         let mut told = match change {
             Change::Register { new_key } | Change::Replace { new_key } => {
-                self.register(host, new_key, room)?
+                self.register(asker, new_key, room)?
             }
             Change::Unregister => self.unregister(host),
             Change::Acquire(kind) => self.acquire(host, kind)?,
@@ -241,19 +252,38 @@ impl Reservations {
 
     fn register(
         &mut self,
-        host: &HostIdentity,
+        asker: Asker<'_>,
         key: u64,
         room: Room,
     ) -> Result<Notifications, Status> {
-        match self.registrants.iter().position(|it| it.host == *host) {
-            Some(index) => self.registrants[index].key = key,
-            None if room.admits(host, &self.registrants) => self.registrants.push(Registrant {
-                host: host.clone(),
-                key,
-            }),
-            None => return Err(Status::INTERNAL_ERROR),
+        if let Some(registrant) = self
+            .registrants
+            .iter_mut()
+            .find(|it| it.host == *asker.host)
+        {
+            registrant.key = key;
+            return Ok(Vec::new());
         }
-        Ok(Vec::new())
+        let told = self.make_room(asker, room)?;
+        let host = asker.host.clone();
+        self.registrants.push(Registrant { host, key });
+        Ok(told)
+    }
+
+    /// Registrants that can no longer connect give way, oldest first. A sole holder stays until it
+    /// is preempted, and a reservation of all registrants passes to the newcomer, so no fence ends.
+    fn make_room(&mut self, newcomer: Asker<'_>, room: Room) -> Result<Notifications, Status> {
+        let holder = self.reservation.as_ref().and_then(|it| it.holder.as_ref());
+        let mut outsiders = (self.registrants.iter().map(|it| &it.host))
+            .filter(|&it| Some(it) != holder && !newcomer.subsystem.admits(&it.nqn));
+        let (mut kept, mut told) = (self.registrants.clone(), Vec::new());
+        while !room.admits(newcomer.host, &kept) {
+            let outsider = outsiders.next().ok_or(Status::INTERNAL_ERROR)?;
+            kept.retain(|it| it.host != *outsider);
+            told.push((outsider.clone(), Notification::RegistrationPreempted));
+        }
+        self.registrants = kept;
+        Ok(told)
     }
 
     fn unregister(&mut self, host: &HostIdentity) -> Notifications {

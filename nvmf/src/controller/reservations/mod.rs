@@ -17,7 +17,9 @@ use super::events::Topic;
 use super::record::Record;
 use super::state::ControllerKey;
 use super::{Action, Handled, Outcome, Submission, Target};
-use crate::reservation::{Change, Effect, HostIdentity, Kind, Notifications, Offer, Reservations};
+use crate::reservation::{
+    Asker, Change, Effect, HostIdentity, Kind, Notification, Notifications, Offer, Reservations,
+};
 use crate::wire::codes::nvm;
 use crate::wire::{ConnectData, Status};
 use crate::{Access, Namespace};
@@ -131,11 +133,18 @@ impl Target {
     fn execute_batch(&mut self, offer: Offer) -> Vec<Applied> {
         let mut batch = Vec::new();
         for (number, request) in self.pending.take_batch(offer) {
-            if let Err(status) = self.check_again(&request, offer) {
-                self.answer(number, status);
-                continue;
-            }
-            let asker = (&request.host, request.current_key);
+            let subsystem = match self.check_again(&request, offer) {
+                Ok(subsystem) => &self.subsystems[&subsystem].offer,
+                Err(status) => {
+                    self.answer(number, status);
+                    continue;
+                }
+            };
+            let asker = Asker {
+                host: &request.host,
+                current_key: request.current_key,
+                subsystem,
+            };
             let outcome = match offer {
                 Offer::Persistent => {
                     (self.ledger).apply_to_draft(request.volume, asker, request.change)
@@ -151,12 +160,12 @@ impl Target {
         batch
     }
 
-    /// The catalog may have changed while the command waited.
-    fn check_again(&self, request: &Request, offer: Offer) -> Result<(), Status> {
+    /// The catalog may have changed while the command waited. Gives its subsystem.
+    fn check_again(&self, request: &Request, offer: Offer) -> Result<usize, Status> {
         let namespace = self.controllers[&request.controller].namespace(request.namespace)?;
         namespace.access.allows(Access::Reserved)?;
         let is_same = namespace.volume == request.volume && self.ledger.offer(namespace) == offer;
-        is_same.then_some(()).ok_or(Status::INVALID_NAMESPACE)
+        (request.controller.subsystem.filter(|_| is_same)).ok_or(Status::INVALID_NAMESPACE)
     }
 
     /// Enforces what the commands have changed, tells the other hosts, and starts to settle.
@@ -219,6 +228,18 @@ impl Target {
             if let Some(state) = self.ledger.of(volume) {
                 let line = format_args!("namespace {id} of {} is {state}", served.offer.nqn);
                 self.journal.write(self.now, Level::Info, line);
+            }
+            // No notification reaches such a host.
+            for (HostIdentity { nqn, .. }, notification) in &told {
+                if *notification == Notification::RegistrationPreempted && !served.offer.admits(nqn)
+                {
+                    let line = format_args!(
+                        "host {nqn:?}, which is no longer allowed, has lost its registration on \
+                         namespace {id} of {}",
+                        served.offer.nqn
+                    );
+                    self.journal.write(self.now, Level::Warn, line);
+                }
             }
             self.notify(subsystem, id, &told);
         }

@@ -1,5 +1,6 @@
 //! What reservation commands cost, and who finds room to register.
 
+use alloc::format;
 use alloc::sync::Arc;
 
 use super::*;
@@ -111,4 +112,37 @@ fn a_command_that_changes_nothing_is_not_enforced_again() {
         assert_eq!(owner.execute(queue, 1, step), Status::SUCCESS);
     }
     assert_eq!(CONSOLE.take().matches("with 1 registrant").count(), 2);
+}
+
+#[test]
+fn a_registrant_that_is_shut_out_gives_way_and_its_fence_stays() {
+    // Write Exclusive, by one holder and by all registrants.
+    for control in [0x100, 0x500] {
+        let mut catalog = with_namespaces(1 << 30, 1);
+        let mut owner = Owner::serving(catalog.clone());
+        for number in 0..128 {
+            let (admin, queue) = owner.enter(&format!("nqn.{number}"));
+            assert_eq!(owner.execute(queue, 1, REGISTER), Status::SUCCESS);
+            owner.execute(queue, 1, (nvm::RESERVATION_ACQUIRE, control, [1, 0]));
+            owner.close(admin);
+        }
+        let [heir, fenced] = ["nqn.heir", "nqn.fenced"].map(|host| owner.enter(host).1);
+        let register = (nvm::RESERVATION_REGISTER, 0, [0, 2]);
+        assert_eq!(owner.execute(heir, 1, register), Status::INTERNAL_ERROR);
+
+        catalog.subsystems[0].allowed_hosts = Some(["nqn.heir".into(), "nqn.fenced".into()].into());
+        owner.target.replace_catalog(catalog);
+        owner.pass(Duration::from_secs(30));
+        assert_eq!(owner.execute(heir, 1, register), Status::SUCCESS);
+        assert!(CONSOLE.take().contains("has lost its registration"));
+        let state = owner.target.reservations(1).unwrap();
+        assert_eq!(state.registrant_count(), 128);
+        assert_eq!(state.holder(), (control == 0x100).then_some("nqn.0"));
+        assert_eq!(owner.view(fenced)[0].access, Access::WriteReserved);
+
+        let preempt = (nvm::RESERVATION_ACQUIRE, control | 1, [2, 1]);
+        assert_eq!(owner.execute(heir, 1, preempt), Status::SUCCESS);
+        assert_eq!(owner.view(heir)[0].access, Access::Full);
+        assert_eq!(owner.view(fenced)[0].access, Access::WriteReserved);
+    }
 }
