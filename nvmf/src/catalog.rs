@@ -48,7 +48,7 @@ pub struct Catalog {
     pub ports: Vec<(Transport, u16)>,
     /// Other discovery services.
     pub referrals: Vec<(Transport, SocketAddrV4)>,
-    /// The bytes that all connections together may take.
+    /// The bytes that all connections and registrations together may take.
     pub connection_memory: u64,
     /// A host whose queues have this many bytes for in-capsule data is offered no more of it.
     pub in_capsule_budget: u64,

@@ -178,11 +178,12 @@ impl Target {
         }
     }
 
+    /// Registrations have their part set aside, so that no host's connections can prevent a fence.
     pub(super) fn room_for_hosts(&self) -> Load {
         Load {
             connections: MAX_CONNECTIONS,
             controllers: MAX_CONTROLLERS,
-            bytes: self.catalog.connection_memory / 16 * 13,
+            bytes: self.catalog.connection_memory / 16 * 13 - self.ledger.memory(),
         }
     }
 

@@ -28,8 +28,8 @@ impl Target {
     pub fn replace_catalog(&mut self, mut catalog: Catalog) {
         catalog.sort_hosts();
         let old = mem::replace(&mut self.catalog, catalog);
-        self.hosts.capacity = self.room_for_hosts();
         self.ledger.follow(&self.catalog);
+        self.hosts.capacity = self.room_for_hosts();
         let offers = self.catalog.subsystems.clone();
         let by_nqn: BTreeMap<_, _> = offers.iter().map(|it| (&*it.nqn, it)).collect();
         self.disconnect_outsiders(&by_nqn);

@@ -14,8 +14,14 @@ use super::{Asker, Change, Effect, HostIdentity, MAX_REGISTRANTS, Reservations, 
 use crate::wire::Status;
 use crate::{Access, Catalog, Namespace};
 
-/// Registrations outlive their controllers, so those of RAM namespaces need a limit in all.
-const MAX_VOLATILE_REGISTRANTS: usize = 16_384;
+/// Registrations outlive their controllers, so RAM namespaces and drives each have a limit in all.
+const MAX_IN_ALL: usize = 16_384;
+/// What a registrant takes on the heap, with the longest NQN.
+const VOLATILE_REGISTRANT_BYTES: u64 = 320;
+/// The same on a drive, with its copies in a draft and in a save.
+const SAVED_REGISTRANT_BYTES: u64 = 1024;
+/// It takes a holder and its heir to fence, however many namespaces share the memory.
+const LEAST_SHARE: usize = 2;
 /// The saved bytes are shared out as if there were this many more drives, so that a drive which
 /// is added finds room.
 const SPARE_SHARES: usize = 15;
@@ -44,6 +50,33 @@ struct Draft {
     by_volume: BTreeMap<u32, Reservations>,
     /// The size of the saved form.
     bytes: usize,
+    /// Those of the drives that are served.
+    registrants: usize,
+}
+
+/// The registrants that RAM namespaces, or drives, have memory for.
+#[derive(Clone, Copy, Default)]
+struct Budget {
+    total: usize,
+    /// For each volume.
+    share: usize,
+    bytes: u64,
+}
+
+impl Budget {
+    fn new(memory: u64, each: u64, volumes: usize) -> Self {
+        let total = (memory / each).min(MAX_IN_ALL.min(volumes * MAX_REGISTRANTS) as u64);
+        Self {
+            total: total as usize,
+            share: (total as usize / volumes.max(1)).clamp(LEAST_SHARE, MAX_REGISTRANTS),
+            bytes: total * each,
+        }
+    }
+
+    /// Other volumes may have more than their share, from when there were fewer.
+    fn beside(self, others: usize) -> usize {
+        self.share.min(self.total.saturating_sub(others))
+    }
 }
 
 pub(crate) struct Ledger {
@@ -52,7 +85,9 @@ pub(crate) struct Ledger {
     by_volume: BTreeMap<u32, Reservations>,
     /// The names of the volumes that are on drives.
     drives: BTreeMap<u32, Arc<str>>,
-    volatile_volumes: usize,
+    volatile_budget: Budget,
+    volatile_registrants: usize,
+    drive_budget: Budget,
     /// Those of drives that are not served now, by name.
     unserved: BTreeMap<Arc<str>, Reservations>,
     /// Those that a change of the catalog has ended. They stay saved while a restart could undo it.
@@ -71,7 +106,9 @@ impl Ledger {
             },
             by_volume: BTreeMap::new(),
             drives: BTreeMap::new(),
-            volatile_volumes: 0,
+            volatile_budget: Budget::default(),
+            volatile_registrants: 0,
+            drive_budget: Budget::default(),
             unserved: BTreeMap::new(),
             ended: BTreeMap::new(),
             draft: Draft::default(),
@@ -125,17 +162,22 @@ impl Ledger {
     /// when it becomes shared.
     pub fn follow(&mut self, catalog: &Catalog) {
         let mut volatile = BTreeMap::new();
-        self.volatile_volumes = 0;
+        let mut volatile_volumes = 0;
         for subsystem in catalog.subsystems.iter().filter(|it| !it.shared) {
             for Namespace { volume, .. } in &*subsystem.namespaces {
                 if !catalog.drives.contains_key(volume) {
-                    self.volatile_volumes += 1;
+                    volatile_volumes += 1;
                     if !self.drives.contains_key(volume) {
                         volatile.extend(self.by_volume.remove_entry(volume));
                     }
                 }
             }
         }
+        let memory = catalog.connection_memory;
+        self.volatile_budget =
+            Budget::new(memory / 16, VOLATILE_REGISTRANT_BYTES, volatile_volumes);
+        self.drive_budget = Budget::new(memory / 32, SAVED_REGISTRANT_BYTES, catalog.drives.len());
+        self.volatile_registrants = volatile.values().map(Reservations::registrant_count).sum();
         let old_drives = mem::replace(&mut self.drives, catalog.drives.clone());
         for (volume, entry) in mem::replace(&mut self.by_volume, volatile) {
             self.unserved
@@ -144,6 +186,11 @@ impl Ledger {
         let has_moved = |volume: &u32, _: &mut _| old_drives.get(volume) != self.drives.get(volume);
         self.is_stale |= self.draft.by_volume.extract_if(.., has_moved).count() > 0;
         self.serve_drives();
+    }
+
+    /// The part of the catalog's connection memory that registrations may take.
+    pub fn memory(&self) -> u64 {
+        self.volatile_budget.bytes + self.drive_budget.bytes
     }
 
     fn serve_drives(&mut self) {
@@ -185,18 +232,23 @@ impl Ledger {
         asker: Asker<'_>,
         change: Change,
     ) -> Result<Effect, Status> {
-        let share = MAX_VOLATILE_REGISTRANTS / self.volatile_volumes.max(1);
+        let entry = self.by_volume.entry(volume).or_default();
+        let others = self.volatile_registrants - entry.registrant_count();
         let room = Room {
-            registrants: share.min(MAX_REGISTRANTS),
+            registrants: self.volatile_budget.beside(others),
             bytes: usize::MAX,
         };
-        (self.by_volume.entry(volume).or_default()).apply(asker, change, room)
+        let outcome = entry.apply(asker, change, room);
+        self.volatile_registrants = others + entry.registrant_count();
+        outcome
     }
 
     pub fn begin_draft(&mut self) {
         self.draft.by_volume.clear();
         let sizes = (self.entries()).map(|(drive, entry)| encoding::entry_size(drive, entry));
         self.draft.bytes = sizes.sum();
+        let served = self.drives.keys().filter_map(|&volume| self.of(volume));
+        self.draft.registrants = served.map(Reservations::registrant_count).sum();
     }
 
     /// Changes the draft of a drive's reservations.
@@ -212,12 +264,14 @@ impl Ledger {
         let others = self.draft.bytes - encoding::entry_size(drive, entry);
         let share = MAX_SAVED_BYTES / (self.drives.len() + self.unserved.len() + SPARE_SHARES);
         let bytes = share.min(MAX_SAVED_BYTES - others);
+        let other_registrants = self.draft.registrants - entry.registrant_count();
         let room = Room {
-            registrants: MAX_REGISTRANTS,
+            registrants: self.drive_budget.beside(other_registrants),
             bytes: bytes.saturating_sub(encoding::header_size(drive)),
         };
         let outcome = entry.apply(asker, change, room);
         self.draft.bytes = others + encoding::entry_size(drive, entry);
+        self.draft.registrants = other_registrants + entry.registrant_count();
         outcome
     }
 

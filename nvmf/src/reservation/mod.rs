@@ -244,6 +244,8 @@ impl Reservations {
         if !matches!(change, Change::Acquire(_) | Change::Release(_)) {
             self.generation = self.generation.wrapping_add(1);
         }
+        // The budget counts registrants, and no spare capacity.
+        self.registrants.shrink_to_fit();
         // The holder changes only with one of these.
         let has_effect = !told.is_empty() || before != (self.registrants.len(), self.kind());
         told.retain(|(other, _)| other != host);

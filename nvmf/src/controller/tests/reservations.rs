@@ -146,3 +146,33 @@ fn a_registrant_that_is_shut_out_gives_way_and_its_fence_stays() {
         assert_eq!(owner.view(fenced)[0].access, Access::WriteReserved);
     }
 }
+
+#[test]
+fn registrations_stay_within_a_small_machines_memory() {
+    const MEMORY: u64 = 3 << 20;
+    let mut owner = Owner::serving(with_namespaces(MEMORY, 4));
+    let fill = |owner: &mut Owner, namespaces| {
+        owner
+            .target
+            .replace_catalog(with_namespaces(MEMORY, namespaces));
+        for number in 0..128 {
+            let (admin, queue) = owner.enter(&format!("nqn.{number}"));
+            for id in 1..=namespaces {
+                let status = owner.execute(queue, id, REGISTER);
+                assert!([Status::SUCCESS, Status::INTERNAL_ERROR].contains(&status));
+            }
+            owner.close(admin);
+        }
+        let states = (1..=namespaces).filter_map(|volume| owner.target.reservations(volume));
+        states.map(|it| it.registrant_count() as u64).sum::<u64>()
+    };
+    assert_eq!(fill(&mut owner, 4), 4 * 128);
+    // The first four keep what they have, so the new ones cannot all have their share.
+    assert_eq!(fill(&mut owner, 32), MEMORY / 16 / 320);
+    let set_aside = owner.target.ledger.memory();
+    assert!(set_aside >= MEMORY / 16 - 320);
+    assert_eq!(
+        owner.target.hosts.capacity.bytes + set_aside,
+        MEMORY / 16 * 13
+    );
+}
