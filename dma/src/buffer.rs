@@ -122,58 +122,41 @@ impl Spares {
         self.id
     }
 
-    /// Makes the buffer of `len` bytes that start `offset` bytes into the first of `pages`.
+    /// Makes the buffer of `len` bytes that start `offset` bytes into the first of `count` pages.
     ///
     /// # Safety
     ///
-    /// `pages` are exactly those that the bytes touch, and `origin` says what keeps them alive.
+    /// `page` gives exactly those that the bytes touch, and `origin` says what keeps them alive.
     #[inline(always)]
     pub unsafe fn make(
         &mut self,
         origin: Origin,
         (offset, len): (usize, u32),
-        pages: impl ExactSizeIterator<Item = Page>,
+        count: usize,
+        page: impl Fn(usize) -> Page,
     ) -> Buffer {
-        // SAFETY: the caller's promise, and each class has room for its count.
-        unsafe {
-            match pages.len() {
-                // The commonest size gets a copy of the code that has no loop.
-                1 => self.make_in(1, origin, (offset, len), pages),
-                0 | 2 => self.make_in(1, origin, (offset, len), pages),
-                count => self.make_in(
-                    (count - 1).ilog2() as usize % 31 + 1,
-                    origin,
-                    (offset, len),
-                    pages,
-                ),
-            }
-        }
-    }
-
-    /// # Safety
-    ///
-    /// As for [`make`](Self::make), and a list of this `class` has room for the pages.
-    #[inline(always)]
-    unsafe fn make_in(
-        &mut self,
-        class: usize,
-        origin: Origin,
-        (offset, len): (usize, u32),
-        pages: impl ExactSizeIterator<Item = Page>,
-    ) -> Buffer {
-        let spare = self.by_class[class].pop();
-        let mut parts = spare.unwrap_or_else(|| self.new_parts(class));
+        // The commonest size gets a copy of the code that has no loop.
+        let mut parts = match count {
+            1 => self.filled(1, page),
+            _ => self.filled(count, page),
+        };
         (parts.offset, parts.len) = ((offset % PAGE_SIZE) as u32, len);
         parts.origin = origin;
-        let (list, mut count) = (parts.pages.as_mut_ptr(), 0);
-        for page in pages {
-            // SAFETY: the class gives the list room for all of them.
-            unsafe { list.add(count).write(page) };
-            count += 1;
-        }
-        // SAFETY: so many have just been written.
-        unsafe { parts.pages.set_len(count) };
         Buffer(parts)
+    }
+
+    #[inline(always)]
+    fn filled(&mut self, count: usize, page: impl Fn(usize) -> Page) -> Box<Parts> {
+        let class = (count.max(2) - 1).ilog2() as usize % 31 + 1;
+        let spare = self.by_class[class].pop();
+        let mut parts = spare.unwrap_or_else(|| self.new_parts(class));
+        let list = parts.pages.as_mut_ptr();
+        // SAFETY: a buffer's length is a `u32`, so its class gives the list room for all its pages.
+        unsafe {
+            (0..count).for_each(|nth| list.add(nth).write(page(nth)));
+            parts.pages.set_len(count);
+        }
+        parts
     }
 
     #[cold]

@@ -107,9 +107,12 @@ impl<P: Platform> Pool<P> {
         let count = (len as usize).div_ceil(PAGE_SIZE);
         let rest = self.make_room(count, purpose)?;
         self.in_use += count;
-        let pages = self.free[rest..].iter().copied();
+        let pages = &self.free[rest..];
         // SAFETY: the pages leave the stack for the buffer.
-        let buffer = unsafe { self.spares.make(Origin::Pool, (0, len), pages) };
+        let buffer = unsafe {
+            self.spares
+                .make(Origin::Pool, (0, len), pages.len(), |nth| pages[nth])
+        };
         self.free.truncate(rest);
         Some(buffer)
     }

@@ -122,9 +122,12 @@ impl<P: Platform> Slots<P> {
         let span = self.unlent(slot, HEADER_SIZE + offset as usize, len as usize);
         let is_lent = &self.slots[usize::from(slot)].1;
         is_lent.store(true, Relaxed);
-        let (origin, pages) = (Origin::Lent(is_lent.into()), span.pages().iter().copied());
+        let (origin, pages) = (Origin::Lent(is_lent.into()), span.pages());
         // SAFETY: while the flag is set, the slot is neither written nor freed.
-        unsafe { pool.spares.make(origin, (span.offset(), len), pages) }
+        unsafe {
+            pool.spares
+                .make(origin, (span.offset(), len), pages.len(), |nth| pages[nth])
+        }
     }
 }
 

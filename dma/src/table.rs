@@ -10,7 +10,7 @@ use core::ptr::{self, NonNull};
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicPtr, fence};
 
-use crate::buffer::Origin;
+use crate::buffer::{Origin, Parts};
 use crate::domain::page_at;
 use crate::{Buffer, Domain, PAGE_SIZE, Page, Platform, Pool, Purpose, Span};
 
@@ -184,9 +184,12 @@ impl<P: Platform> Mapping<P> {
     /// The indexes of the pages that the bytes touch.
     #[inline(always)]
     fn pages(&self, pool: &Pool<P>, start: usize, len: usize) -> Range<usize> {
-        let end = start.checked_add(len).filter(|&end| end <= self.size);
-        let end = end.filter(|_| self.pool_id == pool.spares.id());
-        let end = end.expect("the bytes lie in a table that this pool has mapped");
+        let end = start.wrapping_add(len);
+        assert!(
+            start <= end && end <= self.size,
+            "the bytes lie in the table"
+        );
+        assert!(self.pool_id == pool.spares.id(), "this pool has mapped it");
         // The size is whole pages, so the sum cannot overflow.
         start / PAGE_SIZE..(end + (PAGE_SIZE - 1)) >> PAGE_SIZE.ilog2()
     }
@@ -214,8 +217,9 @@ impl<P: Platform> Mapping<P> {
         let origin = Origin::Pinned(pool.reader.pin());
         // SAFETY: the indexes are the table's, and the pin keeps the pages that they have now.
         unsafe {
-            let pages = indexes.map(|index| self.page(self.entry(index).load(Acquire)));
-            pool.spares.make(origin, (start, len), pages)
+            let page = |nth| self.page(self.entry(indexes.start + nth).load(Acquire));
+            pool.spares
+                .make(origin, (start, len), indexes.end - indexes.start, page)
         }
     }
 
@@ -239,7 +243,8 @@ impl<P: Platform> Mapping<P> {
         }
         pool.enter();
         if data.is_writable() && range == (0..data.len()) && (start | range.end) % PAGE_SIZE == 0 {
-            self.adopt(pool, indexes, data);
+            pool.spares.check(data);
+            self.adopt(pool, indexes, &mut data.0);
             return range.end;
         }
         let count = indexes.len().min(Purpose::SCRATCH_PAGES);
@@ -262,11 +267,10 @@ impl<P: Platform> Mapping<P> {
     }
 
     #[inline(never)]
-    fn adopt(&self, pool: &mut Pool<P>, indexes: Range<usize>, data: &mut Buffer) {
-        pool.spares.check(data);
-        pool.in_use -= data.0.pages.len();
-        data.0.len = 0;
-        for (index, page) in indexes.zip(data.0.pages.drain(..)) {
+    fn adopt(&self, pool: &mut Pool<P>, indexes: Range<usize>, data: &mut Parts) {
+        pool.in_use -= data.pages.len();
+        data.len = 0;
+        for (index, page) in indexes.zip(data.pages.drain(..)) {
             // SAFETY: the index is the table's, and the buffer gives its page up.
             pool.limbo
                 .retire(unsafe { self.replace(self.entry(index), page, 0..PAGE_SIZE) });

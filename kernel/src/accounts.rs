@@ -116,10 +116,20 @@ impl Accounts {
     /// Makes the charge, unless that would overtake a command or exceed the account's share.
     #[inline(always)]
     pub fn charge(&mut self, charge: Charge) -> bool {
-        self.accounts[charge.account as usize].waiting.is_empty() && self.charge_in_turn(charge)
+        let (account, pages) = (
+            &mut self.accounts[charge.account as usize],
+            i64::from(charge.pages),
+        );
+        let (held, free) = (account.held + pages, self.free - pages);
+        if !account.waiting.is_empty() || held > free {
+            core::hint::cold_path();
+            return account.waiting.is_empty() && self.charge_in_turn(charge);
+        }
+        (account.held, self.free) = (held, free);
+        true
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn charge_in_turn(&mut self, Charge { account, pages }: Charge) -> bool {
         let held = self.accounts[account as usize].held + i64::from(pages);
         let free = self.free - i64::from(pages);

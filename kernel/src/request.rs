@@ -153,7 +153,7 @@ pub(crate) fn advance<M: Machine, Q: DriveQueue>(
 }
 
 /// The same for a new request. It moves into its slot only if it has to wait, so the compiler can
-/// keep it in registers. That holds while every function that `run` lends it to is inlined.
+/// keep it in registers. See [`Request::apart`].
 #[inline(always)]
 pub(crate) fn start<M: Machine, Q: DriveQueue>(
     queue: &mut Queue<M>,
@@ -259,6 +259,7 @@ fn context<'a, M: Machine, Q>(
 }
 
 impl Request {
+    #[inline(always)]
     pub fn free() -> Self {
         let mut request = Self::new(0, Data::None, 0, Work::Target { result: 0 });
         request.state = State::Free;
@@ -350,10 +351,20 @@ impl Request {
     }
 
     /// A write whose blocks were all written before a fence came still gets its flush.
-    #[inline(never)]
+    #[inline(always)]
     pub fn outlasts(&self, refusal: Status) -> bool {
         refusal == Status::RESERVATION_CONFLICT
             && matches!(&self.work, Work::Io(io) if io.job.lacks_only_a_flush())
+    }
+
+    /// Lends the request to a function that is not inlined. That gets it at another address,
+    /// because a request whose own address is taken anywhere cannot live in registers.
+    #[inline(always)]
+    fn apart<T>(&mut self, action: impl FnOnce(&mut Self) -> T) -> T {
+        let mut moved = mem::replace(self, Self::free());
+        let result = action(&mut moved);
+        mem::forget(mem::replace(self, moved));
+        result
     }
 
     /// The stages that get the command its resources and its data.
@@ -454,7 +465,7 @@ impl Request {
         shared: &mut Resources<M, Q>,
     ) -> Result<Status, Stop> {
         let Work::Io(Io { job, .. }) = &self.work else {
-            self.pass_to_target(slot, qpair, shared);
+            self.apart(|it| it.pass_to_target(slot, qpair, shared));
             return Err(Stop::In(State::InTarget));
         };
         match job.operation {
@@ -463,7 +474,7 @@ impl Request {
                 return Err(Stop::Fused(fused::Progress::HasComparand));
             }
             Operation::Copy { .. } | Operation::Deallocate(_) => {
-                if let Err(status) = self.review(slot, qpair, true) {
+                if let Err(status) = self.apart(|it| it.review(slot, qpair, true)) {
                     return Ok(status);
                 }
             }

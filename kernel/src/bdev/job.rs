@@ -125,6 +125,7 @@ impl Job {
         self.has_written
     }
 
+    #[inline(always)]
     pub fn lacks_only_a_flush(&self) -> bool {
         self.has_written && self.step == Step::Flush
     }
@@ -177,6 +178,7 @@ impl Job {
 
     /// How the job ends if its command is refused with `status` now. Once it has changed blocks,
     /// it must not claim that it was kept from them.
+    #[inline(always)]
     pub fn refused(&self, status: Status) -> Status {
         match (self.has_written, self.step) {
             (false, _) => status,
@@ -221,7 +223,7 @@ impl Job {
             self.pick(data, cx)?;
         }
         if matches!(self.step, Step::Settle(_) | Step::Read) {
-            self.read_piece(data, cx)?;
+            self.apart(data, cx, |job, data, cx| job.read_piece(data, cx))?;
         }
         if self.step == Step::Write {
             self.write_piece(data, cx)?;
@@ -233,18 +235,43 @@ impl Job {
         }
     }
 
+    /// Lends copies to a step that is not inlined, so that the originals can live in registers.
+    #[inline(always)]
+    fn apart<P: Platform, Q, T>(
+        &mut self,
+        data: &mut Option<Buffer>,
+        cx: &mut Context<'_, P, Q>,
+        step: impl FnOnce(&mut Self, &Option<Buffer>, &mut Context<'_, P, Q>) -> T,
+    ) -> T {
+        let (mut job, lent) = (
+            Self {
+                spare: self.spare.take(),
+                ..*self
+            },
+            data.take(),
+        );
+        let mut cx = Context {
+            volume: cx.volume,
+            devices: cx.devices,
+            ..*cx
+        };
+        let result = step(&mut job, &lent, &mut cx);
+        (*self, *data) = (job, lent);
+        result
+    }
+
     /// Data is charged when its command arrives, and all other work once it is done.
     #[inline(always)]
     fn pay(&mut self, cx: &Context<'_, impl Platform, impl DriveQueue>) -> Flow {
         if !core::mem::take(&mut self.owes) {
             return Ok(());
         }
-        let bytes = || self.piece.blocks << cx.volume.geometry.block_shift;
+        let bytes = self.piece.blocks << cx.volume.geometry.block_shift;
         let (commands, bytes) = match (self.operation, self.change(cx.volume)) {
             (Operation::Deallocate(_), Action::Discard) => (1, 0),
             // Its blocks are both read and written.
-            (Operation::Copy { .. }, _) => (0, 2 * bytes()),
-            _ => (0, bytes()),
+            (Operation::Copy { .. }, _) => (0, 2 * bytes),
+            _ => (0, bytes),
         };
         Err(Pause::Owes(Cost { commands, bytes }))
     }
@@ -279,7 +306,7 @@ impl Job {
     #[inline(always)]
     fn pick<P: Platform>(
         &mut self,
-        data: &Option<Buffer>,
+        data: &mut Option<Buffer>,
         cx: &mut Context<'_, P, impl DriveQueue>,
     ) -> Flow {
         match self.operation {
@@ -294,7 +321,7 @@ impl Job {
                 Ok(())
             }
             Operation::Write(_) => self.claim_piece(cx),
-            _ => self.pick_for_compound(data, cx),
+            _ => self.apart(data, cx, |job, data, cx| job.pick_for_compound(data, cx)),
         }
     }
 
@@ -485,7 +512,9 @@ impl Job {
                 let offset = ((self.piece.start - whole.start) as u32) << geometry.block_shift;
                 self.submit(action, is_forced, offset, data, cx)
             }
-            _ => self.write_spare(action, is_forced, cx),
+            _ => self.apart(data, cx, |job, _, cx| {
+                job.write_spare(action, is_forced, cx)
+            }),
         };
         if matches!(submitted, Ok(_) | Err(Pause::InDevice)) {
             self.has_written = true;

@@ -87,7 +87,8 @@ fn take_run<M: Machine>(
         #[inline(always)]
         |completion| {
             if completion.queue() == erdma::Queue::Send {
-                take_sends(queue, completion, handler);
+                // Without a copy of its own, every completion would be stored for this call.
+                take_sends(queue, core::hint::black_box(completion), handler);
             } else if let AnyConnection::Rdma(connection) = &mut queue.qpair.connection
                 && let Some((slot, data_bytes)) = connection.complete_receive(completion)
             {
