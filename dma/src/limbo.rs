@@ -4,13 +4,11 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::mem;
 
-use crate::table::Chunk;
+use crate::table::{CHUNKS_PER_TURN, Chunk};
 use crate::{Domain, Page, PageTable, Platform};
 
 /// How many pages share the cost of an epoch.
 const BATCH_PAGES: usize = 128;
-/// How many chunks of a table that has gone are freed in one turn.
-const CHUNKS_PER_TURN: usize = 8;
 
 /// A wait for every core to finish what it began before. See [`Pool::has_passed`].
 ///

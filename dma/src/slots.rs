@@ -94,6 +94,12 @@ impl<P: Platform> Slots<P> {
         unsafe { self.slots[usize::from(slot)].0.cast().read() }
     }
 
+    /// Whether a buffer is on loan from `slot`.
+    #[inline(always)]
+    pub fn is_lent(&self, slot: u16) -> bool {
+        self.slots[usize::from(slot)].1.load(Acquire)
+    }
+
     /// How many bytes follow the header in each slot.
     pub fn data_size(&self) -> usize {
         self.slot_size as usize - HEADER_SIZE

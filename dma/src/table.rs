@@ -17,6 +17,9 @@ use crate::{Buffer, Domain, PAGE_SIZE, Page, Platform, Pool, Purpose, Span};
 /// Tables of different sizes share their chunks, so that a resize loses no write.
 const CHUNK_PAGES: usize = 64;
 
+/// How many chunks of a table that has gone are freed in one turn.
+pub(crate) const CHUNKS_PER_TURN: usize = 8;
+
 fn pages_for(size: u64) -> usize {
     size.div_ceil(PAGE_SIZE as u64) as usize
 }
@@ -98,6 +101,15 @@ impl<P: Platform> PageTable<P> {
             chunks,
             domain: self.domain.clone(),
         })
+    }
+
+    /// Gives up a bounded part of its end. Returns whether there was any.
+    pub fn shed(&mut self) -> bool {
+        let had_chunks = !self.chunks.is_empty();
+        self.chunks
+            .truncate(self.chunks.len().saturating_sub(CHUNKS_PER_TURN));
+        self.pages = self.pages.min(self.chunks.len() * CHUNK_PAGES);
+        had_chunks
     }
 
     /// Frees the pages past its end that it shared with a larger table, if that has gone.

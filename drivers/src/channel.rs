@@ -14,6 +14,11 @@ use crate::{Action, Disk, DriveError, DriveQueue, Extent, QueueFull, Request};
 
 /// Ends the list of free parents.
 const NONE: u32 = u32::MAX;
+/// One core gives a drive no more while it holds this many bytes. That keeps any drive busy, and
+/// the rest waits where hosts take turns.
+const MOST_BYTES: u32 = 4 << 20;
+/// What an I/O without data counts as, since a drive may take long over it.
+const BYTES_WITHOUT_DATA: u32 = 128 << 10;
 
 /// What to do with a run of blocks of any length.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,6 +50,7 @@ struct Parent {
     completion: Completion,
     /// The children that the drive holds, and one more while any has yet to be submitted.
     children: u32,
+    bytes: u32,
 }
 
 /// What is left of the one I/O that found the queue full in its middle.
@@ -60,6 +66,8 @@ pub struct Channel<Q> {
     disks: Arc<[Disk]>,
     parents: Vec<Parent>,
     first_free: u32,
+    /// The sum of the parents' bytes.
+    bytes: u32,
     remainder: Option<Remainder>,
     cache_losses: Arc<AtomicU32>,
 }
@@ -74,6 +82,7 @@ impl<Q: DriveQueue> Channel<Q> {
             disks: Arc::clone(&disks),
             parents: Vec::new(),
             first_free: NONE,
+            bytes: 0,
             remainder: None,
             cache_losses: cache_losses.clone(),
         };
@@ -100,7 +109,7 @@ impl<Q: DriveQueue> Channel<Q> {
         mut io: Io,
         buffer: &mut Option<Buffer>,
     ) -> Result<(), QueueFull> {
-        if self.remainder.is_some() {
+        if self.remainder.is_some() || self.bytes >= MOST_BYTES {
             return Err(QueueFull);
         }
         if self.first_free == NONE {
@@ -111,6 +120,10 @@ impl<Q: DriveQueue> Channel<Q> {
         unsafe { submit_child(&mut self.route, &self.disks[disk], index, &mut io, buffer) }?;
         let parent = &mut self.parents[index as usize];
         self.first_free = core::mem::replace(&mut parent.completion.tag, io.tag);
+        parent.bytes = buffer
+            .as_ref()
+            .map_or(BYTES_WITHOUT_DATA, |it| it.len() as u32);
+        self.bytes += parent.bytes;
         core::mem::swap(&mut parent.completion.buffer, buffer);
         parent.children = 1;
         if io.extent.blocks > 0 {
@@ -135,6 +148,7 @@ impl<Q: DriveQueue> Channel<Q> {
                 buffer: None,
             },
             children: 0,
+            bytes: 0,
         });
     }
 
@@ -172,12 +186,14 @@ impl<Q: DriveQueue> Channel<Q> {
                 let Parent {
                     completion,
                     children,
+                    bytes,
                 } = &mut self.parents[index as usize];
                 if result.is_err() {
                     completion.result = completion.result.and(result);
                 }
                 *children -= 1;
                 if *children == 0 {
+                    self.bytes -= *bytes;
                     let tag = core::mem::replace(&mut self.first_free, index);
                     let free = Completion {
                         tag,

@@ -24,10 +24,12 @@ fn is_under_way(request: &Request) -> bool {
 
 /// Whether it waits in a list, and so for nothing that is on its way to it.
 fn is_listed(state: State) -> bool {
-    use State::{AwaitingPartner, AwaitingReply, Fetching, Free, InDrive, InTarget};
+    use State::{
+        AwaitingCapsule, AwaitingPartner, AwaitingReply, Fetching, Free, InDrive, InTarget,
+    };
     !matches!(
         state,
-        Free | AwaitingPartner | Fetching | InDrive | InTarget | AwaitingReply
+        Free | AwaitingCapsule | AwaitingPartner | Fetching | InDrive | InTarget | AwaitingReply
     )
 }
 
@@ -53,7 +55,7 @@ pub(crate) fn review<M: Machine, Q: DriveQueue>(
 }
 
 /// Keeps a command that has not reached its device from doing so. Returns whether it has ended:
-/// one that awaits an RDMA READ or its fused partner ends only after that.
+/// one that awaits an RDMA READ, its capsule or its fused partner ends only after that.
 pub(crate) fn abort<M: Machine, Q: DriveQueue>(
     queue: &mut Queue<M>,
     command_id: u16,

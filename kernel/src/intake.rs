@@ -12,7 +12,7 @@ use nvmf::wire::{Command, Data, Fuse, Status};
 use crate::bdev::Job;
 use crate::fused;
 use crate::qpair::{Queue, QueuePair};
-use crate::request::{self, Io, Request, Stage, Work};
+use crate::request::{self, Io, Request, Stage, State, Work};
 use crate::resources::Resources;
 use crate::transport::Handler;
 
@@ -28,11 +28,20 @@ impl<M: Machine, Q: DriveQueue> Handler<M> for Resources<M, Q> {
         }
     }
 
-    fn damaged_capsule(&mut self, queue: &mut Queue<M>, slot: u16) {
-        fused::fail_first_half(queue, self);
-        let command = queue.qpair.command(slot);
-        queue.requests[usize::from(slot)] = failed(&queue.qpair, &command, Data::None, DAMAGED);
-        request::resume(queue, slot, Stage::Limit, self);
+    fn capsule_begun(&mut self, queue: &mut Queue<M>, slot: u16, data_bytes: u32) {
+        let request = &mut queue.requests[usize::from(slot)];
+        *request = new_request(&queue.qpair, slot, data_bytes, self);
+        request.state = State::AwaitingCapsule;
+        request.announce(&queue.qpair, self);
+    }
+
+    fn capsule_ended(&mut self, queue: &mut Queue<M>, slot: u16, is_intact: bool) {
+        let request = &mut queue.requests[usize::from(slot)];
+        request.state = State::Arrived;
+        if !is_intact {
+            request.status = DAMAGED;
+        }
+        dispatch(queue, slot, self);
     }
 
     fn data(&mut self, queue: &mut Queue<M>, slot: u16, buffer: Buffer, is_intact: bool) {
@@ -62,7 +71,7 @@ impl<M: Machine, Q: DriveQueue> Handler<M> for Resources<M, Q> {
 
 /// Takes a valid command with this opcode that has no part in a fused pair, and leaves any other.
 ///
-/// It does nothing that [`take_any`] would not. With the opcode known, the compiler makes a copy
+/// It does nothing that [`dispatch`] would not. With the opcode known, the compiler makes a copy
 /// of the one path without the branches that this command never takes.
 #[inline(always)]
 fn take_plain<const OPCODE: u8, M: Machine, Q: DriveQueue>(
@@ -92,33 +101,48 @@ fn take_write_or_other<M: Machine, Q: DriveQueue>(
     shared: &mut Resources<M, Q>,
 ) {
     if !take_plain::<{ nvm::WRITE }, M, Q>(queue, slot, data_bytes, shared) {
-        take_any(queue, slot, data_bytes, shared);
+        queue.requests[usize::from(slot)] = new_request(&queue.qpair, slot, data_bytes, shared);
+        dispatch(queue, slot, shared);
     }
 }
 
+fn is_io<M: Machine>(qpair: &QueuePair<M>, command: &Command) -> bool {
+    qpair.view.is_some() && !io::is_for_target(command)
+}
+
 #[inline(never)]
-fn take_any<M: Machine, Q: DriveQueue>(
-    queue: &mut Queue<M>,
+fn new_request<M: Machine, Q>(
+    qpair: &QueuePair<M>,
     slot: u16,
     data_bytes: u32,
+    shared: &Resources<M, Q>,
+) -> Request {
+    let command = qpair.command(slot);
+    let checked = command.sgl.check(command.direction(), data_bytes);
+    let (data, work) = (checked.unwrap_or(Data::None), Work::Target { result: 0 });
+    let mut request = Request::new(command.id.get(), data, qpair.account, work);
+    match checked.map(|data| is_io(qpair, &command).then(|| decode(qpair, &command, data, shared)))
+    {
+        Ok(None) => {}
+        Ok(Some(Ok(decoded))) => request = decoded,
+        Ok(Some(Err(status))) | Err(status) => request.status = status,
+    }
+    request
+}
+
+/// Starts the request in `slot`, alone or as half of a fused pair.
+#[inline(never)]
+fn dispatch<M: Machine, Q: DriveQueue>(
+    queue: &mut Queue<M>,
+    slot: u16,
     shared: &mut Resources<M, Q>,
 ) {
-    let (qpair, command) = (&queue.qpair, queue.qpair.command(slot));
-    let is_io = qpair.view.is_some() && !io::is_for_target(&command);
-    let checked = command.sgl.check(command.direction(), data_bytes);
-    let request = checked.and_then(|data| match is_io {
-        true => decode(qpair, &command, data, shared),
-        false => Ok(Request::new(
-            command.id.get(),
-            data,
-            qpair.account,
-            Work::Target { result: 0 },
-        )),
-    });
-    let data = checked.unwrap_or(Data::None);
-    queue.requests[usize::from(slot)] =
-        request.unwrap_or_else(|it| failed(qpair, &command, data, it));
-    let fuse = if is_io { command.fuse() } else { Fuse::None };
+    let command = queue.qpair.command(slot);
+    let fuse = if is_io(&queue.qpair, &command) {
+        command.fuse()
+    } else {
+        Fuse::None
+    };
     if fuse != Fuse::Second {
         fused::fail_first_half(queue, shared);
     }
@@ -148,20 +172,4 @@ fn decode<M: Machine, Q>(
         arrived: shared.micros,
     });
     Ok(Request::new(command.id.get(), data, account, work))
-}
-
-fn failed<M: Machine>(
-    qpair: &QueuePair<M>,
-    command: &Command,
-    data: Data,
-    status: Status,
-) -> Request {
-    let mut request = Request::new(
-        command.id.get(),
-        data,
-        qpair.account,
-        Work::Target { result: 0 },
-    );
-    request.status = status;
-    request
 }

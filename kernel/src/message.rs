@@ -5,7 +5,7 @@ use alloc::vec::Vec;
 
 use dma::{Buffer, Slots};
 use erdma::Machine;
-use nvmf::io::Operation;
+use nvmf::io::Extent;
 use nvmf::wire::{Command, Status};
 use nvmf::{Binding, Failure, Outcome, QueueId, QueuePlan};
 
@@ -90,8 +90,11 @@ pub(crate) enum Task {
     Unmap,
     /// Let the I/Os end that this volume's device holds now. Others go on meanwhile.
     Quiesce(u32),
-    /// Run an operation that has no data on this volume.
-    Run(u32, Operation),
+    /// Make this volume's writes durable. It fails if the host has lost writes, or without one, if
+    /// any host has.
+    Flush(u32, Option<u64>),
+    /// Make these blocks of the volume zero.
+    Zero(u32, Extent),
 }
 
 /// From a poll group to the control core.

@@ -82,10 +82,7 @@ impl<M: Machine, Q: DriveQueue> PollGroup<M, Q> {
             self.take_frames(frames);
         }
         let has_found = self.pollers.poll(&mut self.queues, &mut self.shared) | (frames > 0);
-        if !self.tasks.is_empty() {
-            busy |= self.tasks.advance(has_found, &mut self.shared);
-        }
-        busy |= has_found | self.serve_waiting() | self.poll_drives() | self.flush();
+        busy |= has_found | self.serve_waiting() | self.poll_drives(has_found) | self.flush();
         if let Some(ring) = &mut self.ring {
             busy |= self
                 .pollers
@@ -254,7 +251,7 @@ impl<M: Machine, Q: DriveQueue> PollGroup<M, Q> {
             Message::SetVolume(index, spec) => self.set_volume(index, spec.map(|it| *it)),
             Message::Task(ticket, task) => {
                 self.tasks
-                    .start(ticket, task, self.pollers.backlog_turns(), &self.shared);
+                    .start(ticket, task, self.pollers.backlog_turns(), &mut self.shared);
             }
             Message::Transport(message) => {
                 self.pollers
@@ -340,14 +337,19 @@ impl<M: Machine, Q: DriveQueue> PollGroup<M, Q> {
     }
 
     #[inline]
-    fn poll_drives(&mut self) -> bool {
-        let mut busy = false;
+    fn poll_drives(&mut self, has_found_capsules: bool) -> bool {
+        let (mut busy, mut has_waiting) = (false, false);
         for drive in 0..self.polled_drives {
             let channel = &mut self.shared.devices.drives[drive];
             busy |= channel.channel.poll(self.shared.now, &mut self.completed);
-            if !channel.waiting.is_empty() {
-                busy |= self.serve_drive(drive);
-            }
+            has_waiting |= !channel.waiting.is_empty();
+        }
+        // Tasks come before requests, which would take all the room that the drives have just made.
+        if !self.tasks.is_empty() {
+            busy |= self.tasks.advance(has_found_capsules, &mut self.shared);
+        }
+        if has_waiting {
+            (0..self.polled_drives).for_each(|drive| busy |= self.serve_drive(drive));
         }
         if !self.completed.is_empty() {
             self.take_completions();

@@ -14,7 +14,7 @@ use nvmf::{Binding, Namespace, QueueId, QueuePlan, Responder};
 use crate::accounts::{Accounts, Owner};
 use crate::fused::FirstHalf;
 use crate::message::{NewQueue, Tag};
-use crate::request::Request;
+use crate::request::{Request, State};
 use crate::transport::{AnyConnection, Connection};
 
 /// How long a host may leave a transfer unfinished, while it keeps another host waiting.
@@ -84,6 +84,11 @@ impl<M: Machine> Queue<M> {
         };
         let requests = (0..plan.depth).map(|_| Request::free()).collect();
         Self { qpair, requests }
+    }
+
+    #[inline]
+    pub fn is_free(&self, slot: u16) -> bool {
+        self.requests[usize::from(slot)].state == State::Free
     }
 }
 

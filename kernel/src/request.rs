@@ -51,6 +51,8 @@ pub(crate) enum State {
     Free,
     /// Nothing: it is in its first [`advance`].
     Arrived,
+    /// The rest of its capsule.
+    AwaitingCapsule,
     /// The other half of its fused pair.
     AwaitingPartner,
     /// Its namespace's limits, before it starts.
@@ -84,7 +86,9 @@ impl State {
     /// Where a request goes on once its wait is over.
     pub fn next_stage(self) -> Stage {
         match self {
-            Self::Free | Self::Arrived | Self::AwaitingPartner => Stage::Limit,
+            Self::Free | Self::Arrived | Self::AwaitingCapsule | Self::AwaitingPartner => {
+                Stage::Limit
+            }
             Self::Throttled | Self::AwaitingInput => Stage::Admit,
             Self::AwaitingShare | Self::AwaitingMemory => Stage::Allocate,
             Self::AwaitingFetch => Stage::Fetch,
@@ -321,6 +325,7 @@ impl Request {
     }
 
     /// It is not forced inline, so that the compiler learns that its arguments do not alias.
+    #[inline]
     fn complete<M: Machine, Q: DriveQueue>(
         &mut self,
         Completion {

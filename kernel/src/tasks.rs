@@ -4,6 +4,7 @@ use alloc::collections::BTreeMap;
 
 use drivers::{Completion, DriveQueue};
 use erdma::Machine;
+use nvmf::io::Operation;
 use nvmf::wire::Status;
 
 use crate::bdev::{Context, Job, Pause};
@@ -23,6 +24,7 @@ enum Progress {
     },
     Running {
         volume: u32,
+        host: Option<u64>,
         job: Job,
         is_in_drive: bool,
     },
@@ -53,8 +55,14 @@ impl Tasks {
         ticket: u32,
         task: Task,
         backlog_turns: usize,
-        shared: &Resources<M, Q>,
+        shared: &mut Resources<M, Q>,
     ) {
+        let running = |volume, host, operation| Progress::Running {
+            volume,
+            host,
+            job: Job::new(operation, true),
+            is_in_drive: false,
+        };
         let progress = match task {
             Task::Sync => Progress::Done,
             Task::CatchUp => Progress::CatchingUp(backlog_turns),
@@ -63,11 +71,19 @@ impl Tasks {
                 let mark = shared.volumes[volume as usize].in_flight.mark();
                 Progress::Quiescing { volume, mark }
             }
-            Task::Run(volume, operation) => Progress::Running {
+            // A drive that has died must not hold the control core up, if it has nothing to lose.
+            Task::Flush(volume, _) if !shared.volumes[volume as usize].has_unflushed() => {
+                Progress::Done
+            }
+            Task::Flush(volume, host) => running(volume, host, Operation::Flush),
+            Task::Zero(volume, extent) => running(
                 volume,
-                job: Job::new(operation, true),
-                is_in_drive: false,
-            },
+                None,
+                Operation::WriteZeroes {
+                    extent,
+                    deallocate: true,
+                },
+            ),
         };
         self.0.insert(ticket, progress);
     }
@@ -103,10 +119,11 @@ impl Tasks {
                 } => None,
                 Progress::Running {
                     volume,
+                    host,
                     job,
                     is_in_drive,
                 } => {
-                    let pause = job.run(&mut None, &mut context(shared, *volume, ticket));
+                    let pause = job.run(&mut None, &mut context(shared, *volume, *host, ticket));
                     is_busy |= !matches!(pause, Pause::Blocked | Pause::DriveFull(_));
                     *is_in_drive = pause == Pause::InDevice;
                     let Pause::Ended(status) = pause else {
@@ -140,12 +157,17 @@ impl Tasks {
         );
         if let Some(Progress::Running {
             volume,
+            host,
             job,
             is_in_drive,
         }) = self.0.get_mut(&ticket)
         {
             *is_in_drive = false;
-            job.complete(ended, &mut None, &mut context(shared, *volume, ticket));
+            job.complete(
+                ended,
+                &mut None,
+                &mut context(shared, *volume, *host, ticket),
+            );
         }
     }
 }
@@ -154,13 +176,14 @@ impl Tasks {
 fn context<M: Machine, Q>(
     shared: &mut Resources<M, Q>,
     volume: u32,
+    host: Option<u64>,
     ticket: u32,
 ) -> Context<'_, M, Q> {
     Context {
         volume: &mut shared.volumes[volume as usize],
         devices: &mut shared.devices,
         tag: TASK_BIT | ticket,
-        host: None,
+        host,
         has_turn: true,
     }
 }

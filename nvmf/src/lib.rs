@@ -23,8 +23,8 @@ pub mod wire;
 pub use ana::AnaState;
 pub use catalog::{Access, Catalog, KnownHost, Namespace, Subsystem, Transport};
 pub use controller::{
-    Action, ControllerView, Failure, Footprint, Outcome, QueueId, QueuePlan, Target, Usage,
-    UsageSource,
+    Action, ControllerView, Failure, FlushId, Footprint, Outcome, QueueId, QueuePlan, Target,
+    Usage, UsageSource,
 };
 pub use queue::{Binding, Responder};
 pub use reservation::{Keeping, MAX_SAVED_BYTES, Reservations, SavedReservations};

@@ -1,6 +1,7 @@
 //! Which hosts have writes in a drive's volatile cache, so that each hears if a reset empties it.
 
 use alloc::vec::Vec;
+use core::mem;
 
 /// Further hosts share one record, and the first of them to flush hears for all.
 const MOST_HOSTS: usize = 256;
@@ -18,6 +19,8 @@ struct Record {
 pub(crate) struct Unflushed {
     records: Vec<Record>,
     writes: u64,
+    /// The count of losses when one was last reported for all hosts together.
+    reported: u32,
 }
 
 impl Unflushed {
@@ -47,18 +50,22 @@ impl Unflushed {
         self.writes
     }
 
-    /// Notes a flush that has succeeded. Returns whether `host`, which sent it, has lost writes.
-    pub fn flushed(&mut self, host: Option<u64>, mark: u64, losses: u32) -> bool {
-        let mut has_lost = false;
-        self.records.retain_mut(|record| {
-            if record.losses != losses
-                && host.is_some_and(|it| [it, ANY_HOST].contains(&record.host))
-            {
-                (has_lost, record.losses) = (true, losses);
-            }
-            record.losses != losses || record.newest > mark
-        });
-        has_lost
+    /// Whether `host` has lost writes, or without one, any host. Each is told of a loss once.
+    pub fn report_loss(&mut self, host: Option<u64>, losses: u32) -> bool {
+        let mut lost = self.records.iter_mut().filter(|it| it.losses != losses);
+        let Some(host) = host else {
+            return lost.next().is_some() && mem::replace(&mut self.reported, losses) != losses;
+        };
+        let own = lost.filter(|it| [host, ANY_HOST].contains(&it.host));
+        own.fold(false, |_, record| {
+            mem::replace(&mut record.losses, losses) != losses
+        })
+    }
+
+    /// Notes a flush that has succeeded. A host that has yet to hear of a loss keeps its record.
+    pub fn flushed(&mut self, mark: u64, losses: u32) {
+        self.records
+            .retain(|it| it.losses != losses || it.newest > mark);
     }
 }
 
@@ -72,18 +79,18 @@ mod tests {
         cache.note(1, 0);
         let mark = cache.mark();
         cache.note(2, 0);
-        assert!(
-            !cache.flushed(Some(4), mark, 0),
-            "it covers the first host's write alone"
-        );
+        // It covers the first host's write alone.
+        cache.flushed(mark, 0);
         cache.note(3, 0);
         cache.note(3, 1);
         cache.note(4, 1);
-        assert!(!cache.flushed(None, cache.mark(), 1));
+        cache.flushed(cache.mark(), 1);
+        assert!(cache.report_loss(None, 1) && !cache.report_loss(None, 1));
         for expected in [[false, true, true, false], [false; 4]] {
-            let told = [1, 2, 3, 4].map(|host| cache.flushed(Some(host), cache.mark(), 1));
+            let told = [1, 2, 3, 4].map(|host| cache.report_loss(Some(host), 1));
             assert_eq!(told, expected);
         }
+        cache.flushed(cache.mark(), 1);
         assert!(cache.records.is_empty());
     }
 }

@@ -9,24 +9,19 @@
 //!
 //! So an old write that a host has given up cannot land on the host's newer data, on any path, and
 //! the newer write never waits for the old one's data.
+//!
+//! Each host has an index of its own, so claims that a host leaves waiting cost others nothing.
 
-use alloc::boxed::Box;
 use alloc::vec::Vec;
 use core::num::NonZeroU32;
-use core::ops::Range;
 
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
-/// Claims are found by the 64 KiB region in which they start.
-const REGION_SHIFT: u8 = 16;
-const BUCKETS: usize = 256;
-/// Those of more regions than this share one more bucket, which every search looks at.
-const MOST_NARROW_REGIONS: u64 = 16;
+use super::ranges::{Blocks, Index, Node};
+
 /// Any claim may be cut into this many ranges. More come from the volume's budget.
 const FREE_RANGES: usize = 8;
 const RANGE_BUDGET: usize = 8192;
-
-type Blocks = Range<u64>;
 
 /// Names a claim until it is removed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,70 +40,57 @@ pub(crate) enum Turn {
     Lost,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum State {
+    #[default]
     Idle,
-    /// It is next in line for `piece`.
+    /// It is next in line for its piece. No two such pieces overlap.
     Waiting,
     Running,
 }
 
+#[derive(Default)]
 struct Claim {
-    /// Its neighbours in its bucket, or the next vacant entry.
-    previous: Option<ClaimId>,
-    next: Option<ClaimId>,
-    bucket: u16,
     state: State,
-    /// Whether an earlier claim of its host overlaps `piece`.
-    overtakes: bool,
     was_overtaken: bool,
     is_lost: bool,
-    host: u64,
+    /// Its host's place in `hosts`.
+    host: u32,
+    next_vacant: Option<ClaimId>,
     sequence: u64,
-    /// It holds all of `left`.
-    hull: Blocks,
     /// The blocks that it has yet to change, ascending.
     left: SmallVec<[Blocks; 1]>,
-    piece: Blocks,
 }
 
 #[derive(Default)]
 pub(crate) struct Claims {
     entries: Vec<Claim>,
     first_vacant: Option<ClaimId>,
-    /// Empty until the first claim, since most volumes of a large configuration see none.
-    buckets: Box<[Option<ClaimId>]>,
-    region_shift: u8,
-    /// No narrow claim is longer.
-    longest: u64,
+    /// Each host's claims, by ranges that hold all that they have left. An empty one is reused.
+    hosts: Vec<(u64, Index)>,
+    hulls: Vec<Node>,
+    /// The claims that are not idle, by their pieces. Most volumes of a large configuration never
+    /// see one.
+    active: Option<Index>,
+    pieces: Vec<Node>,
+    block_shift: u8,
     count: usize,
     last_sequence: u64,
     /// The ranges that claims hold beyond their first.
     extra_ranges: usize,
 }
 
-#[inline]
-fn overlap(a: &Blocks, b: &Blocks) -> bool {
-    a.start < b.end && b.start < a.end
-}
-
-#[inline]
-fn bucket_of(region: u64) -> usize {
-    (region.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - BUCKETS.ilog2())) as usize
-}
-
 impl ClaimId {
     #[inline]
-    fn index(self) -> usize {
+    pub(super) fn index(self) -> usize {
         self.0.get() as usize - 1
     }
 }
 
 impl Claims {
     pub fn new(block_shift: u8) -> Self {
-        let region_shift = REGION_SHIFT - block_shift;
         Self {
-            region_shift,
+            block_shift,
             ..Self::default()
         }
     }
@@ -119,49 +101,44 @@ impl Claims {
     }
 
     /// Claims `blocks` for a write of `host`. Gives `None` if the heap is full.
-    #[inline]
+    #[inline(always)]
     pub fn add(&mut self, host: u64, blocks: Blocks) -> Option<ClaimId> {
+        let place = self.hosts.iter().position(|it| it.0 == host);
+        let place = place.unwrap_or_else(|| self.add_host(host));
         let id = self.first_vacant.or_else(|| self.add_entry())?;
-        let length = blocks.end - blocks.start;
-        let mut bucket = BUCKETS;
-        if length >> self.region_shift <= MOST_NARROW_REGIONS {
-            bucket = bucket_of(blocks.start >> self.region_shift);
-            self.longest = self.longest.max(length);
-        }
-        let next = self.buckets[bucket].replace(id);
-        if let Some(next) = next {
-            self.entries[next.index()].previous = Some(id);
-        }
+        self.hosts[place]
+            .1
+            .insert(&mut self.hulls, id, blocks.clone());
         (self.count, self.last_sequence) = (self.count + 1, self.last_sequence + 1);
         let claim = &mut self.entries[id.index()];
-        self.first_vacant = claim.next;
-        (claim.previous, claim.next, claim.bucket) = (None, next, bucket as u16);
-        (claim.state, claim.was_overtaken, claim.is_lost) = (State::Idle, false, false);
-        (claim.host, claim.sequence) = (host, self.last_sequence);
-        (claim.hull, claim.left) = (blocks.clone(), smallvec![blocks]);
+        self.first_vacant = claim.next_vacant;
+        (claim.was_overtaken, claim.is_lost) = (false, false);
+        (claim.host, claim.sequence) = (place as u32, self.last_sequence);
+        claim.left = SmallVec::from_buf([blocks]);
         Some(id)
     }
 
     #[cold]
-    fn add_entry(&mut self) -> Option<ClaimId> {
-        if self.buckets.is_empty() {
-            self.buckets = [None; BUCKETS + 1].into();
-        }
-        self.entries.try_reserve(1).ok()?;
-        self.entries.push(Claim {
-            previous: None,
-            next: None,
-            bucket: 0,
-            state: State::Idle,
-            overtakes: false,
-            was_overtaken: false,
-            is_lost: false,
-            host: 0,
-            sequence: 0,
-            hull: 0..0,
-            left: SmallVec::new(),
-            piece: 0..0,
+    fn add_host(&mut self, host: u64) -> usize {
+        let place = self.hosts.iter().position(|it| it.1.len() == 0);
+        let place = place.unwrap_or_else(|| {
+            self.hosts.push((host, Index::new(self.block_shift)));
+            self.hosts.len() - 1
         });
+        self.hosts[place].0 = host;
+        place
+    }
+
+    #[cold]
+    fn add_entry(&mut self) -> Option<ClaimId> {
+        self.entries
+            .try_reserve(1)
+            .and(self.hulls.try_reserve(1))
+            .and(self.pieces.try_reserve(1))
+            .ok()?;
+        self.entries.push(Claim::default());
+        self.hulls.push(Node::default());
+        self.pieces.push(Node::default());
         NonZeroU32::new(self.entries.len() as u32).map(ClaimId)
     }
 
@@ -185,7 +162,7 @@ impl Claims {
         }
         self.extra_ranges -= claim.left.len().saturating_sub(1);
         self.extra_ranges += left.len().saturating_sub(1);
-        claim.hull = left
+        self.hulls[id.index()].blocks = left
             .first()
             .zip(left.last())
             .map_or(0..0, |(a, z)| a.start..z.end);
@@ -193,110 +170,83 @@ impl Claims {
     }
 
     /// Asks to change the claim's next blocks, up to `most` of them.
-    #[inline]
+    #[inline(always)]
     pub fn begin(&mut self, id: ClaimId, most: u32) -> Turn {
+        self.deactivate(id);
         let claim = &self.entries[id.index()];
         let piece = match claim.left.first() {
             None if claim.is_lost => return Turn::Lost,
             None => return Turn::Done,
             Some(next) => next.start..next.end.min(next.start + u64::from(most)),
         };
-        let (host, sequence) = (claim.host, claim.sequence);
-        let (mut overtakes, mut must_wait) = (false, false);
-        self.for_each_overlapping(id, &piece, |other, _| {
-            let is_earlier = other.sequence < sequence;
-            let is_ahead =
-                other.state == State::Running || other.state == State::Waiting && is_earlier;
-            overtakes |= is_earlier && other.host == host;
-            must_wait = is_ahead && overlap(&other.piece, &piece);
-            !must_wait
+        let active = self
+            .active
+            .get_or_insert_with(|| Index::new(self.block_shift));
+        let mut state = State::Running;
+        active.for_each_overlapping(&self.pieces, &piece, |other| {
+            state = match (state, self.entries[other.index()].state) {
+                (State::Idle, _) | (_, State::Waiting) => State::Idle,
+                _ => State::Waiting,
+            };
         });
-        let claim = &mut self.entries[id.index()];
-        (claim.overtakes, claim.piece) = (overtakes, piece.clone());
-        if must_wait {
-            claim.state = State::Waiting;
-            return Turn::Wait;
+        if state != State::Idle {
+            active.insert(&mut self.pieces, id, piece.clone());
         }
-        claim.state = State::Running;
-        Turn::Run(piece)
+        self.entries[id.index()].state = state;
+        match state {
+            State::Running => Turn::Run(piece),
+            _ => Turn::Wait,
+        }
+    }
+
+    #[inline(always)]
+    fn deactivate(&mut self, id: ClaimId) {
+        let state = core::mem::take(&mut self.entries[id.index()].state);
+        if let Some(active) = self.active.as_mut().filter(|_| state != State::Idle) {
+            active.remove(&mut self.pieces, id);
+        }
     }
 
     /// Reports that the first `blocks` of the running piece are done. They strike earlier writes
     /// if they `have_landed`, which a discard's have not. Returns whether none are left.
-    #[inline]
+    #[inline(always)]
     pub fn end(&mut self, id: ClaimId, blocks: u32, have_landed: bool) -> bool {
-        let claim = &mut self.entries[id.index()];
-        let done = claim.piece.start..claim.piece.start + u64::from(blocks);
-        let (host, sequence, overtakes) = (claim.host, claim.sequence, claim.overtakes);
-        claim.state = State::Idle;
+        self.deactivate(id);
+        let (claim, start) = (
+            &mut self.entries[id.index()],
+            self.pieces[id.index()].blocks.start,
+        );
+        let (done, sequence) = (start..start + u64::from(blocks), claim.sequence);
         let is_last = matches!(&claim.left[..], [only] if *only == done);
         if !is_last {
             claim.strike(&done, &mut self.extra_ranges);
         }
-        if overtakes && have_landed {
-            self.for_each_overlapping(id, &done, |other, extra_ranges| {
-                if other.host == host && other.sequence < sequence {
-                    other.was_overtaken |= other.strike(&done, extra_ranges);
+        if have_landed {
+            let own = &self.hosts[claim.host as usize].1;
+            own.for_each_overlapping(&self.hulls, &done, |other| {
+                let other = &mut self.entries[other.index()];
+                if other.sequence < sequence {
+                    other.was_overtaken |= other.strike(&done, &mut self.extra_ranges);
                 }
-                true
             });
         }
         is_last
     }
 
     /// Ends a claim in any state. Returns whether a later write took any of its blocks.
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, id: ClaimId) -> bool {
+        self.deactivate(id);
         let claim = &mut self.entries[id.index()];
-        let (previous, next, was_overtaken) = (claim.previous, claim.next, claim.was_overtaken);
-        let bucket = usize::from(claim.bucket);
-        claim.next = self.first_vacant.replace(id);
+        claim.next_vacant = self.first_vacant.replace(id);
         if claim.left.spilled() {
             self.extra_ranges -= core::mem::take(&mut claim.left).len().saturating_sub(1);
         }
-        match previous {
-            Some(previous) => self.entries[previous.index()].next = next,
-            None => self.buckets[bucket] = next,
-        }
-        if let Some(next) = next {
-            self.entries[next.index()].previous = previous;
-        }
+        self.hosts[claim.host as usize]
+            .1
+            .remove(&mut self.hulls, id);
         self.count -= 1;
-        if self.count == 0 {
-            self.longest = 0;
-        }
-        was_overtaken
-    }
-
-    /// Visits the other claims whose hulls overlap `blocks`, until `visit` returns false.
-    #[inline(always)]
-    fn for_each_overlapping(
-        &mut self,
-        id: ClaimId,
-        blocks: &Blocks,
-        mut visit: impl FnMut(&mut Claim, &mut usize) -> bool,
-    ) {
-        let first = (blocks.start + 1).saturating_sub(self.longest.max(1)) >> self.region_shift;
-        let regions = ((blocks.end - 1) >> self.region_shift) - first + 1;
-        let narrow = regions.min(BUCKETS as u64);
-        for step in 0..=narrow {
-            let bucket = match step {
-                _ if step == narrow => BUCKETS,
-                _ if regions > narrow => step as usize,
-                _ => bucket_of(first + step),
-            };
-            let mut next = self.buckets[bucket];
-            while let Some(other_id) = next {
-                let other = &mut self.entries[other_id.index()];
-                next = other.next;
-                if overlap(&other.hull, blocks)
-                    && other_id != id
-                    && !visit(other, &mut self.extra_ranges)
-                {
-                    return;
-                }
-            }
-        }
+        claim.was_overtaken
     }
 }
 
@@ -333,6 +283,7 @@ impl Claim {
 mod tests {
     use alloc::vec;
 
+    use super::super::ranges::overlap;
     use super::*;
 
     #[test]

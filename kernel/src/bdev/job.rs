@@ -14,6 +14,7 @@ use nvmf::io::{Extent, ExtentList, MAX_COPY_BLOCKS, Operation};
 use nvmf::wire::Status;
 
 use super::claims::{ClaimId, Turn};
+use super::writes::Writes;
 use super::{BlockDevice, Cost, Devices, Submission, Submitted, Volume};
 
 const SCRATCH_BYTES: u32 = (Purpose::SCRATCH_PAGES * PAGE_SIZE) as u32;
@@ -26,7 +27,7 @@ pub(crate) struct Context<'a, P: Platform, Q> {
     pub devices: &'a mut Devices<P, Q>,
     /// Comes back with each completion.
     pub tag: u32,
-    /// By [`nvmf::Binding::host_name`], unless the control core has ordered the job.
+    /// By [`nvmf::Binding::host_name`], unless the job is for the whole appliance.
     pub host: Option<u64>,
     /// Whether the job is first in line for a drive that was full.
     pub has_turn: bool,
@@ -338,12 +339,6 @@ impl Job {
                 let blocks = ((whole.range().end - start) as u32).min(limit);
                 (self.piece, self.step) = (Extent { start, blocks }, Step::Read);
             }
-            // A drive that has died must not hold the control core up, if it has nothing to lose.
-            Operation::Flush
-                if cx.host.is_none() && cx.volume.writes.with(|it| it.unflushed.is_empty()) =>
-            {
-                self.step = SUCCEEDED;
-            }
             Operation::Flush if cx.volume.geometry.write_cache => self.step = Step::Flush,
             Operation::Flush | Operation::Hint => self.step = SUCCEEDED,
             _ if limit == 0 => self.step = SUCCEEDED,
@@ -592,16 +587,17 @@ impl Job {
         result: Result<(), DriveError>,
         cx: &mut Context<'_, impl Platform, impl DriveQueue>,
     ) -> Result<(), DriveError> {
-        // Hosts are told one by one below. The control core has no writes of its own to go by.
-        if result.is_err_and(|error| error != DriveError::CacheLost || cx.host.is_none()) {
+        // The driver tells of a loss once, and each host that it concerns is told below.
+        if result.is_err_and(|error| error != DriveError::CacheLost) {
             return result;
         }
         let losses = cx.volume.device.cache_losses(cx.devices);
-        let asker = cx.host.filter(|_| self.operation == Operation::Flush);
-        let has_lost = cx
-            .volume
-            .writes
-            .with(|it| it.unflushed.flushed(asker, self.piece.start, losses));
+        let has_lost = cx.volume.writes.with(|Writes { unflushed, .. }| {
+            let has_lost =
+                self.operation == Operation::Flush && unflushed.report_loss(cx.host, losses);
+            unflushed.flushed(self.piece.start, losses);
+            has_lost
+        });
         match self.cached_at {
             _ if has_lost => Err(DriveError::CacheLost),
             Some(before) if before != losses => Err(DriveError::Failed),

@@ -87,7 +87,10 @@ impl<P: Platform> Export<P> {
                 self.backing = Some(Backing::Ram(Arc::new(table)));
                 return Some(true);
             }
-            table.grow()?;
+            if table.grow().is_none() {
+                self.growing = Some(table);
+                return None;
+            }
         }
         self.growing = Some(table);
         Some(false)
@@ -175,6 +178,24 @@ impl<P: Platform> Layout<P> {
     /// Every namespace that is served, by subsystem and id.
     pub fn exports(&self) -> impl Iterator<Item = (&Name, &Export<P>)> {
         (self.by_name.iter()).filter_map(|(name, &volume)| Some((name, self.volume(volume)?)))
+    }
+
+    /// Frees a bounded part of a layout that was never served. Returns whether there was any.
+    pub fn shed(&mut self) -> bool {
+        let Some(last) = self.volumes.last_mut() else {
+            return false;
+        };
+        let table = last
+            .as_mut()
+            .and_then(|it| match (&mut it.growing, &mut it.backing) {
+                (Some(table), _) => Some(table),
+                (None, Some(Backing::Ram(table))) => Arc::get_mut(table),
+                _ => None,
+            });
+        if !table.is_some_and(PageTable::shed) {
+            self.volumes.pop();
+        }
+        true
     }
 
     /// Frees what RAM namespaces shared with their larger selves. Call it once a change has ended.

@@ -15,6 +15,7 @@ mod job;
 mod layout;
 mod limit;
 mod ram;
+mod ranges;
 mod volume;
 mod writes;
 

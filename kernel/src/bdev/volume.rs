@@ -52,6 +52,10 @@ impl<P: Platform> Volume<P> {
         }
     }
 
+    pub fn has_unflushed(&mut self) -> bool {
+        self.writes.with(|it| !it.unflushed.is_empty())
+    }
+
     /// A volume is vacant between two uses, so its claims are kept for as long as it has a spec.
     pub fn set(&mut self, spec: Option<VolumeSpec<P>>, pool: &mut Pool<P>) {
         let old = core::mem::replace(&mut self.device, Device::Vacant);

@@ -13,8 +13,7 @@ use crate::tasks::Tasks;
 /// Who waits for a broadcast.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Waiter {
-    /// [`nvmf::Action::Flush`], with its number.
-    TargetFlush(usize),
+    TargetFlush(nvmf::FlushId),
     /// [`nvmf::Action::Settle`], with its ticket.
     TargetSettle(u64),
     /// The Connects of I/O queues.

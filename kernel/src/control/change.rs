@@ -13,7 +13,6 @@ use alloc::vec::Vec;
 use core::{fmt, mem};
 
 use erdma::Machine;
-use nvmf::io::Operation;
 use nvmf::wire::Status;
 
 use super::Dispatcher;
@@ -117,6 +116,8 @@ pub(super) struct Exports<M: Machine> {
     pub inventory: Inventory,
     pub layout: Layout<M>,
     change: Option<Change<M>>,
+    /// That of a change that has failed, while its memory goes back a piece at a time.
+    discarded: Option<Layout<M>>,
     /// Whether the change may go on once it is prepared.
     is_released: bool,
     /// How the change's last broadcast has ended. `None` while it is under way.
@@ -131,9 +132,15 @@ impl<M: Machine> Exports<M> {
             inventory,
             layout,
             change: None,
+            discarded: None,
             is_released: false,
             answer: None,
         }
+    }
+
+    #[inline]
+    pub fn has_work(&self) -> bool {
+        self.is_changing() || self.discarded.is_some()
     }
 
     #[inline]
@@ -159,8 +166,6 @@ impl<M: Machine> Exports<M> {
         dispatcher: &Dispatcher<M>,
     ) -> Result<(), Refusal> {
         let (layout, losses) = self.plan(&config, force, dispatcher)?;
-        // A namespace that grows must not get back the data that the last change cut off.
-        self.layout.trim();
         let cached = self
             .layout
             .exports()
@@ -194,22 +199,23 @@ impl<M: Machine> Exports<M> {
     }
 
     pub fn abandon(&mut self, dispatcher: &mut Dispatcher<M>) {
-        if let Some(Change::Prepared(mut plan)) =
+        if let Some(Change::Prepared(plan)) =
             self.change.take_if(|it| matches!(it, Change::Prepared(_)))
         {
-            self.set_volumes(mem::take(&mut plan.uncached), false, dispatcher);
-            drop(plan);
-            self.layout.trim();
+            self.discard(*plan, dispatcher);
         }
+    }
+
+    fn discard(&mut self, plan: Plan<M>, dispatcher: &mut Dispatcher<M>) {
+        self.set_volumes(plan.uncached, false, dispatcher);
+        self.discarded = Some(plan.layout);
     }
 
     /// How the change has ended, once.
     pub fn outcome(&mut self) -> Option<Result<(), Refusal>> {
-        match self.change.take_if(|it| matches!(it, Change::Ended(_)))? {
-            Change::Ended(outcome) => {
-                self.layout.trim();
-                Some(outcome)
-            }
+        let has_ended = |it: &mut _| matches!(it, Change::Ended(_)) && self.discarded.is_none();
+        match self.change.take_if(has_ended)? {
+            Change::Ended(outcome) => Some(outcome),
             _ => None,
         }
     }
@@ -259,6 +265,13 @@ impl<M: Machine> Exports<M> {
         dispatcher: &mut Dispatcher<M>,
         broadcasts: &mut Broadcasts,
     ) -> Progress {
+        if let Some(layout) = &mut self.discarded {
+            if !layout.shed() {
+                self.discarded = None;
+                self.layout.trim();
+            }
+            return Progress::Working;
+        }
         let may_go_on = self.answer.is_some() && (self.is_released || !self.is_prepared());
         let Some(change) = self.change.take_if(|_| may_go_on) else {
             return Progress::Waiting;
@@ -272,6 +285,7 @@ impl<M: Machine> Exports<M> {
                     (Change::Bypassing(plan), Some(tasks))
                 }
                 None => {
+                    self.discard(*plan, dispatcher);
                     let cause = "too little memory is free for the RAM namespaces";
                     (Change::Ended(Err(Refusal::too_little_memory(cause))), None)
                 }
@@ -280,7 +294,7 @@ impl<M: Machine> Exports<M> {
                 let tasks = plan
                     .uncached
                     .iter()
-                    .map(|&it| Task::Run(it, Operation::Flush))
+                    .map(|&it| Task::Flush(it, None))
                     .collect();
                 (Change::Flushing(plan), Some(tasks))
             }
@@ -288,7 +302,7 @@ impl<M: Machine> Exports<M> {
                 (Change::Prepared(plan), None)
             }
             Change::Flushing(plan) => {
-                self.set_volumes(plan.uncached, false, dispatcher);
+                self.discard(*plan, dispatcher);
                 (Change::Ended(Err(flush_refusal())), None)
             }
             Change::Prepared(plan) => (Change::Committed(self.commit(*plan, dispatcher)), None),
@@ -305,6 +319,7 @@ impl<M: Machine> Exports<M> {
                 (Change::Releasing, Some([Task::Unmap].into()))
             }
             Change::Releasing => {
+                self.layout.trim();
                 log::info!("applied a new configuration");
                 (Change::Ended(Ok(())), None)
             }
@@ -340,11 +355,7 @@ impl<M: Machine> Exports<M> {
                 left.reduced.push(volume);
             }
             if let Some(extent) = new.and_then(|new| new.remnant_of(old)) {
-                let zeroes = Operation::WriteZeroes {
-                    extent,
-                    deallocate: true,
-                };
-                left.zeroes.push(Task::Run(volume, zeroes));
+                left.zeroes.push(Task::Zero(volume, extent));
             }
             let has_new_rules = self.layout.named(name).map(|new| new.namespace)
                 != Some(old.namespace)

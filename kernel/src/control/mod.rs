@@ -19,7 +19,6 @@ use core::time::Duration;
 
 use drivers::DriveQueue;
 use erdma::Machine;
-use nvmf::io::Operation;
 use nvmf::wire::Status;
 use nvmf::wire::codes::fabrics;
 use nvmf::{Action, Namespace};
@@ -125,7 +124,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         }
         busy |= self.reservations.step(&mut self.dispatcher.target, now);
         busy |= self.carry_out_actions();
-        if self.exports.is_changing() {
+        if self.exports.has_work() {
             busy |= self.continue_change();
         }
         if self.state == State::Stopping {
@@ -215,8 +214,11 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             .layout
             .exports()
             .map(|(_, export)| &export.namespace);
-        self.broadcasts
-            .start(Waiter::PowerOff, flushes(namespaces), &mut self.dispatcher);
+        self.broadcasts.start(
+            Waiter::PowerOff,
+            flushes(namespaces, None),
+            &mut self.dispatcher,
+        );
     }
 
     fn follow_ports(&mut self) {
@@ -383,7 +385,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             ));
         }
         match waiter {
-            Waiter::TargetFlush(number) => target.flushed(number, status),
+            Waiter::TargetFlush(id) => target.flushed(id, status),
             Waiter::TargetSettle(ticket) => target.settled(ticket),
             Waiter::Connects => self
                 .connects
@@ -418,10 +420,10 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
                 ticket,
             } => (queue, QueueMessage::Abort { command_id, ticket }),
             Action::Close(id) => return self.listeners.close(id, dispatcher),
-            Action::Flush(number, namespaces) => {
+            Action::Flush(id, namespaces) => {
                 return self.broadcasts.start(
-                    Waiter::TargetFlush(number),
-                    flushes(&*namespaces),
+                    Waiter::TargetFlush(id),
+                    flushes(&*namespaces, Some(id.host_name)),
                     dispatcher,
                 );
             }
@@ -438,7 +440,10 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
 }
 
 /// A flush of each of these namespaces that may hold writes in a cache.
-fn flushes<'a>(namespaces: impl IntoIterator<Item = &'a Namespace>) -> impl Iterator<Item = Task> {
+fn flushes<'a>(
+    namespaces: impl IntoIterator<Item = &'a Namespace>,
+    host: Option<u64>,
+) -> impl Iterator<Item = Task> {
     let cached = namespaces.into_iter().filter(|it| it.write_back);
-    cached.map(|it| Task::Run(it.volume, Operation::Flush))
+    cached.map(move |it| Task::Flush(it.volume, host))
 }

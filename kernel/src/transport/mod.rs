@@ -61,8 +61,11 @@ pub(crate) trait Handler<M: Machine> {
     /// A command is in `slot`, with this many bytes behind it.
     fn capsule(&mut self, queue: &mut Queue<M>, slot: u16, data_bytes: u32);
 
-    /// The same, but those bytes do not match their digest.
-    fn damaged_capsule(&mut self, queue: &mut Queue<M>, slot: u16);
+    /// The same, but those bytes are still arriving. A write takes its place in the order now.
+    fn capsule_begun(&mut self, queue: &mut Queue<M>, slot: u16, data_bytes: u32);
+
+    /// They have come. Unless the capsule `is_intact`, they do not match their digest.
+    fn capsule_ended(&mut self, queue: &mut Queue<M>, slot: u16, is_intact: bool);
 
     /// A fetch has ended.
     fn data(&mut self, queue: &mut Queue<M>, slot: u16, buffer: Buffer, is_intact: bool);

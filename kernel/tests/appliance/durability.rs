@@ -289,3 +289,20 @@ fn a_lost_cache_is_reported_to_each_host_that_had_writes_in_it() {
         }
     }
 }
+
+#[test]
+fn a_shutdown_fails_only_for_a_host_that_has_lost_writes() {
+    let lab = Lab::standard();
+    let [mut writer, mut flusher, mut idle] = ["a", "b", "c"].map(|name| {
+        let mut options = lab.options();
+        options.host = format!("nqn.2026-12.example.host:{name}");
+        lab.connect_with(options)
+    });
+    writer.io[0].ok(FULL_CACHED.write(0, &[1; 4096]));
+    lab.full_drive().reset();
+    flusher.io[0].ok(FULL_CACHED.flush());
+    idle.shut_down().unwrap();
+    writer.shut_down().unwrap();
+    let fatal = [idle, writer].map(|mut it| it.admin.result(Request::get_property(CSTS)) & 2);
+    assert_eq!(fatal, [0, 2]);
+}

@@ -135,3 +135,33 @@ fn a_stranger_that_reads_no_log_page_holds_up_no_admin_command() {
         assert!(lab.fabric.time() - start < Duration::from_millis(200));
     }
 }
+
+#[test]
+fn a_greedy_host_has_a_bounded_backlog_in_a_drive_and_holds_up_no_shutdown() {
+    let lab = Setup::standard(2, BOTH_PORTS).start();
+    let (mut greedy, mut other) = (tenant(&lab, 2, false, 4), tenant(&lab, 3, false, 1));
+    other.io[0].ok(FULL_CACHED.write(0, &[1; 4096]));
+    let mut refill = || {
+        for queue in &mut greedy.io {
+            while queue.poll().unwrap().is_some() {}
+            (0..queue.room()).for_each(|_| _ = queue.submit(FULL.read(0, 32)).unwrap());
+        }
+    };
+    lab.full_drive().stall();
+    refill();
+    lab.turns(200);
+    let held = lab.full_drive().outstanding();
+    lab.full_drive().resume();
+    other.admin.submit(Request::set_feature(0x06, 0)).unwrap();
+    lab.until(|| {
+        refill();
+        other.admin.poll().unwrap().is_some()
+    });
+    let read = lab
+        .full_drive()
+        .history()
+        .into_iter()
+        .filter(|it| it.action == drivers::Action::Read);
+    assert!(read.take(held).map(|it| it.extent.blocks).sum::<u32>() <= 1024);
+    assert!(!lab.full_drive().is_dirty());
+}

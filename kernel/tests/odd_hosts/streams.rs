@@ -386,3 +386,27 @@ fn a_byte_just_past_the_receive_buffer_is_turned_away() {
         controller.io[0].ok(RAM.flush());
     }
 }
+
+#[test]
+fn a_write_whose_capsule_ends_late_spares_a_newer_one_and_can_be_aborted() {
+    for (namespace, is_aborted) in [(RAM, false), (BASIC, false), (BASIC, true)] {
+        let (lab, mut controller) = start("");
+        let client = TcpClient::new(&lab, 7);
+        let stream = join(&client, &controller);
+        let (write, old) = (namespace.write(0, &[0; 4096]), [1; 4096]);
+        let pdu = capsule(write.command, Sgl::in_capsule(0, 4096), &old);
+        let (head, tail) = pdu.split_at(1000);
+        assert!(stream.send(head));
+        lab.turns(100);
+        if is_aborted {
+            let id = u32::from(write.command.id.get());
+            controller
+                .admin
+                .ok(Request::new(0x08).dword::<10>(id << 16 | 2));
+        }
+        controller.io[0].ok(namespace.write(0, &[2; 2048]));
+        assert_eq!(status(&trade(&stream, tail)) == SUCCESS, !is_aborted);
+        let expected = [[2; 2048], [u8::from(!is_aborted); 2048]].concat();
+        assert_same(&controller.io[0].data(namespace.read(0, 8)), &expected);
+    }
+}

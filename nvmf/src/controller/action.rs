@@ -45,6 +45,14 @@ impl From<Status> for Outcome {
     }
 }
 
+/// Names a flush. Each host has its own, since it must fail only if that host has lost writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FlushId {
+    pub(super) subsystem: usize,
+    /// See [`Binding::host_name`].
+    pub host_name: u64,
+}
+
 /// What a [`Target`](crate::Target) asks of its owner. Actions on one queue must take effect in order.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Action {
@@ -67,9 +75,9 @@ pub enum Action {
     /// End the connection, then call [`queue_closed`](crate::Target::queue_closed).
     Close(QueueId),
     /// Once earlier actions have taken effect on every queue, make the acknowledged writes of
-    /// these namespaces durable, then call [`flushed`](crate::Target::flushed) with the number. No other flush
-    /// with that number is under way.
-    Flush(usize, Arc<[Namespace]>),
+    /// these namespaces durable, then call [`flushed`](crate::Target::flushed). No other flush
+    /// with that id is under way.
+    Flush(FlushId, Arc<[Namespace]>),
     /// Once earlier actions have taken effect on every queue, and every command that had started
     /// on this volume by then has ended, call [`settled`](crate::Target::settled) with the ticket.
     Settle(u32, u64),

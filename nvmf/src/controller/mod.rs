@@ -43,7 +43,7 @@ use core::fmt;
 use core::net::Ipv4Addr;
 use core::time::Duration;
 
-pub use action::{Action, Outcome};
+pub use action::{Action, FlushId, Outcome};
 pub use admission::QueuePlan;
 pub use logs::{Failure, Usage, UsageSource};
 pub use state::ControllerView;

@@ -279,6 +279,12 @@ impl Receiver {
         Ok(Received::Command { slot, command })
     }
 
+    /// The slot and the data's length of a capsule that has begun and is not yet whole.
+    pub fn open_capsule(&self) -> Option<(u16, u32)> {
+        let capsule = self.body.as_ref().filter(|it| it.is_capsule);
+        capsule.map(|it| (it.slot, it.end))
+    }
+
     fn begin_data(&mut self, common: Common) -> Result<(), Termination> {
         let invalid = |offset| Termination::Field(COMMON + offset);
         let (body, transfer) = (self.measure(common)?, self.field::<Transfer>(COMMON));

@@ -309,6 +309,10 @@ impl<M: Machine> Connection<M> for RdmaConnection<M> {
 
     #[inline(always)]
     fn forget(&mut self, slots: &Slots<M>, slot: u16) {
+        assert!(
+            !slots.is_lent(slot),
+            "the adapter never fills a slot that is being read"
+        );
         let buffer = self.region.sge(slots.range(slot));
         let buffer = buffer.expect("slots come from the transport, never from a host");
         let posted = self.qp.post_receive(buffer, slot.into());

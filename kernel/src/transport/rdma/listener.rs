@@ -206,6 +206,9 @@ impl<M: Machine> Listener<M> {
     pub fn step(&mut self, now: Duration, dispatcher: &mut Dispatcher<M>) -> bool {
         let commands = self.adapter.device_mut().filter(|it| it.is_busy());
         let busy = commands.map(Device::step).is_some() || !self.pending.is_empty();
+        while let Some(event) = self.adapter.device_mut().and_then(Device::poll_event) {
+            self.take_adapter_event(event, dispatcher);
+        }
         if !self.pending.is_empty() {
             self.advance_connections(dispatcher);
         }
@@ -388,9 +391,6 @@ impl<M: Machine> Listener<M> {
     /// Takes the adapter's events, and sees whether it lives. Call it a few times a second.
     pub fn check_adapter(&mut self, dispatcher: &mut Dispatcher<M>) {
         self.adapter.device_mut().into_iter().for_each(Device::step);
-        while let Some(event) = self.adapter.device_mut().and_then(Device::poll_event) {
-            self.take_adapter_event(event, dispatcher);
-        }
         // Only a reset frees what the adapter would not destroy.
         let refusal = self.device().and_then(Device::refused_destroy);
         if let Some(error) = refusal.or(self.manager.failure()) {
@@ -398,6 +398,7 @@ impl<M: Machine> Listener<M> {
         }
     }
 
+    #[cold]
     fn take_adapter_event(&mut self, event: erdma::Event, dispatcher: &mut Dispatcher<M>) {
         self.manager().notice(event);
         let is_hit = |verbs: &Verbs<M>| match (event, &verbs.stage) {

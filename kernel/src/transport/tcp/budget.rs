@@ -55,6 +55,10 @@ impl Budget {
         (usage.unbound > 2 * self.of(peer).unbound + 1).then_some(address)
     }
 
+    pub fn has_unbound(&self, peer: Ipv4Addr) -> bool {
+        self.of(peer).unbound > 0
+    }
+
     fn change(&mut self, peer: Ipv4Addr, change: impl Fn(&mut Usage)) {
         change(&mut self.in_all);
         let own = self.by_address.entry(peer).or_default();

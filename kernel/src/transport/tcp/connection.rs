@@ -129,6 +129,11 @@ impl<M: Machine> TcpConnection<M> {
         None
     }
 
+    /// The slot and the data's length of a capsule that is not yet whole.
+    pub(super) fn open_capsule(&self) -> Option<(u16, u32)> {
+        self.receiver.open_capsule()
+    }
+
     /// After a segment with `bulk` bytes, returns whether the acknowledgement may wait for more.
     pub(super) fn hold_answer(&mut self, now: Duration, bulk: usize) -> bool {
         self.unanswered += 1;

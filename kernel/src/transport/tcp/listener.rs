@@ -168,10 +168,14 @@ impl<M: Machine> Listener<M> {
             .find_map(|frames| LoneSocket::new(&self.machine, frames))
     }
 
-    /// Takes the place of an idle connection from the address that has by far the most.
+    /// Takes the place of an idle connection from the address that has by far the most. Failing
+    /// that, an address that has none takes the place of the one that would be reset first.
     fn displace(&mut self, peer: Ipv4Addr) -> Option<LoneSocket<M>> {
-        let first = Ends::first_of(self.budget.greediest_beside(peer)?);
-        let (&victim, _) = self.unbound.range(first..).next()?;
+        let (&victim, _) = match self.budget.greediest_beside(peer) {
+            Some(greedy) => self.unbound.range(Ends::first_of(greedy)..).next(),
+            None if self.budget.has_unbound(peer) => None,
+            None => self.unbound.iter().min_by_key(|it| it.1.deadline),
+        }?;
         self.discard(victim);
         self.new_socket(peer)
     }

@@ -144,16 +144,21 @@ fn read_socket<M: Machine>(queue: &mut Queue<M>, handler: &mut impl Handler<M>) 
             Some(Arrival::Capsule {
                 slot,
                 data_bytes,
-                is_intact: true,
-            }) => take_capsule(queue, slot, data_bytes, handler),
-            Some(Arrival::Capsule { slot, .. }) => handler.damaged_capsule(queue, slot),
+                is_intact,
+            }) => take_capsule(queue, slot, data_bytes, is_intact, handler),
             Some(Arrival::Data {
                 slot,
                 buffer,
                 is_intact,
             }) => handler.data(queue, slot, buffer, is_intact),
             None if connection.end.is_some() => return handler.touch(&mut queue.qpair),
-            None => return,
+            None => {
+                if let Some((slot, data_bytes)) = connection.open_capsule() {
+                    let data_bytes = data_bytes.min(slots.data_size() as u32);
+                    begin_capsule(queue, slot, data_bytes, handler);
+                }
+                return;
+            }
         }
     }
 }
@@ -163,8 +168,24 @@ fn take_capsule<M: Machine>(
     queue: &mut Queue<M>,
     slot: u16,
     data_bytes: u32,
+    is_intact: bool,
     handler: &mut impl Handler<M>,
 ) {
     handler.touch(&mut queue.qpair);
-    handler.capsule(queue, slot, data_bytes);
+    if is_intact && queue.is_free(slot) {
+        return handler.capsule(queue, slot, data_bytes);
+    }
+    begin_capsule(queue, slot, data_bytes, handler);
+    handler.capsule_ended(queue, slot, is_intact);
+}
+
+fn begin_capsule<M: Machine>(
+    queue: &mut Queue<M>,
+    slot: u16,
+    data_bytes: u32,
+    handler: &mut impl Handler<M>,
+) {
+    if queue.is_free(slot) {
+        handler.capsule_begun(queue, slot, data_bytes);
+    }
 }
