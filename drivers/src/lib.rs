@@ -146,11 +146,15 @@ pub struct QueueFull;
 
 /// One core's queue on a drive. No method blocks, and none locks or allocates while the drive
 /// is healthy.
+///
+/// # Safety
+///
+/// [`poll`](Self::poll) reports a request only once the drive can no longer reach its data.
 #[expect(
     unsafe_code,
     reason = "a drive keeps using the data after `submit` returns"
 )]
-pub trait DriveQueue: Send + 'static {
+pub unsafe trait DriveQueue: Send + 'static {
     /// Queues `request`. The drive need not see it before the next [`poll`](Self::poll).
     ///
     /// `data` is dword-aligned and as long as the extent for a read or write, and otherwise

@@ -174,7 +174,8 @@ impl<M: Registers> NvmeQueue<M> {
     }
 }
 
-impl<M: Registers> DriveQueue for NvmeQueue<M> {
+// SAFETY: a request is reported once it has completed, or the drive has been stopped.
+unsafe impl<M: Registers> DriveQueue for NvmeQueue<M> {
     #[inline(always)]
     unsafe fn submit(&mut self, request: &Request, data: Span<'_>) -> Result<(), QueueFull> {
         let id = self.watch.admit(request).ok_or(QueueFull)?;

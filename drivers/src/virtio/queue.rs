@@ -111,7 +111,8 @@ impl VirtioQueue {
     }
 }
 
-impl DriveQueue for VirtioQueue {
+// SAFETY: a request is reported once it has been used, or the device has been stopped.
+unsafe impl DriveQueue for VirtioQueue {
     unsafe fn submit(&mut self, request: &Request, data: Span<'_>) -> Result<(), QueueFull> {
         let id = self.watch.admit(request).ok_or(QueueFull)?;
         if !self.watch.is_serving() {

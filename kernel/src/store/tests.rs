@@ -41,7 +41,8 @@ struct Stick {
     finished: Option<Result<(), DriveError>>,
 }
 
-impl DriveQueue for Stick {
+// SAFETY: it is done with the data when `submit` returns.
+unsafe impl DriveQueue for Stick {
     unsafe fn submit(&mut self, request: &Request, data: Span<'_>) -> Result<(), QueueFull> {
         let offset = (request.extent.start << self.block_shift) as usize;
         let mut bytes = vec![0; (request.extent.blocks << self.block_shift) as usize];

@@ -7,6 +7,8 @@
 //! To add a transport, give it a folder, and add its parts to the lists in this file.
 
 pub(crate) mod rdma;
+#[cfg(test)]
+pub(crate) mod scripted;
 pub(crate) mod tcp;
 
 use alloc::boxed::Box;
@@ -89,6 +91,8 @@ pub(crate) trait Handler<M: Machine> {
 pub(crate) enum AnyConnection<M: Machine> {
     Rdma(rdma::RdmaConnection<M>),
     Tcp(Box<tcp::TcpConnection<M>>),
+    #[cfg(test)]
+    Scripted(scripted::Scripted<M>),
     /// The queue has stopped, and its listener has the connection.
     Closed,
 }
@@ -104,6 +108,8 @@ macro_rules! dispatch {
         match $connection {
             AnyConnection::Rdma($it) => $call,
             AnyConnection::Tcp($it) => $call,
+            #[cfg(test)]
+            AnyConnection::Scripted($it) => $call,
             AnyConnection::Closed => $closed,
         }
     };
@@ -174,6 +180,8 @@ impl<M: Machine> Pollers<M> {
         match &queue.qpair.connection {
             AnyConnection::Rdma(connection) => self.rdma.add(queue.qpair.id, connection),
             AnyConnection::Tcp(_) => self.tcp.add(queue, handler),
+            #[cfg(test)]
+            AnyConnection::Scripted(_) => {}
             AnyConnection::Closed => {}
         }
     }
@@ -182,6 +190,8 @@ impl<M: Machine> Pollers<M> {
         match &qpair.connection {
             AnyConnection::Rdma(connection) => self.rdma.remove(connection),
             AnyConnection::Tcp(_) => self.tcp.remove(qpair.id),
+            #[cfg(test)]
+            AnyConnection::Scripted(_) => {}
             AnyConnection::Closed => {}
         }
     }
@@ -211,6 +221,8 @@ impl<M: Machine> Pollers<M> {
                 )));
             }),
             AnyConnection::Tcp(connection) => self.tcp.flush(qpair.id, connection),
+            #[cfg(test)]
+            AnyConnection::Scripted(_) => true,
             AnyConnection::Closed => true,
         }
     }
@@ -281,6 +293,8 @@ impl<M: Machine> Listeners<M> {
         match connection {
             AnyConnection::Rdma(connection) => self.rdma.destroy(id, connection, dispatcher),
             AnyConnection::Tcp(connection) => self.tcp.close(id, *connection, now, dispatcher),
+            #[cfg(test)]
+            AnyConnection::Scripted(_) => {}
             AnyConnection::Closed => {}
         }
     }

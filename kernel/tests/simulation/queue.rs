@@ -19,7 +19,8 @@ pub enum Queue {
     Store(SimulatedQueue),
 }
 
-impl DriveQueue for Queue {
+// SAFETY: each kind of queue keeps the promise.
+unsafe impl DriveQueue for Queue {
     unsafe fn submit(&mut self, request: &Request, data: Span<'_>) -> Result<(), QueueFull> {
         match self {
             Self::Direct(drive, number) => drive.state().submit(*number, request, data),

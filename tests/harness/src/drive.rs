@@ -301,7 +301,8 @@ pub struct SimulatedQueue {
 }
 
 #[expect(unsafe_code, reason = "the trait's method is unsafe")]
-impl DriveQueue for SimulatedQueue {
+// SAFETY: it forgets a request's pages when it reports it.
+unsafe impl DriveQueue for SimulatedQueue {
     unsafe fn submit(&mut self, request: &Request, data: Span<'_>) -> Result<(), QueueFull> {
         check_request(&self.drive.geometry, request, data);
         if self.accepted.len() == self.drive.depth {

@@ -23,7 +23,8 @@ pub enum AnyQueue {
 }
 
 #[expect(unsafe_code, reason = "`submit` passes its caller's promise on")]
-impl DriveQueue for AnyQueue {
+// SAFETY: each kind of queue keeps the promise.
+unsafe impl DriveQueue for AnyQueue {
     #[inline(always)]
     unsafe fn submit(&mut self, request: &Request, data: Span<'_>) -> Result<(), QueueFull> {
         // SAFETY: the caller keeps the data allocated.

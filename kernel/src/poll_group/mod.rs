@@ -491,3 +491,6 @@ fn post_waiting<M: Machine, Q: DriveQueue>(queue: &mut Queue<M>, shared: &mut Re
         request::resume(queue, slot, Stage::Admit, shared);
     }
 }
+
+#[cfg(test)]
+mod tests;
