@@ -1,4 +1,5 @@
-//! `PUT /api/v1/config`: check the file, save it, apply it. Each step has a turn of its own.
+//! `PUT /api/v1/config`: check the file, save it, apply it. Each step has a turn of its own,
+//! and those that take long for a large file run [aside](Platform::run_aside).
 //!
 //! The save comes after all else that can fail, and before anything that is served is touched.
 //! So a change that is refused is neither running nor saved.
@@ -10,6 +11,8 @@ use alloc::string::{String, ToString};
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::time::Duration;
+
+use spin::mutex::SpinMutex;
 
 use super::difference::Difference;
 use super::http::{Problem, Status};
@@ -56,9 +59,12 @@ struct Plan {
 
 enum Stage {
     Reading(Vec<u8>),
-    Printing(Box<Config>),
-    Rereading(Box<Plan>),
-    Comparing(Box<Plan>),
+    /// The next stage is being worked out, perhaps on another core.
+    Aside(Arc<SpinMutex<Option<Result<Stage, Failure>>>>),
+    /// These two have the memory that it takes to parse their text.
+    Parsing(String, usize),
+    Rereading(Box<Plan>, usize),
+    Compared(Box<Plan>, Difference),
     Checking(Box<Plan>),
     Preparing(Box<Plan>),
     Saving(Arc<Config>),
@@ -158,7 +164,11 @@ impl<Q: DriveQueue> Changes<Q> {
         };
         let waited = matches!(
             stage,
-            Stage::Preparing(_) | Stage::Saving(_) | Stage::Undoing(..) | Stage::Changing
+            Stage::Aside(_)
+                | Stage::Preparing(_)
+                | Stage::Saving(_)
+                | Stage::Undoing(..)
+                | Stage::Changing
         );
         match self.advance(stage, now, appliance, platform) {
             Ok(Some(next)) => {
@@ -187,28 +197,50 @@ impl<Q: DriveQueue> Changes<Q> {
         let Options { dry_run, force, .. } = self.options;
         Ok(Some(match stage {
             Stage::Reading(file) => {
-                Stage::Printing(parse(&file, appliance.config(), platform)?.into())
+                need(config::memory_to_decode(&file), platform)?;
+                aside(platform, move || {
+                    let text = config::decode(&file)?;
+                    let parsing = config::memory_to_parse(&text);
+                    Ok(Stage::Parsing(text, parsing))
+                })
             }
-            Stage::Printing(config) => {
-                let (text, config) = (config.to_string(), *config);
-                Stage::Rereading(Plan { config, text }.into())
+            Stage::Aside(slot) => {
+                let next = slot.lock().take();
+                next.unwrap_or(Ok(Stage::Aside(slot)))?
+            }
+            Stage::Parsing(file, parsing) => {
+                need(parsing, platform)?;
+                let running = self.revision.follow(appliance.config()).config();
+                aside(platform, move || {
+                    let config = Config::parse_text(&file, Purpose::Replace(&running))?;
+                    drop(file);
+                    let text = config.to_string();
+                    let parsing = config::memory_to_parse(&text);
+                    Ok(Stage::Rereading(Plan { config, text }.into(), parsing))
+                })
             }
             // The full form is longer, and what is saved or read back must be good too.
-            Stage::Rereading(plan) => {
+            Stage::Rereading(plan, parsing) => {
                 if plan.text.len() > self.lasting.room() {
                     let cause = "written out in full, the configuration is too long to save";
                     return Err(Failure::new(Status::Invalid, cause, "list fewer hosts"));
                 }
-                parse(plan.text.as_bytes(), &plan.config, platform).map_err(|failure| {
-                    let cause = format!("written out in full, {}", failure.cause);
-                    Failure::new(failure.status, cause, failure.cure)
-                })?;
-                let parsing = config::memory_to_parse(&plan.text);
+                need(parsing, platform)?;
                 appliance.check_next_boot(&plan.config, parsing as u64)?;
-                Stage::Comparing(plan)
+                let running = self.revision.config();
+                aside(platform, move || {
+                    Config::parse_text(&plan.text, Purpose::Replace(&plan.config)).map_err(
+                        |error| {
+                            let cause = format!("written out in full, {}", error.cause);
+                            Failure::new(Status::Invalid, cause, error.cure)
+                        },
+                    )?;
+                    let difference = Difference::between(&running, &plan.config);
+                    Ok(Stage::Compared(plan, difference))
+                })
             }
-            Stage::Comparing(plan) => {
-                self.difference = Difference::between(appliance.config(), &plan.config);
+            Stage::Compared(plan, difference) => {
+                self.difference = difference;
                 self.awaiting_restart = appliance.awaiting_restart(&plan.config);
                 Stage::Checking(plan)
             }
@@ -397,18 +429,27 @@ fn check_new_keys(old: &Config, new: &Config, platform: &dyn Platform) -> Result
     })
 }
 
-/// Parses only with the memory at hand, since an exhausted heap would restart the machine.
-fn parse(file: &[u8], current: &Config, platform: &dyn Platform) -> Result<Config, Failure> {
-    let need = |bytes: usize| match platform.set_aside(bytes + WORKING_MEMORY) {
+/// A file is read only with the memory at hand, since an exhausted heap would restart the machine.
+fn need(bytes: usize, platform: &dyn Platform) -> Result<(), Failure> {
+    match platform.set_aside(bytes + WORKING_MEMORY) {
         true => Ok(()),
         false => Err(Failure::new(
             NO_MEMORY.status,
             NO_MEMORY.cause,
             NO_MEMORY.cure,
         )),
-    };
-    need(config::memory_to_decode(file))?;
-    let text = config::decode(file)?;
-    need(config::memory_to_parse(&text))?;
-    Ok(Config::parse_text(&text, Purpose::Replace(current))?)
+    }
+}
+
+fn aside(
+    platform: &dyn Platform,
+    work: impl FnOnce() -> Result<Stage, Failure> + Send + 'static,
+) -> Stage {
+    let slot = Arc::new(SpinMutex::new(None));
+    let filled = slot.clone();
+    platform.run_aside(Box::new(move || {
+        let next = work();
+        *filled.lock() = Some(next);
+    }));
+    Stage::Aside(slot)
 }

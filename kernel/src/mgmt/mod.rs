@@ -39,6 +39,11 @@ pub trait Platform {
     fn set_aside(&self, bytes: usize) -> bool;
     /// The oldest line of the log that is still kept and has at least this number.
     fn log_line(&self, from: u64) -> Option<LogLine>;
+    /// Starts a long computation where it holds up no host, if there is such a place. The last
+    /// one has had its effect by then.
+    fn run_aside(&self, work: Box<dyn FnOnce() + Send>) {
+        work();
+    }
     /// Whether it has random numbers that are fit for authenticating hosts.
     fn has_random_source(&self) -> bool {
         true

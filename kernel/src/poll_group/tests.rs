@@ -75,14 +75,23 @@ struct Bench {
 impl Bench {
     fn new() -> Self {
         let machine = NoAdapter::default();
-        let options = PoolOptions { unit: 1, min: 0, max_retired: 64 };
+        let options = PoolOptions {
+            unit: 1,
+            min: 0,
+            max_retired: 64,
+        };
         let (domain, mut pools) = Domain::new(machine.clone(), 1, options).unwrap();
         let namespace = "{ id = 1, ram = '1MiB', block_size = 4096 }";
-        let file = format!("subsystem = [{{ nqn = 'a', allow_any_host = true, namespace = [{namespace}] }}]");
+        let file = format!(
+            "subsystem = [{{ nqn = 'a', allow_any_host = true, namespace = [{namespace}] }}]"
+        );
         let config = Config::parse(file.as_bytes()).unwrap();
         let mut layout = Layout::empty(domain, 1, 0).successor(&config, &Inventory(Vec::new()));
         while !layout.allocate().unwrap() {}
-        let devices = Devices { pool: pools.remove(0), drives: Vec::new() };
+        let devices = Devices {
+            pool: pools.remove(0),
+            drives: Vec::new(),
+        };
         let (control, to_control) = Channel::pair();
         let mut card = phy::DeviceCapabilities::default();
         card.max_transmission_unit = 1514;
@@ -91,7 +100,11 @@ impl Bench {
         let mut group = PollGroup::new(resources, pollers, None, Arc::default());
         let export = layout.volume(0).unwrap();
         group.set_volume(0, export.spec(0));
-        let mut bench = Self { group, control, namespace: export.namespace };
+        let mut bench = Self {
+            group,
+            control,
+            namespace: export.namespace,
+        };
         for queue in 0..3 {
             let plan = QueuePlan {
                 queue_id: 1,
@@ -124,7 +137,13 @@ impl Bench {
 
     fn bind(&mut self, queue: u16, access: Access) {
         let binding = Binding {
-            namespaces: Some([Namespace { access, ..self.namespace }].into()),
+            namespaces: Some(
+                [Namespace {
+                    access,
+                    ..self.namespace
+                }]
+                .into(),
+            ),
             host: u32::from(1 + queue / 2),
             host_name: u64::from(1 + queue / 2),
             entries: 16,
@@ -136,7 +155,14 @@ impl Bench {
     }
 
     fn host(&mut self, queue: u16) -> &mut Scripted<NoAdapter> {
-        match &mut self.group.queues.get(QueueId(queue)).unwrap().qpair.connection {
+        match &mut self
+            .group
+            .queues
+            .get(QueueId(queue))
+            .unwrap()
+            .qpair
+            .connection
+        {
             AnyConnection::Scripted(host) => host,
             _ => panic!("it has stopped"),
         }
@@ -149,7 +175,12 @@ impl Bench {
         (command.id, command.namespace) = (slot.into(), 1.into());
         (command.dwords[0], command.dwords[2]) = (start.into(), (blocks - 1).into());
         let length = blocks * PAGE_SIZE as u32;
-        command.sgl = Sgl::keyed(Keyed { address: 0, length, key: 0, invalidate: false });
+        command.sgl = Sgl::keyed(Keyed {
+            address: 0,
+            length,
+            key: 0,
+            invalidate: false,
+        });
         let queue = self.group.queues.get(QueueId(queue)).unwrap();
         queue.qpair.slots.write(slot, 0, command.as_bytes());
         self.group.shared.capsule(queue, slot, 0);
@@ -174,7 +205,10 @@ impl Bench {
             payload.span().read(0, &mut bytes);
             self.group.shared.sent(payload);
         }
-        (response.status.get() >> 1, bytes.into_iter().step_by(PAGE_SIZE).collect())
+        (
+            response.status.get() >> 1,
+            bytes.into_iter().step_by(PAGE_SIZE).collect(),
+        )
     }
 
     fn read(&mut self, queue: u16, blocks: u32) -> Vec<u8> {
@@ -201,7 +235,10 @@ fn a_newer_write_passes_its_hosts_older_one_and_no_other_hosts() {
 fn a_host_past_its_share_waits_and_another_does_not() {
     let mut bench = Bench::new();
     let states = [0, 1, 2].map(|slot| bench.send((0, slot), nvm::WRITE, 0, 4));
-    assert_eq!(states, [State::Fetching, State::Fetching, State::AwaitingShare]);
+    assert_eq!(
+        states,
+        [State::Fetching, State::Fetching, State::AwaitingShare]
+    );
     assert_eq!(bench.read(2, 16), [0; 16]);
     bench.give(0, 1);
     assert_eq!(bench.host(0).fetches.len(), 2);
@@ -228,11 +265,20 @@ fn a_write_that_loses_access_or_is_aborted_before_its_data_changes_nothing() {
     }
     bench.bind(0, Access::WriteReserved);
     bench.give(0, 1);
-    assert_eq!(bench.take(0).0, Status::RESERVATION_CONFLICT.without_delay().bits());
-    let abort = QueueMessage::Abort { command_id: 3, ticket: 9 };
+    assert_eq!(
+        bench.take(0).0,
+        Status::RESERVATION_CONFLICT.without_delay().bits()
+    );
+    let abort = QueueMessage::Abort {
+        command_id: 3,
+        ticket: 9,
+    };
     let answer = bench.tell(Message::Queue(QueueId(1), abort));
     assert!(matches!(answer, Some(Event::Aborted(9, true))));
-    assert_eq!(bench.take(1).0, Status::ABORT_REQUESTED.without_delay().bits());
+    assert_eq!(
+        bench.take(1).0,
+        Status::ABORT_REQUESTED.without_delay().bits()
+    );
     assert_eq!(bench.read(2, 1), [0]);
     assert_eq!(bench.group.shared.accounts.pages_held(), 0);
 }
@@ -246,10 +292,14 @@ fn a_queue_that_stops_gives_back_all_that_it_was_charged() {
     let Some(Event::Stopped(id, connection)) = bench.tell(Message::Stop(QueueId(0))) else {
         panic!("it goes on");
     };
-    let AnyConnection::Scripted(Scripted { fetches, replies, .. }) = *connection else {
+    let AnyConnection::Scripted(Scripted {
+        fetches, replies, ..
+    }) = *connection
+    else {
         panic!("it is another's");
     };
-    let buffers = (fetches.into_iter().map(|it| it.1)).chain(replies.into_iter().flat_map(|it| it.1));
+    let buffers =
+        (fetches.into_iter().map(|it| it.1)).chain(replies.into_iter().flat_map(|it| it.1));
     let answer = bench.tell(Message::Release(id, buffers.collect()));
     assert!(matches!(answer, Some(Event::Closed(QueueId(0)))));
     assert_eq!(bench.group.shared.accounts.pages_held(), 0);

@@ -38,7 +38,14 @@ impl<M: Machine> Connection<M> for Scripted<M> {
         !self.is_full
     }
 
-    fn reply(&mut self, _: &Slots<M>, _: u16, _: Data, payload: Option<Buffer>, response: impl FnOnce() -> Response) {
+    fn reply(
+        &mut self,
+        _: &Slots<M>,
+        _: u16,
+        _: Data,
+        payload: Option<Buffer>,
+        response: impl FnOnce() -> Response,
+    ) {
         self.replies.push((response(), payload));
     }
 
@@ -49,6 +56,9 @@ impl<M: Machine> Connection<M> for Scripted<M> {
     }
 
     fn for_each_payload(&mut self, visit: impl FnMut(&mut Buffer)) {
-        self.replies.iter_mut().flat_map(|it| &mut it.1).for_each(visit);
+        self.replies
+            .iter_mut()
+            .flat_map(|it| &mut it.1)
+            .for_each(visit);
     }
 }

@@ -5,11 +5,13 @@
 extern crate alloc;
 
 mod adapter;
+mod aside;
 mod drives;
 mod pace;
 mod platform;
 mod recent;
 
+use alloc::boxed::Box;
 use core::time::Duration;
 
 use boot::erdma::Bar0;
@@ -43,7 +45,7 @@ fn run(mut system: System) {
     let is_used =
         |serial: &str| kernel::may_export(&chosen.config, serial) || chosen.may_read(serial);
     let mut drives = drives::find(&mut system.pci, kernel::polling_cores(cores), is_used);
-    let platform = BareMetal::new(&drives);
+    let platform = BareMetal::new(&drives, cores);
     let store = chosen.open_store(&Bar0::ABSENT, &mut drives);
     let config = &chosen.config;
     let (adapter, card) = adapter::find(&mut system.pci, config);
@@ -72,11 +74,16 @@ fn run(mut system: System) {
     watchdog::start(STUCK_AFTER);
     let spin = config.polling.spin;
     drop(chosen);
-    for (core, mut group) in system.cores.into_iter().zip(groups) {
+    for ((core, mut group), number) in system.cores.into_iter().zip(groups).zip(2..) {
+        let is_last = number == cores;
+        let mut turn: aside::Turn = Box::new(move |now| group.step(now));
         core.run(move || {
             let mut pace = Pace::new(spin);
             loop {
-                pace.turn(|now| group.step(now));
+                pace.turn(&mut turn);
+                if is_last {
+                    turn = aside::work_if_any(turn);
+                }
             }
         });
     }
@@ -102,7 +109,7 @@ fn control_until_power_off(
     let mut next_look = Duration::ZERO;
     let mut deadline = None;
     loop {
-        pace.turn(|now| control.step(now));
+        pace.turn(|now| control.step(now) | aside::stand_in(now));
         match control.state() {
             State::Down => break,
             State::Failed(error) => panic!("the erdma adapter failed: {error}"),

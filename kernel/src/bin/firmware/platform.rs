@@ -8,6 +8,8 @@ use boot::memory::{self, FRAME_SIZE};
 use drivers::{Drive, DriveQueue, Monitor};
 use kernel::mgmt::{LogLine, Platform};
 
+use crate::aside;
+
 /// The frames that queues and buffers leave to the heap. A connection that finds no frames is
 /// refused, whereas an exhausted heap would restart the machine.
 pub const HEAP_RESERVE: usize = (4 << 20) / FRAME_SIZE;
@@ -18,15 +20,17 @@ const HEAP_FLOOR: usize = HEAP_RESERVE / 2;
 pub struct BareMetal {
     /// With each drive's description.
     monitors: Vec<(String, Arc<Monitor>)>,
+    cores: usize,
 }
 
 impl BareMetal {
-    pub fn new(drives: &[Drive<impl DriveQueue>]) -> Self {
+    pub fn new(drives: &[Drive<impl DriveQueue>], cores: usize) -> Self {
         let monitors = drives.iter().filter_map(|drive| {
             Some((drive.description.clone(), drive.queues.first()?.monitor()?))
         });
         Self {
             monitors: monitors.collect(),
+            cores,
         }
     }
 
@@ -57,6 +61,13 @@ impl Platform for BareMetal {
 
     fn log_line(&self, from: u64) -> Option<LogLine> {
         crate::recent::line(from)
+    }
+
+    fn run_aside(&self, work: aside::Work) {
+        match self.cores {
+            1 => work(),
+            _ => aside::submit(work),
+        }
     }
 
     fn has_random_source(&self) -> bool {

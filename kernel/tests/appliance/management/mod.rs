@@ -1,5 +1,6 @@
 //! The management API, as an HTTP client sees it.
 
+mod aside;
 mod changes;
 mod etags;
 mod limits;
