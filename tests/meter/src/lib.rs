@@ -41,8 +41,8 @@ pub fn measure(rerun: impl Fn() -> Command) -> Result<Vec<(&'static str, f64)>> 
     let (tcp_read, tcp_write) = (run("tcp-read")?, run("tcp-write")?);
     let (cores_write, cores_drive_write) = (run("cores-write")?, run("cores-drive-write")?);
 
-    let shared = ["read", "write", "drive"].map(|name| Scenario::named(name)?.shared_lines(8));
-    let shared_lines = shared.into_iter().sum::<Result<usize>>()?;
+    let shared = |name| Scenario::named(name)?.shared_lines(8);
+    let (shared_lines, write_shared_lines) = (shared("read")? + shared("drive")?, shared("write")?);
 
     let all = [
         &read,
@@ -93,6 +93,7 @@ pub fn measure(rerun: impl Fn() -> Command) -> Result<Vec<(&'static str, f64)>> 
         ("cores_drive_write_locks", cores_drive_write.locks),
         ("cores_queue_spread", worst(|it| it.tally.queue_spread)),
         ("cores_shared_lines", shared_lines as f64),
+        ("cores_write_shared_lines", write_shared_lines as f64),
     ])
 }
 

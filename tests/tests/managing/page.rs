@@ -15,10 +15,10 @@ const SUBSYSTEM: &str = "</td><script>alert(2)</script>\"}\\n";
 /// Of the drive that is not exported.
 const SERIAL: &str = "<b>\"x\\</b>";
 
-fn start() -> (Running, TempDir) {
+fn start(host: &str, subsystem: &str, serial: &str) -> (Running, TempDir) {
     let share = tempdir().unwrap();
     let path = |name| share.path().join(name);
-    for (name, text) in [("host", HOST), ("subsystem", SUBSYSTEM), ("key", KEY)] {
+    for (name, text) in [("host", host), ("subsystem", subsystem), ("key", KEY)] {
         fs::write(path(name), text).unwrap();
     }
     let config = format!(
@@ -30,13 +30,13 @@ fn start() -> (Running, TempDir) {
         allowed_hosts = ['nqn.2026-12.example.pollux:host']
         namespace = [{{ id = 1, drive = 'S4EWNX0R123456' }}, {{ id = 2, ram = '64MiB' }}]
         [[subsystem]]
-        nqn = '{SUBSYSTEM}'
+        nqn = '{subsystem}'
         allow_any_host = true
         namespace = [{{ id = 1, ram = '16MiB', max_iops = 5000 }}]"
     );
     fs::write(path("config.toml"), &config).unwrap();
     let mut lab = Pollux::new("host").config(&config).share(share.path());
-    for (name, serial) in [("used", "S4EWNX0R123456"), ("spare", SERIAL)] {
+    for (name, serial) in [("used", "S4EWNX0R123456"), ("spare", serial)] {
         File::create(path(name)).unwrap().set_len(1 << 30).unwrap();
         let drive = format!("{},serial={serial}", path(name).display());
         lab = lab.args(["--drive", &drive]);
@@ -51,7 +51,7 @@ fn start() -> (Running, TempDir) {
 #[test]
 fn the_page_the_metrics_and_the_command_show_live_figures_and_keep_names_as_text() {
     let mut browser = Browser::start();
-    let (mut lab, share) = start();
+    let (mut lab, share) = start(HOST, SUBSYSTEM, SERIAL);
     let url = url(&mut lab);
     // These run while Linux boots.
     log_in(&mut browser, &url);
@@ -80,10 +80,6 @@ fn the_page_the_metrics_and_the_command_show_live_figures_and_keep_names_as_text
     let injected = "document.querySelectorAll('main :is(img, script, b)').length";
     assert_eq!(browser.evaluate(injected), 0);
     assert_no_secret(&browser.evaluate("document.body.innerHTML").to_string());
-    if let Some(path) = std::env::var_os("POLLUX_PICTURE") {
-        browser.wait_until("document.querySelector('polyline').points.length > 15");
-        fs::write(path, browser.picture()).unwrap();
-    }
     let status = pollux(&url, &["status"]);
     status.assert_printed(&shown_host).assert_printed(SERIAL);
     let metrics = get(&format!("{url}metrics"));
@@ -94,6 +90,30 @@ fn the_page_the_metrics_and_the_command_show_live_figures_and_keep_names_as_text
     lab.finish().assert_success();
     browser.wait_for_text("#standing", "no answer");
     assert_kept_to_itself(&browser, &url);
+}
+
+#[test]
+#[ignore = "it writes the manual's picture"]
+fn draw_the_picture() {
+    let mut browser = Browser::start();
+    let (host, subsystem) = (
+        "nqn.2026-12.example.host:web1",
+        "nqn.2026-12.example:scratch",
+    );
+    let (mut lab, share) = start(host, subsystem, "S4EWNX0R654321");
+    let url = url(&mut lab);
+    lab.await_output("I/O runs");
+    browser.set_width(1100);
+    browser.open(&format!("{url}#token={TOKEN}"));
+    browser.wait_for_text("#hosts", host);
+    browser.wait_until("document.querySelector('polyline').points.length > 15");
+    let path = concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/../docs/guide/status-page.webp"
+    );
+    fs::write(path, browser.picture()).unwrap();
+    fs::write(share.path().join("done"), "").unwrap();
+    lab.finish().assert_success();
 }
 
 fn log_in(browser: &mut Browser, url: &str) {
