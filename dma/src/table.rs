@@ -254,7 +254,10 @@ impl<P: Platform> Mapping<P> {
             return 0;
         }
         pool.enter();
-        if data.is_writable() && range == (0..data.len()) && (start | range.end) % PAGE_SIZE == 0 {
+        if data.is_writable()
+            && range == (0..data.len())
+            && (start | range.end).is_multiple_of(PAGE_SIZE)
+        {
             pool.spares.check(data);
             self.adopt(pool, indexes, &mut data.0);
             return range.end;

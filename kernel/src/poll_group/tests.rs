@@ -206,7 +206,7 @@ impl Bench {
             self.group.shared.sent(payload);
         }
         (
-            response.status.get() >> 1,
+            Status::from_bits(response.status.get() >> 1).code(),
             bytes.into_iter().step_by(PAGE_SIZE).collect(),
         )
     }
@@ -265,20 +265,14 @@ fn a_write_that_loses_access_or_is_aborted_before_its_data_changes_nothing() {
     }
     bench.bind(0, Access::WriteReserved);
     bench.give(0, 1);
-    assert_eq!(
-        bench.take(0).0,
-        Status::RESERVATION_CONFLICT.without_delay().bits()
-    );
+    assert_eq!(bench.take(0).0, Status::RESERVATION_CONFLICT.code());
     let abort = QueueMessage::Abort {
         command_id: 3,
         ticket: 9,
     };
     let answer = bench.tell(Message::Queue(QueueId(1), abort));
     assert!(matches!(answer, Some(Event::Aborted(9, true))));
-    assert_eq!(
-        bench.take(1).0,
-        Status::ABORT_REQUESTED.without_delay().bits()
-    );
+    assert_eq!(bench.take(1).0, Status::ABORT_REQUESTED.code());
     assert_eq!(bench.read(2, 1), [0]);
     assert_eq!(bench.group.shared.accounts.pages_held(), 0);
 }

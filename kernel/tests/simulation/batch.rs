@@ -29,7 +29,7 @@ pub fn watch(
 ) -> Checked<Tally> {
     let (sender, outcome) = mpsc::channel();
     let thread = thread::Builder::new().name(format!("seed {seed}"));
-    thread.spawn(move || sender.send(catch(run))).unwrap();
+    thread.spawn(move || drop(sender.send(catch(run)))).unwrap();
     outcome.recv_timeout(patience).unwrap_or_else(|_| {
         let how = format!("seed {seed} spins: it has not ended in {patience:?}");
         Err(Promise::NoHang.broken(how))

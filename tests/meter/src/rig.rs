@@ -36,10 +36,7 @@ type DriveQueue = NvmeQueue<Exempt<NvmeModel>>;
 
 struct Appliance {
     control: Control<Exempt<Function>, Card, DriveQueue>,
-    #[expect(
-        clippy::vec_box,
-        reason = "each has lines of its own, as on its core's stack"
-    )]
+    /// Each is boxed to have cache lines of its own, as it has on its core's stack.
     workers: Vec<Box<PollGroup<Exempt<Function>, DriveQueue>>>,
     /// Whether the control core is charged: when it serves I/O, or its blocks are tracked.
     charges_control: bool,
