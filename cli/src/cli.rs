@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use nvmet_import::{Address, Mapping};
 
 /// An NVMe-oF appliance for Alibaba's erdma adapter, and a lab that runs it on a model of one.
@@ -18,10 +18,28 @@ pub(crate) struct Cli {
 }
 
 impl Cli {
-    pub(crate) fn into_command(self) -> Command {
-        let demo = Command::Lab(runner::Command::Demo(self.demo));
-        self.command.unwrap_or(demo)
+    /// Reads the command line, or exits with its help or its mistake.
+    pub(crate) fn read() -> Command {
+        let matches = with_lab_apart(Self::command()).get_matches();
+        let cli = Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+        (cli.command).unwrap_or(Command::Lab(runner::Command::Demo(cli.demo)))
     }
+}
+
+/// clap has one heading for all commands, so the lab's are hidden there and listed here.
+fn with_lab_apart(mut all: clap::Command) -> clap::Command {
+    let lab = runner::Command::augment_subcommands(clap::Command::new("lab"));
+    let mut list = String::new();
+    for command in lab.get_subcommands().filter(|it| !it.is_hide_set()) {
+        let about = command.get_about().cloned().unwrap_or_default();
+        list += &format!("  {:13}{about}\n", command.get_name());
+        all = all.mut_subcommand(command.get_name(), |it| it.hide(true));
+    }
+    all.help_template(format!(
+        "{{about-with-newline}}\n{{usage-heading}} {{usage}}\n\n\
+         Commands for operators:\n{{subcommands}}\n\n\
+         Commands for the lab:\n{list}\nOptions of the demo:\n{{options}}"
+    ))
 }
 
 #[derive(Subcommand)]
@@ -63,7 +81,22 @@ pub(crate) enum Command {
         /// Print the appliance's own JSON
         #[arg(long)]
         json: bool,
+        /// Print only what is wrong, and exit with 3 if anything is
+        #[arg(long, conflicts_with = "json")]
+        check: bool,
     },
+    /// Print a running appliance's configuration, with its secrets masked
+    Config(Remote),
+    /// Print a running appliance's log
+    Logs {
+        #[command(flatten)]
+        remote: Remote,
+        /// Keep printing new lines, also after a restart
+        #[arg(short, long)]
+        follow: bool,
+    },
+    /// Close a running appliance's connections, flush its drives and restart it
+    Reboot(Remote),
     #[command(flatten)]
     Lab(runner::Command),
     /// Print the completions for a shell
@@ -94,6 +127,9 @@ pub(crate) struct Apply {
     /// Check it on the appliance and show the difference, but change nothing
     #[arg(long)]
     pub(crate) dry_run: bool,
+    /// Exit with 3 if the dry run finds a difference
+    #[arg(long, requires = "dry_run")]
+    pub(crate) exit_code: bool,
     /// Apply it even if it removes what is served, loses data or ends management
     #[arg(long)]
     pub(crate) force: bool,

@@ -10,14 +10,14 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use clap::{CommandFactory, Parser};
+use clap::CommandFactory;
 use runner::interrupt::Interrupted;
 use runner::{ConfigFile, note};
 
 use crate::cli::{Cli, Command};
 
 fn main() -> ExitCode {
-    run(Cli::parse().into_command()).unwrap_or_else(|error| {
+    run(Cli::read()).unwrap_or_else(|error| {
         note(format_args!("{error:#}"));
         error
             .downcast_ref::<Interrupted>()
@@ -31,7 +31,11 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Image { config, out } => image::run(config.as_deref(), &out),
         Command::Import { file, map, address } => import::run(&file, &map, address),
         Command::Apply(flags) => manage::apply(&flags),
-        Command::Status { remote, json } => manage::status(&remote, json),
+        Command::Status { remote, check, .. } if check => manage::check(&remote),
+        Command::Status { remote, json, .. } => manage::status(&remote, json),
+        Command::Config(remote) => manage::config(&remote),
+        Command::Logs { remote, follow } => manage::logs(&remote, follow),
+        Command::Reboot(remote) => manage::reboot(&remote),
         Command::Lab(command) => runner::run(command),
         Command::Completions { shell } => completions(shell),
     }

@@ -1,7 +1,7 @@
 //! The tables that hold secrets: `[[host]]` and `[management]`.
 
 use alloc::{collections::BTreeMap, format, string::String, vec::Vec};
-use core::fmt;
+use core::{fmt, ops::Deref};
 use nvmf::auth::{self, Group, Hash};
 
 use crate::schema::table;
@@ -24,9 +24,9 @@ table! {
         /// Its name: unique, and at most 223 bytes.
         nqn: String = it.required("\"nqn.2026-12.com.example:host1\"")?.nqn(MAX_HOST_NQN)?.into(),
         /// What the host proves itself with.
-        key: auth::Key = {
-            let current = known.get(nqn.as_str()).map(|host| &host.key);
-            read_key(it.required("\"DHHC-1:...\"")?, current)?
+        key: Keys = {
+            let current = known.get(nqn.as_str()).map_or(&[][..], |host| &host.key);
+            read_keys(it.required("\"DHHC-1:...\"")?, current)?
         },
         /// What the appliance proves itself with, if the host asks.
         controller_key: Option<auth::Key> = {
@@ -47,6 +47,20 @@ table! {
         service: u16 = key.or(DEFAULT_SERVICE, Value::service)?,
         /// What each request must present.
         token: Token = read_token(key.required("\"WHAT `openssl rand -hex 16` PRINTS\"")?, purpose)?,
+        /// What a request may present instead, if it reads the status, the metrics or the log.
+        read_token: Option<Token> = key.optional(|it| read_second_token(it, &token, purpose))?,
+    }
+}
+
+/// A host's key, or its two keys while one takes the other's place.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Keys(Vec<auth::Key>);
+
+impl Deref for Keys {
+    type Target = [auth::Key];
+
+    fn deref(&self) -> &[auth::Key] {
+        &self.0
     }
 }
 
@@ -98,6 +112,26 @@ pub(crate) fn hosts(key: Key<'_>, purpose: Purpose<'_>) -> Result<Vec<Host>, Err
     Ok(hosts)
 }
 
+/// In a list, [`UNCHANGED`] keeps the key that has the same place now.
+fn read_keys(value: Value<'_>, current: &[auth::Key]) -> Result<Keys, Error> {
+    let items = value.list("").unwrap_or_else(|_| [value].into());
+    match items[..] {
+        [only] if only.as_text() == Some(UNCHANGED) && current.len() > 1 => Err(value.place.error(
+            format!("the host has two keys, and \"{UNCHANGED}\" does not say which one stays"),
+            "write the key that is to stay",
+        )),
+        [only] => Ok(Keys([read_key(only, current.first())?].into())),
+        [first, second] => Ok(Keys(
+            [
+                read_key(first, current.first())?,
+                read_key(second, current.get(1))?,
+            ]
+            .into(),
+        )),
+        _ => Err(value.invalid("write one key, or a list of two")),
+    }
+}
+
 fn read_key(value: Value<'_>, current: Option<&auth::Key>) -> Result<auth::Key, Error> {
     match value.as_text() {
         Some(UNCHANGED) => keep(value, current),
@@ -124,20 +158,35 @@ pub(crate) fn management(
 }
 
 fn read_token(value: Value<'_>, purpose: Purpose<'_>) -> Result<Token, Error> {
-    let token = if value.as_text() == Some(UNCHANGED) {
-        let current = purpose.current().and_then(|it| it.management.as_ref());
-        keep(value, current.map(|management| &management.token))?
-    } else {
-        let cure = format!(
-            "write {MIN_TOKEN} to {MAX_TOKEN} printable ASCII characters without spaces, in quotes"
-        );
-        value.parsed(&cure, Token::parse)?
-    };
+    let current = purpose.current().and_then(|it| it.management.as_ref());
+    let token = read_any_token(value, current.map(|it| &it.token))?;
     if !matches!(purpose, Purpose::Boot) {
         let placed = |error: Error| value.place.error(error.cause, error.cure);
         token.check_length().map_err(placed)?;
     }
     Ok(token)
+}
+
+fn read_second_token(value: Value<'_>, main: &Token, purpose: Purpose<'_>) -> Result<Token, Error> {
+    const CURE: &str = "set read_token to what `openssl rand -hex 16` prints";
+    let current = purpose.current().and_then(|it| it.management.as_ref());
+    let token = read_any_token(value, current.and_then(|it| it.read_token.as_ref()))?;
+    (token.check_length()).map_err(|error| value.place.error(error.cause, CURE))?;
+    if token == *main {
+        let cause = "`read_token` is the same as `token`, so it would allow changes too";
+        return Err(value.place.error(cause, CURE));
+    }
+    Ok(token)
+}
+
+fn read_any_token(value: Value<'_>, current: Option<&Token>) -> Result<Token, Error> {
+    if value.as_text() == Some(UNCHANGED) {
+        return keep(value, current);
+    }
+    let cure = format!(
+        "write {MIN_TOKEN} to {MAX_TOKEN} printable ASCII characters without spaces, in quotes"
+    );
+    value.parsed(&cure, Token::parse)
 }
 
 fn keep<T: Clone>(value: Value<'_>, current: Option<&T>) -> Result<T, Error> {

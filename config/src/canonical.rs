@@ -2,7 +2,7 @@
 
 use core::fmt::{self, Display, Formatter, Write};
 
-use crate::print::{Keys, Printed, Quoted};
+use crate::print::{Keys, Printed, Quoted, list};
 use crate::{
     AnaGroup, Config, Host, Management, Namespace, Network, Polling, Pool, Port, Referral, State,
     Subsystem, UNCHANGED,
@@ -138,10 +138,19 @@ impl Part<'_> {
 
 impl Secrets {
     fn write(self, f: &mut dyn Write, key: &str, value: Printed<'_>) -> fmt::Result {
-        match (value, self) {
-            (Printed::Plain(value), _) => writeln!(f, "{key} = {value}"),
-            (Printed::Secret(secret), Self::Shown) => writeln!(f, "{key} = {}", Quoted(secret)),
-            (Printed::Secret(_), Self::Hidden) => writeln!(f, "{key} = {}", Quoted(UNCHANGED)),
+        match value {
+            Printed::Plain(value) => writeln!(f, "{key} = {value}"),
+            Printed::Secret(secret) => writeln!(f, "{key} = {}", Quoted(self.show(secret))),
+            Printed::Secrets(all) => {
+                writeln!(f, "{key} = {}", list(all.iter().map(|it| self.show(it))))
+            }
+        }
+    }
+
+    fn show(self, secret: &str) -> &str {
+        match self {
+            Self::Shown => secret,
+            Self::Hidden => UNCHANGED,
         }
     }
 }

@@ -39,12 +39,12 @@ mod value;
 
 use alloc::vec::Vec;
 
-pub use access::{Host, Management, Token, UNCHANGED};
+pub use access::{Host, Keys, Management, Token, UNCHANGED};
 pub use canonical::{Part, Secrets};
 pub use document::{decode, memory_to_decode, memory_to_parse};
 pub use error::Error;
 pub use machine::{Polling, Pool, State};
-pub use network::{Address, Network, Port, Referral};
+pub use network::{Address, Network, Nqns, Port, Referral};
 pub use nvmf::Transport;
 pub use size::Size;
 pub use subsystems::{AnaGroup, Backing, Namespace, Subsystem};
@@ -60,12 +60,12 @@ schema::table! {
     pub struct Config in "the top level", read(key, purpose: Purpose<'_>) {
         /// The appliance's place on the network.
         network: Network = Network::read(key.table(&Network::SCHEMA)?)?,
-        /// Where hosts connect. Never empty.
-        ports["port"]: Vec<Port> = network::ports(key)?,
         /// Where to save, if not on the boot disk.
         state: Option<State> = key.optional(|it| State::read(it.table(&State::SCHEMA)?))?,
         /// What hosts connect to, in the file's order.
         subsystems["subsystem"]: Vec<Subsystem> = subsystems::read(key, state.as_ref())?,
+        /// Where hosts connect. Never empty.
+        ports["port"]: Vec<Port> = network::ports(key, &subsystems)?,
         /// The hosts that must authenticate, in the file's order.
         hosts["host"]: Vec<Host> = access::hosts(key, purpose)?,
         /// Other discovery services that ours points to.

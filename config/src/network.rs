@@ -1,13 +1,13 @@
 //! Where appliances are on the network: `[network]`, `[[port]]` and `[[referral]]`.
 
-use alloc::{format, vec::Vec};
+use alloc::{collections::BTreeSet, format, string::String, vec::Vec};
 use core::fmt::{self, Display, Formatter};
 use core::net::Ipv4Addr;
 
 use crate::schema::table;
 use crate::table::Key;
 use crate::value::{Unique, Value, parse_unicast};
-use crate::{Error, Transport};
+use crate::{Error, Subsystem, Transport};
 
 const MAX_PORTS: usize = 16;
 const MAX_REFERRALS: usize = 256;
@@ -15,7 +15,10 @@ const MAX_REFERRALS: usize = 256;
 const DEFAULT_PORT: Port = Port {
     transport: Transport::Rdma,
     service: 4420,
+    subsystems: None,
 };
+/// Where `nvme discover -t tcp` goes unless it is given a port.
+const DISCOVERY_SERVICE: u16 = 8009;
 
 table! {
     /// The `[network]` table.
@@ -32,12 +35,13 @@ table! {
 
 table! {
     /// A `[[port]]` table.
-    #[derive(Copy)]
-    pub struct Port in "[[port]]", read(key) {
+    pub struct Port in "[[port]]", read(key, known: &BTreeSet<&str>) {
         /// How capsules travel.
         transport: Transport = key.or(DEFAULT_PORT.transport, read_transport)?,
         /// The port number, never 0.
         service: u16 = key.or(DEFAULT_PORT.service, Value::service)?,
+        /// The subsystems that it serves beside discovery, or `None` for all.
+        subsystems: Option<Nqns> = key.optional(|value| read_subsystems(value, known))?,
     }
 }
 
@@ -52,6 +56,46 @@ table! {
         /// Its port number, never 0.
         service: u16 = key.or(DEFAULT_PORT.service, Value::service)?,
     }
+}
+
+/// The names of some of the file's subsystems.
+pub type Nqns = BTreeSet<String>;
+
+impl Port {
+    /// Whether hosts can connect to this subsystem through it.
+    pub fn serves(&self, nqn: &str) -> bool {
+        self.subsystems.as_ref().is_none_or(|it| it.contains(nqn))
+    }
+}
+
+impl crate::Config {
+    /// The port for discovery alone that comes with any TCP port, unless its number is taken.
+    pub fn discovery_port(&self) -> Option<Port> {
+        let ports = self.ports.iter().map(|it| it.service);
+        let mut services = ports.chain(self.management.as_ref().map(|it| it.service));
+        let has_tcp = self.ports.iter().any(|it| it.transport == Transport::Tcp);
+        (has_tcp && services.all(|it| it != DISCOVERY_SERVICE)).then(|| Port {
+            transport: Transport::Tcp,
+            service: DISCOVERY_SERVICE,
+            subsystems: Some(Nqns::new()),
+        })
+    }
+}
+
+fn read_subsystems(value: Value<'_>, known: &BTreeSet<&str>) -> Result<Nqns, Error> {
+    let mut seen = Unique::default();
+    let read = |item: Value<'_>| {
+        let nqn = item.as_text().and_then(|nqn| known.get(nqn));
+        let nqn = nqn.ok_or_else(|| item.invalid("list only the `nqn` of a [[subsystem]]"))?;
+        Ok(String::from(*nqn))
+    };
+    let items = value.list("write a list, such as [\"nqn.2026-12.com.example:storage\"]")?;
+    let checked = items.into_iter().map(|item| {
+        let nqn = read(item)?;
+        seen.insert(nqn.clone(), item.place, "subsystem")?;
+        Ok(nqn)
+    });
+    checked.collect()
 }
 
 /// Where the appliance gets its address.
@@ -127,12 +171,13 @@ fn read_transport(value: Value<'_>) -> Result<Transport, Error> {
     })
 }
 
-pub(crate) fn ports(key: Key<'_>) -> Result<Vec<Port>, Error> {
+pub(crate) fn ports(key: Key<'_>, subsystems: &[Subsystem]) -> Result<Vec<Port>, Error> {
+    let known = subsystems.iter().map(|it| it.nqn.as_str()).collect();
     let mut ports = Vec::new();
     let mut services = Unique::default();
     for table in key.tables(&Port::SCHEMA, MAX_PORTS)? {
-        let (port, place) = (Port::read(table)?, table.key("service").place());
-        let Port { transport, service } = port;
+        let (port, place) = (Port::read(table, &known)?, table.key("service").place());
+        let (transport, service) = (port.transport, port.service);
         if (ports.iter()).any(|it: &Port| it.service == service && it.transport != transport) {
             return Err(place.error(
                 format!("RDMA and TCP cannot share port {service}, since iWARP connects over TCP"),

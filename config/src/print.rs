@@ -7,7 +7,7 @@ use nvmf::auth::{Group, Hash, Key};
 use nvmf::{AnaState, Transport};
 use uuid::Uuid;
 
-use crate::{Address, Size, Token};
+use crate::{Address, Nqns, Size, Token};
 
 /// A key's value, ready to be printed.
 pub(crate) enum Printed<'a> {
@@ -15,6 +15,8 @@ pub(crate) enum Printed<'a> {
     Plain(&'a dyn Display),
     /// The text itself.
     Secret(&'a str),
+    /// The same for a list.
+    Secrets(&'a [String]),
 }
 
 /// Takes a key and its value.
@@ -65,8 +67,32 @@ print_as! {
     AnaState, Group, Hash, Transport => |it| Printed::Plain(&Quoted(it.name()));
     [u8; 6] => |it| Printed::Plain(&mac(it));
     [u8; 16] => |it| Printed::Plain(&format_args!("\"{}\"", Uuid::from_bytes(*it)));
+    Nqns => |it| Printed::Plain(&list(it.iter().map(String::as_str)));
     Key => |it| Printed::Secret(&it.reveal());
     Token => |it| Printed::Secret(it.reveal());
+}
+
+impl Print for crate::Keys {
+    fn print(&self, field: &'static str, visit: Visitor<'_>) -> fmt::Result {
+        match &self[..] {
+            [only] => only.print(field, visit),
+            keys => {
+                let texts = Vec::from_iter(keys.iter().map(Key::reveal));
+                visit(field, Printed::Secrets(&texts))
+            }
+        }
+    }
+}
+
+/// Prints texts as a TOML array.
+pub(crate) fn list<'a>(items: impl Iterator<Item = &'a str> + Clone) -> impl Display {
+    fmt::from_fn(move |f| {
+        f.write_str("[")?;
+        for (index, item) in items.clone().enumerate() {
+            write!(f, "{}{}", if index == 0 { "" } else { ", " }, Quoted(item))?;
+        }
+        f.write_str("]")
+    })
 }
 
 fn mac([first, rest @ ..]: &[u8; 6]) -> impl Display {

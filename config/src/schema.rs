@@ -131,9 +131,10 @@ impl Schema {
                 Some(key) => format!("did you mean `{key}`?"),
                 None => format!("the keys here are {keys}"),
             },
-            _ if self.header == Config::SCHEMA.header => {
-                format!("move it under {}", homes.join(" or "))
-            }
+            _ if self.header == Config::SCHEMA.header => match self.nearest(unknown) {
+                Some(key) => format!("did you mean `{key}`?"),
+                None => format!("move it under {}", homes.join(" or ")),
+            },
             // A `key` or an `address` under [management] is meant for management.
             [home] if self.header != Management::SCHEMA.header => {
                 format!("move it under {home}, or use one of the keys here: {keys}")

@@ -124,7 +124,8 @@ fn defaults_are_filled_in() {
         config.ports,
         [Port {
             transport: Transport::Rdma,
-            service: 4420
+            service: 4420,
+            subsystems: None,
         }]
     );
     assert_eq!(

@@ -1,15 +1,15 @@
 //! What a target offers to hosts.
 
-use alloc::collections::BTreeMap;
+use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::string::String;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::net::SocketAddrV4;
 use core::ops::RangeInclusive;
 
-use crate::AnaState;
 use crate::auth::{Group, Hash, Key};
 use crate::wire::Status;
+use crate::{AnaState, QueuePlan};
 
 /// How capsules and data travel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -44,8 +44,8 @@ impl Transport {
 pub struct Catalog {
     /// The subsystems.
     pub subsystems: Vec<Subsystem>,
-    /// The ports, with their service numbers.
-    pub ports: Vec<(Transport, u16)>,
+    /// Where hosts connect.
+    pub ports: Vec<Port>,
     /// Other discovery services.
     pub referrals: Vec<(Transport, SocketAddrV4)>,
     /// The bytes that all connections and registrations together may take.
@@ -68,9 +68,46 @@ impl Catalog {
         }
     }
 
+    /// The port that a connection came through, unless that has been removed since.
+    pub(crate) fn port_of(&self, plan: &QueuePlan) -> Option<&Port> {
+        let mut ports = self.ports.iter();
+        ports.find(|it| (it.transport, it.service) == (plan.transport, plan.service))
+    }
+
     pub(crate) fn known_host(&self, nqn: &str) -> Option<&KnownHost> {
         let found = self.hosts.binary_search_by_key(&nqn, |host| &host.nqn);
         self.hosts.get(found.ok()?)
+    }
+}
+
+/// Where hosts connect. Every port serves discovery.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Port {
+    /// How capsules travel.
+    pub transport: Transport,
+    /// The port number.
+    pub service: u16,
+    /// The NQNs of the subsystems that it serves, or `None` for all.
+    pub subsystems: Option<BTreeSet<String>>,
+}
+
+impl Port {
+    /// A port that serves every subsystem.
+    pub fn for_all(transport: Transport, service: u16) -> Self {
+        Self {
+            transport,
+            service,
+            subsystems: None,
+        }
+    }
+
+    pub(crate) fn serves(&self, nqn: &str) -> bool {
+        self.subsystems.as_ref().is_none_or(|it| it.contains(nqn))
+    }
+
+    /// Whether it serves discovery alone.
+    pub fn is_for_discovery(&self) -> bool {
+        self.subsystems.as_ref().is_some_and(BTreeSet::is_empty)
     }
 }
 
@@ -79,8 +116,8 @@ impl Catalog {
 pub struct KnownHost {
     /// Its NVMe qualified name.
     pub nqn: String,
-    /// The key that it proves itself with.
-    pub key: Key,
+    /// It proves itself with any one of these.
+    pub keys: Vec<Key>,
     /// The key that the controller proves itself with, if the host asks.
     pub controller_key: Option<Key>,
     /// The hash to use.

@@ -21,7 +21,7 @@ pub mod tcp;
 pub mod wire;
 
 pub use ana::AnaState;
-pub use catalog::{Access, Catalog, KnownHost, Namespace, Subsystem, Transport};
+pub use catalog::{Access, Catalog, KnownHost, Namespace, Port, Subsystem, Transport};
 pub use controller::{
     Action, ControllerView, Failure, FlushId, Footprint, Outcome, QueueId, QueuePlan, Target,
     Usage, UsageSource,

@@ -73,7 +73,7 @@ pub fn convert(file: &[u8], mappings: &[Mapping], address: Option<Address>) -> R
              machines reach over IPv4 serves a subsystem; write the configuration by hand{reasons}"
         );
     };
-    let mut ours = selection.tables(&mut report);
+    let mut ours = selection.tables(&subsystems, &mut report);
     let mut exports = Exports::default();
     let mut tables = Vec::<Table>::new();
     for subsystem in &subsystems {

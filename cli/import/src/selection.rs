@@ -1,16 +1,15 @@
 //! Which ports, and so which subsystems, one appliance can take over.
 //!
 //! nvmet gives each port its own address, subsystems and ANA states. An appliance has one address,
-//! and all its ports serve the same. So the port that served the most is the pattern, and another
-//! port joins it only if it served all of that too, at the same address.
+//! and a subsystem has the same states on all its ports. So the port that served the most is taken
+//! first, and another joins it only if it is at that address and would gain no ANA group.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 use std::str::FromStr;
 
 use config::Transport;
-use nvmf::AnaState;
 use toml::{Table, toml};
 
 use crate::Report;
@@ -18,6 +17,7 @@ use crate::ports::{Endpoint, Port};
 use crate::subsystems::Subsystem;
 
 const MAX_PORTS: usize = 16;
+const SERVES_NOTHING: &str = "it serves nothing that can be carried over";
 
 /// What `--address IP/LENGTH` gives: the appliance's address and its subnet's prefix length.
 #[derive(Clone, Copy, Debug)]
@@ -42,9 +42,8 @@ impl FromStr for Address {
 
 /// The ports that are carried over.
 pub(crate) struct Selection<'a> {
-    pattern: &'a Port,
-    /// By port number, with the pattern among them.
-    ports: BTreeMap<u16, &'a Port>,
+    /// In the order in which they were taken.
+    ports: Vec<&'a Port>,
     /// `None` leaves it to DHCP.
     address: Option<Address>,
 }
@@ -63,7 +62,7 @@ impl<'a> Selection<'a> {
         let Some(pattern) = candidates.min_by_key(|port| Reverse(rank(port, subsystems))) else {
             for port in ports {
                 let reason = elsewhere(port, address);
-                let reason = reason.unwrap_or("it serves nothing that can be carried over".into());
+                let reason = reason.unwrap_or(SERVES_NOTHING.into());
                 report.leave_out(format!("{}{reason}", port.name));
             }
             for Subsystem { name, .. } in subsystems {
@@ -72,14 +71,13 @@ impl<'a> Selection<'a> {
             return None;
         };
         let mut selection = Self {
-            pattern,
-            ports: BTreeMap::from([(pattern.endpoint.service, pattern)]),
+            ports: vec![pattern],
             address: address.or_else(|| Some(without_subnet(pattern.endpoint.ip?, report))),
         };
         for port in ports.iter().filter(|&port| !std::ptr::eq(port, pattern)) {
             match selection.objection(port, subsystems) {
                 Some(reason) => report.leave_out(format!("{}{reason}", port.name)),
-                None => drop(selection.ports.insert(port.endpoint.service, port)),
+                None => selection.ports.push(port),
             }
         }
         Some(selection)
@@ -96,15 +94,17 @@ impl<'a> Selection<'a> {
         if let Some(reason) = elsewhere(port, self.address) {
             return Some(reason);
         }
-        for subsystem in subsystems.iter().filter(|it| self.serves(it)) {
-            let nqn = &subsystem.nqn;
-            if !subsystem.is_served_by(port) {
-                return Some(format!(
-                    "it does not serve {nqn:?}, and every port of Pollux serves every subsystem"
-                ));
-            }
-            let mut groups = subsystem.exported().map(|it| it.ana_group());
-            if let Some(id) = groups.find(|&id| self.pattern.reaches(id) && !port.reaches(id)) {
+        if !subsystems.iter().any(|it| it.is_served_by(port)) {
+            return Some(SERVES_NOTHING.into());
+        }
+        for subsystem in subsystems.iter().filter(|it| it.is_served_by(port)) {
+            let (nqn, first) = (&subsystem.nqn, self.ports_of(subsystem).next());
+            let is_gained = |&id: &u32| first.is_some_and(|it| it.reaches(id)) && !port.reaches(id);
+            if let Some(id) = subsystem
+                .exported()
+                .map(|it| it.ana_group())
+                .find(is_gained)
+            {
                 return Some(format!(
                     "ANA group {id} of {nqn:?} is inaccessible there, and Pollux has the same \
                      states on every port"
@@ -114,7 +114,7 @@ impl<'a> Selection<'a> {
         let Endpoint {
             transport, service, ..
         } = port.endpoint;
-        if let Some(other) = self.ports.get(&service) {
+        if let Some(other) = self.ports.iter().find(|it| it.endpoint.service == service) {
             return Some(format!(
                 "{} already has the number {service}, which no two ports of Pollux can share; to \
                  keep it, add a [[port]] with transport = {:?} and another service",
@@ -125,33 +125,32 @@ impl<'a> Selection<'a> {
         (self.ports.len() == MAX_PORTS).then(|| format!("Pollux has at most {MAX_PORTS} ports"))
     }
 
-    /// What a sentence calls the pattern.
-    pub fn pattern(&self) -> &str {
-        self.pattern.title()
-    }
-
-    pub fn serves(&self, subsystem: &Subsystem) -> bool {
-        subsystem.is_served_by(self.pattern)
-    }
-
-    pub fn ana_state(&self, group: u32) -> AnaState {
-        self.pattern.ana_state(group)
-    }
-
-    pub fn ana_states_differ(&self, group: u32) -> bool {
-        (self.ports.values()).any(|port| port.ana_state(group) != self.ana_state(group))
+    /// The ports that serve `subsystem`. It takes its ANA states from the first.
+    pub fn ports_of(&self, subsystem: &Subsystem) -> impl Iterator<Item = &'a Port> {
+        let ports = self.ports.iter().copied();
+        ports.filter(|port| subsystem.is_served_by(port))
     }
 
     /// Gives `[network]`, `[[port]]` and `[[referral]]`.
-    pub fn tables(&self, report: &mut Report) -> Table {
+    pub fn tables(&self, subsystems: &[Subsystem], report: &mut Report) -> Table {
         let (mut ports, mut referrals) = (Vec::new(), BTreeSet::<Endpoint>::new());
-        for port in self.ports.values() {
+        let is_carried = |it: &&Subsystem| self.ports_of(it).next().is_some();
+        let carried = subsystems.iter().filter(is_carried);
+        let mut by_number = self.ports.clone();
+        by_number.sort_by_key(|port| port.endpoint.service);
+        for port in by_number {
             report.keep(&port.notes);
             referrals.extend(&port.referrals);
-            ports.push(table(Endpoint {
+            let mut table = table(Endpoint {
                 ip: None,
                 ..port.endpoint
-            }));
+            });
+            if !carried.clone().all(|it| it.is_served_by(port)) {
+                let served = carried.clone().filter(|it| it.is_served_by(port));
+                let nqns = Vec::from_iter(served.map(|it| it.nqn.as_str()));
+                table.insert("subsystems".into(), nqns.into());
+            }
+            ports.push(table);
         }
         let referrals = Vec::from_iter(referrals.into_iter().map(table));
         let address = match self.address {

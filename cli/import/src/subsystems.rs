@@ -124,11 +124,9 @@ impl Subsystem {
         report: &mut Report,
     ) -> Option<Table> {
         let name = &self.name;
-        if !selection.serves(self) {
-            report.leave_out(format!(
-                "{name}it is not on {}, whose subsystems are the ones carried over",
-                selection.pattern()
-            ));
+        let ports = Vec::from_iter(selection.ports_of(self));
+        if ports.is_empty() {
+            report.leave_out(format!("{name}no port that is carried over serves it"));
             return None;
         }
         report.keep(&self.notes);
@@ -148,7 +146,7 @@ impl Subsystem {
             }
         }
         let mut table = self.table.clone();
-        let groups = self.ana_groups(&groups, selection, report);
+        let groups = self.ana_groups(&groups, &ports, report);
         // A listed group makes a subsystem shared, and a shared one could fence no host.
         if has_reservations && !groups.is_empty() {
             table.insert("shared".into(), false.into());
@@ -163,22 +161,18 @@ impl Subsystem {
     }
 
     /// nvmet keeps ANA states by port, and Pollux by subsystem. Optimized groups are not listed.
-    fn ana_groups(
-        &self,
-        ids: &BTreeSet<u32>,
-        selection: &Selection<'_>,
-        report: &mut Report,
-    ) -> Vec<Table> {
+    fn ana_groups(&self, ids: &BTreeSet<u32>, ports: &[&Port], report: &mut Report) -> Vec<Table> {
         let mut groups = Vec::new();
         for &id in ids {
-            let state = selection.ana_state(id).name();
-            if selection.ana_states_differ(id) {
+            let first = ports[0].ana_state(id);
+            let state = first.name();
+            if ports.iter().any(|port| port.ana_state(id) != first) {
                 report.notes.push(format!(
                     "{}ANA group {id} differs from port to port; it is {state:?} on all",
                     self.name
                 ));
             }
-            if selection.ana_state(id) != AnaState::Optimized {
+            if first != AnaState::Optimized {
                 groups.push(toml! {
                     id = id
                     state = state

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Error, Result, anyhow, ensure};
+use anyhow::{Context, Error, Result, bail, ensure};
 use kernel::config::Token;
 use serde_json::Value;
 use ureq::http::{Response, Uri};
@@ -29,6 +29,16 @@ pub(super) struct Terms<'a> {
     pub if_match: Option<&'a str>,
 }
 
+/// No whole reply came, so the same request may yet succeed.
+#[derive(Debug)]
+pub(super) struct Unanswered(String);
+
+impl std::fmt::Display for Unanswered {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
 pub(super) struct Client {
     /// A host and a port.
     address: String,
@@ -44,13 +54,49 @@ impl Client {
         Ok(Self { address, token })
     }
 
-    /// The reply as it came, and parsed.
-    pub fn status(&self) -> Result<(String, Value)> {
-        let request = agent(STATUS_TIMEOUT).get(format!("http://{}/api/v1/status", self.address));
-        let reply = request.header("Authorization", self.credentials()).call();
-        let (json, status) = self.read(reply, "try again")?;
-        ensure!(status.get("error").is_none(), complaint(&status));
-        Ok((json, status))
+    /// Gives the JSON of one of the API's routes, as it came and parsed.
+    pub fn get(&self, route: &str) -> Result<(String, Value)> {
+        let (json, value) = self.read(self.request(route), "try again")?;
+        ensure!(value.get("error").is_none(), complaint(&value));
+        Ok((json, value))
+    }
+
+    /// The running configuration, and its ETag without quotes.
+    pub fn config(&self) -> Result<(String, String)> {
+        let mut reply = self.request("config");
+        if let Ok(reply) = &mut reply
+            && let Some(etag) = reply.headers().get("ETag")
+            && reply.status() == 200
+            && reply.body().mime_type() == Some("application/toml")
+        {
+            let etag = String::from_utf8_lossy(etag.as_bytes());
+            let etag = etag.trim_matches('"').escape_debug().to_string();
+            return Ok((self.body(reply, "try again")?, etag));
+        }
+        bail!(complaint(&self.read(reply, "try again")?.1))
+    }
+
+    pub fn reboot(&self) -> Result<()> {
+        let request = agent(STATUS_TIMEOUT).post(self.url("reboot"));
+        let request = request.header("Authorization", self.credentials());
+        let if_cut_off = "see with `pollux status` whether it has restarted";
+        let (_, reply) = self.read(request.send(&[][..]), if_cut_off)?;
+        ensure!(reply["restarting"] == true, complaint(&reply));
+        Ok(())
+    }
+
+    fn request(&self, route: &str) -> Result<Response<Body>, ureq::Error> {
+        let request = agent(STATUS_TIMEOUT).get(self.url(route));
+        request.header("Authorization", self.credentials()).call()
+    }
+
+    fn url(&self, route: &str) -> String {
+        format!("http://{}/api/v1/{route}", self.address)
+    }
+
+    fn body(&self, reply: &mut Response<Body>, if_cut_off: &str) -> Result<String> {
+        let body = reply.body_mut().with_config().limit(MAX_REPLY);
+        (body.read_to_string()).map_err(|error| self.explain(error, if_cut_off))
     }
 
     /// Gives a refusal of the file as a reply too.
@@ -62,7 +108,7 @@ impl Client {
         ];
         let chosen = options.into_iter().filter(|&(_, is_on)| is_on);
         let query = Vec::from_iter(chosen.map(|(name, _)| format!("{name}=true"))).join("&");
-        let url = format!("http://{}/api/v1/config?{query}", self.address);
+        let url = self.url(&format!("config?{query}"));
         let if_cut_off = match terms.dry_run {
             true => "try again",
             false => "see with --dry-run whether the change was made",
@@ -98,14 +144,9 @@ impl Client {
     ) -> Result<(String, Value)> {
         let address = &self.address;
         let mut reply = reply.map_err(|error| self.explain(error, if_cut_off))?;
-        let json = reply
-            .body_mut()
-            .with_config()
-            .limit(MAX_REPLY)
-            .read_to_string();
-        let json = json.map_err(|error| self.explain(error, if_cut_off))?;
+        let json = self.body(&mut reply, if_cut_off)?;
         let is_ours = |it: &Value| {
-            ["cure", "applied", "namespaces"]
+            ["cure", "applied", "log", "restarting"]
                 .iter()
                 .any(|key| it.get(key).is_some())
         };
@@ -138,13 +179,13 @@ impl Client {
             ),
         };
         if never_connected {
-            return anyhow!(
+            return Error::msg(Unanswered(format!(
                 "cannot reach {address} ({error}): check the address, and that the appliance has [management] with this port"
-            );
+            )));
         }
-        anyhow!(
+        Error::msg(Unanswered(format!(
             "no whole reply from {address} ({error}): check that it is the management port, and {if_cut_off}"
-        )
+        )))
     }
 }
 

@@ -1,6 +1,7 @@
-//! `pollux apply` and `pollux status`: the management API from a terminal.
+//! The commands that reach a running appliance: the management API from a terminal.
 
 mod client;
+mod logs;
 mod report;
 mod token;
 
@@ -16,8 +17,12 @@ use serde_json::Value;
 
 use crate::cli::{Apply, Remote};
 use client::{Client, Terms};
+pub(crate) use logs::logs;
 use report::{items, text};
 use token::Access;
+
+/// The exit status for a finding. 1 is a failure to find out, and 2 a mistake in the command line.
+const FINDING: u8 = 3;
 
 /// Shows the difference first, and then applies the file only to the configuration that it was
 /// compared with.
@@ -53,7 +58,8 @@ pub(crate) fn apply(flags: &Apply) -> Result<ExitCode> {
         return Err(refusal(&flags.file, &reply));
     }
     tell_outcome(flags, &reply);
-    Ok(ExitCode::SUCCESS)
+    let differs = !items(&reply["changes"]).is_empty();
+    Ok(exit_code(flags.exit_code && differs))
 }
 
 fn refusal(file: &Path, reply: &Value) -> Error {
@@ -88,10 +94,41 @@ fn tell_outcome(flags: &Apply, reply: &Value) {
 }
 
 pub(crate) fn status(remote: &Remote, as_json: bool) -> Result<ExitCode> {
-    let client = Client::new(&remote.to, Access::choose(remote, Access::default())?)?;
-    let (json, status) = client.status()?;
+    let (json, status) = connect(remote)?.get("status")?;
     print(&if as_json { json } else { report::of(&status) })?;
     Ok(ExitCode::SUCCESS)
+}
+
+pub(crate) fn check(remote: &Remote) -> Result<ExitCode> {
+    let problems = report::problems(&connect(remote)?.get("status")?.1);
+    match problems.is_empty() {
+        true => note("all is well"),
+        false => _ = print(&(problems.join("\n") + "\n"))?,
+    }
+    Ok(exit_code(!problems.is_empty()))
+}
+
+pub(crate) fn config(remote: &Remote) -> Result<ExitCode> {
+    let (text, etag) = connect(remote)?.config()?;
+    print(&text)?;
+    note(format_args!(
+        "secrets are masked; `apply --if-match {etag}` puts it back unless it changes meanwhile"
+    ));
+    Ok(ExitCode::SUCCESS)
+}
+
+pub(crate) fn reboot(remote: &Remote) -> Result<ExitCode> {
+    connect(remote)?.reboot()?;
+    note("the appliance is flushing its drives, and then restarts");
+    Ok(ExitCode::SUCCESS)
+}
+
+fn connect(remote: &Remote) -> Result<Client> {
+    Client::new(&remote.to, Access::choose(remote, Access::default())?)
+}
+
+fn exit_code(has_finding: bool) -> ExitCode {
+    ExitCode::from(if has_finding { FINDING } else { 0 })
 }
 
 fn difference(reply: &Value) -> String {
@@ -112,10 +149,12 @@ fn difference(reply: &Value) -> String {
     lines
 }
 
-/// A reader that has seen enough, as `head` has, is no failure.
-fn print(text: &str) -> Result<()> {
+/// Returns false if the reader has seen enough, as `head` has. That is no failure.
+fn print(text: &str) -> Result<bool> {
     match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        result => result.context("cannot print the appliance's reply"),
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+        result => result
+            .map(|()| true)
+            .context("cannot print the appliance's reply"),
     }
 }

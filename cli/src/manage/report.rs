@@ -4,6 +4,9 @@ use kernel::config::Size;
 use serde_json::Value;
 
 const LOG_LINES: usize = 10;
+const UNSAVED: &str = "UNSAVED changes, which a restart undoes";
+const NOTHING_SERVED: &str =
+    "the saved configuration cannot be read, so NOTHING IS SERVED: apply it again";
 
 pub(super) fn of(status: &Value) -> String {
     let mut lines = summary(status);
@@ -94,19 +97,40 @@ pub(super) fn of(status: &Value) -> String {
     ));
     lines.push("\nRecent log".into());
     let log = items(&status["log"]);
-    lines.extend(
-        log[log.len().saturating_sub(LOG_LINES)..]
-            .iter()
-            .map(|line| {
-                let level = match text(&line["level"]) {
-                    level if level == "info" => String::new(),
-                    level => level + ": ",
-                };
-                let seconds = line["seconds"].as_f64().unwrap_or(0.0);
-                format!("  [{seconds:12.6}] {level}{}", text(&line["text"]))
-            }),
-    );
+    let recent = &log[log.len().saturating_sub(LOG_LINES)..];
+    lines.extend(recent.iter().map(|line| format!("  {}", log_line(line))));
     lines.join("\n") + "\n"
+}
+
+pub(super) fn log_line(line: &Value) -> String {
+    let level = match text(&line["level"]) {
+        level if level == "info" => String::new(),
+        level => level + ": ",
+    };
+    let seconds = line["seconds"].as_f64().unwrap_or(0.0);
+    format!("[{seconds:12.6}] {level}{}", text(&line["text"]))
+}
+
+/// What an operator should see to, a line each.
+pub(super) fn problems(status: &Value) -> Vec<String> {
+    let config = &status["configuration"];
+    let mut lines = Vec::new();
+    if config["booted_from"] == "rescue" && items(&status["subsystems"]).is_empty() {
+        lines.push(NOTHING_SERVED.into());
+    }
+    if config["unsaved"] == true && config["changing"] == false {
+        lines.push(UNSAVED.into());
+    }
+    let unserved = (items(&status["namespaces"]).iter()).filter(|it| it["served"] == false);
+    lines.extend(unserved.map(|it| {
+        let (id, subsystem) = (text(&it["id"]), text(&it["subsystem"]));
+        format!("namespace {id} of {subsystem} is {}", state(it))
+    }));
+    let sick = (items(&status["drives"]).iter()).filter(|it| it["health"] != "healthy");
+    lines
+        .extend(sick.map(|it| format!("drive {} is {}", text(&it["serial"]), text(&it["health"]))));
+    lines.dedup();
+    lines
 }
 
 fn summary(status: &Value) -> Vec<String> {
@@ -116,14 +140,12 @@ fn summary(status: &Value) -> Vec<String> {
     let config = &status["configuration"];
     let standing = match config["booted_from"].as_str() {
         _ if config["changing"] == true => "a change is under way",
-        _ if config["unsaved"] == true => "UNSAVED changes, which a restart undoes",
+        _ if config["unsaved"] == true => UNSAVED,
         Some("rescue") => "saved; the one before could not be read at the boot",
         _ => "as it will be after a restart",
     };
     let standing = match items(&status["subsystems"]) {
-        [] if config["booted_from"] == "rescue" => {
-            "the saved one cannot be read, so NOTHING IS SERVED: apply it again"
-        }
+        [] if config["booted_from"] == "rescue" => NOTHING_SERVED,
         _ => standing,
     };
     let mut lines = vec![
@@ -263,6 +285,23 @@ fn size(bytes: &Value) -> String {
     let amount = format!("{:.1}", bytes as f64 / 1024f64.powi(power as i32));
     let unit = ["B", "KiB", "MiB", "GiB", "TiB"][power as usize];
     format!("{} {unit}", amount.trim_end_matches(".0"))
+}
+
+#[test]
+fn each_kind_of_problem_has_its_line() {
+    let status = |config, served, health| {
+        let namespaces = [serde_json::json!({"id": 1, "subsystem": "a", "served": served})];
+        let drives = [serde_json::json!({"serial": "D", "health": health})];
+        serde_json::json!({"configuration": config, "namespaces": namespaces, "drives": drives})
+    };
+    let well = serde_json::json!({"unsaved": false, "changing": false, "booted_from": "saved"});
+    assert_eq!(problems(&status(well, true, "healthy")), [""; 0]);
+    let ill = serde_json::json!({"unsaved": true, "changing": false, "booted_from": "rescue"});
+    let unserved = "namespace 1 of a is NOT SERVED: -";
+    assert_eq!(
+        problems(&status(ill, false, "failed")),
+        [NOTHING_SERVED, UNSAVED, unserved, "drive D is failed"]
+    );
 }
 
 #[test]

@@ -5,12 +5,12 @@ use alloc::vec::Vec;
 use core::net::SocketAddrV4;
 
 use dma::{PAGE_SIZE, Platform, PoolOptions};
-use nvmf::{Catalog, KnownHost, MAX_TRANSFER, Transport};
+use nvmf::{Catalog, KnownHost, MAX_TRANSFER, Port, Transport};
 
 use super::reservations::drive_name;
 use super::{Refusal, RefusalKind};
 use crate::bdev::Layout;
-use crate::config::{self, Backing, Config, Port, Size};
+use crate::config::{self, Backing, Config, Size};
 
 /// What must be left beside the RAM namespaces: for the adapter's rings and a first host.
 const BASE_MEMORY: u64 = 3 << 20;
@@ -64,10 +64,15 @@ impl Booted {
         })
     }
 
-    /// The configuration's ports, less those for RDMA on a machine without an adapter.
+    /// The ports that the configuration asks for, less those for RDMA if there is no adapter.
     pub fn ports(&self, config: &Config) -> impl Iterator<Item = Port> {
-        let ports = config.ports.iter().copied();
-        ports.filter(|port| self.has_adapter || port.transport == Transport::Tcp)
+        let ports = config.ports.iter().cloned().chain(config.discovery_port());
+        let usable = ports.filter(|port| self.has_adapter || port.transport == Transport::Tcp);
+        usable.map(|port| Port {
+            transport: port.transport,
+            service: port.service,
+            subsystems: port.subsystems,
+        })
     }
 
     pub fn socket_memory(&self) -> u64 {
@@ -109,17 +114,14 @@ impl Booted {
         let referrals = config.referrals.iter();
         let known = |host: &config::Host| KnownHost {
             nqn: host.nqn.clone(),
-            key: host.key.clone(),
+            keys: host.key.to_vec(),
             controller_key: host.controller_key.clone(),
             hash: host.hash,
             dh_group: host.dh_group,
         };
         Catalog {
             subsystems: layout.subsystems.clone(),
-            ports: self
-                .ports(config)
-                .map(|port| (port.transport, port.service))
-                .collect(),
+            ports: self.ports(config).collect(),
             referrals: referrals
                 .map(|to| (to.transport, SocketAddrV4::new(to.address, to.service)))
                 .collect(),

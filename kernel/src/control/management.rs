@@ -47,6 +47,10 @@ impl<Q: DriveQueue> Management<Q> {
         self.0.is_changing()
     }
 
+    pub fn wants_restart(&self, now: Duration) -> bool {
+        self.0.wants_restart(now)
+    }
+
     #[inline]
     pub fn is_due(&self, now: Duration) -> bool {
         self.0.is_due(now)

@@ -76,6 +76,7 @@ pub struct Control<M: Machine, C, Q> {
     state: State,
     /// Whether the last connection has closed, on the way down.
     has_drained: bool,
+    is_restarting: bool,
 }
 
 impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
@@ -120,7 +121,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         busy |= self.groups.send_frames(now, self.network.card(), is_held);
         if now >= self.next_timer {
             self.next_timer = now + TIMER_PERIOD;
-            self.run_timers();
+            self.run_timers(now);
         }
         busy |= self.reservations.step(&mut self.dispatcher.target, now);
         busy |= self.carry_out_actions();
@@ -140,6 +141,11 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             .rdma
             .failure()
             .map_or(self.state, State::Failed)
+    }
+
+    /// Whether it stops because management has asked for a restart, and not to be powered off.
+    pub fn is_restarting(&self) -> bool {
+        self.is_restarting
     }
 
     /// How many I/O queues each polling core has.
@@ -272,7 +278,12 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
     }
 
     #[cold]
-    fn run_timers(&mut self) {
+    fn run_timers(&mut self, now: Duration) {
+        let management = self.management.as_ref();
+        if self.state == State::Running && management.is_some_and(|it| it.wants_restart(now)) {
+            self.is_restarting = true;
+            self.shut_down();
+        }
         self.dispatcher.target.expire();
         self.network.check_link();
         self.ports

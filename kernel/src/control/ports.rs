@@ -4,9 +4,8 @@ use alloc::vec::Vec;
 use core::net::{Ipv4Addr, SocketAddrV4};
 
 use erdma::Machine;
-use nvmf::Target;
+use nvmf::{Port, Target};
 
-use crate::config::Port;
 use crate::net::Standing;
 use crate::transport::Listeners;
 
@@ -46,5 +45,8 @@ impl Ports {
 fn announce(address: Ipv4Addr, port: &Port) {
     let transport = port.transport.name().to_ascii_uppercase();
     let address = SocketAddrV4::new(address, port.service);
-    log::info!("serving on {address} over {transport}");
+    match port.is_for_discovery() {
+        true => log::info!("discovery answers on {address} over {transport}"),
+        false => log::info!("serving on {address} over {transport}"),
+    }
 }

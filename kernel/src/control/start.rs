@@ -186,6 +186,7 @@ pub(super) fn start<M: Machine, C: Card, Q: DriveQueue>(
         next_timer: Duration::ZERO,
         state: State::Running,
         has_drained: false,
+        is_restarting: false,
     };
     control.follow_ports();
     Ok((control, groups))

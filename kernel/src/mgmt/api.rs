@@ -2,6 +2,7 @@
 
 use alloc::boxed::Box;
 use alloc::collections::BTreeMap;
+use core::time::Duration;
 
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
@@ -10,16 +11,18 @@ use super::Platform;
 use super::apply::{Changes, Options};
 use super::http::{Head, Problem, Status};
 use super::wrong_tokens::WrongTokens;
-use crate::config::{Config, MAX_FILE_SIZE, Token};
+use crate::config::{Config, MAX_FILE_SIZE, Management, Token};
 
 const HTML: &str = "text/html; charset=utf-8";
 const CSS: &str = "text/css; charset=utf-8";
 const JS: &str = "text/javascript; charset=utf-8";
 
-/// What a GET of each path gives. `docs/guide/openapi.json` describes them.
-pub(super) const PATHS: [(&str, Route); 6] = [
+/// What each path is for. `docs/guide/openapi.json` describes them.
+pub(super) const PATHS: [(&str, Route); 8] = [
     ("/api/v1/config", Route::Config),
     ("/api/v1/status", Route::Status),
+    ("/api/v1/log", Route::Log(0)),
+    ("/api/v1/reboot", Route::Reboot),
     ("/metrics", Route::Metrics),
     ("/", Route::Page(HTML, include_str!("page/index.html"))),
     (
@@ -36,9 +39,17 @@ pub(super) const UNAUTHORIZED: Problem = Status::Unauthorized.because(
     "the token is missing or wrong",
     "send `Authorization: Bearer TOKEN`, with the token of the running configuration",
 );
+const FORBIDDEN: Problem = Status::Forbidden.because(
+    "the read token opens only the status, the metrics and the log",
+    "use management.token",
+);
+const BAD_LOG_QUERY: Problem = Status::BadRequest.because(
+    "the query has an unknown name or value",
+    "use only from=NUMBER",
+);
 const NOT_FOUND: Problem = Status::NotFound.because(
     "there is nothing at this path",
-    "use /api/v1/config, /api/v1/status or /metrics",
+    "use /metrics, or config, status, log or reboot under /api/v1/",
 );
 const NEEDS_LENGTH: Problem = Status::NeedsLength.because(
     "the request does not give the file's length",
@@ -59,23 +70,26 @@ pub(super) enum Route {
     Page(&'static str, &'static str),
     Status,
     Metrics,
+    /// From the line with this number on.
+    Log(u64),
+    Reboot,
     Config,
     /// With the length of the file.
     Apply(usize, Options),
 }
 
 impl Route {
-    pub fn of(head: &Head<'_>, token: Option<&Token>) -> Result<Self, Problem> {
+    pub fn of(head: &Head<'_>, keys: Option<&Management>) -> Result<Self, Problem> {
         let reads = matches!(head.method, "GET" | "HEAD");
         let found = PATHS.into_iter().find(|(path, _)| *path == head.path);
         let found = found.map(|(_, route)| route);
-        if let Some(page @ Self::Page(..)) = found.filter(|_| reads && token.is_some()) {
+        if let Some(page @ Self::Page(..)) = found.filter(|_| reads && keys.is_some()) {
             return Ok(page);
         }
-        if !token
-            .zip(head.bearer)
-            .is_some_and(|(token, given)| is_right(token, given))
-        {
+        let (keys, given) = keys.zip(head.bearer).ok_or(UNAUTHORIZED)?;
+        let may_change = is_right(&keys.token, given);
+        let may_read = (keys.read_token.as_ref()).is_some_and(|it| is_right(it, given));
+        if !(may_change || may_read) {
             return Err(UNAUTHORIZED);
         }
         let wrong_method = |allowed| {
@@ -83,6 +97,19 @@ impl Route {
             Err(Status::WrongMethod(allowed).because("this path does not take this method", cure))
         };
         match found.ok_or(NOT_FOUND)? {
+            Self::Config | Self::Reboot if !may_change => Err(FORBIDDEN),
+            Self::Reboot if head.method != "POST" => wrong_method("POST"),
+            // It takes no options, so a `dry_run` must not pass unnoticed.
+            Self::Reboot if !head.query.is_empty() => {
+                Err(Status::BadRequest.because("a restart has no options", "remove the query"))
+            }
+            Self::Reboot => Ok(Self::Reboot),
+            Self::Log(_) if reads && !head.query.is_empty() => {
+                let from = head.query.strip_prefix("from=").map(str::parse);
+                from.and_then(Result::ok)
+                    .map(Self::Log)
+                    .ok_or(BAD_LOG_QUERY)
+            }
             route if reads => Ok(route),
             Self::Config if head.method == "PUT" => match head.length.ok_or(NEEDS_LENGTH)? {
                 length if length > MAX_FILE_SIZE as u64 => Err(TOO_LARGE),
@@ -127,6 +154,8 @@ pub(super) struct Api<Q> {
     /// How many replies have had each status code.
     pub replies: BTreeMap<u16, u64>,
     pub wrong_tokens: WrongTokens,
+    /// When to begin the restart that a client has asked for.
+    pub restart_at: Option<Duration>,
 }
 
 impl<Q> Api<Q> {
@@ -136,6 +165,7 @@ impl<Q> Api<Q> {
             changes: Changes::new(config, boot_id),
             replies: BTreeMap::new(),
             wrong_tokens: WrongTokens::default(),
+            restart_at: None,
         }
     }
 }

@@ -12,6 +12,7 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::time::Duration;
 
+use smoltcp::wire::IpAddress;
 use spin::mutex::SpinMutex;
 
 use super::difference::Difference;
@@ -117,6 +118,7 @@ pub(super) struct Changes<Q> {
     pub revision: Revision,
     stage: Option<Stage>,
     options: Options,
+    client: Option<IpAddress>,
     difference: Difference,
     awaiting_restart: Vec<&'static str>,
     outcome: Option<Outcome>,
@@ -130,6 +132,7 @@ impl<Q> Changes<Q> {
             revision: Revision::new(booted, boot_id),
             stage: None,
             options: Options::default(),
+            client: None,
             difference: Difference::default(),
             awaiting_restart: Vec::new(),
             outcome: None,
@@ -140,7 +143,8 @@ impl<Q> Changes<Q> {
         self.stage.is_some()
     }
 
-    pub fn begin(&mut self, file: Vec<u8>, options: Options) {
+    pub fn begin(&mut self, file: Vec<u8>, options: Options, client: Option<IpAddress>) {
+        self.client = client;
         (self.stage, self.options, self.outcome) = (Some(Stage::Reading(file)), options, None);
     }
 
@@ -330,6 +334,12 @@ impl<Q: DriveQueue> Changes<Q> {
     }
 
     fn end(&mut self, failure: Option<Failure>, running: &Config) {
+        if let Some(client) = self
+            .client
+            .filter(|_| failure.is_none() && !self.options.dry_run)
+        {
+            self.difference.log(client);
+        }
         let Difference {
             listed, unlisted, ..
         } = core::mem::take(&mut self.difference);

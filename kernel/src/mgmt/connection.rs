@@ -32,6 +32,9 @@ const PENALTY: Duration = Duration::from_secs(1);
 /// would tell a guesser to move on.
 const PACE: Duration = Duration::from_millis(100);
 
+/// A restart waits this long, so that its reply gets out.
+const RESTART_DELAY: Duration = Duration::from_millis(300);
+
 const TOO_SLOW: Problem = Status::TooSlow.because(
     "the request did not arrive in time",
     "send it without pauses of 5 seconds",
@@ -39,6 +42,8 @@ const TOO_SLOW: Problem = Status::TooSlow.because(
 const CUT_SHORT: Problem =
     Status::BadRequest.because("the request ended early", "send all of it before closing");
 const BUSY: Problem = Status::Busy.because("another change is under way", "try again");
+const RESTARTING: Problem =
+    Status::Busy.because("the appliance is restarting", "try again when it is back");
 const UNFINISHED: Problem = Status::Unfinished.because(
     "the change still waits for commands or drives",
     "watch `configuration` in the status to see how it ends",
@@ -307,7 +312,7 @@ impl Connection {
 
         let manner = Manner::of(&head);
         let management = appliance.config().management.as_ref();
-        let route = Route::of(&head, management.map(|it| &it.token));
+        let route = Route::of(&head, management);
         self.has_shown_token = !matches!(route, Err(UNAUTHORIZED) | Ok(Route::Page(..)));
         // Both leave the head in the socket, so that its window does not tell them apart.
         if matches!(route, Err(UNAUTHORIZED)) && head.bearer.is_some() {
@@ -325,14 +330,23 @@ impl Connection {
         let reply = match route {
             Err(problem) => return Some(refuse(problem, manner)),
             Ok(Route::Page(content_type, content)) => Reply::page(content_type, content, manner),
-            Ok(Route::Apply(..)) if another_uploads || is_changing => {
+            Ok(Route::Apply(..)) if api.restart_at.is_some() => {
+                return Some(refuse(RESTARTING, manner));
+            }
+            Ok(Route::Apply(..) | Route::Reboot) if another_uploads || is_changing => {
                 return Some(refuse(BUSY, manner));
             }
             // From here to its outcome, a PUT keeps every other change out.
             Ok(Route::Config | Route::Apply(..)) if is_stale() => {
                 return Some(refuse(STALE, manner));
             }
-            Ok(Route::Status) => Reply::status(revision.follow(running), manner),
+            Ok(Route::Status) => Reply::status(revision.follow(running), &*api.platform, manner),
+            Ok(Route::Log(from)) => Reply::log(revision, from, manner),
+            Ok(Route::Reboot) => {
+                log::info!("management: {} asks for a restart", self.peer?);
+                api.restart_at.get_or_insert(now + RESTART_DELAY);
+                Reply::json(Status::Ok, r#"{"restarting":true}"#.into(), None, manner)
+            }
             Ok(Route::Config) => Reply::config(revision.follow(running), manner),
             Ok(Route::Metrics) => Reply::metrics(revision.follow(running), now, appliance, manner),
             Ok(Route::Apply(length, options)) => {
@@ -375,8 +389,7 @@ impl Connection {
         });
         let next = match taken {
             _ if upload.file.len() == upload.length => {
-                api.changes
-                    .begin(mem::take(&mut upload.file), upload.options);
+                (api.changes).begin(mem::take(&mut upload.file), upload.options, self.peer);
                 Stage::Applying(upload.manner)
             }
             Err(_) => refuse(CUT_SHORT, upload.manner),

@@ -84,6 +84,21 @@ impl Difference {
         all
     }
 
+    /// Logs the first few changes. More would hold up the control core, and push other lines out.
+    pub fn log(&self, client: impl Display) {
+        const MOST_LINES: usize = 16;
+        const MAX_LOGGED: usize = 256;
+        for change in self.listed.iter().take(MOST_LINES) {
+            let (action, what) = (change.action, &change.what);
+            let details = &change.details[..change.details.floor_char_boundary(MAX_LOGGED)];
+            let colon = if details.is_empty() { "" } else { ": " };
+            log::info!("change from {client}: {action} {what}{colon}{details}");
+        }
+        if let more @ 1.. = self.listed.len().saturating_sub(MOST_LINES) + self.unlisted {
+            log::info!("change from {client}: and {more} more");
+        }
+    }
+
     fn subsystem(&mut self, nqn: &str, old: Option<&Subsystem>, new: Option<&Subsystem>) {
         self.table(
             format_args!("subsystem {nqn}"),
@@ -135,7 +150,7 @@ impl Difference {
         let secrets = [old, new].map(|part| settings(part, Secrets::Hidden));
         let is_secret = |key: &String| {
             let mut values = secrets.iter().filter_map(|settings| settings.get(key));
-            values.any(|value| value.trim_matches('"') == UNCHANGED)
+            values.any(|value| value.contains(UNCHANGED))
         };
         let [old, new] = [old, new].map(|part| settings(part, Secrets::Shown));
         if old == new {
@@ -146,6 +161,12 @@ impl Difference {
             (old, new) if old == new => None,
             (_, None) if action == "remove" => None,
             (_, None) => Some(format!("no {key}")),
+            (Some(old), Some(new)) if is_secret(key) && new.contains(&**old) => {
+                Some(format!("a second {key}"))
+            }
+            (Some(old), Some(new)) if is_secret(key) && old.contains(&**new) => {
+                Some(format!("one {key} fewer"))
+            }
             _ if is_secret(key) => Some(format!("a new {key}")),
             // The name has them, or they say nothing.
             (None, Some(new))

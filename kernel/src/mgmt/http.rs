@@ -35,6 +35,7 @@ pub(super) enum Status {
     Ok,
     BadRequest,
     Unauthorized,
+    Forbidden,
     NotFound,
     /// With the methods that are allowed.
     WrongMethod(&'static str),
@@ -60,6 +61,7 @@ impl Status {
             Self::Ok => (200, "OK", "ok"),
             Self::BadRequest => (400, "Bad Request", "bad_request"),
             Self::Unauthorized => (401, "Unauthorized", "unauthorized"),
+            Self::Forbidden => (403, "Forbidden", "forbidden"),
             Self::NotFound => (404, "Not Found", "not_found"),
             Self::WrongMethod(_) => (405, "Method Not Allowed", "wrong_method"),
             Self::TooSlow => (408, "Request Timeout", "too_slow"),

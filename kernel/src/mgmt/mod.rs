@@ -11,6 +11,7 @@ mod facts;
 mod http;
 mod json;
 mod lasting;
+mod log_page;
 mod metrics;
 mod reply;
 mod revision;
@@ -19,10 +20,10 @@ mod status;
 mod wrong_tokens;
 
 use alloc::boxed::Box;
-use alloc::string::String;
 use core::time::Duration;
 
 pub(crate) use facts::{Appliance, CoreFacts, NamespaceFacts, Overview};
+pub use log_page::LogLine;
 
 use crate::config::Config;
 use crate::store::Saving;
@@ -39,6 +40,10 @@ pub trait Platform {
     fn set_aside(&self, bytes: usize) -> bool;
     /// The oldest line of the log that is still kept and has at least this number.
     fn log_line(&self, from: u64) -> Option<LogLine>;
+    /// How many lines have been logged since the boot.
+    fn log_length(&self) -> u64 {
+        0
+    }
     /// Starts a long computation where it holds up no host, if there is such a place. The last
     /// one has had its effect by then.
     fn run_aside(&self, work: Box<dyn FnOnce() + Send>) {
@@ -52,19 +57,6 @@ pub trait Platform {
     fn monitor(&self, _description: &str) -> Option<&Monitor> {
         None
     }
-}
-
-/// A line of the console.
-#[derive(Clone, Debug)]
-pub struct LogLine {
-    /// How many lines came before it.
-    pub number: u64,
-    /// Since the boot.
-    pub time: Duration,
-    /// How grave it is.
-    pub level: log::Level,
-    /// What it says.
-    pub text: String,
 }
 
 /// Stands in until the appliance is given a platform.
@@ -123,6 +115,11 @@ impl<Q: DriveQueue> Service<Q> {
         self.api.changes.is_under_way()
     }
 
+    /// Whether a client has asked for a restart, and has had time to get its reply.
+    pub fn wants_restart(&self, now: Duration) -> bool {
+        self.api.restart_at.is_some_and(|at| now >= at)
+    }
+
     /// Takes one bounded turn. Returns whether there was anything to do.
     pub fn step(&mut self, now: Duration, appliance: &mut dyn Appliance) -> bool {
         const DEADLINE_PERIOD: Duration = Duration::from_millis(100);
@@ -153,7 +150,7 @@ pub mod testing {
     #[cfg(feature = "fuzz")]
     use {
         super::{api::Route, difference::Difference, http::Head, json::Json},
-        crate::config::{Config, Token},
+        crate::config::{Config, Management, Token},
         alloc::string::String,
     };
 
@@ -166,7 +163,12 @@ pub mod testing {
     #[cfg(feature = "fuzz")]
     pub fn route(bytes: &[u8], token: &str) -> Option<(usize, bool)> {
         let head = Head::parse(bytes).ok()??;
-        let route = Route::of(&head, Token::parse(token).as_ref());
+        let keys = Token::parse(token).map(|token| Management {
+            service: 8080,
+            token,
+            read_token: None,
+        });
+        let route = Route::of(&head, keys.as_ref());
         Some((head.size, !matches!(route, Err(_) | Ok(Route::Page(..)))))
     }
 

@@ -9,13 +9,14 @@ use core::time::Duration;
 
 use smoltcp::socket::tcp::Socket;
 
-use super::Appliance;
 use super::api::Api;
 use super::http::{Framing, Head, Problem, Status, reply_head};
 use super::json::{Json, object};
+use super::log_page::LogPage;
 use super::metrics::Metrics;
 use super::revision::Revision;
 use super::status::Report;
+use super::{Appliance, Platform};
 use crate::config::{Config, Secrets};
 
 /// A turn stops writing once it has this many bytes, or has taken this many steps.
@@ -49,6 +50,8 @@ enum Rest {
     Nothing,
     Whole(Cow<'static, str>),
     Status(Report),
+    /// With the boot's name.
+    Log(LogPage, String),
     Metrics(Box<Metrics>),
     /// From this part on.
     Config(Arc<Config>, usize),
@@ -90,8 +93,13 @@ impl Reply {
         Self::new(Status::Ok, content_type, None, rest, manner)
     }
 
-    pub fn status(revision: &Revision, manner: Manner) -> Self {
-        let rest = Rest::Status(Report::new(revision));
+    pub fn log(revision: &Revision, from: u64, manner: Manner) -> Self {
+        let rest = Rest::Log(LogPage::from(from), revision.boot());
+        Self::new(Status::Ok, JSON, None, rest, manner)
+    }
+
+    pub fn status(revision: &Revision, platform: &dyn Platform, manner: Manner) -> Self {
+        let rest = Rest::Status(Report::new(revision, platform));
         Self::new(Status::Ok, JSON, None, rest, manner)
     }
 
@@ -164,6 +172,7 @@ impl Reply {
             Rest::Nothing => return false,
             Rest::Whole(body) => (core::mem::take(body), true),
             Rest::Status(report) => fill(|out| report.write_next(out, now, appliance, api)),
+            Rest::Log(page, boot) => fill(|out| page.write_next(out, boot, &*api.platform)),
             Rest::Metrics(metrics) => fill(|out| metrics.write_next(out, now, appliance, api)),
             Rest::Config(config, next) => {
                 let mut parts = config.parts().skip(*next);

@@ -41,9 +41,14 @@ impl Revision {
         self.config.clone()
     }
 
+    /// What tells this boot from every other.
+    pub fn boot(&self) -> String {
+        format!("{:016x}", self.boot)
+    }
+
     /// With its quotes, as the header has it.
     pub fn etag(&self) -> String {
-        format!("\"{:016x}-{}\"", self.boot, self.number)
+        format!("\"{}-{}\"", self.boot(), self.number)
     }
 
     /// Whether an `If-Match` header's list allows this revision. A shell may have eaten the quotes.

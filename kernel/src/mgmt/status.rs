@@ -9,9 +9,11 @@ use erdma::PAGE_SIZE;
 use nvmf::wire::DISCOVERY_NQN;
 use uuid::Uuid;
 
+use super::Platform;
 use super::api::Api;
 use super::facts::{Appliance, NamespaceCursor};
 use super::json::{Json, Seconds, object};
+use super::log_page::LogPage;
 use super::revision::Revision;
 use crate::config::{Backing, Config, Namespace, Subsystem};
 use drivers::{Health, Monitor};
@@ -34,8 +36,7 @@ const LISTS: [(&str, List); 6] = [
     ("drives", List::Drives),
     ("log", List::Log),
 ];
-/// Ends the list although lines keep coming.
-const MAX_LOG_LINES: usize = 200;
+const RECENT_LINES: u64 = 100;
 
 pub(super) struct Report {
     config: Arc<Config>,
@@ -44,18 +45,18 @@ pub(super) struct Report {
     lists: usize,
     items: usize,
     namespaces: NamespaceCursor,
-    next_log_line: u64,
+    log: LogPage,
 }
 
 impl Report {
-    pub fn new(revision: &Revision) -> Self {
+    pub fn new(revision: &Revision, platform: &dyn Platform) -> Self {
         Self {
             config: revision.config(),
             etag: revision.etag(),
             lists: 0,
             items: 0,
             namespaces: NamespaceCursor::default(),
-            next_log_line: 0,
+            log: LogPage::from(platform.log_length().saturating_sub(RECENT_LINES)),
         }
     }
 
@@ -132,18 +133,7 @@ impl Report {
                 write_namespace(out, subsystem, namespace, appliance);
             }
             List::Drives => write_disk(out, self.items, appliance, api)?,
-            List::Log if self.items == MAX_LOG_LINES => return None,
-            List::Log => {
-                let line = api.platform.log_line(self.next_log_line)?;
-                self.next_log_line = line.number + 1;
-                let level = match line.level {
-                    log::Level::Error => "error",
-                    log::Level::Warn => "warning",
-                    _ => "info",
-                };
-                object! { "seconds": Seconds::from(line.time), "level": level, "text": line.text }
-                    .write(out);
-            }
+            List::Log => self.log.write_line(out, &*api.platform)?,
         }
         Some(())
     }

@@ -112,6 +112,7 @@ impl Bench {
                 in_capsule_bytes: 0,
                 peer: Ipv4Addr::LOCALHOST,
                 transport: Transport::Tcp,
+                service: 4420,
             };
             let new = NewQueue {
                 plan,

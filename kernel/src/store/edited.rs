@@ -20,7 +20,7 @@ type Overlay = fn(saved: &mut Config, file: &Config);
 
 const TABLES: [(&str, Overlay); 9] = [
     ("network", |saved, file| saved.network = file.network),
-    ("port", |saved, file| saved.ports = file.ports.clone()),
+    ("port", replace_ports),
     ("subsystem", narrow_access),
     // The file's keys may be ones that were withdrawn.
     ("host", |_, _| {}),
@@ -92,6 +92,10 @@ pub(super) fn merge(text: &[u8], file: &Config) -> Result<Config, config::Error>
     if lineage.is_none() {
         keep_what_both_serve(&mut config, file);
     }
+    let served: BTreeSet<_> = config.subsystems.iter().map(|it| &it.nqn).collect();
+    for listed in config.ports.iter_mut().flat_map(|it| &mut it.subsystems) {
+        listed.retain(|nqn| served.contains(nqn));
+    }
     // An edit to a table must not bring back a token that was withdrawn. One that changes only
     // comments can have no other purpose.
     if is_new(token_digest(file)) || edits.is_empty() {
@@ -133,6 +137,17 @@ fn keep_what_both_serve(saved: &mut Config, file: &Config) {
     let keyed: BTreeSet<_> = saved.hosts.iter().map(|it| it.nqn.clone()).collect();
     let added = file.hosts.iter().filter(|it| !keyed.contains(&it.nqn));
     saved.hosts.extend(added.cloned());
+}
+
+/// A port that is in both serves only the subsystems that both give it.
+fn replace_ports(saved: &mut Config, file: &Config) {
+    for old in core::mem::replace(&mut saved.ports, file.ports.clone()) {
+        let same = saved.ports.iter_mut().find(|it| it.service == old.service);
+        if let Some((new, mut listed)) = same.zip(old.subsystems) {
+            listed.retain(|nqn| new.serves(nqn));
+            new.subsystems = Some(listed);
+        }
+    }
 }
 
 /// A subsystem that is in both admits only the hosts that both admit.
@@ -207,6 +222,20 @@ mod tests {
         );
         let clash = boot(SAVED, &format!("{FILE}\nport = [{{ service = 81 }}]"));
         assert!(clash.unwrap_err().cause.contains("both have the port"));
+    }
+
+    #[test]
+    fn an_edited_port_gains_no_subsystem_and_names_none_that_has_gone() {
+        let saved = |ports| SAVED.replace("{ transport = 'tcp' }", ports);
+        let before = saved("{ subsystems = ['b'] }, { service = 2, subsystems = ['a', 'b'] }");
+        let ports =
+            "{}, { service = 2, subsystems = ['a'] }, { service = 3, subsystems = ['gone'] }";
+        let after = saved(
+            "{ subsystems = ['b'] }, { service = 2, subsystems = ['a'] }, \
+             { service = 3, subsystems = [] }",
+        );
+        let edited = format!("{FILE}\nport = [{ports}]");
+        assert_eq!(boot(&before, &edited), Ok(parse(&after)));
     }
 
     #[test]

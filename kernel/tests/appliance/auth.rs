@@ -281,6 +281,30 @@ fn a_new_key_disconnects_its_host_and_no_other() {
     assert_serves(&mut connect(&lab, &new), 2);
 }
 
+#[test]
+fn removing_one_of_two_keys_ends_only_the_connections_that_it_opened() {
+    let old = Identity::new(1, 0);
+    let mut new = old.clone();
+    new.key.secret[0] ^= 1;
+    let lab = start(&[&old]);
+    let [stale, mut moved, mut half] = [(); 3].map(|()| connect(&lab, &old));
+    let [first, second] = [&old, &new].map(|it| format!("'{}'", it.key.text()));
+    let both = old.table().replace(&first, &format!("[{first}, {second}]"));
+    apply(&lab, &format!("{STANDARD}{both}"));
+    let (late, mut fresh) = (connect(&lab, &old), connect(&lab, &new));
+    for queue in [&mut moved.admin, &mut moved.io[0], &mut half.admin] {
+        assert_eq!(new.authenticate(queue), Ok(()));
+    }
+    assert!(!is_closed(&stale.admin));
+
+    apply(&lab, &format!("{STANDARD}{}", new.table()));
+    let ended = [&stale.admin, &stale.io[0], &late.admin, &half.io[0]];
+    lab.until(|| ended.into_iter().all(is_closed));
+    half.admin.ok(keep_alive());
+    assert_serves(&mut moved, 1);
+    assert_serves(&mut fresh, 2);
+}
+
 /// How many turns pass until `request` has succeeded.
 fn turns_for(lab: &Lab, queue: &mut Queue, request: Request) -> usize {
     queue.submit(request).unwrap();

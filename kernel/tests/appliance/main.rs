@@ -25,6 +25,7 @@ mod load;
 mod logs;
 mod management;
 mod network;
+mod ports;
 mod recovery;
 mod reservations;
 mod roce;

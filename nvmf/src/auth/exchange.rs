@@ -31,6 +31,7 @@ enum Step {
     Confirming {
         message: Vec<u8>,
         is_mutual: bool,
+        key: Key,
     },
     AwaitingSuccess2,
     Ended(Result<(), Refusal>),
@@ -43,6 +44,8 @@ pub(crate) struct Exchange {
     challenge: Challenge,
     exponent: Vec<u8>,
     step: Step,
+    /// Which of its keys the host has shown that it has.
+    pub proven_key: Option<Key>,
 }
 
 impl Exchange {
@@ -61,6 +64,7 @@ impl Exchange {
             exponent: vec![0; parties.host.dh_group.parameters().1],
             parties,
             step: Step::AwaitingReply,
+            proven_key: None,
         };
         let step = exchange.negotiate(message, random);
         exchange.enter(step);
@@ -73,6 +77,9 @@ impl Exchange {
 
     fn enter(&mut self, step: Result<Step, Refusal>) {
         self.step = step.unwrap_or_else(|refusal| Step::Ended(Err(refusal)));
+        if let Step::Confirming { key, .. } = &self.step {
+            self.proven_key = Some(key.clone());
+        }
     }
 
     fn negotiate(&mut self, message: &[u8], random: Random) -> Result<Step, Refusal> {
@@ -159,10 +166,15 @@ impl Exchange {
             hash.hmac(&key.for_owner(signer), &parts)
         };
         let names = [host, subsystem];
-        let expected = sign(&known.key, &self.challenge, b"HostHost", names);
-        if !expected[..].ct_eq(&reply.response[..]).to_bool() {
-            return Err(Refusal::WrongKey);
-        }
+        let has_signed = |key: &&Key| {
+            let expected = sign(key, &self.challenge, b"HostHost", names);
+            expected[..].ct_eq(&reply.response[..]).to_bool()
+        };
+        let key = known
+            .keys
+            .iter()
+            .find(has_signed)
+            .ok_or(Refusal::WrongKey)?;
         let response = match (&reply.challenge, &known.controller_key) {
             (None, _) => None,
             (Some(_), None) => return Err(Refusal::NoControllerKey),
@@ -171,6 +183,7 @@ impl Exchange {
         Ok(Step::Confirming {
             message: message::success(self.transaction, hash, response.as_deref()),
             is_mutual: response.is_some(),
+            key: key.clone(),
         })
     }
 
@@ -200,7 +213,9 @@ impl Exchange {
         };
         let (message, next) = match &self.step {
             Step::Challenging(message) => (message.clone(), Step::AwaitingReply),
-            Step::Confirming { message, is_mutual } => match is_mutual {
+            Step::Confirming {
+                message, is_mutual, ..
+            } => match is_mutual {
                 true => (message.clone(), Step::AwaitingSuccess2),
                 false => (message.clone(), Step::Ended(Ok(()))),
             },

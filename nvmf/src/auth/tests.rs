@@ -58,7 +58,7 @@ fn start(hash: Hash, group: Group, message: &[u8], random: Random) -> Exchange {
     let parties = Parties {
         host: crate::KnownHost {
             nqn: "nqn.host".into(),
-            key: Key::parse(HOST_KEY).unwrap(),
+            keys: [Key::parse(HOST_KEY).unwrap()].into(),
             controller_key: Key::parse(CONTROLLER_KEY).ok(),
             hash,
             dh_group: group,

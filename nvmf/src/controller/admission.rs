@@ -51,6 +51,8 @@ pub struct QueuePlan {
     pub peer: Ipv4Addr,
     /// How the host is connected.
     pub transport: Transport,
+    /// The number of the port that it connected to.
+    pub service: u16,
 }
 
 impl QueuePlan {
@@ -66,6 +68,7 @@ impl Target {
         &mut self,
         id: QueueId,
         peer: Ipv4Addr,
+        service: u16,
         private_data: &[u8],
     ) -> Result<QueuePlan, RdmaReject> {
         let (request, _) =
@@ -87,6 +90,7 @@ impl Target {
             in_capsule_bytes: 0,
             peer,
             transport: Transport::Rdma,
+            service,
         };
         let admitted = self.enter(id, plan, request.controller_id.get());
         admitted.ok_or(RdmaReject::NoResources)
@@ -98,6 +102,7 @@ impl Target {
         &mut self,
         id: QueueId,
         peer: Ipv4Addr,
+        service: u16,
         first: &Command,
     ) -> Option<QueuePlan> {
         let is_connect = first.fabrics_type() == Some(fabrics::CONNECT);
@@ -116,6 +121,7 @@ impl Target {
             },
             peer,
             transport: Transport::Tcp,
+            service,
         };
         self.enter(id, plan, 0)
     }
@@ -144,6 +150,7 @@ impl Target {
             is_trusted: false,
             charge: None,
             authentication: None,
+            proven_key: None,
             closing: false,
         };
         self.queues.insert(id, queue);

@@ -8,7 +8,7 @@ use core::time::Duration;
 
 use log::Level;
 
-use super::state::ControllerKey;
+use super::state::{Controller, ControllerKey};
 use super::{Action, Handled, Outcome, QueueId, Submission, Target};
 use crate::auth::{Exchange, Parties};
 use crate::wire::Status;
@@ -55,7 +55,7 @@ impl Target {
         submission: &Submission,
     ) -> Result<(), Status> {
         let (command, queue) = (&submission.command, &self.queues[&submission.queue]);
-        if self.controllers[&key].key.is_none() {
+        if !self.controllers[&key].must_authenticate {
             Err(Status::INVALID_OPCODE)
         } else if command.dword::<10>() >> 8 != NVME_AUTHENTICATION || command.dword::<11>() == 0 {
             Err(Status::INVALID_FIELD)
@@ -129,8 +129,12 @@ impl Target {
         match exchange.verdict() {
             None => return !exchange.is_computing(),
             Some(Ok(())) => {
-                queue.authentication = None;
-                self.trust(id, key);
+                queue.proven_key = queue.authentication.take().and_then(|it| it.proven_key);
+                // The key may have been removed since the exchange began.
+                match self.has_lost_its_key(id, &self.controllers[&key]) {
+                    true => self.close_queue(id),
+                    false => self.trust(id, key),
+                }
             }
             // A queue that was trusted stays so until it closes: its host takes a lost connection
             // for a failed path, but would take refused commands for a failed disk.
@@ -142,6 +146,15 @@ impl Target {
             }
         }
         true
+    }
+
+    /// Whether the queue's host still needs a key, and no longer has the one that it used there.
+    pub(super) fn has_lost_its_key(&self, id: QueueId, controller: &Controller) -> bool {
+        let known = self.catalog.known_host(&controller.host.nqn);
+        let proven = self.queues[&id].proven_key.as_ref();
+        known
+            .zip(proven)
+            .is_some_and(|(it, key)| !it.keys.contains(key))
     }
 
     /// Does a bounded slice of slow arithmetic. Returns whether there was any.

@@ -9,7 +9,7 @@ use log::Level;
 use super::events::Topic;
 use super::state::Controller;
 use super::views::common_view;
-use super::{Served, Target};
+use super::{QueueId, Served, Target};
 use crate::{Catalog, Namespace, Subsystem};
 
 /// What Identify Namespace tells of it, apart from what ANA notices cover.
@@ -66,40 +66,48 @@ impl Target {
             let controller = &self.controllers[&key];
             let served = key.subsystem.map(|it| &self.subsystems[&it]);
             let offer = served.and_then(|it| offers.get(&*it.offer.nqn)).copied();
-            if let Some(reason) = self.reason_to_disconnect(controller, offer) {
-                let line = format_args!("{controller}: {reason}; closing its connections");
+            let queues = (controller.admin_queue.iter()).chain(controller.io_queues.values());
+            let reason_for = |&id| Some((id, self.reason_to_close(id, controller, offer)?));
+            let closing: Vec<_> = queues.filter_map(reason_for).collect();
+            if let Some(&(id, reason)) = closing.first() {
+                let which = match controller.admin_queue == Some(id) {
+                    true => "its connections",
+                    false => "the I/O queues concerned",
+                };
+                let line = format_args!("{controller}: {reason}; closing {which}");
                 self.journal.write(self.now, Level::Info, line);
-                if let Some(admin) = controller.admin_queue {
-                    self.close_queue(admin);
-                }
-            } else if controller.key.is_some()
-                && self.catalog.known_host(&controller.host.nqn).is_none()
-            {
-                // A queue that was told to authenticate no longer can.
-                let io_queues = controller.io_queues.values();
-                let queues = controller.admin_queue.iter().chain(io_queues).copied();
-                let untrusted: Vec<_> = queues.filter(|id| !self.queues[id].is_trusted).collect();
-                self.controller(key).key = None;
-                untrusted.into_iter().for_each(|id| self.close_queue(id));
             }
+            if self.catalog.known_host(&controller.host.nqn).is_none() {
+                self.controller(key).must_authenticate = false;
+            }
+            closing.into_iter().for_each(|(id, _)| self.close_queue(id));
         }
     }
 
-    fn reason_to_disconnect(
+    fn reason_to_close(
         &self,
+        id: QueueId,
         controller: &Controller,
         offer: Option<&Subsystem>,
     ) -> Option<&'static str> {
-        let known = self.catalog.known_host(&controller.host.nqn);
+        let queue = Some(&self.queues[&id]).filter(|it| !it.closing)?;
+        let has_key = self.catalog.known_host(&controller.host.nqn).is_some();
+        // A port that is removed keeps its connections, so that hosts can be moved at leisure.
+        let port = self.catalog.port_of(&queue.plan);
         Some(match offer {
             None => "its subsystem has been removed",
             Some(it) if !it.admits(&controller.host.nqn) => "it is no longer allowed",
+            Some(it) if port.is_some_and(|port| !port.serves(&it.nqn)) => {
+                "its port no longer serves its subsystem"
+            }
             // Another appliance may be about to give the id out.
             Some(it) if !it.controller_ids.contains(&controller.id) => {
                 "its id is no longer within controller_ids"
             }
-            _ if known.is_some_and(|it| Some(&it.key) != controller.key.as_ref()) => {
-                "it has a new key"
+            _ if has_key && !controller.must_authenticate => "it has a new key",
+            _ if self.has_lost_its_key(id, controller) => "the key that it used has been removed",
+            _ if !has_key && controller.must_authenticate && !queue.is_trusted => {
+                "it was told to authenticate, and no longer can"
             }
             _ => return None,
         })

@@ -85,7 +85,7 @@ impl Target {
         let has_failed = (queue.authentication.as_ref()).is_some_and(|it| it.verdict().is_some());
         if let Some(member) = queue.member.filter(|_| !queue.is_trusted && !has_failed)
             && let controller = &self.controllers[&member.controller]
-            && controller.key.is_some()
+            && controller.must_authenticate
             && !controller.has_ended()
         {
             let line = format_args!("{controller}: did not authenticate; give it its key");

@@ -72,7 +72,7 @@ impl Target {
             flow_control,
         });
         let mut result = controller.id.into();
-        if self.controller(controller).key.is_some() {
+        if self.controller(controller).must_authenticate {
             result |= AUTHENTICATION_REQUIRED;
             self.deadlines.set(id, self.now + PATIENCE);
             self.bind(id);
@@ -147,6 +147,10 @@ impl Target {
         if subsystem.is_none() && name != DISCOVERY_NQN {
             return Err(Refusal::NoSuchSubsystem);
         }
+        let port = self.catalog.port_of(&plan);
+        if subsystem.is_some() && !port.is_some_and(|it| it.serves(name)) {
+            return Err(Refusal::NotOnPort);
+        }
         Ok(Request {
             plan,
             entries: last_entry + 1,
@@ -185,7 +189,7 @@ impl Target {
         // Linux gives no secret to discovery unless told to, as its own target asks for none.
         let known = subsystem.and(self.catalog.known_host(&host.nqn));
         let mut controller = Controller::new(key, host, submission.queue);
-        controller.key = known.map(|known| known.key.clone());
+        controller.must_authenticate = known.is_some();
         controller.has_write_cache = has_write_cache;
         controller.full_grant = self.full_grant(controller.host.transport);
         controller.keep_alive_timeout =

@@ -9,7 +9,7 @@ use super::events::Topic;
 use super::logs::Window;
 use super::record::Record;
 use crate::wire::{Command, ConnectData, DISCOVERY_NQN, Status};
-use crate::{Catalog, MAX_QUEUE_DEPTH, Transport};
+use crate::{Catalog, MAX_QUEUE_DEPTH, Port, Transport};
 
 /// The size of the header, and of each entry.
 const RECORD_SIZE: usize = 1024;
@@ -66,24 +66,26 @@ fn entries<'a>(
     address: Ipv4Addr,
     host_nqn: &'a str,
 ) -> impl Iterator<Item = Entry<'a>> {
-    let on_every_port = move |kind, nqn| {
-        catalog
-            .ports
-            .iter()
-            .zip(1..)
-            .map(move |(&(transport, service), port_id)| Entry {
-                kind,
-                nqn,
-                port_id,
-                transport,
-                address: SocketAddrV4::new(address, service),
-            })
+    let on_ports = move |kind, nqn: &'a str| {
+        // A host gains nothing from hearing of one more way to this same log.
+        let is_listed = move |(port, _): &(&Port, u16)| match kind {
+            Kind::Subsystem => port.serves(nqn),
+            _ => !port.is_for_discovery(),
+        };
+        let ports = catalog.ports.iter().zip(1..).filter(is_listed);
+        ports.map(move |(port, port_id)| Entry {
+            kind,
+            nqn,
+            port_id,
+            transport: port.transport,
+            address: SocketAddrV4::new(address, port.service),
+        })
     };
     let subsystems = catalog
         .subsystems
         .iter()
         .filter(|subsystem| subsystem.admits(host_nqn))
-        .flat_map(move |subsystem| on_every_port(Kind::Subsystem, &subsystem.nqn));
+        .flat_map(move |subsystem| on_ports(Kind::Subsystem, &subsystem.nqn));
     let referrals = catalog.referrals.iter().map(|&(transport, address)| Entry {
         kind: Kind::Referral,
         nqn: DISCOVERY_NQN,
@@ -91,7 +93,7 @@ fn entries<'a>(
         transport,
         address,
     });
-    on_every_port(Kind::ThisService, DISCOVERY_NQN)
+    on_ports(Kind::ThisService, DISCOVERY_NQN)
         .chain(subsystems)
         .chain(referrals)
 }

@@ -82,6 +82,7 @@ impl Target {
                 false => transport.fabrics_data_bytes(),
             },
             peer: Ipv4Addr::UNSPECIFIED,
+            service: 0,
             transport,
         })
     }

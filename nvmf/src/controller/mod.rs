@@ -103,6 +103,8 @@ struct Queue {
     /// What its host is charged. Without this, it is in one of the pools of strangers.
     charge: Option<Charge>,
     authentication: Option<Box<Exchange>>,
+    /// The key with which its host last authenticated on it.
+    proven_key: Option<crate::auth::Key>,
     /// The connection is ending, but drives may still hold its commands.
     closing: bool,
 }

@@ -16,6 +16,7 @@ pub(super) enum Refusal {
     SubsystemName,
     HostName,
     NoSuchSubsystem,
+    NotOnPort,
     StaticController,
     NotAllowed,
     NoControllerId,
@@ -48,7 +49,7 @@ impl Refusal {
             Self::StaticController | Self::NoSuchController => {
                 IN_DATA | offset_of!(ConnectData, controller_id)
             }
-            Self::SubsystemName | Self::NoSuchSubsystem => {
+            Self::SubsystemName | Self::NoSuchSubsystem | Self::NotOnPort => {
                 IN_DATA | offset_of!(ConnectData, subsystem_nqn)
             }
             Self::HostName => IN_DATA | offset_of!(ConnectData, host_nqn),
@@ -77,6 +78,7 @@ impl fmt::Display for Refusal {
                 "a host's NQN must be at most 223 bytes of text without control characters"
             }
             Self::NoSuchSubsystem => "that is not a subsystem here",
+            Self::NotOnPort => "this port does not serve it: use one that discovery lists for it",
             Self::StaticController => "controllers are dynamic: ask for controller id 0xffff",
             Self::NotAllowed => "add it to allowed_hosts",
             Self::NoControllerId => {

@@ -17,7 +17,6 @@ use super::news::News;
 use super::notifications::NotificationLog;
 use super::properties::{Registers, Shutdown};
 use super::{Action, QueueId, Submission, Target};
-use crate::auth::Key;
 use crate::reservation::HostIdentity;
 use crate::wire::Status;
 use crate::{Binding, Namespace, Transport};
@@ -83,7 +82,7 @@ impl Target {
             address: it.host.address,
             transport: it.host.transport,
             io_queues: it.io_queues.len(),
-            authenticated: it.key.is_some(),
+            authenticated: it.must_authenticate,
         })
     }
 }
@@ -92,8 +91,8 @@ pub(super) struct Controller {
     pub id: u16,
     pub subsystem: Option<usize>,
     pub host: Host,
-    /// What the host must prove that it has, on each queue.
-    pub key: Option<Key>,
+    /// Whether the host must prove on each queue that it has a key.
+    pub must_authenticate: bool,
     /// Whether its admin queue is trusted.
     pub is_trusted: bool,
     /// See [`Binding::host`].
@@ -136,7 +135,7 @@ impl Controller {
             id,
             subsystem,
             host,
-            key: None,
+            must_authenticate: false,
             is_trusted: false,
             host_index: Binding::STRANGER,
             view: Arc::default(),
@@ -176,7 +175,7 @@ impl Controller {
     /// host's name could keep the host from its own queues.
     pub fn may_be_joined_by(&self, host: &Host) -> bool {
         (&self.host.nqn, self.host.transport) == (&host.nqn, host.transport)
-            && (self.key.is_none() || self.host.address == host.address)
+            && (!self.must_authenticate || self.host.address == host.address)
     }
 
     pub fn has_ended(&self) -> bool {

@@ -107,11 +107,14 @@ address() {
 
 # port TRANSPORT SERVICE: offers every subsystem.
 port() {
-    local folder
     current=$NVMET/ports/$((++ports))
     [[ $1 == rdma ]] || modprobe "nvmet-$1"
     address "$current" "$1" "${LAB_ADDRESSES%/*}" "$2"
-    for folder in "$NVMET"/subsystems/*; do ln -s "$folder" "$current/subsystems/"; done
+}
+
+# serve NQN: on the last port.
+serve() {
+    ln -s "$NVMET/subsystems/$1" "$current/subsystems/"
 }
 
 # referral TRANSPORT ADDRESS SERVICE

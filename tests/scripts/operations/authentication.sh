@@ -77,6 +77,8 @@ EOF
     give_key
     eventually has_said "controller authenticated" 2
     await_verified "$verified"
+    rotate_key
+    await_verified "$verified"
     expect_quiet
     change_key
     stop_verify "$verified"
@@ -108,6 +110,21 @@ refuse_wrong_keys() {
 # The host then authenticates again.
 give_key() {
     echo -n "${keys[STANDING_HOST]}" >"/sys/class/nvme/$controller/dhchap_secret"
+}
+
+# The recipe for changing a key without an outage.
+rotate_key() {
+    local old=${keys[STANDING_HOST]} new
+    new=$(nvme gen-dhchap-key --hmac 1 --nqn "$PREFIX:host$STANDING_HOST")
+    keys[STANDING_HOST]=$new
+    edit "/^key/ s|['\"]${old}['\"]|['$old', '$new']|"
+    apply >>/tmp/applied
+    give_key
+    eventually has_said "controller authenticated" 3
+    # Linux says nothing when its I/O queues have followed.
+    sleep 5
+    edit "s|\['$old', '$new'\]|'$new'|"
+    apply >>/tmp/applied
 }
 
 change_key() {

@@ -18,7 +18,23 @@ saving() {
     expect "the source of the configuration" \
         "$(api /api/v1/status | jq -c '.configuration | [.booted_from, .unsaved]')" '["saved",false]'
     # shellcheck disable=SC2046 # The options are two words.
-    attach live $(as_host 2)
+    attach live $(as_host 2) --reconnect-delay 1
     find_disk 1
     has_sample "$disk"
+    restarting
+}
+
+# `pollux reboot` keeps the configuration and the data, and `pollux logs` follows it.
+restarting() {
+    local follower
+    pollux config --to "$(address)" >/tmp/running.toml
+    /tmp/pollux logs --follow --to "$(address)" >/tmp/followed &
+    follower=$!
+    eventually grep -q "serving on" /tmp/followed
+    pollux reboot --to "$(address)"
+    eventually awk '/has restarted/ { again = 1 } again && /connected to/ { up = 1 } END { exit !up }' /tmp/followed
+    kill $follower
+    has_sample "$disk"
+    pollux apply /tmp/running.toml --to "$(address)" --dry-run --exit-code
+    pollux status --check --to "$(address)"
 }

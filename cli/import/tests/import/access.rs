@@ -184,11 +184,12 @@ fn after(config: &Config) -> BTreeSet<Access> {
         Address::Dhcp => NETWORKS.map(String::from).into(),
         Address::Static { ip, .. } => vec![ip.to_string()],
     };
-    let doors = Vec::from_iter(addresses.iter().flat_map(|ip| {
-        (config.ports.iter()).map(|it| (ip.clone(), it.transport.name().to_owned(), it.service))
-    }));
     let mut all = BTreeSet::new();
     for subsystem in &config.subsystems {
+        let doors = Vec::from_iter(addresses.iter().flat_map(|ip| {
+            let ports = config.ports.iter().filter(|it| it.serves(&subsystem.nqn));
+            ports.map(|it| (ip.clone(), it.transport.name().to_owned(), it.service))
+        }));
         let admitted = clients().filter(|&(host, has_key)| {
             (subsystem.allow_any_host || subsystem.allowed_hosts.iter().any(|it| it == host))
                 && (has_key || config.hosts.iter().all(|it| it.nqn != host))

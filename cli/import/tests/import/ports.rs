@@ -27,10 +27,14 @@ fn serve(ports: &[Value], address: Option<&str>) -> Import {
     import_at(file.to_string().as_bytes(), &maps, address).unwrap()
 }
 
-/// As `ADDRESS: TRANSPORT SERVICE, ...: SUBSYSTEM ...`.
+/// As `ADDRESS: TRANSPORT SERVICE [ITS LIST], ...: SUBSYSTEM ...`.
 fn summary(result: &Import) -> String {
     let config = &result.config;
-    let ports = (config.ports.iter()).map(|it| format!("{} {}", it.transport.name(), it.service));
+    let ports = config.ports.iter().map(|it| {
+        let listed = it.subsystems.iter().flatten().map(|nqn| format!(" {nqn}"));
+        let listed = String::from_iter(listed);
+        format!("{} {}{listed}", it.transport.name(), it.service)
+    });
     let nqns = Vec::from_iter(config.subsystems.iter().map(|it| it.nqn.as_str()));
     let ports = Vec::from_iter(ports).join(", ");
     format!("{}: {ports}: {}", config.network.address, nqns.join(" "))
@@ -147,8 +151,14 @@ fn no_subsystem_is_served_at_an_address_or_on_a_port_that_did_not_serve_it() {
         (
             &["tcp 0.0.0.0 4421 a", "rdma 0.0.0.0 4420 a b c"],
             None,
-            "dhcp: rdma 4420: a b c",
-            &["port \"1\": it does not serve \"b\""],
+            "dhcp: rdma 4420, tcp 4421 a: a b c",
+            &[],
+        ),
+        (
+            &["tcp 0.0.0.0 1 a", "tcp 0.0.0.0 2 b c", "tcp 0.0.0.0 3"],
+            None,
+            "dhcp: tcp 1 a, tcp 2 b c: a b c",
+            &["port \"3\": it serves nothing"],
         ),
         (
             &["tcp 0.0.0.0 4420 a b c", "rdma 0.0.0.0 4420 a b c"],

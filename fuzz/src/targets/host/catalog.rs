@@ -56,7 +56,7 @@ pub fn catalog(variant: u8) -> Catalog {
     let key = Key::parse(KEY).expect("a key");
     let known = |(nqn, dh_group): (&str, _)| KnownHost {
         nqn: nqn.into(),
-        key: key.clone(),
+        keys: vec![key.clone()],
         controller_key: (dh_group == Group::None).then(|| key.clone()),
         hash: Hash::Sha256,
         dh_group,
@@ -64,7 +64,10 @@ pub fn catalog(variant: u8) -> Catalog {
     let hosts = KEYED_HOSTS.into_iter().zip([Group::None, Group::Ffdhe2048]);
     Catalog {
         subsystems,
-        ports: vec![(Transport::Rdma, 4420), (Transport::Tcp, 4421)],
+        ports: vec![
+            nvmf::Port::for_all(Transport::Rdma, 4420),
+            nvmf::Port::for_all(Transport::Tcp, 4421),
+        ],
         referrals: vec![(
             Transport::Rdma,
             "192.0.2.11:4420".parse().expect("an address"),

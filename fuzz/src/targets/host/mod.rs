@@ -44,8 +44,8 @@ pub fn run(bytes: &[u8]) -> bool {
                 let peer = Ipv4Addr::new(192, 0, 2, 1 + (step >> 7));
                 let is_stream = step & STREAM != 0;
                 let admitted = match is_stream {
-                    true => scene.target.admit_stream(id, peer, &input.value()),
-                    false => scene.target.admit(id, peer, input.chunk()).ok(),
+                    true => scene.target.admit_stream(id, peer, 4421, &input.value()),
+                    false => scene.target.admit(id, peer, 4420, input.chunk()).ok(),
                 };
                 if let Some(plan) = admitted {
                     assert!((2..=nvmf::MAX_QUEUE_DEPTH).contains(&plan.depth));

@@ -29,7 +29,7 @@ boot::entry!(run, on_panic = power::restart);
 /// How long a core may stay in one turn of its loop before the machine restarts.
 const STUCK_AFTER: Duration = Duration::from_secs(20);
 const BUTTON_PERIOD: Duration = Duration::from_millis(200);
-/// How long the drives get to finish and flush after the power button is pressed.
+/// How long the drives get to finish and flush, before the power goes or the machine restarts.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(60);
 
 fn run(mut system: System) {
@@ -125,11 +125,15 @@ fn control_until_power_off(
             if button.was_pressed() {
                 log::info!("power button: closing connections and flushing drives");
                 control.shut_down();
-                deadline = Some(now + SHUTDOWN_TIMEOUT);
             }
+            deadline = (control.state() == State::Stopping).then_some(now + SHUTDOWN_TIMEOUT);
         }
     }
     platform.shut_down_drives();
+    if control.is_restarting() {
+        log::info!("restarting");
+        power::restart();
+    }
     log::info!("powering off");
     power::off()
 }

@@ -63,6 +63,10 @@ impl Platform for BareMetal {
         crate::recent::line(from)
     }
 
+    fn log_length(&self) -> u64 {
+        crate::recent::length()
+    }
+
     fn run_aside(&self, work: aside::Work) {
         match self.cores {
             1 => work(),

@@ -140,13 +140,18 @@ impl<M: Machine> Listener<M> {
             cm::Event::Request {
                 id,
                 peer,
+                local,
                 private_data,
                 read_depth,
                 ..
             } => {
-                if let Err(reason) =
-                    self.admit(id, *peer.ip(), &private_data, read_depth, dispatcher)
-                {
+                if let Err(reason) = self.admit(
+                    id,
+                    (*peer.ip(), local.port()),
+                    &private_data,
+                    read_depth,
+                    dispatcher,
+                ) {
                     dispatcher.warn_of_refusal(*peer.ip(), reason);
                     self.manager().reject(id, &reason.to_bytes()).ok();
                 }
@@ -163,7 +168,7 @@ impl<M: Machine> Listener<M> {
     fn admit(
         &mut self,
         cm: ConnectionId,
-        peer: Ipv4Addr,
+        (peer, service): (Ipv4Addr, u16),
         data: &[u8],
         read_depth: usize,
         dispatcher: &mut Dispatcher<M>,
@@ -177,7 +182,7 @@ impl<M: Machine> Listener<M> {
             .free_id()
             .zip(pd)
             .ok_or(RdmaReject::NoResources)?;
-        let plan = dispatcher.target.admit(id, peer, data)?;
+        let plan = dispatcher.target.admit(id, peer, service, data)?;
         let group = dispatcher.enter(id, plan);
         // A key has one RDMA READ in flight. A host that claims to serve none gets one.
         let most_keys = read_depth.clamp(1, NewKeys::MOST);

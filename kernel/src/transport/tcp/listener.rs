@@ -197,7 +197,9 @@ impl<M: Machine> Listener<M> {
     ) -> Option<usize> {
         let peer = *ends.peer.ip();
         let admitted = dispatcher.free_id().and_then(|id| {
-            let plan = dispatcher.target.admit_stream(id, peer, first)?;
+            let plan = dispatcher
+                .target
+                .admit_stream(id, peer, ends.local.port(), first)?;
             let slots = allocate_slots(&self.machine, &plan);
             if slots.is_none() {
                 dispatcher.target.queue_closed(id);

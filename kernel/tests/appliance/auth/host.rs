@@ -113,7 +113,7 @@ impl Key {
         }
     }
 
-    fn text(&self) -> String {
+    pub fn text(&self) -> String {
         let checksum = crc32fast::hash(&self.secret).to_le_bytes();
         let encoded = Base64::encode_string(&[&self.secret[..], &checksum].concat());
         format!("DHHC-1:0{}:{encoded}:", self.transformation)

@@ -72,8 +72,6 @@ pub(super) fn check_reply(request: &str, answer: &Answer) {
 
 #[test]
 fn the_document_has_just_the_routes_that_are_served() {
-    let lab = managed();
-    let client = TcpClient::new(&lab, 50);
     let paths = DOCUMENT["paths"].as_object().unwrap();
     assert_eq!(
         BTreeSet::from_iter(paths.keys().map(String::as_str)),
@@ -81,6 +79,8 @@ fn the_document_has_just_the_routes_that_are_served() {
     );
     let same = file(&format!("{STANDARD}{MANAGEMENT}"));
     for (path, operations) in paths {
+        let lab = managed();
+        let client = TcpClient::new(&lab, 50);
         for method in ["GET", "PUT", "POST", "PATCH", "DELETE", "OPTIONS"] {
             let ask = |query: &str, token| {
                 let length = format!("Content-Length: {}\r\n", same.len());
@@ -100,8 +100,11 @@ fn the_document_has_just_the_routes_that_are_served() {
             let parameters = list(&operation["parameters"]).iter().map(follow);
             for parameter in parameters.filter(|it| it["in"] == "query") {
                 let name = parameter["name"].as_str().unwrap();
-                assert_eq!(ask(&format!("?{name}=true"), TOKEN).code, 200);
+                assert_eq!(ask(&format!("?{name}=1"), TOKEN).code, 200);
             }
+        }
+        if operations.get("get").is_none() {
+            continue;
         }
         let stream = client.connect(PORT).unwrap();
         stream.send(head(&format!("HEAD {path}"), TOKEN, "").as_bytes());

@@ -95,7 +95,7 @@ fn the_status_shows_hosts_namespaces_drives_and_the_log() {
     assert!(drives.iter().any(|it| it["serial"] == "BASIC"));
     assert_eq!(
         status["log"][1],
-        json!({"seconds": 6.0, "level": "warning", "text": "line \"6\"\n\x1b"})
+        json!({"number": 6, "seconds": 6.0, "level": "warning", "text": "line \"6\"\n\x1b"})
     );
     assert_eq!(status["configuration"]["unsaved"], false);
 }
@@ -176,7 +176,7 @@ fn what_is_read_back_can_be_applied_and_keeps_the_secrets() {
             .0,
         200
     );
-    assert_eq!(lab.control().config().hosts[0].key.reveal(), KEY);
+    assert_eq!(lab.control().config().hosts[0].key[0].reveal(), KEY);
     let (code, reply) = client.put("", &read_back.replace("db1", "db2"));
     assert!(
         code == 422 && reply["cause"].to_string().contains("none to keep"),

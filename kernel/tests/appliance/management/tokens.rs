@@ -138,3 +138,34 @@ fn the_right_token_keeps_its_socket_while_it_waits_in_a_flood_from_its_address()
     guesses.extend((0..60).map(|_| guess(&client)));
     assert_eq!(Answer::parse(right.receive_to_end()).code, 200);
 }
+
+#[test]
+fn the_read_token_opens_only_what_reads() {
+    const READER: &str = "s3cret-of-a-reader";
+    let config = format!("{MANAGEMENT}read_token = '{READER}'\n");
+    let (lab, _) = start(Setup::standard(3, &config));
+    let client = TcpClient::new(&lab, 50);
+    let ask = |line| {
+        client
+            .ask(&head(line, READER, "Content-Length: 0\r\n"))
+            .code
+    };
+    for (line, code) in [
+        ("GET /api/v1/status", 200),
+        ("GET /api/v1/log", 200),
+        ("GET /metrics", 200),
+        ("GET /api/v1/config", 403),
+        ("PUT /api/v1/config?force", 403),
+        ("POST /api/v1/reboot", 403),
+    ] {
+        assert_eq!(ask(line), code, "{line}");
+    }
+    let shown = client.get("/api/v1/config").body;
+    assert_eq!(client.put("", &shown).1["changes"], serde_json::json!([]));
+    for token in ["short", TOKEN] {
+        let (code, refusal) = client.put("", &format!("{}read_token = '{token}'", standard()));
+        assert!(code == 422 && refusal["cure"].as_str().unwrap().contains("read_token"));
+    }
+    assert_eq!(client.put("", &standard()).0, 200);
+    assert_eq!(ask("GET /metrics"), 401);
+}

@@ -42,7 +42,10 @@ fn an_admin_queue_has_up_to_128_entries_on_either_transport() {
 
         let id = QueueId(1000 + depth);
         let first = fabrics_command(fabrics::CONNECT, &[0, u32::from(depth) - 1]);
-        let plan = (owner.target.admit_stream(id, Ipv4Addr::LOCALHOST, &first)).unwrap();
+        let plan = (owner
+            .target
+            .admit_stream(id, Ipv4Addr::LOCALHOST, 4421, &first))
+        .unwrap();
         assert_eq!(plan.depth, depth);
         owner.plans.insert(id, plan);
         let tag = owner.submit_connect(id, path, 0xffff);

@@ -85,12 +85,14 @@ fn catalog(connection_memory: u64) -> Catalog {
             subsystem(PRIVATE, Some(allowed), 1..=6, 1),
         ]
         .into(),
-        ports: [(Transport::Rdma, 4420)].into(),
+        ports: [(Transport::Rdma, 4420), (Transport::Tcp, 4421)]
+            .map(|(transport, service)| crate::Port::for_all(transport, service))
+            .into(),
         connection_memory,
         in_capsule_budget: 16 << 20,
         hosts: [KnownHost {
             nqn: "nqn.keyed".into(),
-            key: Key::parse(key).unwrap(),
+            keys: [Key::parse(key).unwrap()].into(),
             controller_key: None,
             hash: Hash::Sha256,
             dh_group: Group::None,
@@ -242,7 +244,7 @@ impl Owner {
         };
         let id = QueueId(self.target.last_ticket as u16);
         let peer = Ipv4Addr::new(192, 0, 2, address);
-        let plan = self.target.admit(id, peer, request.as_bytes()).ok()?;
+        let plan = self.target.admit(id, peer, 4420, request.as_bytes()).ok()?;
         self.plans.insert(id, plan);
         self.settle();
         Some(id)

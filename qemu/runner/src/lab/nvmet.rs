@@ -19,6 +19,9 @@ pub(super) fn script(config: &Config) -> String {
     }
     for port in &config.ports {
         script.call("port", &[&port.transport.name(), &port.service]);
+        for subsystem in config.subsystems.iter().filter(|it| port.serves(&it.nqn)) {
+            script.call("serve", &[&subsystem.nqn]);
+        }
         for referral in &config.referrals {
             script.call(
                 "referral",
@@ -58,7 +61,8 @@ impl Script {
     }
 
     fn host(&mut self, host: &Host) {
-        let (key, hash, group) = (host.key.reveal(), host.hash.name(), host.dh_group.name());
+        // nvmet has one key for a host.
+        let (key, hash, group) = (host.key[0].reveal(), host.hash.name(), host.dh_group.name());
         let controller_key = host.controller_key.as_ref().map(Key::reveal);
         let controller_key = controller_key.unwrap_or_default();
         self.call("host", &[&host.nqn, &key, &controller_key, &hash, &group]);

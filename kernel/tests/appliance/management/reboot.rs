@@ -1,0 +1,30 @@
+//! `POST /api/v1/reboot`.
+
+use super::*;
+
+#[test]
+fn a_restart_is_answered_and_then_flushes_what_was_acknowledged() {
+    let config = format!(
+        "{MANAGEMENT}[[subsystem]]\nnqn = '{SUBSYSTEM}'\nallow_any_host = true\n\
+         namespace = [{{ id = {}, drive = '{}', write_back = true }}]\n",
+        FULL.id,
+        SimulatedDrive::full().serial
+    );
+    let (lab, _) = start(Setup::new(&config));
+    let (mut host, data) = (lab.connect(), FULL.pattern(1, 2));
+    host.io[0].ok(FULL.write(0, &data));
+    let client = TcpClient::new(&lab, 50);
+    let ask = |query| client.ask(&head(&format!("POST /api/v1/reboot{query}"), TOKEN, ""));
+    assert_eq!(ask("?dry_run=true").code, 400);
+    lab.pass(seconds(1));
+    assert!(!lab.control().is_restarting());
+
+    assert_eq!(ask("").code, 200);
+    assert_eq!(client.put("", &file(&config)).0, 503);
+    lab.until(|| lab.control().state() == kernel::State::Down);
+    assert!(lab.control().is_restarting());
+    assert!(console().contains("192.0.2.50 asks for a restart"));
+    drop((host, client));
+    let lab = lab.power_cycle();
+    assert_same(&lab.connect().io[0].data(FULL.read(0, 2)), &data);
+}
