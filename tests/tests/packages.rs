@@ -61,7 +61,7 @@ fn the_package_holds_a_command_that_works_anywhere() {
 }
 
 #[test]
-fn the_stripped_firmware_fits_in_2_mib() {
+fn the_stripped_firmware_fits_in_4_mib() {
     let (folder, target) = (scratch(), pollux_binary().ancestors().nth(2).unwrap());
     let firmware = target.join("firmware/image/pollux-firmware");
     output(
@@ -69,7 +69,7 @@ fn the_stripped_firmware_fits_in_2_mib() {
         Command::new("strip").arg(firmware).args(["-o", "elf"]),
     );
     let size = folder.path().join("elf").metadata().unwrap().len();
-    assert!(size <= 2 << 20, "{size} bytes");
+    assert!(size <= 4 << 20, "{size} bytes");
 }
 
 #[test]

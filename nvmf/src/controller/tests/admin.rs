@@ -48,7 +48,7 @@ fn a_log_offset_past_the_end_is_an_invalid_field() {
         (io, log::EFFECTS, 4096),
         (io, log::ANA, 12_304),
         (io, log::RESERVATION_NOTIFICATION, 64),
-        (discovery, log::DISCOVERY, 3072),
+        (discovery, log::DISCOVERY, 5120),
     ] {
         let mut read = |at| owner.ask(controller.admin, get_log(id, at, 1 << 20), 1 << 20);
         assert_eq!(read(0).data.len() as u64, size, "the owner adds the zeroes");

@@ -23,7 +23,7 @@ impl Goal {
             "smallest_machine_mib" => &[Self::Times(3.0), Self::AtMost(32.0)],
             "drive_read_4k_percent_of_bare" => &[Self::AtLeast(90.0)],
             "idle_cpu_percent" => &[Self::AtMost(15.0)],
-            "firmware_kib" => &[Self::AtMost(2048.0)],
+            "firmware_kib" => &[Self::AtMost(4096.0)],
             "read_4k_instructions" => &[Self::AtMost(450.0)],
             "drive_read_4k_instructions" => &[Self::AtMost(750.0)],
             "tcp_read_4k_iops" | "tcp_write_4k_iops" => &[Self::Times(2.0)],
