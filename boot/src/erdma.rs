@@ -24,6 +24,7 @@ use crate::virtio::Net;
 
 const IDS: (u16, u16) = (::erdma::VENDOR_ID, ::erdma::DEVICE_ID);
 /// The MAC address's last four bytes, and its first two, each as a big-endian number.
+const VERSION: usize = 0x00;
 const MAC_LOW: usize = 0x18;
 const MAC_HIGH: usize = 0x1c;
 
@@ -196,6 +197,10 @@ pub fn find(functions: &mut Vec<Function>) -> Found {
     for function in functions.extract_if(.., |function| function.ids() == IDS) {
         let address = function.address();
         match Adapter::new(function) {
+            // Both of the adapter's Linux drivers expect such functions, and pass over them.
+            Ok(adapter) if adapter.machine.read32(VERSION) == 0 => {
+                log::warn!("erdma adapter {address} has no version, so it is not in service");
+            }
             Ok(adapter) => found.add(adapter),
             Err(error) => log::warn!("erdma adapter {address}: {error}"),
         }

@@ -16,7 +16,10 @@ bitflags::bitflags! {
     struct Features: u64 {
         const MTU = 1 << 3;
         const MAC = 1 << 5;
+        /// Alibaba's own driver for its card refuses to work without this.
+        const MERGEABLE_BUFFERS = 1 << 15;
         const STATUS = 1 << 16;
+        const ANY_LAYOUT = 1 << 27;
     }
 }
 
@@ -29,12 +32,11 @@ const RECEIVE_QUEUE: u16 = 0;
 const TRANSMIT_QUEUE: u16 = 1;
 const RECEIVE_BUFFERS: u16 = 128;
 const TRANSMIT_BUFFERS: u16 = 64;
-/// Legacy devices want the header in a descriptor of its own.
-const DESCRIPTORS_IN_A_PACKET: u16 = 2;
 
-const LEGACY_HEADER_SIZE: usize = 10;
-const MODERN_HEADER_SIZE: usize = 12;
-/// Where the frame starts in a buffer. The header is before it.
+const SHORT_HEADER_SIZE: usize = 10;
+/// With `num_buffers` at its end.
+const HEADER_SIZE: usize = 12;
+/// Where the frame starts in a buffer. The header ends there.
 const FRAME_OFFSET: usize = 16;
 const ETHERNET_HEADER_SIZE: usize = 14;
 const VLAN_TAG_SIZE: usize = 4;
@@ -164,7 +166,7 @@ impl phy::Device for Net {
         if !self.frame_waiting() || !self.can_transmit() {
             return None;
         }
-        let (slot, length) = self.receive.take_used()?;
+        let (slot, length) = self.receive.take_frame()?;
         let frame = ReceiveToken {
             packets: &mut self.receive,
             slot,
@@ -226,6 +228,10 @@ struct Packets {
     queue: Queue,
     memory: Frames,
     header_size: usize,
+    /// Whether the header needs a descriptor of its own.
+    is_split: bool,
+    /// If the device may spread a frame over several buffers, how many of the last are yet to come.
+    continuations: Option<u16>,
     slot_size: usize,
     spare: Vec<u16>,
     /// The slot of each open request, by the request's id.
@@ -234,8 +240,13 @@ struct Packets {
 
 impl Packets {
     fn new(transport: &mut Transport, index: u16, most: u16, mtu: u16) -> Result<Self, Error> {
-        let queue = transport.queue(index, most * DESCRIPTORS_IN_A_PACKET)?;
-        let slots = most.min(queue.size() / DESCRIPTORS_IN_A_PACKET);
+        let is_legacy = transport.is_legacy();
+        let has_mergeable = has(transport, Features::MERGEABLE_BUFFERS);
+        let merges = has_mergeable && index == RECEIVE_QUEUE;
+        let is_split = is_legacy && !merges && !has(transport, Features::ANY_LAYOUT);
+        let descriptors = 1 + u16::from(is_split);
+        let queue = transport.queue(index, most * descriptors)?;
+        let slots = most.min(queue.size() / descriptors);
         if slots == 0 {
             return Err(Error::NoQueue(index));
         }
@@ -244,10 +255,12 @@ impl Packets {
         let memory = Frames::zeroed((usize::from(slots) * slot_size).div_ceil(FRAME_SIZE));
         Ok(Self {
             memory: memory.ok_or(Error::OutOfMemory)?,
-            header_size: match transport.is_legacy() {
-                true => LEGACY_HEADER_SIZE,
-                false => MODERN_HEADER_SIZE,
+            header_size: match is_legacy && !has_mergeable {
+                true => SHORT_HEADER_SIZE,
+                false => HEADER_SIZE,
             },
+            is_split,
+            continuations: merges.then_some(0),
             slot_size,
             spare: (0..slots).collect(),
             lent: vec![0; queue.size().into()],
@@ -259,12 +272,16 @@ impl Packets {
         self.slot_size - FRAME_OFFSET
     }
 
-    /// The room for a frame in a slot that the device does not hold.
     fn frame(&mut self, slot: u16) -> &mut [u8] {
-        let offset = usize::from(slot) * self.slot_size + FRAME_OFFSET;
+        &mut self.bytes(slot)[FRAME_OFFSET..]
+    }
+
+    /// All of a slot that the device does not hold.
+    fn bytes(&mut self, slot: u16) -> &mut [u8] {
+        let offset = usize::from(slot) * self.slot_size;
         // SAFETY: the slot lies in our frames, and only a token that holds it asks for it.
         unsafe {
-            NonNull::slice_from_raw_parts(self.memory.start().add(offset), self.capacity()).as_mut()
+            NonNull::slice_from_raw_parts(self.memory.start().add(offset), self.slot_size).as_mut()
         }
     }
 
@@ -274,14 +291,35 @@ impl Packets {
     }
 
     fn lend(&mut self, slot: u16, length: usize, buffer: fn(u64, u32) -> Buffer) {
-        let header = self.memory.address() + (usize::from(slot) * self.slot_size) as u64;
-        let chain = [
-            buffer(header, self.header_size as u32),
-            buffer(header + FRAME_OFFSET as u64, length as u32),
-        ];
+        let offset = usize::from(slot) * self.slot_size + FRAME_OFFSET;
+        let frame = self.memory.address() + offset as u64;
+        let in_first = self.header_size + if self.is_split { 0 } else { length };
+        let first = buffer(frame - self.header_size as u64, in_first as u32);
+        let second = self.is_split.then(|| buffer(frame, length as u32));
+        let chain = [first].into_iter().chain(second);
         // SAFETY: the slot is not touched until `take_used` returns it, nor freed before a reset.
         let id = unsafe { self.queue.push(chain) }.expect("every slot has its descriptors");
         self.lent[usize::from(id)] = slot;
+    }
+
+    /// The next slot that the device has filled. A buffer holds any frame that the link carries, so
+    /// the parts of a longer one are given as empty frames.
+    fn take_frame(&mut self) -> Option<(u16, usize)> {
+        let (slot, length) = self.take_used()?;
+        let header = &self.bytes(slot)[..FRAME_OFFSET];
+        let buffers = u16::from_le_bytes([header[FRAME_OFFSET - 2], header[FRAME_OFFSET - 1]]);
+        let is_whole = match &mut self.continuations {
+            None => true,
+            Some(left @ 0) => {
+                *left = buffers.saturating_sub(1).min(RECEIVE_BUFFERS);
+                *left == 0
+            }
+            Some(left) => {
+                *left -= 1;
+                false
+            }
+        };
+        Some((slot, if is_whole { length } else { 0 }))
     }
 
     /// A slot that the device is done with, and the length of the frame that it wrote there.

@@ -46,7 +46,9 @@ fn cross_to_linux(fabric: &str) {
 #[test]
 fn two_kernels_use_every_request_interrupts_and_the_deepest_qp_in_scattered_frames() {
     // A card with no adapter comes first on the bus, and the partner has only the legacy interface.
-    let cards = "-device virtio-net-pci,romfile= -global virtio-net-pci.disable-modern=on";
+    // It takes its receive buffers in one piece, and wants headers apart in what it sends.
+    let cards = "-device virtio-net-pci,romfile= -global virtio-net-pci.disable-modern=on \
+                 -global virtio-net-pci.any_layout=off";
     let outcome = two_kernels("verbs")
         .args(["--append", "with=kernel", "--memory", "32MiB"])
         .qemu_args(cards.split(' '))
