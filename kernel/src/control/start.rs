@@ -48,9 +48,7 @@ pub enum StartError {
     TooLittleMemory(Size),
     /// Memory ran out although there seemed to be enough.
     Memory,
-    /// The adapter did not come up.
-    Adapter(erdma::Error),
-    /// There is none, and every port needs one.
+    /// There is no adapter, and every port needs one.
     NoAdapter,
 }
 
@@ -69,26 +67,11 @@ impl fmt::Display for StartError {
                 "no erdma adapter: attach one, enable the machine's RDMA interface, \
                  or add a [[port]] with transport = \"tcp\"",
             ),
-            Self::Adapter(error) => {
-                write!(
-                    f,
-                    "the erdma adapter did not start: {error}; check that RDMA is enabled"
-                )
-            }
         }
     }
 }
 
 impl core::error::Error for StartError {}
-
-impl From<erdma::Error> for StartError {
-    fn from(error: erdma::Error) -> Self {
-        match error {
-            erdma::Error::OutOfMemory => Self::Memory,
-            error => Self::Adapter(error),
-        }
-    }
-}
 
 type Started<M, C, Q> = (Control<M, C, Q>, Vec<PollGroup<M, Q>>);
 
@@ -116,7 +99,7 @@ pub(super) fn start<M: Machine, C: Card, Q: DriveQueue>(
         tcp: tcp::Listener::new(machine.clone(), stack(), booted.socket_memory()),
     };
     if has_adapter {
-        listeners.rdma.open_adapter()?;
+        listeners.rdma.open_adapter().ok_or(StartError::Memory)?;
     } else {
         booted.ports(config).next().ok_or(StartError::NoAdapter)?;
         log::info!("no erdma adapter: serving TCP alone");

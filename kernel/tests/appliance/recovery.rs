@@ -77,6 +77,29 @@ fn an_adapter_that_will_not_reset_asks_for_a_restart() {
 }
 
 #[test]
+fn an_adapter_that_will_not_open_costs_only_rdma_and_is_tried_again() {
+    for is_roce in [false, true] {
+        let setup = Setup {
+            is_roce,
+            prepare: |adapter| adapter.fail_commands(Commands::All, CommandFault::Refuse),
+            ..Setup::standard(3, BOTH_PORTS)
+        };
+        let lab = setup.start();
+        lab.pass(seconds(60));
+        assert_eq!(console().matches("adapter did not start").count(), 1);
+        assert_eq!(lab.control().state(), kernel::State::Running);
+        let mut tcp = lab.connect_with(lab.options_over_tcp(Default::default()));
+        tcp.io[0].ok(RAM.write(0, &RAM.pattern(1, 1)));
+        lab.adapter.clear_faults();
+        lab.pass(seconds(6));
+        assert_same(
+            &lab.connect().io[0].data(RAM.read(0, 1)),
+            &RAM.pattern(1, 1),
+        );
+    }
+}
+
+#[test]
 fn keys_outlast_a_queue_pair_that_the_adapter_fails_to_destroy() {
     for fault in [CommandFault::Ignore, CommandFault::Refuse] {
         let lab = Setup::standard(1, "").start();

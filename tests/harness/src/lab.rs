@@ -43,6 +43,8 @@ pub struct Setup {
     pub store: Option<SimulatedDrive>,
     pub has_adapter: bool,
     pub is_roce: bool,
+    /// What is done to the adapter before the boot.
+    pub prepare: fn(&Function),
     pub link_is_up: bool,
     /// Picks the order in which cores and the adapter take their turns.
     pub seed: u64,
@@ -59,6 +61,7 @@ impl Setup {
             store: Some(SimulatedDrive::store()),
             has_adapter: true,
             is_roce: false,
+            prepare: |_| {},
             link_is_up: true,
             seed: std::env::var("POLLUX_SEED").map_or(1, |seed| seed.parse().unwrap()),
         }
@@ -85,6 +88,7 @@ impl Setup {
             settings.cq_must_hold_a_flush = true;
         });
         let adapter = fabric.add_function(mac(10), self.memory);
+        (self.prepare)(&adapter);
         let card = Card::new(fabric.port(mac(10)));
         card.set_link(self.link_is_up);
         let config = format!("network.address = {:?}\n{}", self.address, self.config);

@@ -12,6 +12,8 @@ use erdma::{Closing, Device, DeviceOptions, Error, Machine, Opening, Pending};
 /// How often the adapter is started after a reset before the machine restarts, and how far apart.
 const ATTEMPTS: u8 = 5;
 const ATTEMPT_GAP: Duration = Duration::from_secs(1);
+/// How far apart the attempts are for an adapter that has never started. They go on for ever.
+const FIRST_START_GAP: Duration = Duration::from_secs(5);
 /// How often an idle adapter is asked for a sign of life.
 const HEARTBEAT: Duration = Duration::from_secs(2);
 
@@ -21,11 +23,12 @@ enum Recovery<M: Machine> {
     Resetting(Closing<M>),
     Waiting {
         until: Duration,
-        attempts_left: u8,
+        /// `None` if it has never started, which a restart of the machine would not mend.
+        attempts_left: Option<u8>,
     },
     Starting {
         start: Start<M>,
-        attempts_left: u8,
+        attempts_left: Option<u8>,
     },
     /// Only a restart of the machine can help.
     Abandoned(Error),
@@ -105,16 +108,36 @@ impl<M: Machine> Adapter<M> {
         }
     }
 
-    /// Brings it up at the boot, when there is nothing else to do.
-    pub fn open(&mut self, manager: &mut Manager) -> erdma::Result<()> {
+    /// Brings it up at the boot, when there is nothing else to do. Gives `None` if memory has run
+    /// out. After any other failure it is tried again and again, while the rest serves.
+    pub fn open(&mut self, manager: &mut Manager) -> Option<()> {
         let mut start = Start::new(&self.machine);
         loop {
-            if let Some(outcome) = start.poll(manager, self.mtu) {
-                let mode = self.device.insert(outcome?).info().mode;
-                log::info!("the erdma adapter is in {mode} mode");
-                return Ok(());
+            match start.poll(manager, self.mtu) {
+                None => continue,
+                Some(Ok(device)) => self.put_in_service(device),
+                Some(Err(Error::OutOfMemory)) => return None,
+                Some(Err(error)) => {
+                    log::error!(
+                        "the erdma adapter did not start: {error}; check that RDMA is enabled. \
+                         It is tried again, and TCP and management do not wait for it"
+                    );
+                    self.recovery = Some(Recovery::Waiting {
+                        until: self.machine.now() + FIRST_START_GAP,
+                        attempts_left: None,
+                    });
+                }
             }
+            return Some(());
         }
+    }
+
+    fn put_in_service(&mut self, device: Device<M>) {
+        match self.resets {
+            0 => log::info!("the erdma adapter is in {} mode", device.info().mode),
+            _ => log::info!("the erdma adapter has been reset, and serves again"),
+        }
+        (self.device, self.recovery) = (Some(device), None);
     }
 
     #[inline]
@@ -176,7 +199,7 @@ impl<M: Machine> Adapter<M> {
             }
             Recovery::Resetting(closing) => match closing.poll()? {
                 Ok(()) => {
-                    *recovery = starting(ATTEMPTS - 1);
+                    *recovery = starting(Some(ATTEMPTS - 1));
                     self.resets += 1;
                     return Some(WasReset(()));
                 }
@@ -186,20 +209,19 @@ impl<M: Machine> Adapter<M> {
             &mut Recovery::Waiting {
                 until,
                 attempts_left,
-            } if now >= until => *recovery = starting(attempts_left - 1),
+            } if now >= until => *recovery = starting(attempts_left.map(|it| it - 1)),
             &mut Recovery::Starting {
                 ref mut start,
                 attempts_left,
             } => match start.poll(manager, self.mtu)? {
-                Ok(device) => {
-                    log::info!("the erdma adapter has been reset, and serves again");
-                    (self.device, self.recovery) = (Some(device), None);
-                }
-                Err(error) if attempts_left == 0 => *recovery = Recovery::Abandoned(error),
+                Ok(device) => self.put_in_service(device),
+                Err(error) if attempts_left == Some(0) => *recovery = Recovery::Abandoned(error),
                 Err(error) => {
-                    log::warn!("the erdma adapter did not start: {error}; trying again");
+                    if attempts_left.is_some() {
+                        log::warn!("the erdma adapter did not start: {error}; trying again");
+                    }
                     *recovery = Recovery::Waiting {
-                        until: now + ATTEMPT_GAP,
+                        until: now + attempts_left.map_or(FIRST_START_GAP, |_| ATTEMPT_GAP),
                         attempts_left,
                     };
                 }

@@ -81,7 +81,8 @@ impl<M: Machine> Listener<M> {
         }
     }
 
-    pub fn open_adapter(&mut self) -> erdma::Result<()> {
+    /// `None` if memory has run out.
+    pub fn open_adapter(&mut self) -> Option<()> {
         self.adapter.open(&mut self.manager)
     }
 
