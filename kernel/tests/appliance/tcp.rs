@@ -62,6 +62,50 @@ fn a_full_queue_of_large_commands_gets_through_the_smallest_pool() {
 }
 
 #[test]
+fn a_lost_frame_costs_tens_of_milliseconds() {
+    for cores in [1, 3] {
+        let lab = Setup::standard(cores, BOTH_PORTS).start();
+        let (io, data) = (
+            &mut connect(&lab, DIGESTS, 32).io[0],
+            RAM_4K.pattern(1, 256),
+        );
+        io.ok(RAM_4K.write(0, &data));
+        let mut rng = fastrand::Rng::with_seed(1);
+        lab.lose(move |_| rng.u8(..100) == 0);
+        let mut time = |blocks: u32| {
+            let start = lab.fabric.time();
+            let expected = &data[..4096 * blocks as usize];
+            assert_same(&io.data(RAM_4K.read(0, blocks)), expected);
+            (lab.fabric.time() - start).as_millis()
+        };
+        let slowest = (0..300).map(|_| time(1)).max().unwrap();
+        assert!((40..200).contains(&slowest), "{slowest} ms");
+        let large = (0..8).map(|_| time(256)).sum::<u128>() / 8;
+        assert!(large < 200, "{large} ms");
+    }
+}
+
+#[test]
+fn a_congested_link_is_not_flooded_again() {
+    let lab = Setup::standard(1, BOTH_PORTS).start();
+    let io = &mut connect(&lab, Settings::default(), 32).io[0];
+    io.ok(RAM_4K.read(0, 256));
+    let lost = std::rc::Rc::new(std::cell::Cell::new(0));
+    let counter = lost.clone();
+    lab.lose(move |frame| counter.replace(counter.get() + usize::from(frame.len() > 1000)) < 500);
+    let id = io.submit(RAM_4K.read(0, 256)).unwrap();
+    lab.turns(200);
+    let window = lost.take();
+    lab.pass(seconds(2));
+    assert!(
+        window > 20 && (2..8).contains(&lost.get()),
+        "{window}, then {lost:?}"
+    );
+    lab.lose(|_| false);
+    assert_eq!(status_of(&io.wait(id).unwrap()), SUCCESS);
+}
+
+#[test]
 fn discovery_lists_both_transports_over_either() {
     let referral = "[[referral]]\naddress = '192.0.2.11'\ntransport = 'tcp'\n";
     let lab = Setup::standard(1, &format!("{BOTH_PORTS}{referral}")).start();

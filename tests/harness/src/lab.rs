@@ -260,6 +260,11 @@ impl Lab {
         self.card.trickle();
     }
 
+    /// From now on, loses the frames from the appliance that `is_lost` picks.
+    pub fn lose(&self, is_lost: impl FnMut(&[u8]) -> bool + 'static) {
+        self.card.lose(is_lost);
+    }
+
     pub fn plug_in(&self) {
         self.card.set_link(true);
     }

@@ -1,6 +1,6 @@
 //! The machine that the appliance runs on.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use drivers::Drive;
@@ -42,6 +42,26 @@ pub struct Card {
     link_is_up: Rc<Cell<bool>>,
     /// Whether this turn has had its one frame, if frames come one in a turn.
     trickle: Rc<Cell<Option<bool>>>,
+    losses: Rc<RefCell<Losses>>,
+}
+
+/// Says of each frame that the appliance sends whether it is lost.
+type Losses = Option<Box<dyn FnMut(&[u8]) -> bool>>;
+
+pub struct Sender<'a>(<Port as phy::Device>::TxToken<'a>, &'a RefCell<Losses>);
+
+impl phy::TxToken for Sender<'_> {
+    fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, len: usize, fill: F) -> R {
+        let Some(is_lost) = &mut *self.1.borrow_mut() else {
+            return self.0.consume(len, fill);
+        };
+        let mut frame = vec![0; len];
+        let result = fill(&mut frame);
+        if !is_lost(&frame) {
+            self.0.consume(len, |room| room.copy_from_slice(&frame));
+        }
+        result
+    }
 }
 
 impl Card {
@@ -50,7 +70,12 @@ impl Card {
             port,
             link_is_up: Rc::new(true.into()),
             trickle: Rc::default(),
+            losses: Rc::default(),
         }
+    }
+
+    pub fn lose(&self, is_lost: impl FnMut(&[u8]) -> bool + 'static) {
+        self.losses.replace(Some(Box::new(is_lost)));
     }
 
     pub fn trickle(&self) {
@@ -65,18 +90,19 @@ impl Card {
 
 impl phy::Device for Card {
     type RxToken<'a> = <Port as phy::Device>::RxToken<'a>;
-    type TxToken<'a> = <Port as phy::Device>::TxToken<'a>;
+    type TxToken<'a> = Sender<'a>;
 
     fn receive(&mut self, now: Instant) -> Option<(Self::RxToken<'_>, Self::TxToken<'_>)> {
         if self.trickle.get() == Some(true) {
             return None;
         }
         self.trickle.update(|it| it.map(|_| true));
-        self.port.receive(now)
+        let (frame, room) = self.port.receive(now)?;
+        Some((frame, Sender(room, &self.losses)))
     }
 
     fn transmit(&mut self, now: Instant) -> Option<Self::TxToken<'_>> {
-        self.port.transmit(now)
+        Some(Sender(self.port.transmit(now)?, &self.losses))
     }
 
     fn capabilities(&self) -> phy::DeviceCapabilities {

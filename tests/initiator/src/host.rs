@@ -10,7 +10,7 @@ use std::time::Duration;
 use erdma::cm::{ConnectionId, Endpoint, Event};
 use erdma::smoltcp::iface::SocketHandle;
 use erdma::smoltcp::phy;
-use erdma::smoltcp::socket::tcp::{Socket, SocketBuffer};
+use erdma::smoltcp::socket::tcp::{CongestionControl, Socket, SocketBuffer};
 use erdma::{Machine, QpHandle};
 
 use crate::{Error, Result, State};
@@ -82,15 +82,20 @@ impl<M: Machine, C: phy::Device> Host<M, C> {
         mut ready: impl FnMut() -> Result<Option<T>>,
     ) -> Result<T> {
         let deadline = self.now() + PATIENCE;
-        let while_waiting = self.0.borrow().while_waiting.clone();
         loop {
             self.step();
             match ready()? {
                 Some(value) => return Ok(value),
                 None if self.now() > deadline => return Err(Error::Timeout(what)),
-                None => while_waiting(),
+                None => self.pause(),
             }
         }
+    }
+
+    /// Does what [`while_waiting`](Self::while_waiting) set, once.
+    pub fn pause(&self) {
+        let while_waiting = self.0.borrow().while_waiting.clone();
+        while_waiting();
     }
 
     fn now(&self) -> Duration {
@@ -120,6 +125,8 @@ impl<M: Machine, C> Host<M, C> {
         let mut socket = Socket::new(buffer(), buffer());
         socket.set_nagle_enabled(false);
         socket.set_ack_delay(None);
+        // The default depends on the features that other crates ask of smoltcp.
+        socket.set_congestion_control(CongestionControl::None);
         let dialled = socket.connect(shared.endpoint.interface.context(), target, port);
         dialled.map_err(|_| erdma::Error::Invalid("the target's address or port is zero"))?;
         Ok(shared.endpoint.sockets.add(socket))

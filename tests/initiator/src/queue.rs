@@ -313,6 +313,11 @@ impl<M: Machine, C: phy::Device> Queue<M, C> {
         }
     }
 
+    /// The machine that it is on.
+    pub fn host(&self) -> &Host<M, C> {
+        &self.host
+    }
+
     /// Takes the next reply that has come, and lends `inspect` its command's buffer, in which
     /// keyed data starts at 0. It passes over the replies that other calls have kept for later.
     pub fn poll_in_place<T>(

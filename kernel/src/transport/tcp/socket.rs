@@ -2,12 +2,13 @@
 #![allow(unsafe_code)]
 
 use alloc::vec::Vec;
+use core::time::Duration;
 
 use dma::{Frames, PAGE_SIZE, Platform};
 use smoltcp::iface::{Interface, PollResult, SocketHandle, SocketSet};
 use smoltcp::phy;
-use smoltcp::socket::tcp::{Socket, SocketBuffer};
-use smoltcp::time::{Duration, Instant};
+use smoltcp::socket::tcp::{CongestionControl, Socket, SocketBuffer};
+use smoltcp::time::Instant;
 
 /// With more, smoltcp scales its window, takes bytes past the buffer's end just after the
 /// handshake, and then panics.
@@ -16,6 +17,20 @@ const MAX_RECEIVE_BYTES: usize = u16::MAX as usize;
 /// hold its buffers for good.
 const PROBE_EVERY: Duration = Duration::from_secs(5);
 const GIVE_UP_AFTER: Duration = Duration::from_secs(30);
+const ACK_DELAY: Duration = Duration::from_millis(10);
+/// smoltcp resends a lost last segment after a second at the earliest, and has no setting for that.
+/// Its clock runs this much faster than ours, which makes that 50 ms. Any less would be under the
+/// 40 ms for which Linux may delay an acknowledgement.
+const CLOCK_RATE: u32 = 20;
+
+fn span(time: Duration) -> smoltcp::time::Duration {
+    (time * CLOCK_RATE).into()
+}
+
+#[inline]
+fn instant(now: Duration) -> Instant {
+    Instant::from_micros(now.as_micros() as i64 * i64::from(CLOCK_RATE))
+}
 
 /// The socket is alone in its set, so that smoltcp's work for it does not grow with the others.
 pub(super) struct LoneSocket<P: Platform> {
@@ -35,8 +50,10 @@ impl<P: Platform> LoneSocket<P> {
         let (receive, send) = bytes.split_at_mut(MAX_RECEIVE_BYTES.min(count * PAGE_SIZE / 2));
         let mut socket = Socket::new(SocketBuffer::new(receive), SocketBuffer::new(send));
         socket.set_nagle_enabled(false);
-        socket.set_keep_alive(Some(PROBE_EVERY));
-        socket.set_timeout(Some(GIVE_UP_AFTER));
+        socket.set_keep_alive(Some(span(PROBE_EVERY)));
+        socket.set_timeout(Some(span(GIVE_UP_AFTER)));
+        socket.set_ack_delay(Some(span(ACK_DELAY)));
+        socket.set_congestion_control(CongestionControl::Reno);
         let mut sockets = SocketSet::new(Vec::with_capacity(1));
         Some(Self {
             handle: sockets.add(socket),
@@ -57,26 +74,28 @@ impl<P: Platform> LoneSocket<P> {
     /// Takes the one packet that `card` holds.
     pub fn take_packet(
         &mut self,
-        now: Instant,
+        now: Duration,
         stack: &mut Interface,
         card: &mut impl phy::Device,
     ) {
-        stack.poll_ingress_single(now, card, &mut self.sockets);
+        stack.poll_ingress_single(instant(now), card, &mut self.sockets);
     }
 
     /// Returns whether it had a packet to send, and could.
     pub fn send_packet(
         &mut self,
-        now: Instant,
+        now: Duration,
         stack: &mut Interface,
         card: &mut impl phy::Device,
     ) -> bool {
-        stack.poll_egress(now, card, &mut self.sockets) != PollResult::None
+        stack.poll_egress(instant(now), card, &mut self.sockets) != PollResult::None
     }
 
     /// When it next has a packet to send.
-    pub fn due(&self, now: Instant, stack: &mut Interface) -> Option<Instant> {
-        stack.poll_at(now, &self.sockets)
+    pub fn due(&self, now: Duration, stack: &mut Interface) -> Option<Duration> {
+        let micros = stack.poll_at(instant(now), &self.sockets)?.total_micros();
+        let micros = (micros.max(0) as u64).div_ceil(CLOCK_RATE.into());
+        Some(Duration::from_micros(micros))
     }
 }
 

@@ -12,7 +12,7 @@ use smoltcp::time::Instant;
 use smoltcp::wire::{ETHERNET_HEADER_LEN, EthernetProtocol, HardwareAddress, Ipv4Cidr};
 
 use super::stream::Stream;
-use crate::net::{Segment, Taken, instant};
+use crate::net::{Segment, Taken};
 
 /// The most frames that one connection sends before the next has its turn.
 const FRAMES_PER_STREAM: usize = 32;
@@ -68,7 +68,7 @@ impl Stack {
         );
         stream
             .socket
-            .take_packet(instant(now), &mut self.interface, &mut device);
+            .take_packet(now, &mut self.interface, &mut device);
     }
 
     /// Sends the stream's share of frames, and notes when it has more. Gives their number.
@@ -78,15 +78,14 @@ impl Stack {
         stream: &mut Stream<impl Platform>,
         card: &mut impl phy::Device,
     ) -> usize {
-        let (time, mut device) = (instant(now), Through(card, self.prepare(stream)));
+        let mut device = Through(card, self.prepare(stream));
         let sends = |_: &usize| {
             stream
                 .socket
-                .send_packet(time, &mut self.interface, &mut device)
+                .send_packet(now, &mut self.interface, &mut device)
         };
         let frames = (0..FRAMES_PER_STREAM).take_while(sends).count();
-        let due = stream.socket.due(time, &mut self.interface);
-        stream.due = due.map(|at| Duration::from_micros(at.total_micros().max(0) as u64));
+        stream.due = stream.socket.due(now, &mut self.interface);
         frames
     }
 }

@@ -317,7 +317,12 @@ impl<'a> Load<'a> {
         while !(self.streams.iter_mut()).any(|stream| stream.link.queue().has_news()) {
             // The model's thread and QEMU's may need this core.
             thread::yield_now();
-            ensure!(start.elapsed() < PATIENCE, "the target stopped answering");
+            let waited = start.elapsed();
+            ensure!(waited < PATIENCE, "the target stopped answering");
+            // This moves the host's clock, without which its TCP would never resend or probe.
+            if waited > Duration::from_millis(1) {
+                self.streams[0].link.queue().host().pause();
+            }
         }
         Ok(thread_time() - used)
     }

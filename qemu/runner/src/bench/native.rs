@@ -19,7 +19,7 @@ pub(crate) const BOOT_PATIENCE: Duration = Duration::from_secs(300);
 const HOST_MEMORY: usize = 128 << 20;
 /// How often the console is read during a boot, which bounds the error in its time.
 const BOOT_POLL: Duration = Duration::from_millis(2);
-/// The host's clock stands still during a boot or a workload. Were it to catch up afterwards, the
+/// The host's clock stands still during a boot, and while replies flow. Were it to catch up afterwards, the
 /// next connection would time out at once.
 const LONGEST_TICK: Duration = Duration::from_millis(10);
 
