@@ -51,6 +51,29 @@ fn a_command_whose_data_comes_late_spares_what_its_host_has_written_since() {
 }
 
 #[test]
+fn a_write_that_a_stalled_core_has_yet_to_see_never_lands_on_its_successors() {
+    let lab = start(3);
+    let mut old = lab.connect();
+    let core = lab.control().io_queues().position(|it| it == 1);
+    lab.stall_core(core);
+    old.io[0].submit(RAM.write(0, &RAM.pattern(1, 1))).unwrap();
+    lab.turns(50);
+
+    let mut new = Controller::connect_admin(&lab.host(), lab.options()).unwrap();
+    new.enable().unwrap();
+    let mut io = lab.open(1, 32, new.id);
+    let connect = lab.options().connect_command(1, 32, new.id);
+    let id = io.submit(connect).unwrap();
+    lab.turns(500);
+    assert!(io.poll().unwrap().is_none(), "Connect did not wait");
+    lab.stall_core(None);
+    io.wait(id).unwrap().ok().unwrap();
+    io.ok(RAM.write(0, &RAM.pattern(2, 1)));
+    lab.turns(200);
+    assert_same(&io.data(RAM.read(0, 1)), &RAM.pattern(2, 1));
+}
+
+#[test]
 fn a_durable_write_that_a_cached_one_has_passed_is_durable_too() {
     let lab = start(3);
     let (mut slow, mut quick) = (over_tcp(&lab), lab.connect());

@@ -27,6 +27,7 @@ pub const FAULTS: &[Count] = &[
     Failover,
     DeathInBacklog,
     DeathInBacklog,
+    DeathInSlowCore,
     Withholding,
     Withholding,
     Withholding,
@@ -98,6 +99,7 @@ impl World {
             DriveAbsent => self.afflict_controller(Ailment::Absent),
             EmptyPool => self.empty_pool(),
             DeathInBacklog => self.kill_in_backlog(host).is_some(),
+            DeathInSlowCore => self.kill_in_slow_core(host).is_some(),
             Seizure => self.seize_from(host).is_some(),
             StoreFault if self.appliance.is_on() => {
                 let until = self.scene.now + self.scene.span(seconds(2));
@@ -112,12 +114,7 @@ impl World {
             }
             SlowCore => {
                 let core = self.scene.rng.usize(..self.appliance.awake_at.len());
-                let awake_at = &mut self.appliance.awake_at[core];
-                let was_awake = *awake_at + LONGEST_CORE_DELAY < self.scene.now;
-                if was_awake {
-                    *awake_at = self.scene.now + LONGEST_CORE_DELAY;
-                }
-                was_awake
+                self.delay_core(core)
             }
             BadDatagrams => {
                 let rng = &mut self.scene.rng;
@@ -189,6 +186,25 @@ impl World {
             self.hold_requests(volume);
         }
         Some(())
+    }
+
+    /// Returns false if the core has only just had a delay.
+    fn delay_core(&mut self, core: usize) -> bool {
+        let awake_at = &mut self.appliance.awake_at[core];
+        let was_awake = *awake_at + LONGEST_CORE_DELAY < self.scene.now;
+        if was_awake {
+            *awake_at = self.scene.now + LONGEST_CORE_DELAY;
+        }
+        was_awake
+    }
+
+    /// A path dies with writes that a polling core has yet to see, and its host connects again.
+    fn kill_in_slow_core(&mut self, host: usize) -> Option<()> {
+        let cores = self.appliance.awake_at.len();
+        let core = (cores > 2).then(|| self.scene.rng.usize(1..cores))?;
+        let slot = self.hosts[host].send_burst(self.mix.favourite, &mut self.scene)?;
+        self.hosts[host].doom(slot, 2);
+        self.delay_core(core).then_some(())
     }
 
     /// Another host reaches for the reservation while commands of the `victim` are held up.

@@ -49,6 +49,7 @@ counts! {
     SilentDeath: "controllers that died without a word",
     Failover: "deaths with another path left to take over",
     DeathInBacklog: "controllers forsaken just after a burst of writes",
+    DeathInSlowCore: "the same, before a slow core had seen them",
     Seizure: "reservations sought while another host's commands were held up",
     Withholding: "queues that took and gave no data for a time",
     Abort: "Aborts of an I/O command",

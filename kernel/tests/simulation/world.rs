@@ -108,6 +108,9 @@ impl World {
         if self.appliance.is_throttled() {
             kinds.extend([Count::DeathInBacklog; 4]);
         }
+        if self.appliance.awake_at.len() > 2 && self.scene.one_in(3) {
+            kinds.extend([Count::DeathInSlowCore; 4]);
+        }
         if self.mix.has_reservations() {
             kinds.extend([Count::Seizure; 2]);
             kinds.push(

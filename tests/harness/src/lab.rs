@@ -115,6 +115,7 @@ impl Setup {
             workers,
             fabric: fabric.clone(),
             rng,
+            stalled: None,
         }));
         let hosts = RefCell::default();
         let lab = Lab {
@@ -136,6 +137,8 @@ struct Appliance {
     workers: Vec<PollGroup<Function, SimulatedQueue>>,
     fabric: Fabric,
     rng: Rng,
+    /// The polling core that takes no turns.
+    stalled: Option<usize>,
 }
 
 impl Appliance {
@@ -146,8 +149,8 @@ impl Appliance {
         if self.rng.u8(..4) != 0 {
             self.control.step(now);
         }
-        for worker in &mut self.workers {
-            if self.rng.u8(..4) != 0 {
+        for (index, worker) in self.workers.iter_mut().enumerate() {
+            if self.rng.u8(..4) != 0 && self.stalled != Some(index) {
                 worker.step(now);
             }
         }
@@ -263,6 +266,11 @@ impl Lab {
     /// From now on, loses the frames from the appliance that `is_lost` picks.
     pub fn lose(&self, is_lost: impl FnMut(&[u8]) -> bool + 'static) {
         self.card.lose(is_lost);
+    }
+
+    /// Keeps one polling core from running, as a hypervisor may, or lets all run again.
+    pub fn stall_core(&self, index: Option<usize>) {
+        self.appliance.borrow_mut().stalled = index;
     }
 
     pub fn plug_in(&self) {
