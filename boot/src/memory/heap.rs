@@ -1,15 +1,15 @@
 //! The global allocator.
 //!
-//! `linked_list_allocator` manages a range that grows a page at a time, from any free frames.
-//! It walks a list of holes on every call, so two kinds of request go around it: small blocks
-//! are recycled by size, and large ones take a run of frames, which they give back when freed.
+//! `rlsf` manages a range that grows a page at a time, from any free frames. Its time for a call
+//! does not depend on what else is allocated. Two kinds of request go around it: small blocks are
+//! recycled by size, and large ones take a run of frames, which they give back when freed.
 //!
 //! Every block is whole cache lines, so two cores never write one line through two blocks.
 
 use core::alloc::{GlobalAlloc, Layout};
 use core::ptr::{self, NonNull};
 
-use linked_list_allocator::Heap;
+use rlsf::Tlsf;
 use spin::mutex::SpinMutex;
 
 use super::paging::{self, HEAP};
@@ -19,11 +19,12 @@ use super::{FRAME_SIZE, frames};
 const GRAIN: usize = 64;
 const LARGEST_SMALL: usize = 512;
 const SMALLEST_LARGE: usize = 4 * FRAME_SIZE;
-/// Small blocks are cut from slabs, so that they do not riddle the list with holes.
+/// Small blocks are cut from slabs, which spares each a header.
 const SLAB: Layout = Layout::new::<[u8; FRAME_SIZE]>();
 
 static STATE: SpinMutex<State> = SpinMutex::new(State {
-    list: Heap::empty(),
+    list: Tlsf::new(),
+    size: 0,
     spare: [None; LARGEST_SMALL / GRAIN],
 });
 
@@ -31,7 +32,10 @@ static STATE: SpinMutex<State> = SpinMutex::new(State {
 type Spare = Option<NonNull<u8>>;
 
 struct State {
-    list: Heap,
+    /// With fewer than 64 size classes, it would not join each new page to the last.
+    list: Tlsf<'static, u64, u16, 64, 16>,
+    /// The bytes of the range that are mapped.
+    size: usize,
     spare: [Spare; LARGEST_SMALL / GRAIN],
 }
 
@@ -65,10 +69,12 @@ impl State {
     fn allocate_listed(&mut self, layout: Layout) -> Option<NonNull<u8>> {
         let layout = whole_lines(layout)?;
         loop {
-            if let Ok(block) = self.list.allocate_first_fit(layout) {
+            if let Some(block) = self.list.allocate(layout) {
                 return Some(block);
             }
-            self.grow(layout.size().div_ceil(FRAME_SIZE))?;
+            // It looks only in size classes that are sure to fit, which are a sixteenth apart.
+            let room = layout.size() + layout.size() / 16 + 2 * layout.align();
+            self.grow(room.div_ceil(FRAME_SIZE))?;
         }
     }
 
@@ -79,14 +85,17 @@ impl State {
             return None;
         }
         for _ in 0..pages {
-            paging::map_new_page(HEAP.start + self.list.size() as u64)?;
+            let end = HEAP.start + self.size as u64;
+            paging::map_new_page(end)?;
+            let page = NonNull::slice_from_raw_parts(NonNull::new(end as *mut u8)?, FRAME_SIZE);
             // SAFETY: the page at the heap's end has just been mapped, for the heap alone.
             unsafe {
-                match self.list.size() {
-                    0 => self.list.init(HEAP.start as *mut u8, FRAME_SIZE),
-                    _ => self.list.extend(FRAME_SIZE),
+                match self.size {
+                    0 => _ = self.list.insert_free_block_ptr(page),
+                    _ => _ = self.list.append_free_block_ptr(page),
                 }
             }
+            self.size += FRAME_SIZE;
         }
         Some(())
     }
@@ -127,10 +136,7 @@ unsafe impl GlobalAlloc for Allocator {
             let block = NonNull::new_unchecked(block);
             match small_class(layout) {
                 Some(class) => STATE.lock().recycle(class, block),
-                None if listed => {
-                    let layout = whole_lines(layout).unwrap_unchecked();
-                    STATE.lock().list.deallocate(block, layout);
-                }
+                None if listed => STATE.lock().list.deallocate(block, layout.align().max(GRAIN)),
                 None => frames::release(block, layout.size().div_ceil(FRAME_SIZE)),
             }
         }
