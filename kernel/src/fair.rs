@@ -18,6 +18,14 @@ impl<T> Default for FairQueue<T> {
 }
 
 impl<T> FairQueue<T> {
+    /// One owner can queue this many items before it costs an allocation.
+    pub fn with_capacity(items: usize) -> Self {
+        Self {
+            owners: VecDeque::with_capacity(1),
+            spare: VecDeque::with_capacity(items),
+        }
+    }
+
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.owners.is_empty()

@@ -44,7 +44,7 @@ impl<M: Machine, Q> Resources<M, Q> {
             accounts: Accounts::new(1 + devices.drives.len(), max_pages),
             devices,
             volumes: Vec::new(),
-            retries: FairQueue::default(),
+            retries: FairQueue::with_capacity(nvmf::MAX_QUEUE_DEPTH.into()),
             throttled: Vec::new(),
             half_fused: Vec::new(),
             touched: Vec::new(),

@@ -136,7 +136,10 @@ unsafe impl GlobalAlloc for Allocator {
             let block = NonNull::new_unchecked(block);
             match small_class(layout) {
                 Some(class) => STATE.lock().recycle(class, block),
-                None if listed => STATE.lock().list.deallocate(block, layout.align().max(GRAIN)),
+                None if listed => STATE
+                    .lock()
+                    .list
+                    .deallocate(block, layout.align().max(GRAIN)),
                 None => frames::release(block, layout.size().div_ceil(FRAME_SIZE)),
             }
         }

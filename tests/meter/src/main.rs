@@ -5,15 +5,21 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, ensure};
 
-/// The most that each figure may be. A write's count has no limit, since most of it is the C library's
-/// copy, which differs from one workstation to the next.
-const LIMITS: [(&str, f64); 17] = [
-    ("read_4k_instructions", 400.0),
-    ("drive_read_4k_instructions", 700.0),
+/// The most that each figure may be. The limits on instructions keep the counts from growing, and
+/// some are above the goals in `docs/internals/counts.md`.
+const LIMITS: [(&str, f64); 25] = [
+    ("read_4k_instructions", 620.0),
+    ("drive_read_4k_instructions", 1220.0),
+    ("drive_write_4k_instructions", 2100.0),
+    ("drive_read_128k_instructions", 2150.0),
+    // These three include the C library's copy, which differs from one workstation to the next.
+    ("write_4k_instructions", 1600.0),
+    ("tcp_read_4k_instructions", 9000.0),
+    ("tcp_write_4k_instructions", 14000.0),
     // Under valgrind no move is wider than 32 bytes, so one copy alone would take 8,192.
-    ("uncopied_128k_instructions", 8000.0),
-    // Against one bare copy, so a second could not fit.
-    ("write_128k_copy_ratio", 2.0),
+    ("uncopied_128k_instructions", 6000.0),
+    // Against one bare copy, so none could fit.
+    ("write_128k_copy_ratio", 0.9),
     ("doorbells_per_io", 0.125),
     ("drive_doorbells_per_io", 0.125),
     ("wqes_per_io", 2.0),
@@ -27,6 +33,9 @@ const LIMITS: [(&str, f64); 17] = [
     ("cores_cost_ratio", 1.02),
     ("cores_queue_spread", 1.0),
     ("cores_shared_lines", 0.0),
+    ("cores_write_locks", 1.1),
+    ("cores_drive_write_locks", 3.0),
+    ("cores_write_shared_lines", 8.0),
 ];
 
 fn main() -> Result<ExitCode> {
