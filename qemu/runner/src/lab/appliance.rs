@@ -36,6 +36,8 @@ pub(crate) enum State {
     Off,
     Booting(Instant),
     Running,
+    /// It has said that it restarts, as `pollux reboot` asks.
+    Restarting,
     Panicking(Instant),
     /// A test kernel has ended with this status.
     Finished(u8),
@@ -120,7 +122,10 @@ impl<'a> Appliance<'a> {
         if let Some(machine) = self.machine.take() {
             machine.cut_power();
         }
-        if matches!(self.state, State::Booting(_) | State::Running) {
+        if matches!(
+            self.state,
+            State::Booting(_) | State::Running | State::Restarting
+        ) {
             self.state = State::Off;
         }
     }
@@ -155,7 +160,7 @@ impl<'a> Appliance<'a> {
     }
 
     /// Gives `echo` the console's new lines. Fails if the machine has.
-    pub(super) fn poll(&mut self, echo: impl Fn(&str)) -> Result<()> {
+    pub(super) fn poll(&mut self, rack: &Rack, echo: impl Fn(&str)) -> Result<()> {
         let end = self
             .machine
             .as_mut()
@@ -182,6 +187,10 @@ impl<'a> Appliance<'a> {
                 End::Exited(status) if is_test_kernel && let Some(verdict) = verdict(status) => {
                     State::Finished(verdict)
                 }
+                End::Reset if self.state == State::Restarting => {
+                    drop(machine);
+                    return self.power_on(rack);
+                }
                 End::PoweredOff if !is_test_kernel => {
                     note(format_args!("{} powered off", self.plan.name));
                     State::Off
@@ -201,6 +210,7 @@ impl<'a> Appliance<'a> {
                 }
                 (Some(Report::Fatal(cause)), _) => bail!("{} stopped: {cause}", self.plan.name),
                 (Some(Report::Panic), _) => self.state = State::Panicking(Instant::now()),
+                (Some(Report::Restarting), State::Running) => self.state = State::Restarting,
                 (Some(Report::Booted), State::Booting(_)) => self.state = State::Running,
                 _ => {}
             }

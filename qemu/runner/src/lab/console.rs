@@ -14,6 +14,8 @@ pub(super) enum Report<'a> {
     Fatal(&'a str),
     /// An account of a crash begins.
     Panic,
+    /// It restarts on purpose.
+    Restarting,
 }
 
 impl<'a> Report<'a> {
@@ -24,6 +26,8 @@ impl<'a> Report<'a> {
             Some(Self::Booted)
         } else if text.starts_with("panic: ") {
             Some(Self::Panic)
+        } else if text.trim_end() == "restarting" {
+            Some(Self::Restarting)
         } else {
             text.strip_prefix("fatal: ").map(Self::Fatal)
         }

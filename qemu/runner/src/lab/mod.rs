@@ -177,7 +177,7 @@ impl<'a> Lab<'a> {
         }
         self.serve_requests()?;
         for (number, appliance) in self.appliances.iter_mut().enumerate() {
-            appliance.poll(|line| (self.echo)(number, line))?;
+            appliance.poll(&self.rack, |line| (self.echo)(number, line))?;
         }
         Ok(())
     }
