@@ -182,7 +182,8 @@ impl Accounts {
     }
 
     /// Whether the owner of `account` holds more than another, whose commands wait in `waiter`.
-    /// So neither greed nor a stranger can have a host dropped.
+    /// So neither greed nor a stranger can have a host dropped. Strangers at one address share an
+    /// account, and so are in each other's way.
     pub fn is_in_the_way(&self, account: u32, waiter: u32) -> bool {
         let held = |account: u32| {
             let lanes = &self.accounts[account as usize / self.lanes * self.lanes..][..self.lanes];
@@ -191,6 +192,7 @@ impl Accounts {
         match (self.owner(account), self.owner(waiter)) {
             (Owner::Host(_), Owner::Stranger(_)) => false,
             (Owner::Stranger(_), Owner::Host(_)) => true,
+            (Owner::Stranger(own), Owner::Stranger(other)) if own == other => true,
             _ => held(account) > held(waiter),
         }
     }

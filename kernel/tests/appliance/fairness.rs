@@ -137,6 +137,23 @@ fn a_stranger_that_reads_no_log_page_holds_up_no_admin_command() {
 }
 
 #[test]
+fn a_stranger_that_reads_no_log_page_gives_way_to_another_at_its_address() {
+    let lab = Setup::standard(2, BOTH_PORTS).start();
+    let mut options = lab.options_over_tcp(Default::default());
+    (options.subsystem, options.io_queues) = (DISCOVERY.into(), 0);
+    let mut silent = lab.connect_with(options.clone());
+    for _ in 0..20 {
+        silent.admin.submit(Request::log(0x70, 0, 1 << 20)).unwrap();
+    }
+    lab.turns(200);
+    let start = lab.fabric.time();
+    lab.connect_with(options)
+        .admin
+        .ok(Request::log(0x70, 0, 1024));
+    assert!(lab.fabric.time() - start < seconds(3));
+}
+
+#[test]
 fn a_greedy_host_has_a_bounded_backlog_in_a_drive_and_holds_up_no_shutdown() {
     let lab = Setup::standard(2, BOTH_PORTS).start();
     let (mut greedy, mut other) = (tenant(&lab, 2, false, 4), tenant(&lab, 3, false, 1));
