@@ -97,6 +97,13 @@ pub(crate) enum Command {
     },
     /// Close a running appliance's connections, flush its drives and restart it
     Reboot(Remote),
+    /// Print the certificate with which curl, Prometheus or a browser verifies an appliance
+    Certificate {
+        /// A file that holds the token which that client will send, or a configuration that does
+        /// [default: $POLLUX_TOKEN]
+        #[arg(long, value_name = "FILE", visible_alias = "config")]
+        token_file: Option<PathBuf>,
+    },
     #[command(flatten)]
     Lab(runner::Command),
     /// Print the completions for a shell
@@ -109,7 +116,8 @@ pub(crate) enum Command {
 /// The flags that reach a running appliance.
 #[derive(Args)]
 pub(crate) struct Remote {
-    /// The appliance: HOST, HOST:PORT or its URL [default port: the file's, or 8080]
+    /// The appliance: HOST, HOST:PORT or its URL, with http:// if it has no TLS [default port:
+    /// the file's, or 8080]
     #[arg(long, value_name = "ADDR")]
     pub(crate) to: String,
     /// A file that holds the token, or a configuration that does [default: $POLLUX_TOKEN, or

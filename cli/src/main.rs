@@ -36,6 +36,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Config(remote) => manage::config(&remote),
         Command::Logs { remote, follow } => manage::logs(&remote, follow),
         Command::Reboot(remote) => manage::reboot(&remote),
+        Command::Certificate { token_file } => manage::certificate(token_file.as_deref()),
         Command::Lab(command) => runner::run(command),
         Command::Completions { shell } => completions(shell),
     }

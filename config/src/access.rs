@@ -8,7 +8,7 @@ use crate::schema::table;
 use crate::subsystems::MAX_HOST_NQN;
 use crate::table::Key;
 use crate::value::{Unique, Value};
-use crate::{Error, Port, Purpose};
+use crate::{Certificate, Error, Port, Purpose, certificate};
 
 /// Stands for a secret in a configuration that was read back, and means "keep the current one".
 pub const UNCHANGED: &str = "<unchanged>";
@@ -49,6 +49,35 @@ table! {
         token: Token = read_token(key.required("\"WHAT `openssl rand -hex 16` PRINTS\"")?, purpose)?,
         /// What a request may present instead, if it reads the status, the metrics or the log.
         read_token: Option<Token> = key.optional(|it| read_second_token(it, &token, purpose))?,
+        /// Whether the service speaks TLS.
+        scheme["tls"]: Scheme = Scheme::with_tls(key.or(true, Value::boolean)?),
+        /// What clients other than `pollux` are shown, in place of the token's certificate.
+        certificate["certificate", "private_key"]: Option<Certificate> = certificate::read(key, purpose)?,
+    }
+}
+
+/// How management is reached. It prints as in a URL.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scheme {
+    /// With TLS.
+    Https,
+    /// In the clear, for a tunnel.
+    Http,
+}
+
+impl Scheme {
+    /// What this value of `tls` means.
+    pub fn with_tls(tls: bool) -> Self {
+        if tls { Self::Https } else { Self::Http }
+    }
+}
+
+impl fmt::Display for Scheme {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Https => "https",
+            Self::Http => "http",
+        })
     }
 }
 
@@ -189,7 +218,7 @@ fn read_any_token(value: Value<'_>, current: Option<&Token>) -> Result<Token, Er
     value.parsed(&cure, Token::parse)
 }
 
-fn keep<T: Clone>(value: Value<'_>, current: Option<&T>) -> Result<T, Error> {
+pub(crate) fn keep<T: Clone>(value: Value<'_>, current: Option<&T>) -> Result<T, Error> {
     current.cloned().ok_or_else(|| {
         value.place.error(
             format!(

@@ -5,8 +5,8 @@ use core::fmt::{self, Display, Write};
 
 /// How many characters of a user's text a message repeats.
 const MAX_EXCERPT: usize = 80;
-/// How the keys that nvme-cli makes begin.
-const KEY_STARTS: [&str; 2] = ["DHHC-", "NVMeTLSkey-"];
+/// How the keys that nvme-cli and OpenSSL make begin.
+const KEY_STARTS: [&str; 3] = ["DHHC-", "NVMeTLSkey-", "-----BEGIN"];
 
 /// Why a configuration was refused. Its text holds no control character.
 ///

@@ -22,6 +22,7 @@ extern crate alloc;
 
 mod access;
 mod canonical;
+mod certificate;
 mod document;
 mod error;
 mod machine;
@@ -39,8 +40,9 @@ mod value;
 
 use alloc::vec::Vec;
 
-pub use access::{Host, Keys, Management, Token, UNCHANGED};
+pub use access::{Host, Keys, Management, Scheme, Token, UNCHANGED};
 pub use canonical::{Part, Secrets};
+pub use certificate::Certificate;
 pub use document::{decode, memory_to_decode, memory_to_parse};
 pub use error::Error;
 pub use machine::{Polling, Pool, State};

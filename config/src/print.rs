@@ -7,7 +7,7 @@ use nvmf::auth::{Group, Hash, Key};
 use nvmf::{AnaState, Transport};
 use uuid::Uuid;
 
-use crate::{Address, Nqns, Size, Token};
+use crate::{Address, Certificate, Nqns, Scheme, Size, Token};
 
 /// A key's value, ready to be printed.
 pub(crate) enum Printed<'a> {
@@ -84,6 +84,23 @@ impl Print for crate::Keys {
     }
 }
 
+/// The default is left out. Saved configurations hold digests of boot files that never had the key.
+impl Print for Scheme {
+    fn print(&self, _: &'static str, visit: Visitor<'_>) -> fmt::Result {
+        match self {
+            Self::Https => Ok(()),
+            Self::Http => false.print("tls", visit),
+        }
+    }
+}
+
+impl Print for Certificate {
+    fn print(&self, field: &'static str, visit: Visitor<'_>) -> fmt::Result {
+        self.chain.print(field, visit)?;
+        visit("private_key", Printed::Secret(&self.private_key))
+    }
+}
+
 /// Prints texts as a TOML array.
 pub(crate) fn list<'a>(items: impl Iterator<Item = &'a str> + Clone) -> impl Display {
     fmt::from_fn(move |f| {
@@ -112,6 +129,7 @@ impl Display for Quoted<'_> {
         for character in self.0.chars() {
             match character {
                 '"' | '\\' => write!(f, "\\{character}")?,
+                '\n' => f.write_str("\\n")?,
                 _ if character.is_control() => write!(f, "\\u{:04X}", u32::from(character))?,
                 _ => write!(f, "{character}")?,
             }

@@ -18,6 +18,8 @@ const INHERITED: [&str; 6] = [
     "RUSTC_WRAPPER",
     "RUSTFLAGS",
 ];
+/// `ring` has some C. Where a distribution's compiler hardens it by default, it would need libc.
+const CFLAGS: &str = "-fno-stack-protector -U_FORTIFY_SOURCE";
 
 fn main() {
     let workspace = folder("CARGO_MANIFEST_DIR", 2);
@@ -52,6 +54,7 @@ fn build(workspace: &Path, target: &Path) {
     for variable in INHERITED {
         cargo.env_remove(variable);
     }
+    cargo.env("CFLAGS", CFLAGS);
     let status = cargo.status().expect("Cargo runs");
     assert!(status.success(), "the firmware failed to build");
 }

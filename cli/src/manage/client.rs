@@ -3,12 +3,13 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result, bail, ensure};
-use kernel::config::Token;
+use kernel::config::{Scheme, Token};
 use serde_json::Value;
 use ureq::http::{Response, Uri};
 use ureq::{Agent, Body};
 
 use super::report::text;
+use super::tls::{self, Verifier};
 use super::token::Access;
 
 const DEFAULT_PORT: u16 = 8080;
@@ -43,15 +44,39 @@ pub(super) struct Client {
     /// A host and a port.
     address: String,
     token: Token,
+    /// `None` for plain HTTP.
+    verifier: Option<Verifier>,
 }
 
 impl Client {
+    /// It speaks plain HTTP only if the URL or the configuration says so.
     pub fn new(to: &str, access: Access) -> Result<Self> {
-        let address = address(to, access.port.unwrap_or(DEFAULT_PORT))?;
-        let token = access.token.context(
-            "no token: set POLLUX_TOKEN, or give --token-file the appliance's configuration",
-        )?;
-        Ok(Self { address, token })
+        let (scheme, address) = address(to, access.port.unwrap_or(DEFAULT_PORT))?;
+        let mut client = Self {
+            address,
+            token: access.token()?.clone(),
+            verifier: None,
+        };
+        // A file with `tls = false` may be the one that is to turn TLS off.
+        if scheme.or(access.scheme) != Some(Scheme::Http) || client.meets_tls()? {
+            ensure!(
+                scheme != Some(Scheme::Http),
+                "{} speaks HTTPS, so the token was not sent: leave http:// out of --to",
+                client.address
+            );
+            client.verifier = Some(Verifier::new(&client.token, &client.address)?);
+        }
+        Ok(client)
+    }
+
+    /// Asks without the token, which must not cross in the clear to a port that has TLS.
+    fn meets_tls(&self) -> Result<bool> {
+        let request = self
+            .agent(STATUS_TIMEOUT)
+            .get(format!("http://{}/", self.address));
+        let mut reply = (request.call()).map_err(|error| self.explain(error, "try again"))?;
+        let body = serde_json::from_str::<Value>(&self.body(&mut reply, "try again")?);
+        Ok(body.is_ok_and(|it| it["error"] == "needs_tls"))
     }
 
     /// Gives the JSON of one of the API's routes, as it came and parsed.
@@ -77,7 +102,7 @@ impl Client {
     }
 
     pub fn reboot(&self) -> Result<()> {
-        let request = agent(STATUS_TIMEOUT).post(self.url("reboot"));
+        let request = self.agent(STATUS_TIMEOUT).post(self.url("reboot"));
         let request = request.header("Authorization", self.credentials());
         let if_cut_off = "see with `pollux status` whether it has restarted";
         let (_, reply) = self.read(request.send(&[][..]), if_cut_off)?;
@@ -86,12 +111,28 @@ impl Client {
     }
 
     fn request(&self, route: &str) -> Result<Response<Body>, ureq::Error> {
-        let request = agent(STATUS_TIMEOUT).get(self.url(route));
+        let request = self.agent(STATUS_TIMEOUT).get(self.url(route));
         request.header("Authorization", self.credentials()).call()
     }
 
     fn url(&self, route: &str) -> String {
-        format!("http://{}/api/v1/{route}", self.address)
+        match &self.verifier {
+            Some(verifier) => format!("{}/api/v1/{route}", verifier.origin()),
+            None => format!("http://{}/api/v1/{route}", self.address),
+        }
+    }
+
+    /// The token goes to the address that the user gave, and to no proxy or redirection.
+    fn agent(&self, timeout: Duration) -> Agent {
+        let config = Agent::config_builder().proxy(None).max_redirects(0);
+        let config = config.http_status_as_error(false);
+        let config = config
+            .timeout_connect(Some(CONNECT_TIMEOUT))
+            .timeout_global(Some(timeout));
+        match &self.verifier {
+            Some(verifier) => verifier.agent(config),
+            None => config.build().into(),
+        }
     }
 
     fn body(&self, reply: &mut Response<Body>, if_cut_off: &str) -> Result<String> {
@@ -115,7 +156,8 @@ impl Client {
         };
         let start = Instant::now();
         loop {
-            let request = agent(APPLY_TIMEOUT)
+            let request = self
+                .agent(APPLY_TIMEOUT)
                 .put(&url)
                 .content_type("application/toml");
             let mut request = request.header("Expect", "100-continue");
@@ -163,6 +205,9 @@ impl Client {
     fn explain(&self, error: ureq::Error, if_cut_off: &str) -> Error {
         use std::io::ErrorKind::{ConnectionRefused, HostUnreachable, NetworkUnreachable};
         let address = &self.address;
+        if let Some(complaint) = tls::complaint(&error, address) {
+            return Error::msg(complaint);
+        }
         let never_connected = match &error {
             ureq::Error::Io(error) => {
                 matches!(
@@ -189,29 +234,19 @@ impl Client {
     }
 }
 
-/// The token goes to the address that the user gave, and to no proxy or redirection.
-fn agent(timeout: Duration) -> Agent {
-    let config = Agent::config_builder().proxy(None).max_redirects(0);
-    let config = config.http_status_as_error(false);
-    let config = config
-        .timeout_connect(Some(CONNECT_TIMEOUT))
-        .timeout_global(Some(timeout));
-    config.build().into()
-}
-
 /// A refusal's cause and cure.
 pub(super) fn complaint(reply: &Value) -> String {
     format!("{}; {}", text(&reply["cause"]), text(&reply["cure"]))
 }
 
 /// The text is not repeated, since the page's URL may have the token in it.
-fn address(to: &str, default_port: u16) -> Result<String> {
-    let to = to.trim();
-    let rest = to.strip_prefix("http://").unwrap_or(to);
-    ensure!(
-        !rest.contains("://"),
-        "the appliance speaks plain HTTP: give --to an address or an http:// URL"
-    );
+fn address(to: &str, default_port: u16) -> Result<(Option<Scheme>, String)> {
+    let (scheme, rest) = match to.trim().split_once("://") {
+        None => (None, to.trim()),
+        Some(("https", rest)) => (Some(Scheme::Https), rest),
+        Some(("http", rest)) => (Some(Scheme::Http), rest),
+        Some(_) => bail!("give --to an address, or a URL that starts with https:// or http://"),
+    };
     let wrong = "--to is not an address: write it as 192.0.2.10 or 192.0.2.10:8080";
     let authority = rest.split(['/', '#', '?']).next().unwrap_or_default();
     let uri: Uri = format!("http://{authority}/").parse().ok().context(wrong)?;
@@ -220,7 +255,7 @@ fn address(to: &str, default_port: u16) -> Result<String> {
         "" => Some(default_port),
         _ => uri.port_u16(),
     };
-    Ok(format!("{host}:{}", port.context(wrong)?))
+    Ok((scheme, format!("{host}:{}", port.context(wrong)?)))
 }
 
 #[test]
@@ -230,12 +265,14 @@ fn addresses_come_in_many_forms() {
         (" shelf:9000 ", Some("shelf:9000")),
         ("http://127.0.0.1:9000/#token=a", Some("127.0.0.1:9000")),
         ("[::1]:9000", Some("[::1]:9000")),
-        ("https://shelf", None),
+        ("https://shelf", Some("shelf:81")),
+        ("ftp://shelf", None),
         ("shelf:99999", None),
         ("me@shelf", None),
         ("a b", None),
         ("", None),
     ] {
-        assert_eq!(address(to, 81).ok().as_deref(), expected, "{to}");
+        let found = address(to, 81).ok().map(|(_, address)| address);
+        assert_eq!(found.as_deref(), expected, "{to}");
     }
 }

@@ -3,6 +3,7 @@
 mod client;
 mod logs;
 mod report;
+mod tls;
 mod token;
 
 use std::fmt::Write as _;
@@ -32,7 +33,8 @@ pub(crate) fn apply(flags: &Apply) -> Result<ExitCode> {
         access.token.iter().try_for_each(Token::check_length)?;
         Ok((bytes, access))
     })?;
-    let client = Client::new(&flags.remote.to, Access::choose(&flags.remote, own)?)?;
+    let access = Access::choose(flags.remote.token_file.as_deref(), own)?;
+    let client = Client::new(&flags.remote.to, access)?;
     let terms = Terms {
         dry_run: true,
         force: flags.force,
@@ -123,8 +125,16 @@ pub(crate) fn reboot(remote: &Remote) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
+/// It follows from the token alone, so no appliance is asked.
+pub(crate) fn certificate(token_file: Option<&Path>) -> Result<ExitCode> {
+    let access = Access::choose(token_file, Access::default())?;
+    print(&tls::pem(access.token()?))?;
+    Ok(ExitCode::SUCCESS)
+}
+
 fn connect(remote: &Remote) -> Result<Client> {
-    Client::new(&remote.to, Access::choose(remote, Access::default())?)
+    let access = Access::choose(remote.token_file.as_deref(), Access::default())?;
+    Client::new(&remote.to, access)
 }
 
 fn exit_code(has_finding: bool) -> ExitCode {

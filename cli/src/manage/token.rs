@@ -1,12 +1,11 @@
 //! Where the token comes from. No flag takes it, since other users can read a command line.
 
 use std::env;
+use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
-use kernel::config::{self, Config, Token};
+use kernel::config::{self, Config, Scheme, Token};
 use runner::read_file;
-
-use crate::cli::Remote;
 
 const VARIABLE: &str = "POLLUX_TOKEN";
 
@@ -15,6 +14,7 @@ const VARIABLE: &str = "POLLUX_TOKEN";
 pub(super) struct Access {
     pub token: Option<Token>,
     pub port: Option<u16>,
+    pub scheme: Option<Scheme>,
 }
 
 impl Access {
@@ -33,15 +33,31 @@ impl Access {
             None => value.as_integer()?.try_into().ok(),
         });
         let token = setting("token").and_then(|value| Token::parse(value.as_str()?.trim()));
-        Ok(Self { token, port })
+        let is_plain = setting("tls").is_some_and(|value| match value.as_str() {
+            Some(text) => text.trim().eq_ignore_ascii_case("false"),
+            None => value.as_bool() == Some(false),
+        });
+        let scheme = Some(Scheme::with_tls(!is_plain));
+        Ok(Self {
+            token,
+            port,
+            scheme,
+        })
+    }
+
+    pub fn token(&self) -> Result<&Token> {
+        self.token.as_ref().context(
+            "no token: set POLLUX_TOKEN, or give --token-file the appliance's configuration",
+        )
     }
 
     /// The flag's token, or else the environment's, or else that of the file that is applied.
-    pub fn choose(remote: &Remote, own: Self) -> Result<Self> {
-        if let Some(path) = &remote.token_file {
+    pub fn choose(token_file: Option<&Path>, own: Self) -> Result<Self> {
+        if let Some(path) = token_file {
             let named = read_file(path, |bytes| Self::in_token_file(&bytes))?;
             return Ok(Self {
                 port: named.port.or(own.port),
+                scheme: named.scheme.or(own.scheme),
                 ..named
             });
         }
@@ -62,7 +78,7 @@ impl Access {
         let config = Self::in_config(file).ok().filter(|it| it.token.is_some());
         let alone = Token::parse(config::decode(file)?.trim());
         config
-            .or(alone.map(|token| Self { token: Some(token), port: None }))
+            .or(alone.map(|token| Self { token: Some(token), ..Self::default() }))
             .ok_or_else(|| anyhow!("there is no token in it: name a file with the token alone, or a configuration that has it"))
     }
 }

@@ -24,7 +24,8 @@ impl<Q: DriveQueue> Management<Q> {
     /// `None` if the configuration asks for none.
     pub fn new(config: &Config, boot_id: u128, network: &mut Network<impl Card>) -> Option<Self> {
         let management = config.management.as_ref()?;
-        log::info!("management listens on port {}", management.service);
+        let (service, scheme) = (management.service, management.scheme);
+        log::info!("management listens on port {service}, for {scheme}");
         if let Err(error) = management.token.check_length() {
             log::warn!("management: {error}, and apply the file");
         }

@@ -10,6 +10,7 @@ use subtle::ConstantTimeEq;
 use super::Platform;
 use super::apply::{Changes, Options};
 use super::http::{Head, Problem, Status};
+use super::tls::Identity;
 use super::wrong_tokens::WrongTokens;
 use crate::config::{Config, MAX_FILE_SIZE, Management, Token};
 
@@ -38,6 +39,15 @@ pub(super) const PATHS: [(&str, Route); 8] = [
 pub(super) const UNAUTHORIZED: Problem = Status::Unauthorized.because(
     "the token is missing or wrong",
     "send `Authorization: Bearer TOKEN`, with the token of the running configuration",
+);
+pub(super) const NEEDS_TLS: Problem = Status::NeedsTls.because(
+    "this port speaks HTTPS, and the request came as plain HTTP",
+    "use https:// or a newer `pollux`, and change any token that was sent; \
+     for a tunnel, set tls = false under [management]",
+);
+pub(super) const NO_RANDOM_SOURCE: Problem = Status::NeedsTls.because(
+    "management cannot speak HTTPS, because the CPU gives no random numbers",
+    "use a CPU with RDRAND, or set tls = false under [management] and use a tunnel",
 );
 const FORBIDDEN: Problem = Status::Forbidden.because(
     "the read token opens only the status, the metrics and the log",
@@ -154,6 +164,7 @@ pub(super) struct Api<Q> {
     /// How many replies have had each status code.
     pub replies: BTreeMap<u16, u64>,
     pub wrong_tokens: WrongTokens,
+    pub identity: Identity,
     /// When to begin the restart that a client has asked for.
     pub restart_at: Option<Duration>,
 }
@@ -165,6 +176,7 @@ impl<Q> Api<Q> {
             changes: Changes::new(config, boot_id),
             replies: BTreeMap::new(),
             wrong_tokens: WrongTokens::default(),
+            identity: Identity::default(),
             restart_at: None,
         }
     }

@@ -424,10 +424,14 @@ fn check_new_state_drive(config: &Config, appliance: &dyn Appliance) -> Result<(
     Err(Failure::new(Status::Invalid, cause, cure))
 }
 
-/// Without random numbers, a host that is given a key is locked out.
+/// Without random numbers, TLS locks the operator out, and a key its host.
 fn check_new_keys(old: &Config, new: &Config, platform: &dyn Platform) -> Result<(), Failure> {
     if platform.has_random_source() {
         return Ok(());
+    }
+    if (new.management.as_ref()).is_some_and(|it| it.scheme == config::Scheme::Https) {
+        let Problem { cause, cure, .. } = super::api::NO_RANDOM_SOURCE;
+        return Err(Failure::new(Status::Invalid, cause, cure));
     }
     let known: BTreeSet<_> = old.hosts.iter().map(|host| &host.nqn).collect();
     let added = new.hosts.iter().find(|host| !known.contains(&host.nqn));

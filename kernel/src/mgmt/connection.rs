@@ -1,4 +1,4 @@
-//! One socket's life: listen, read one request, reply, close.
+//! One socket's life: listen, shake hands, read one request, reply, close.
 
 use alloc::vec;
 use alloc::vec::Vec;
@@ -10,15 +10,17 @@ use smoltcp::socket::tcp::{Socket, SocketBuffer, State};
 use smoltcp::wire::IpAddress;
 
 use super::Appliance;
-use super::api::{Api, Route, UNAUTHORIZED};
+use super::api::{Api, NEEDS_TLS, NO_RANDOM_SOURCE, Route, UNAUTHORIZED};
 use super::apply::{NO_MEMORY, Options, Outcome};
 use super::http::{CONTINUE, Head, MAX_HEAD, Problem, Status};
 use super::reply::{Manner, Reply};
+use super::stream::Stream;
+use super::tls::HANDSHAKE;
 use drivers::DriveQueue;
 
 /// A head is read where it lies, so the buffer holds the largest with room to spare.
 const BUFFER_SIZE: usize = MAX_HEAD + (4 << 10);
-/// For a whole head, and for any progress with a body or a reply.
+/// For a ClientHello and its answer, for a whole head, and for any progress with a body or a reply.
 const PATIENCE: Duration = Duration::from_secs(5);
 /// For a whole body, a change, or a whole reply.
 const LONGEST_STAGE: Duration = Duration::from_secs(60);
@@ -31,6 +33,8 @@ const PENALTY: Duration = Duration::from_secs(1);
 /// How long the right token waits if its address has sent a wrong one. Otherwise a moment's silence
 /// would tell a guesser to move on.
 const PACE: Duration = Duration::from_millis(100);
+/// A client's first flight after the server's has at most this many records, its request included.
+const FIRST_RECORDS: u8 = 4;
 
 /// A restart waits this long, so that its reply gets out.
 const RESTART_DELAY: Duration = Duration::from_millis(300);
@@ -57,6 +61,8 @@ const STALE: Problem = Status::Stale.because(
 enum Stage {
     /// On this port, if on any.
     Listening(Option<u16>),
+    /// Until its ClientHello has been answered.
+    Hello,
     /// So many bytes have been looked at.
     Head(usize),
     /// It has sent a wrong token, and waits for the refusal.
@@ -91,12 +97,18 @@ pub(super) enum Claim {
 
 pub(super) struct Connection {
     socket: SocketHandle,
+    stream: Stream,
     peer: Option<IpAddress>,
     stage: Stage,
     /// When the stage began, and when the client last sent or took anything.
     since: Duration,
     heard: Duration,
     unacknowledged: usize,
+    /// How often TLS has taken bytes in this stage.
+    reads: u8,
+    /// Whether its ClientHello had a name that follows from a token. That is no proof, since anyone
+    /// on the path can copy it.
+    is_expected: bool,
     has_shown_token: bool,
 }
 
@@ -108,11 +120,14 @@ impl Connection {
         socket.set_ack_delay(None);
         Self {
             socket: sockets.add(socket),
+            stream: Stream::default(),
             peer: None,
             stage: Stage::Listening(None),
             since: Duration::ZERO,
             heard: Duration::ZERO,
             unacknowledged: 0,
+            reads: 0,
+            is_expected: false,
             has_shown_token: false,
         }
     }
@@ -138,17 +153,34 @@ impl Connection {
         self.peer.filter(|_| !self.is_spare())
     }
 
-    /// Its claim to the socket, and since when it has had it. `None` if it need not make way.
-    pub fn claim(&self, sockets: &SocketSet<'static>) -> Option<(Claim, Duration)> {
+    pub fn is_expected(&self) -> bool {
+        self.is_expected
+    }
+
+    /// When its stage began.
+    pub fn since(&self) -> Duration {
+        self.since
+    }
+
+    /// Whether it has a record for [`shake_hands`](Self::shake_hands).
+    pub fn awaits_handshake(&self) -> bool {
+        let session = self.stream.session.as_ref();
+        matches!(self.stage, Stage::Hello) && session.is_some_and(|it| it.record().is_some())
+    }
+
+    /// Its claim to the socket. `None` if it need not make way.
+    pub fn claim(&self, sockets: &SocketSet<'static>) -> Option<Claim> {
+        let has_bytes = || sockets.get::<Socket>(self.socket).can_recv();
         let claim = match self.stage {
             Stage::Closing if self.unacknowledged == 0 => Claim::Nothing,
             Stage::Penalised(_) => Claim::Refusal,
             _ if self.has_shown_token || self.is_spare() => return None,
             // Its first bytes have come, and are read within a few turns.
-            Stage::Head(0) if sockets.get::<Socket>(self.socket).can_recv() => return None,
+            Stage::Hello if self.reads == 0 && has_bytes() => return None,
+            Stage::Head(0) if self.reads < FIRST_RECORDS && has_bytes() => return None,
             _ => Claim::Request,
         };
-        Some((claim, self.since))
+        Some(claim)
     }
 
     /// Gives the socket up. A client with a wrong token is told nothing, since a reset would let
@@ -175,6 +207,10 @@ impl Connection {
 
     fn enter(&mut self, stage: Stage, now: Duration) {
         (self.stage, self.since, self.heard) = (stage, now, now);
+        self.reads = 0;
+        if self.is_spare() {
+            self.stream = Stream::default();
+        }
     }
 
     fn has_stalled(&self, now: Duration) -> bool {
@@ -187,6 +223,7 @@ impl Connection {
         now: Duration,
         sockets: &mut SocketSet<'static>,
         port: Option<u16>,
+        has_tls: bool,
     ) -> bool {
         let socket: &mut Socket = sockets.get_mut(self.socket);
         if mem::replace(&mut self.unacknowledged, socket.send_queue()) > socket.send_queue() {
@@ -196,9 +233,16 @@ impl Connection {
         let is_over = !socket.is_open() || socket.state() == State::Listen;
         let must_end = match self.stage {
             Stage::Listening(_) if !is_over => {
-                self.has_shown_token = false;
+                (self.is_expected, self.has_shown_token) = (false, false);
                 self.peer = socket.remote_endpoint().map(|peer| peer.addr);
-                self.enter(Stage::Head(0), now);
+                self.enter(
+                    if has_tls {
+                        Stage::Hello
+                    } else {
+                        Stage::Head(0)
+                    },
+                    now,
+                );
                 false
             }
             Stage::Listening(current) if current == port && socket.is_open() == port.is_some() => {
@@ -215,7 +259,9 @@ impl Connection {
                 self.listen(now, socket, port);
                 false
             }
-            Stage::Head(_) => socket.state() == State::SynReceived && now >= self.since + PATIENCE,
+            Stage::Hello | Stage::Head(_) => {
+                socket.state() == State::SynReceived && now >= self.since + PATIENCE
+            }
             Stage::Replying(_) => self.has_stalled(now),
             Stage::Closing => {
                 let dropped = socket.recv(|bytes| (bytes.len(), bytes.len()));
@@ -241,8 +287,18 @@ impl Connection {
         api: &mut Api<Q>,
         another_uploads: bool,
     ) -> bool {
+        let mut has_moved = false;
         let next = match &mut self.stage {
-            Stage::Head(_) => self.read_head(now, appliance, api, another_uploads),
+            Stage::Hello => {
+                let socket = appliance.sockets().get_mut(self.socket);
+                has_moved = self.gather_hello(socket, api);
+                self.give_up_on_hello(now, socket, api)
+            }
+            Stage::Head(_) => {
+                has_moved = self.stream.pull(appliance.sockets().get_mut(self.socket));
+                self.reads = self.reads.saturating_add(has_moved.into());
+                self.read_head(now, appliance, api, another_uploads)
+            }
             Stage::Paced if now < self.since + PACE => None,
             Stage::Paced => self.read_head(now, appliance, api, another_uploads),
             Stage::Body(_) => return self.read_body(now, appliance, api),
@@ -263,27 +319,87 @@ impl Connection {
                 let has_room = socket.can_send();
                 let has_written = has_room && reply.write_slice(now, appliance, api);
                 let socket: &mut Socket = appliance.sockets().get_mut(self.socket);
-                let has_sent = reply.send(socket);
+                has_moved = has_written | reply.send(&mut self.stream, socket);
+                let is_done = reply.is_sent() || !self.stream.can_reply();
+                let is_closed = is_done && self.stream.close(socket);
                 self.unacknowledged = socket.send_queue();
-                if !reply.is_sent() {
-                    return has_written || has_sent;
-                }
-                socket.close();
-                Some(Stage::Closing)
+                is_closed.then_some(Stage::Closing)
             }
             Stage::Listening(_) | Stage::Closing | Stage::Resetting => None,
         };
-        next.map(|stage| self.advance(stage, now, api)).is_some()
+        next.map(|stage| self.advance(stage, now, api)).is_some() || has_moved
+    }
+
+    /// Collects a record of the ClientHello, which is cheap. Returns whether anything moved.
+    fn gather_hello<Q>(&mut self, socket: &mut Socket<'_>, api: &Api<Q>) -> bool {
+        if self.stream.session.is_none() && socket.peek(1) == Ok(&[HANDSHAKE]) {
+            self.stream.session = Some(Default::default());
+            // A socket that a reset has put back to listening may have another peer by now.
+            self.peer = socket.remote_endpoint().map(|peer| peer.addr);
+        }
+        let has_moved = self.stream.gather(socket);
+        self.reads = self.reads.saturating_add(has_moved.into());
+        let record = self.stream.session.as_ref().and_then(|it| it.record());
+        self.is_expected |= has_moved && record.is_some_and(|it| api.identity.expects(it));
+        has_moved
+    }
+
+    /// A plain request is refused unread, so it cannot be used to try a token.
+    fn give_up_on_hello<Q>(
+        &self,
+        now: Duration,
+        socket: &Socket<'_>,
+        api: &Api<Q>,
+    ) -> Option<Stage> {
+        let is_plain = self.stream.session.is_none() && socket.can_recv();
+        let problem = match is_plain {
+            true if api.platform.has_random_source() => NEEDS_TLS,
+            true => NO_RANDOM_SOURCE,
+            _ if self.stream.has_ended(socket) && !self.awaits_handshake() => CUT_SHORT,
+            _ if now >= self.since + PATIENCE => TOO_SLOW,
+            _ => return None,
+        };
+        Some(refuse(problem, Manner::PLAIN))
+    }
+
+    /// Does the dear part of the handshake, or a part of making the certificate that it needs.
+    pub fn shake_hands<Q>(
+        &mut self,
+        now: Duration,
+        appliance: &mut dyn Appliance,
+        api: &mut Api<Q>,
+    ) {
+        let socket: &mut Socket = appliance.sockets().get_mut(self.socket);
+        let address = socket.local_endpoint().map(|local| local.addr);
+        let config = match (&appliance.config().management, address) {
+            (Some(management), Some(IpAddress::Ipv4(address)))
+                if api.platform.has_random_source() =>
+            {
+                match api.identity.prepare(management, address) {
+                    Ok(None) => return,
+                    outcome => outcome.ok().flatten(),
+                }
+            }
+            _ => None,
+        };
+        let session = self.stream.session.get_or_insert_default();
+        session.greet(config);
+        if session.has_keys() {
+            self.enter(Stage::Head(0), now);
+        }
+        self.stream.flush(appliance.sockets().get_mut(self.socket));
     }
 
     fn advance<Q>(&mut self, stage: Stage, now: Duration, api: &mut Api<Q>) {
-        if let Stage::Replying(reply) = &stage {
+        if let Stage::Replying(reply) = &stage
+            && self.stream.can_reply()
+        {
             *api.replies.entry(reply.status.names().0).or_default() += 1;
         }
         self.enter(stage, now);
     }
 
-    /// Takes nothing out of the socket but the head, so no body is read without a token.
+    /// Takes nothing out of the stream but the head, so no body is read without a token.
     fn read_head<Q>(
         &mut self,
         now: Duration,
@@ -292,17 +408,17 @@ impl Connection {
         another_uploads: bool,
     ) -> Option<Stage> {
         let socket: &mut Socket = appliance.sockets().get_mut(self.socket);
-        let arrived = socket.recv_queue();
+        let arrived = self.stream.peek(socket).len();
         if matches!(self.stage, Stage::Head(seen) if seen == arrived) {
-            let problem = match socket.state() {
-                State::CloseWait => Some(CUT_SHORT),
-                _ => (now >= self.since + PATIENCE).then_some(TOO_SLOW),
+            let problem = match self.stream.has_ended(socket) {
+                true => Some(CUT_SHORT),
+                false => (now >= self.since + PATIENCE).then_some(TOO_SLOW),
             };
             return problem.map(|problem| refuse(problem, Manner::PLAIN));
         }
         let has_waited = matches!(self.stage, Stage::Paced);
         self.stage = Stage::Head(arrived);
-        let bytes = socket.peek(MAX_HEAD).unwrap_or_default().to_vec();
+        let bytes = self.stream.peek(socket)[..arrived.min(MAX_HEAD)].to_vec();
         let head = match Head::parse(&bytes) {
             Ok(head) => head?,
             Err(problem) => return Some(refuse(problem, Manner::PLAIN)),
@@ -314,7 +430,7 @@ impl Connection {
         let management = appliance.config().management.as_ref();
         let route = Route::of(&head, management);
         self.has_shown_token = !matches!(route, Err(UNAUTHORIZED) | Ok(Route::Page(..)));
-        // Both leave the head in the socket, so that its window does not tell them apart.
+        // Both leave the head in the stream, so that the window does not tell them apart.
         if matches!(route, Err(UNAUTHORIZED)) && head.bearer.is_some() {
             api.wrong_tokens.record(self.peer?, now);
             return Some(Stage::Penalised(manner));
@@ -322,7 +438,7 @@ impl Connection {
             return Some(Stage::Paced);
         }
         let socket: &mut Socket = appliance.sockets().get_mut(self.socket);
-        let _ = socket.recv(|_| (head.size, ()));
+        self.stream.consume(socket, head.size);
         let (is_changing, revision) = (api.changes.is_under_way(), &mut api.changes.revision);
         let running = appliance.config();
         let mut is_stale =
@@ -358,7 +474,7 @@ impl Connection {
                 }
                 if head.expects_continue {
                     let socket: &mut Socket = appliance.sockets().get_mut(self.socket);
-                    let _ = socket.send_slice(CONTINUE);
+                    self.stream.send(socket, CONTINUE);
                 }
                 return Some(Stage::Body(Upload {
                     file,
@@ -382,20 +498,20 @@ impl Connection {
             return false;
         };
         let socket: &mut Socket = appliance.sockets().get_mut(self.socket);
-        let taken = socket.recv(|bytes| {
-            let count = bytes.len().min(upload.length - upload.file.len());
-            upload.file.extend_from_slice(&bytes[..count]);
-            (count, count)
-        });
-        let next = match taken {
+        let has_pulled = self.stream.pull(socket);
+        let bytes = self.stream.peek(socket);
+        let count = bytes.len().min(upload.length - upload.file.len());
+        upload.file.extend_from_slice(&bytes[..count]);
+        self.stream.consume(socket, count);
+        let next = match has_pulled || count > 0 {
             _ if upload.file.len() == upload.length => {
                 (api.changes).begin(mem::take(&mut upload.file), upload.options, self.peer);
                 Stage::Applying(upload.manner)
             }
-            Err(_) => refuse(CUT_SHORT, upload.manner),
-            Ok(_) if has_stalled => refuse(TOO_SLOW, upload.manner),
-            Ok(0) => return false,
-            Ok(_) => {
+            false if self.stream.has_ended(socket) => refuse(CUT_SHORT, upload.manner),
+            _ if has_stalled => refuse(TOO_SLOW, upload.manner),
+            false => return false,
+            true => {
                 self.heard = now;
                 return true;
             }

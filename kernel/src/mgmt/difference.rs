@@ -167,7 +167,7 @@ impl Difference {
             (Some(old), Some(new)) if is_secret(key) && old.contains(&**new) => {
                 Some(format!("one {key} fewer"))
             }
-            _ if is_secret(key) => Some(format!("a new {key}")),
+            _ if is_secret(key) || key == "certificate" => Some(format!("a new {key}")),
             // The name has them, or they say nothing.
             (None, Some(new))
                 if new == "false" || ["id", "nqn", "service"].contains(&key.as_str()) =>
@@ -200,6 +200,10 @@ impl Difference {
 fn settings(part: Option<Part<'_>>, secrets: Secrets) -> BTreeMap<String, String> {
     let mut text = String::new();
     part.map(|part| part.write(&mut text, secrets));
+    // The canonical form leaves this default out.
+    if matches!(part, Some(Part::Management(it)) if it.scheme == crate::config::Scheme::Https) {
+        text += "tls = true\n";
+    }
     let pairs = text.lines().filter_map(|line| line.split_once(" = "));
     pairs
         .map(|(key, value)| (key.into(), value.into()))

@@ -34,6 +34,7 @@ pub(super) struct Problem {
 pub(super) enum Status {
     Ok,
     BadRequest,
+    NeedsTls,
     Unauthorized,
     Forbidden,
     NotFound,
@@ -60,6 +61,7 @@ impl Status {
         match self {
             Self::Ok => (200, "OK", "ok"),
             Self::BadRequest => (400, "Bad Request", "bad_request"),
+            Self::NeedsTls => (400, "Bad Request", "needs_tls"),
             Self::Unauthorized => (401, "Unauthorized", "unauthorized"),
             Self::Forbidden => (403, "Forbidden", "forbidden"),
             Self::NotFound => (404, "Not Found", "not_found"),
@@ -91,7 +93,7 @@ impl Status {
 
 const MALFORMED: Problem = Status::BadRequest.because(
     "this is not a valid HTTP request",
-    "use plain HTTP/1.1, without TLS",
+    "use HTTP/1.1, and no TLS if [management] has tls = false",
 );
 const HEAD_TOO_LARGE: Problem = Status::HeadTooLarge.because(
     "the request has more than 8 KiB of headers, or more than 64",

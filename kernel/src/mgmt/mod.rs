@@ -1,4 +1,4 @@
-//! The management service: an HTTP server on the control core. `docs/guide/management.md` is its manual.
+//! The management service: an HTTPS server on the control core. `docs/guide/management.md` is its manual.
 //!
 //! Nothing here waits. Each turn does a bounded piece of work, and a long reply is written a slice
 //! at a time, straight from the appliance's state.
@@ -17,6 +17,8 @@ mod reply;
 mod revision;
 mod server;
 mod status;
+mod stream;
+mod tls;
 mod wrong_tokens;
 
 use alloc::boxed::Box;
@@ -24,11 +26,13 @@ use core::time::Duration;
 
 pub(crate) use facts::{Appliance, CoreFacts, NamespaceFacts, Overview};
 pub use log_page::LogLine;
+pub use tls::{Authority, provider as tls_provider};
 
-use crate::config::Config;
+use crate::config::{Config, Scheme};
 use crate::store::Saving;
 use api::Api;
 use drivers::{DriveQueue, Monitor};
+use http::Problem;
 use server::Server;
 
 /// What the management service needs from the machine, beyond [`Hardware`](crate::Hardware).
@@ -49,7 +53,7 @@ pub trait Platform {
     fn run_aside(&self, work: Box<dyn FnOnce() + Send>) {
         work();
     }
-    /// Whether it has random numbers that are fit for authenticating hosts.
+    /// Whether it has random numbers that are fit for TLS and for authenticating hosts.
     fn has_random_source(&self) -> bool {
         true
     }
@@ -97,6 +101,12 @@ impl<Q: DriveQueue> Service<Q> {
     }
 
     pub fn use_platform(&mut self, platform: Box<dyn Platform>) {
+        let Problem { cause, cure, .. } = api::NO_RANDOM_SOURCE;
+        let config = self.api.changes.revision.config();
+        let has_tls = (config.management.as_ref()).is_some_and(|it| it.scheme == Scheme::Https);
+        if has_tls && !platform.has_random_source() {
+            log::error!("{cause}: {cure}");
+        }
         self.api.platform = platform;
     }
 
@@ -137,7 +147,7 @@ impl<Q: DriveQueue> Service<Q> {
         } else if self.server.is_idle() && !self.api.changes.lasting.is_in_doubt() {
             self.api.wrong_tokens.due()
         } else {
-            now + DEADLINE_PERIOD
+            self.server.next_handshake().min(now + DEADLINE_PERIOD)
         };
         busy
     }
@@ -149,9 +159,11 @@ pub mod testing {
     use super::api::PATHS;
     #[cfg(feature = "fuzz")]
     use {
+        super::tls::{Identity, Session},
         super::{api::Route, difference::Difference, http::Head, json::Json},
-        crate::config::{Config, Management, Token},
-        alloc::string::String,
+        crate::config::{Config, Management, Scheme, Token},
+        alloc::{string::String, vec::Vec},
+        core::mem::take,
     };
 
     /// Every path that is served.
@@ -167,9 +179,46 @@ pub mod testing {
             service: 8080,
             token,
             read_token: None,
+            scheme: Scheme::Https,
+            certificate: None,
         });
         let route = Route::of(&head, keys.as_ref());
         Some((head.size, !matches!(route, Err(_) | Ok(Route::Page(..)))))
+    }
+
+    /// Feeds a TLS session as a connection would. `client` is given what the session has sent, and
+    /// gives the next bytes. Returns the plaintext, and the most that the buffers took.
+    #[cfg(feature = "fuzz")]
+    pub fn tls_server(
+        management: &Management,
+    ) -> impl Fn(&mut dyn FnMut(&[u8]) -> Option<Vec<u8>>) -> (Vec<u8>, usize) + use<> {
+        let mut identity = Identity::default();
+        let prepare = |_| identity.prepare(management, [192, 0, 2, 10].into()).ok()?;
+        let config = (0..4).find_map(prepare);
+        move |client| {
+            let (mut session, mut heard, mut most) = (Session::default(), Vec::new(), 0);
+            while let Some(bytes) = client(&take(&mut session.outgoing)) {
+                let mut rest = &bytes[..];
+                while !rest.is_empty() && !session.has_ended() {
+                    rest = &rest[session.gather(rest)..];
+                    most = most.max(session.footprint());
+                    match session.record() {
+                        Some(record) if !session.has_keys() => {
+                            identity.expects(record);
+                            session.greet(config.clone());
+                        }
+                        _ => session.open_record(),
+                    }
+                    most = most.max(session.footprint());
+                    heard.extend(take(&mut session.plaintext));
+                }
+            }
+            if session.can_send() {
+                session.send(&heard);
+            }
+            session.close();
+            (heard, most)
+        }
     }
 
     /// The list of changes, as JSON.

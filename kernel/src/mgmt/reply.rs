@@ -16,6 +16,7 @@ use super::log_page::LogPage;
 use super::metrics::Metrics;
 use super::revision::Revision;
 use super::status::Report;
+use super::stream::Stream;
 use super::{Appliance, Platform};
 use crate::config::{Config, Secrets};
 
@@ -148,11 +149,12 @@ impl Reply {
         self.sent == self.ready.len() && matches!(self.rest, Rest::Nothing)
     }
 
-    /// Gives the socket what it has room for. Returns whether that was anything.
-    pub fn send(&mut self, socket: &mut Socket<'_>) -> bool {
-        let taken = socket.send_slice(&self.ready.as_bytes()[self.sent..]);
-        self.sent += taken.unwrap_or(0);
-        taken.is_ok_and(|count| count > 0)
+    /// Gives the stream what it has room for. Returns whether that was anything.
+    pub fn send(&mut self, stream: &mut Stream, socket: &mut Socket<'_>) -> bool {
+        let has_flushed = stream.flush(socket);
+        let taken = stream.send(socket, &self.ready.as_bytes()[self.sent..]);
+        self.sent += taken;
+        has_flushed || taken > 0
     }
 
     /// Writes the next slice, once the socket has the last. Returns whether it did.

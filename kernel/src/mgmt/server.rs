@@ -9,6 +9,8 @@ use smoltcp::iface::SocketSet;
 use super::Appliance;
 use super::api::Api;
 use super::connection::Connection;
+use super::tls::Ration;
+use crate::config::Scheme;
 use drivers::DriveQueue;
 
 const SOCKETS: usize = 24;
@@ -19,6 +21,7 @@ pub(super) struct Server {
     connections: Vec<Connection>,
     /// The first to be served in the next turn.
     next: usize,
+    ration: Ration,
 }
 
 impl Server {
@@ -26,6 +29,7 @@ impl Server {
         Self {
             connections: (0..SOCKETS).map(|_| Connection::new(sockets)).collect(),
             next: 0,
+            ration: Ration::default(),
         }
     }
 
@@ -37,19 +41,34 @@ impl Server {
         self.connections.iter().any(Connection::awaits_adapter)
     }
 
-    /// Looks after every socket, but reads a request or writes a slice for only one.
+    /// When a ClientHello that waits can have its answer.
+    pub fn next_handshake(&self) -> Duration {
+        match self.connections.iter().any(Connection::awaits_handshake) {
+            true => self.ration.due(),
+            false => Duration::MAX,
+        }
+    }
+
+    /// Looks after every socket, but shakes hands, reads a request or writes a slice for only one.
     pub fn step<Q: DriveQueue>(
         &mut self,
         now: Duration,
         appliance: &mut dyn Appliance,
         api: &mut Api<Q>,
     ) -> bool {
-        let port = appliance.config().management.as_ref().map(|it| it.service);
+        let management = appliance.config().management.as_ref();
+        let port = management.map(|it| it.service);
+        let has_tls = management.is_none_or(|it| it.scheme == Scheme::Https);
+        self.ration.settle(now);
         let mut busy = false;
         for connection in &mut self.connections {
-            busy |= connection.tend(now, appliance.sockets(), port);
+            busy |= connection.tend(now, appliance.sockets(), port, has_tls);
         }
         busy |= self.make_room(now, appliance.sockets(), port);
+        if self.shake_hands(now, appliance, api) {
+            appliance.wake_network();
+            return true;
+        }
         let is_uploading = self.connections.iter().any(Connection::is_uploading);
         let mut order = (self.next..SOCKETS).chain(0..self.next);
         let served =
@@ -62,6 +81,28 @@ impl Server {
             appliance.wake_network();
         }
         busy
+    }
+
+    /// Gives the turn to the waiting client that has had the fewest, if the ration allows.
+    fn shake_hands<Q>(
+        &mut self,
+        now: Duration,
+        appliance: &mut dyn Appliance,
+        api: &mut Api<Q>,
+    ) -> bool {
+        if now < self.ration.due() {
+            return false;
+        }
+        let waiting = (self.connections.iter_mut()).filter(|it| it.awaits_handshake());
+        let Some(next) = waiting.min_by_key(|it| {
+            let share = self.ration.share_of((it.peer(), it.is_expected()));
+            (share, !it.is_expected(), it.since())
+        }) else {
+            return false;
+        };
+        self.ration.spend(now, (next.peer(), next.is_expected()));
+        next.shake_hands(now, appliance, api);
+        true
     }
 
     /// Returns whether any connection had to make way.
@@ -83,13 +124,15 @@ impl Server {
         has_made_room
     }
 
-    /// Among equal claims, it is the oldest of the address that has the most connections.
+    /// Among equal claims, it is the oldest of the address that has the most connections. One whose
+    /// ClientHello was expected outlasts the others there.
     fn weakest(&self, sockets: &SocketSet<'static>) -> Option<usize> {
         let all = &self.connections;
         let ranked = all.iter().enumerate().filter_map(|(index, connection)| {
-            let (claim, since) = connection.claim(sockets)?;
+            let claim = connection.claim(sockets)?;
             let crowd = all.iter().filter(|it| it.peer() == connection.peer());
-            Some((claim, Reverse(crowd.count()), since, index))
+            let standing = (connection.is_expected(), connection.since());
+            Some((claim, Reverse(crowd.count()), standing, index))
         });
         ranked.min().map(|(.., index)| index)
     }

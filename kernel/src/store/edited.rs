@@ -31,7 +31,7 @@ const TABLES: [(&str, Overlay); 9] = [
     ("polling", |saved, file| saved.polling = file.polling),
     ("management", |saved, file| {
         if let (Some(saved), Some(file)) = (&mut saved.management, &file.management) {
-            saved.service = file.service;
+            (saved.service, saved.scheme) = (file.service, file.scheme);
         }
     }),
     ("state", |saved, file| saved.state = file.state.clone()),

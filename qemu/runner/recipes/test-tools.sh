@@ -1,7 +1,8 @@
 # shellcheck shell=bash
-# What judges the status page and the metrics in the tests: `chromium` and `promtool`, as scripts
-# that run Debian's programs on this folder's own libraries.
-unpack . chromium-headless-shell fonts-dejavu-core promtool
+# What judges the status page and the metrics in the tests: `chromium` and `promtool`, and
+# `certutil` to tell Chromium whom to trust. They are scripts that run Debian's programs on this
+# folder's own libraries.
+unpack . chromium-headless-shell fonts-dejavu-core libnss3-tools promtool
 rm -rf usr/share/{doc,locale,man}
 
 # Chromium looks for its data beside the program that Linux started, which is the loader.
@@ -31,4 +32,5 @@ END
 # shellcheck disable=SC2016 # The script expands it.
 script chromium usr/lib/chromium/chromium-headless-shell \
     '--no-sandbox --no-zygote --browser-subprocess-path="$0"'
+script certutil usr/bin/certutil
 script promtool usr/bin/promtool

@@ -35,8 +35,10 @@ impl Stack {
 }
 
 /// Its stack runs in each of the lab's turns, but not while an initiator waits.
+#[derive(Clone)]
 pub struct TcpClient<'a> {
     lab: &'a Lab,
+    target: Ipv4Addr,
     stack: Rc<RefCell<Stack>>,
 }
 
@@ -57,7 +59,13 @@ impl<'a> TcpClient<'a> {
             turns_with_frames: 0,
         }));
         lab.add_stack(&stack);
-        Self { lab, stack }
+        let target = *TARGET.ip();
+        Self { lab, target, stack }
+    }
+
+    /// Follows the appliance to another address.
+    pub fn aim_at(&mut self, target: Ipv4Addr) {
+        self.target = target;
     }
 
     /// Starts to connect to a port of the appliance.
@@ -68,7 +76,7 @@ impl<'a> TcpClient<'a> {
         socket.set_nagle_enabled(false);
         socket.set_ack_delay(None);
         stack.last_local_port += 1;
-        let to = SocketAddrV4::new(*TARGET.ip(), service);
+        let to = SocketAddrV4::new(self.target, service);
         socket
             .connect(stack.interface.context(), to, stack.last_local_port)
             .unwrap();

@@ -20,5 +20,8 @@ watching() {
     expect "the errors" "$(metric errors_total)" 1
     status=$(pollux status --to "$(address)")
     grep -qE "$HOST_NQN +192.0.2.1 +$PREFIX:watched" <<<"$status" || complain "the status lacks the host: $status"
-    refused 401 curl --silent --show-error --fail "http://$(address):8080/metrics"
+    refused 401 curl --silent --show-error --fail --cacert "$(authority)" "https://$(address):8080/metrics"
+    refused "use https://" curl --silent --fail-with-body "http://$(address):8080/metrics"
+    POLLUX_TOKEN=the-token-of-another pollux certificate >/tmp/another.pem
+    refused "(60)" curl --silent --show-error --cacert /tmp/another.pem "https://$(address):8080/"
 }

@@ -8,10 +8,17 @@ pollux() {
     /tmp/pollux "$@"
 }
 
+# Prints the name of a file with the certificate that verifies the appliance.
+authority() {
+    local file=/tmp/authority.pem
+    [[ -e $file ]] || { pollux certificate >"$file.$part" && mv "$file.$part" $file; }
+    echo $file
+}
+
 # api PATH [CURL_OPTION...]
 api() {
     curl --silent --show-error --fail-with-body --header "Authorization: Bearer $POLLUX_TOKEN" \
-        "http://$(address):8080$1" "${@:2}"
+        --cacert "$(authority)" "https://$(address):8080$1" "${@:2}"
 }
 
 # apply [OPTION...]: applies the file that the appliance began with, as it is now.

@@ -25,9 +25,19 @@ pub struct Browser {
 }
 
 impl Browser {
-    pub fn start() -> Self {
+    /// It trusts the `authority`, which is PEM, as it would after a user's import.
+    pub fn start(authority: &str) -> Self {
         let folder = tempdir().unwrap();
+        let (file, database) = (folder.path().join("pem"), folder.path().join(".pki/nssdb"));
+        fs::write(&file, authority).unwrap();
+        fs::create_dir_all(&database).unwrap();
+        let mut import = Command::new(test_tool("certutil"));
+        import.arg("-d").arg(format!("sql:{}", database.display()));
+        import.args(["-A", "-n", "pollux", "-t", "C,,", "-i"]);
+        crate::run(import.arg(file)).assert_success();
+
         let mut command = Command::new("sh");
+        command.env("HOME", folder.path());
         // It takes commands on descriptor 3, and answers on 4.
         command.args(["-c", r#"exec "$0" "$@" 3<&0 4>&1 >&2 </dev/null"#]);
         command.arg(test_tool("chromium")).args(FLAGS.split(' '));
@@ -75,8 +85,9 @@ impl Browser {
         }
     }
 
-    pub fn open(&mut self, url: &str) {
-        self.call("Page.navigate", json!({"url": url}));
+    /// Gives the browser's error, if the page does not load.
+    pub fn open(&mut self, url: &str) -> Value {
+        self.call("Page.navigate", json!({"url": url}))["errorText"].take()
     }
 
     /// Types into the field that has the focus, and presses Enter.

@@ -8,7 +8,7 @@ use end_to_end::{Pollux, Running, TempDir, tempdir, test_tool, wait_until};
 use serde_json::json;
 
 use crate::browser::Browser;
-use crate::{KEY, TOKEN, assert_no_secret, get, pollux, run, url};
+use crate::{KEY, TOKEN, assert_no_secret, certificate, get, pollux, run, url};
 
 const HOST: &str = "<img/src=x/onerror=alert(1)>\"&amp;\u{202e}";
 const SUBSYSTEM: &str = "</td><script>alert(2)</script>\"}\\n";
@@ -50,7 +50,7 @@ fn start(host: &str, subsystem: &str, serial: &str) -> (Running, TempDir) {
 
 #[test]
 fn the_page_the_metrics_and_the_command_show_live_figures_and_keep_names_as_text() {
-    let mut browser = Browser::start();
+    let mut browser = Browser::start(&certificate(TOKEN));
     let (mut lab, share) = start(HOST, SUBSYSTEM, SERIAL);
     let url = url(&mut lab);
     // These run while Linux boots.
@@ -95,7 +95,7 @@ fn the_page_the_metrics_and_the_command_show_live_figures_and_keep_names_as_text
 #[test]
 #[ignore = "it writes the manual's picture"]
 fn draw_the_picture() {
-    let mut browser = Browser::start();
+    let mut browser = Browser::start(&certificate(TOKEN));
     let (host, subsystem) = (
         "nqn.2026-12.example.host:web1",
         "nqn.2026-12.example:scratch",
@@ -120,7 +120,7 @@ fn log_in(browser: &mut Browser, url: &str) {
     wait_until("the appliance answers", || {
         pollux(url, &["status"]).status.success()
     });
-    browser.open(url);
+    assert_eq!(browser.open(url), json!(null));
     browser.wait_until("document.activeElement.id == 'token'");
     browser.enter("wrong");
     browser.wait_for_text("#refusal", "refuses this token");

@@ -56,11 +56,16 @@ fn a_host_that_was_shut_out_stays_out_after_a_power_cut() {
     assert!(applied.stderr.contains("applied and saved"), "{applied}");
     let running = get(&format!("{url}api/v1/config"));
     assert!(running.contains("db1") && !running.contains("db2"));
+    // The next machine cannot do TLS.
+    let plain = |hosts, keys: &str| format!("management.tls = false\n{}", config(hosts, keys));
+    apply(&url, &plain("'db1'", &keys("db1"))).assert_success();
+    let running = running + "tls = false\n";
     drop(lab);
 
     // The disk moves to another machine, whose CPU has no random number generator.
     let cpu = ["-cpu", "max,la57=off,rdrand=off,rdseed=off"];
     let (lab, url) = boot("uefi", "virtio-blk-pci", &image, &cpu);
+    let url = url.replace("https:", "http:");
     assert_eq!(get(&format!("{url}api/v1/config")), running);
     let status: Value = serde_json::from_str(&pollux(&url, &["status", "--json"]).stdout).unwrap();
     let standing = &status["configuration"];
@@ -69,8 +74,9 @@ fn a_host_that_was_shut_out_stays_out_after_a_power_cut() {
         "{standing}"
     );
     assert!(lab.stdout().contains("no host with a key can connect"));
-    apply(&url, &config("'db1'", &(keys("db1") + &keys("db3")))).assert_failure("RDRAND");
-    let applied = apply(&url, &config("", &keys("db1")));
+    apply(&url, &plain("'db1'", &(keys("db1") + &keys("db3")))).assert_failure("RDRAND");
+    apply(&url, &config("'db1'", &keys("db1"))).assert_failure("cannot speak HTTPS");
+    let applied = apply(&url, &plain("", &keys("db1")));
     assert!(applied.stderr.contains("applied and saved"), "{applied}");
     assert_no_secret(&lab.stdout());
 }
@@ -88,8 +94,8 @@ fn a_new_token_in_the_boot_file_lets_the_operator_in_and_no_host() {
     fs::write(&file, first("'db1', 'db3'")).unwrap();
     let path = file.to_str().unwrap();
     pollux(&url, &["apply", path, "--token-file", path]).assert_success();
-    pollux(&url, &["status"]).assert_failure("refuses the token");
-    assert!(lab.stdout().contains("a wrong token from 192.0.2."));
+    pollux(&url, &["status"]).assert_failure("does not have this token");
+    assert!(!lab.stdout().contains("a wrong token"), "it was sent");
     drop(lab);
 
     // The file is in the last partition, and the two tokens have one length.

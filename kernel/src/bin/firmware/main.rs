@@ -7,6 +7,7 @@ extern crate alloc;
 mod adapter;
 mod aside;
 mod drives;
+mod getrandom;
 mod pace;
 mod platform;
 mod recent;

@@ -36,7 +36,7 @@ fn tcp_and_admin_queues_go_on_while_a_file_is_read() {
     let new = file(&format!(
         "{STANDARD}{boot}[[referral]]\naddress = '192.0.2.11'\n"
     ));
-    let client = TcpClient::new(&lab, 50);
+    let client = Client::new(&lab, 50);
     let stream = client.connect(PORT).unwrap();
     stream.send((put_head("", new.len()) + &new).as_bytes());
     // Decoding, parsing, and checking what was parsed.

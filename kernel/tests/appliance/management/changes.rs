@@ -19,7 +19,7 @@ fn a_dry_run_lists_what_applying_then_does() {
     let mut setup = Setup::standard(3, MANAGEMENT);
     setup.store = None;
     let (lab, _) = start(setup);
-    let client = TcpClient::new(&lab, 50);
+    let client = Client::new(&lab, 50);
     let more = format!(
         "[[host]]\nnqn = 'db1'\nkey = '{KEY}'\n[[referral]]\naddress = '192.0.2.11'\n[polling]\nspin = true\n"
     );
@@ -72,7 +72,7 @@ fn a_dry_run_lists_what_applying_then_does() {
 #[test]
 fn a_refused_file_changes_nothing() {
     let lab = managed();
-    let client = TcpClient::new(&lab, 50);
+    let client = Client::new(&lab, 50);
     let before = lab.control().config().clone();
     let smaller = standard().replace("id = 1, ram = \"4MiB\"", "id = 1, ram = '1MiB'");
     for (query, new, code, words) in [
@@ -119,7 +119,7 @@ fn removing_what_is_served_needs_force_and_every_loss_is_named() {
         "[[subsystem]]\nnqn = 'b'\nallowed_hosts = []",
     );
     let (lab, _) = start(Setup::new(&with(&both, empty)));
-    let client = TcpClient::new(&lab, 50);
+    let client = Client::new(&lab, 50);
     let edited = |from, to| with(&both.replace(from, to), empty);
     for (new, losses) in [
         (with(&both, ""), &["subsystem b would be removed"][..]),
@@ -161,7 +161,7 @@ fn removing_what_is_served_needs_force_and_every_loss_is_named() {
 #[test]
 fn a_file_that_is_cut_short_changes_nothing() {
     let lab = managed();
-    let client = TcpClient::new(&lab, 50);
+    let client = Client::new(&lab, 50);
     let new = standard() + "[[referral]]\naddress = '192.0.2.11'\n";
     let stream = client.connect(PORT).unwrap();
     stream.send((put_head("", new.len() + 1) + &new).as_bytes());
@@ -173,7 +173,7 @@ fn a_file_that_is_cut_short_changes_nothing() {
 #[test]
 fn the_token_and_the_port_can_change_and_management_can_end() {
     let lab = managed();
-    let client = TcpClient::new(&lab, 50);
+    let client = Client::new(&lab, 50);
     let (code, reply) = client.put(
         "?no_save",
         &standard().replace(TOKEN, "s3cret-token-that-is-next"),
@@ -210,7 +210,7 @@ fn the_token_and_the_port_can_change_and_management_can_end() {
 #[test]
 fn a_change_that_waits_for_a_drive_outlasts_its_client_and_keeps_others_out() {
     let lab = managed();
-    let client = TcpClient::new(&lab, 50);
+    let client = Client::new(&lab, 50);
     let mut controller = lab.connect();
     lab.full_drive().stall();
     controller.io[0]
@@ -243,7 +243,7 @@ fn a_file_is_refused_if_reading_it_would_leave_the_next_boot_short() {
         cores: 1,
         ..Setup::new(MANAGEMENT)
     });
-    let client = TcpClient::new(&lab, 50);
+    let client = Client::new(&lab, 50);
     let verdict = |kib: u64, hosts: usize| {
         let hosts = Vec::from_iter((0..hosts).map(|number| format!("'host{number}'"))).join(",");
         let subsystem = format!(
@@ -268,7 +268,7 @@ fn dropping_the_key_of_a_host_that_is_still_admitted_needs_force() {
     let with = |access: &str| format!("{MANAGEMENT}[[subsystem]]\nnqn = 'a'\n{access}\n");
     let host = format!("[[host]]\nnqn = 'db1'\nkey = '{KEY}'");
     let (lab, _) = start(Setup::new(&(with("allowed_hosts = ['db1']") + &host)));
-    let client = TcpClient::new(&lab, 50);
+    let client = Client::new(&lab, 50);
     for access in ["allowed_hosts = ['db1']", "allow_any_host = true"] {
         let (code, reply) = client.put("", &file(&with(access)));
         let cause = reply["cause"].to_string();

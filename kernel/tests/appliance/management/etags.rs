@@ -2,11 +2,11 @@
 
 use super::*;
 
-fn etag(client: &TcpClient) -> String {
+fn etag(client: &Client) -> String {
     client.get("/api/v1/config").header("ETag").into()
 }
 
-fn put_if(client: &TcpClient, query: &str, tags: &str, file: &str) -> Answer {
+fn put_if(client: &Client, query: &str, tags: &str, file: &str) -> Answer {
     let more = format!("If-Match: {tags}\r\nContent-Length: {}\r\n", file.len());
     let line = format!("PUT /api/v1/config?no_save{query}");
     client.ask(&(head(&line, TOKEN, &more) + file))
@@ -19,7 +19,7 @@ fn referring(to: u8) -> String {
 #[test]
 fn the_second_operator_does_not_undo_the_first() {
     let lab = managed();
-    let (first, second) = (TcpClient::new(&lab, 50), TcpClient::new(&lab, 51));
+    let (first, second) = (Client::new(&lab, 50), Client::new(&lab, 51));
     let seen = etag(&second);
     let dry_run = put_if(&first, "&dry_run", &seen, &referring(11));
     assert_eq!(dry_run.json()["etag"], seen);
@@ -56,7 +56,7 @@ fn an_etag_follows_a_secret_without_depending_on_it() {
             3,
             &(MANAGEMENT.to_owned() + &host(KEYS[first])),
         ));
-        let client = TcpClient::new(&lab, 50);
+        let client = Client::new(&lab, 50);
         let before = etag(&client);
         let new = standard() + &host(KEYS[1 - first]);
         assert_eq!(put_if(&client, "", &before, &new).code, 200);
@@ -68,9 +68,9 @@ fn an_etag_follows_a_secret_without_depending_on_it() {
 #[test]
 fn an_etag_does_not_outlast_a_restart() {
     let lab = managed();
-    let before = etag(&TcpClient::new(&lab, 50));
+    let before = etag(&Client::new(&lab, 50));
     let lab = lab.power_cycle();
     lab.turns(10);
-    let answer = put_if(&TcpClient::new(&lab, 50), "", &before, &referring(11));
+    let answer = put_if(&Client::new(&lab, 50), "", &before, &referring(11));
     assert_eq!(answer.code, 412);
 }

@@ -5,7 +5,7 @@ use super::*;
 #[test]
 fn huge_and_malformed_requests_are_refused_before_any_body() {
     let (lab, free_memory) = start(Setup::standard(3, MANAGEMENT));
-    let client = TcpClient::new(&lab, 50);
+    let client = Client::new(&lab, 50);
     let put = |token, more| head("PUT /api/v1/config", token, more);
     for (request, code) in [
         (put_head("", (1 << 20) + 1), 413),
@@ -48,7 +48,7 @@ fn huge_and_malformed_requests_are_refused_before_any_body() {
 #[test]
 fn slow_clients_are_refused_after_five_seconds() {
     let lab = managed();
-    let client = TcpClient::new(&lab, 50);
+    let client = Client::new(&lab, 50);
     let [silent, dripping, uploading] = [(); 3].map(|()| client.connect(PORT).unwrap());
     uploading.send(put_head("", 100).as_bytes());
     for _ in 0..4 {
@@ -68,7 +68,7 @@ fn slow_clients_are_refused_after_five_seconds() {
 #[test]
 fn a_crowd_without_the_token_keeps_out_neither_the_operator_nor_io() {
     let (lab, _) = start(Setup::standard(1, MANAGEMENT));
-    let (crowd, operator) = (TcpClient::new(&lab, 51), TcpClient::new(&lab, 50));
+    let (crowd, operator) = (Client::new(&lab, 51), Client::new(&lab, 50));
     let mut controller = lab.connect();
     let upload = operator.connect(PORT).unwrap();
     let new = file(&format!("{STANDARD}{MANAGEMENT}"));
@@ -76,7 +76,7 @@ fn a_crowd_without_the_token_keeps_out_neither_the_operator_nor_io() {
     lab.turns(20);
     let mut streams = Vec::new();
     for round in 0..6 {
-        streams.extend((0..30).map(|_| crowd.dial(PORT)));
+        streams.extend((0..30).map(|_| crowd.tcp.dial(PORT)));
         lab.turns(60);
         controller.io[0].ok(RAM.read(round, 1));
         controller.admin.ok(keep_alive());
@@ -99,7 +99,7 @@ fn a_long_reply_shares_the_core_and_outlasts_a_change_but_not_a_deaf_client() {
         cores: 1,
         ..Setup::new(&config)
     });
-    let client = TcpClient::new(&lab, 50);
+    let client = Client::new(&lab, 50);
     let mut controller = lab.connect();
     let [deaf, metrics, status] = ["/metrics", "/metrics", "/api/v1/status"].map(|path| {
         let stream = client.connect(PORT).unwrap();
@@ -136,7 +136,7 @@ fn a_long_reply_shares_the_core_and_outlasts_a_change_but_not_a_deaf_client() {
 #[test]
 fn any_bytes_end_in_a_reply_or_a_closed_connection() {
     let lab = managed();
-    let client = TcpClient::new(&lab, 50);
+    let client = Client::new(&lab, 50);
     let mut rng = fastrand::Rng::with_seed(1);
     let requests = [
         put_head("?dry_run", 5) + "a = 1",

@@ -32,7 +32,7 @@ impl Platform for Talkative {
 fn the_log_comes_in_pages_and_the_status_has_its_end() {
     let lab = managed();
     lab.control().use_platform(Talkative);
-    let client = TcpClient::new(&lab, 50);
+    let client = Client::new(&lab, 50);
     let numbers = |reply: Value| {
         let lines = reply["log"].as_array().unwrap().iter();
         Vec::from_iter(lines.map(|it| it["number"].as_u64().unwrap()))
@@ -56,7 +56,7 @@ fn the_log_comes_in_pages_and_the_status_has_its_end() {
 #[test]
 fn a_change_is_logged_with_its_client_and_without_its_secrets() {
     let lab = managed();
-    let client = TcpClient::new(&lab, 50);
+    let client = Client::new(&lab, 50);
     let second = "DHHC-1:00:AgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgJvwX3v:";
     let with = |key: &str| format!("{}[[host]]\nnqn = 'db1'\nkey = {key}\n", standard());
     let logged = |query, key: &str| {

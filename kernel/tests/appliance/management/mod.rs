@@ -1,8 +1,10 @@
-//! The management API, as an HTTP client sees it.
+//! The management API, as an HTTPS client sees it.
 
 mod aside;
 mod changes;
+mod client;
 mod etags;
+mod identity;
 mod limits;
 mod logs;
 mod openapi;
@@ -10,6 +12,7 @@ mod reading;
 mod reboot;
 mod reservations;
 mod saving;
+mod tls;
 mod tokens;
 
 use std::cell::Cell;
@@ -19,6 +22,7 @@ use kernel::mgmt::{LogLine, Platform};
 use serde_json::Value;
 
 use crate::harness::*;
+use client::{Client, Stream};
 
 const PORT: u16 = 8080;
 const TOKEN: &str = "s3cret-token-of-tests";
@@ -155,12 +159,13 @@ trait Http {
     }
 }
 
-impl Http for TcpClient<'_> {
+impl Http for Client<'_> {
     #[track_caller]
     fn ask(&self, request: &str) -> Answer {
         let stream = self.connect(PORT).expect("management listens");
         stream.send(request.as_bytes());
         let answer = Answer::parse(stream.receive_to_end());
+        assert!(stream.has_close_notify.get());
         openapi::check_reply(request, &answer);
         answer
     }

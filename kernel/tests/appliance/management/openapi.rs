@@ -80,7 +80,7 @@ fn the_document_has_just_the_routes_that_are_served() {
     let same = file(&format!("{STANDARD}{MANAGEMENT}"));
     for (path, operations) in paths {
         let lab = managed();
-        let client = TcpClient::new(&lab, 50);
+        let client = Client::new(&lab, 50);
         for method in ["GET", "PUT", "POST", "PATCH", "DELETE", "OPTIONS"] {
             let ask = |query: &str, token| {
                 let length = format!("Content-Length: {}\r\n", same.len());

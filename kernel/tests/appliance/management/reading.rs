@@ -7,13 +7,13 @@ use super::*;
 #[test]
 fn nothing_listens_without_a_token() {
     let lab = Lab::standard();
-    assert!(TcpClient::new(&lab, 50).connect(PORT).is_none());
+    assert!(Client::new(&lab, 50).connect(PORT).is_none());
 }
 
 #[test]
 fn every_route_but_the_page_needs_the_whole_token() {
     let lab = managed();
-    let client = TcpClient::new(&lab, 50);
+    let client = Client::new(&lab, 50);
     for line in [
         "GET /api/v1/status",
         "GET /api/v1/config",
@@ -68,7 +68,7 @@ fn the_status_shows_hosts_namespaces_drives_and_the_log() {
     controller.io[1].ok(RAM.read(0, 1));
     controller.io[0].ok(RAM.read(0, 2));
 
-    let answer = TcpClient::new(&lab, 50).get("/api/v1/status");
+    let answer = Client::new(&lab, 50).get("/api/v1/status");
     let is_unsafe = |it: char| it.is_control() || it == '\u{202e}';
     assert!(!answer.body.trim_end().contains(is_unsafe));
     let status = answer.json();
@@ -115,7 +115,7 @@ fn metrics_count_what_hosts_did() {
     lab.full_drive().resume();
     queue.wait(slow).unwrap();
 
-    let metrics = TcpClient::new(&lab, 50).get("/metrics").body;
+    let metrics = Client::new(&lab, 50).get("/metrics").body;
     let value = |name: &str| -> f64 {
         let found = metrics
             .lines()
@@ -161,7 +161,7 @@ fn metrics_count_what_hosts_did() {
 fn what_is_read_back_can_be_applied_and_keeps_the_secrets() {
     let host = format!("[[host]]\nnqn = 'db1'\nkey = '{KEY}'\n");
     let (lab, _) = start(Setup::standard(3, &format!("{host}{MANAGEMENT}")));
-    let client = TcpClient::new(&lab, 50);
+    let client = Client::new(&lab, 50);
     let read_back = client.get("/api/v1/config").body;
     assert_eq!(read_back, lab.control().config().redacted().to_string());
     let (code, reply) = client.put("", &read_back);

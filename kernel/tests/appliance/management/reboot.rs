@@ -13,7 +13,7 @@ fn a_restart_is_answered_and_then_flushes_what_was_acknowledged() {
     let (lab, _) = start(Setup::new(&config));
     let (mut host, data) = (lab.connect(), FULL.pattern(1, 2));
     host.io[0].ok(FULL.write(0, &data));
-    let client = TcpClient::new(&lab, 50);
+    let client = Client::new(&lab, 50);
     let ask = |query| client.ask(&head(&format!("POST /api/v1/reboot{query}"), TOKEN, ""));
     assert_eq!(ask("?dry_run=true").code, 400);
     lab.pass(seconds(1));

@@ -17,7 +17,7 @@ fn fenced() -> Lab {
 
 fn reservations(lab: &Lab, it: Namespace) -> Value {
     lab.turns(10);
-    let status = TcpClient::new(lab, 51).status();
+    let status = Client::new(lab, 51).status();
     let mut namespaces = status["namespaces"].as_array().unwrap().iter();
     namespaces.find(|each| each["id"] == it.id).unwrap()["reservations"].clone()
 }
@@ -44,7 +44,7 @@ fn a_reservation_that_a_change_drops_is_gone_for_good_once_that_is_saved() {
     let shared = file(&format!("{STANDARD}shared = true\n{MANAGEMENT}"));
     for (query, registrants) in [("?force", 0), ("?force&no_save", 1)] {
         let lab = fenced();
-        let client = TcpClient::new(&lab, 50);
+        let client = Client::new(&lab, 50);
         let (code, reply) = client.put("", &shared);
         assert!(
             code == 409
@@ -74,7 +74,7 @@ fn the_running_file_applied_with_force_gives_up_damaged_reservations() {
             .to_string()
             .contains("--force")
     );
-    let client = TcpClient::new(&lab, 50);
+    let client = Client::new(&lab, 50);
     assert_eq!(client.put("", &standard()).1["error"], "needs_force");
     assert_eq!(client.put("?force", &standard()).0, 200);
     lab.connect().io[0].ok(FULL.write(0, &FULL.pattern(1, 1)));
@@ -83,7 +83,7 @@ fn the_running_file_applied_with_force_gives_up_damaged_reservations() {
 #[test]
 fn a_host_that_keeps_changing_its_key_does_not_hold_up_a_configuration() {
     let lab = fenced();
-    let (mut host, client) = (lab.connect(), TcpClient::new(&lab, 50));
+    let (mut host, client) = (lab.connect(), Client::new(&lab, 50));
     let new = standard() + "[[referral]]\naddress = '192.0.2.11'\n";
     let mut keys = 1..;
     let mut replace = |queue: &mut Queue| {

@@ -73,7 +73,7 @@ fn start_on_medium() -> (Lab, SimulatedDrive) {
 
 /// Sends the next file, and waits until the medium has finished so many requests of its save.
 /// Returns false if the save has fewer.
-fn save_as_far_as(lab: &Lab, medium: &SimulatedDrive, stream: &TcpStream, count: usize) -> bool {
+fn save_as_far_as(lab: &Lab, medium: &SimulatedDrive, stream: &Stream, count: usize) -> bool {
     let (before, new) = (medium.history().len(), next_file());
     medium.stall();
     stream.send((put_head("", new.len()) + &new).as_bytes());
@@ -88,7 +88,7 @@ fn a_change_with_nowhere_to_save_is_refused_unless_it_is_not_to_be_saved() {
     let mut setup = Setup::standard(3, MANAGEMENT);
     setup.store = None;
     let (lab, _) = start(setup);
-    let client = TcpClient::new(&lab, 50);
+    let client = Client::new(&lab, 50);
     let new = standard().replace("allow_any_host = true", "allowed_hosts = []");
     let assert_refused = |query| {
         let (code, reply) = client.put(query, &new);
@@ -109,7 +109,7 @@ fn a_change_with_nowhere_to_save_is_refused_unless_it_is_not_to_be_saved() {
 #[test]
 fn a_change_that_is_not_to_be_saved_is_saved_when_it_is_applied_again() {
     let (lab, medium) = start_on_medium();
-    let client = TcpClient::new(&lab, 50);
+    let client = Client::new(&lab, 50);
     for (query, lasting) in [("?no_save", boot_file()), ("", next_file())] {
         let (code, reply) = client.put(query, &next_file());
         assert!(code == 200 && reply["unsaved"] == !query.is_empty());
@@ -123,7 +123,7 @@ fn a_change_that_finds_no_memory_is_not_saved() {
     let (lab, medium) = start_on_medium();
     let _hoard = erdma::Memory::allocate_runs(&lab.adapter, 200 << 20).unwrap();
     let large = next_file().replace("8MiB", "100MiB");
-    let (code, reply) = TcpClient::new(&lab, 50).put("", &large);
+    let (code, reply) = Client::new(&lab, 50).put("", &large);
     assert!(
         code == 422 && reply.to_string().contains("too little memory"),
         "{reply}"
@@ -136,7 +136,7 @@ fn a_save_that_fails_at_any_request_changes_nothing() {
     let mut new_ones_undone = 0;
     for count in 0.. {
         let (lab, medium) = start_on_medium();
-        let (client, before) = (TcpClient::new(&lab, 50), lab.holdings());
+        let (client, before) = (Client::new(&lab, 50), lab.holdings());
         let stream = client.connect(PORT).unwrap();
         if !save_as_far_as(&lab, &medium, &stream, count) {
             break;
@@ -163,7 +163,7 @@ fn a_save_that_fails_at_any_request_changes_nothing() {
 fn a_save_that_cannot_be_undone_yet_is_reported_and_undone_later() {
     for hangs in [false, true] {
         let (lab, medium) = start_on_medium();
-        let client = TcpClient::new(&lab, 50);
+        let client = Client::new(&lab, 50);
         let stream = client.connect(PORT).unwrap();
         assert!(save_as_far_as(&lab, &medium, &stream, 3));
         match hangs {
@@ -195,7 +195,7 @@ fn the_way_back_from_a_lost_token_changes_only_the_token() {
     let (lab, medium) = start_on_medium();
     let saved = next_file().replace(".10/", ".11/") + "\n[polling]\nspin = true";
     let lost = saved.replace(TOKEN, "the-token-that-is-lost");
-    assert_eq!(TcpClient::new(&lab, 50).put("", &lost).0, 200);
+    assert_eq!(Client::new(&lab, 50).put("", &lost).0, 200);
     let [edited, expected] =
         [boot_file(), saved].map(|it| it.replace(TOKEN, "a-token-that-is-new"));
     assert_eq!(next_boot(&medium, &edited), parse(&expected));
@@ -204,7 +204,7 @@ fn the_way_back_from_a_lost_token_changes_only_the_token() {
 #[test]
 fn the_power_button_waits_for_a_save() {
     let (lab, medium) = start_on_medium();
-    let client = TcpClient::new(&lab, 50);
+    let client = Client::new(&lab, 50);
     let stream = client.connect(PORT).unwrap();
     assert!(save_as_far_as(&lab, &medium, &stream, 0));
     medium.stall();
@@ -224,7 +224,7 @@ fn with_state(file: &str, serial: &str) -> String {
 #[test]
 fn a_new_state_drive_must_be_there_and_not_exported() {
     let (lab, medium) = start_on_medium();
-    let client = TcpClient::new(&lab, 50);
+    let client = Client::new(&lab, 50);
     let exporting = boot_file() + "namespace = [{ id = 1, drive = 'FULL' }]";
     assert_eq!(client.put("", &exporting).0, 200);
     for (serial, words) in [("BASlC", "is missing"), ("FULL", "is exported")] {
@@ -242,10 +242,10 @@ fn a_state_drive_that_does_not_open_can_be_given_up() {
     for others in [&[&used][..], &[]] {
         let (lab, medium) = start_on_medium();
         let moved = with_state(&boot_file(), "BASIC");
-        assert_eq!(TcpClient::new(&lab, 50).put("", &moved).0, 200);
+        assert_eq!(Client::new(&lab, 50).put("", &moved).0, 200);
 
         let lab = boot_from(&medium, others);
-        let client = TcpClient::new(&lab, 50);
+        let client = Client::new(&lab, 50);
         // The drive would overrule this change if it came back.
         let (_, reply) = client.put("?force", &with_state(&next_file(), "BASIC"));
         assert_eq!(reply["error"], "cannot_save", "{reply}");
@@ -294,7 +294,7 @@ fn the_first_boot_saves_a_lineage_so_that_a_new_token_keeps_what_is_served() {
     let medium = medium_without_lineage(&next_file(), &boot_file());
     let lab = boot_from(&medium, &[]);
     lab.pass(seconds(3));
-    let status = TcpClient::new(&lab, 50).status();
+    let status = Client::new(&lab, 50).status();
     assert_eq!(status["configuration"]["unsaved"], false);
     let [edited, expected] =
         [boot_file(), next_file()].map(|it| it.replace(TOKEN, "a-token-that-is-new"));
@@ -309,6 +309,26 @@ fn under_an_edited_boot_file_only_apply_saves_a_lineage() {
     lab.pass(seconds(3));
     assert!(area_on(&medium) == before);
     let running = lab.control().config().to_string();
-    assert_eq!(TcpClient::new(&lab, 50).put("", &running).0, 200);
+    assert_eq!(Client::new(&lab, 50).put("", &running).0, 200);
     assert!(String::from_utf8_lossy(&area_on(&medium)).contains("# pollux.toml had:"));
+}
+
+#[test]
+fn a_boot_file_without_the_tls_keys_has_the_lineage_that_it_always_had() {
+    let (lab, medium) = start_on_medium();
+    assert_eq!(Client::new(&lab, 50).put("", &next_file()).0, 200);
+    let table = "\n[management]\nservice = 8080\ntoken = \"<unchanged>\"\n";
+    let digest = u64::from_be_bytes(*Sha256::digest(table).first_chunk().unwrap());
+    let saved = String::from_utf8_lossy(&area_on(&medium)).into_owned();
+    assert!(saved.contains(&format!(" management={digest:016x} ")));
+}
+
+#[test]
+fn an_edited_boot_file_turns_tls_off_and_brings_no_token_back() {
+    let (lab, medium) = start_on_medium();
+    let saved = next_file().replace(TOKEN, "s3cret-token-that-is-next");
+    assert_eq!(Client::new(&lab, 50).put("", &saved).0, 200);
+    let [edited, expected] =
+        [boot_file(), saved].map(|it| it.replace("[management]", "[management]\ntls = false"));
+    assert_eq!(next_boot(&medium, &edited), parse(&expected));
 }

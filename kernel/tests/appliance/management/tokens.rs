@@ -2,7 +2,7 @@
 
 use super::*;
 
-fn guess<'a>(client: &TcpClient<'a>) -> TcpStream<'a> {
+fn guess<'a>(client: &Client<'a>) -> Stream<'a> {
     let stream = client.connect(PORT).expect("a socket is spare");
     stream.send(head("GET /metrics", "s3cret-guess", "").as_bytes());
     stream
@@ -20,7 +20,7 @@ fn a_short_token_that_is_stored_serves_and_lets_a_longer_one_in() {
     let (lab, _) = start(Setup::standard(3, &MANAGEMENT.replace(TOKEN, "short")));
     assert!(console().contains("fewer than 16"));
     lab.connect().io[0].ok(RAM.read(0, 1));
-    let client = TcpClient::new(&lab, 50);
+    let client = Client::new(&lab, 50);
     let put = |token| {
         let new = standard().replace(TOKEN, token);
         let length = format!("Content-Length: {}\r\n", new.len());
@@ -40,7 +40,7 @@ fn a_short_token_that_is_stored_serves_and_lets_a_longer_one_in() {
 #[test]
 fn a_wrong_token_waits_longer_than_the_right_one_from_its_address() {
     let lab = managed();
-    let client = TcpClient::new(&lab, 50);
+    let client = Client::new(&lab, 50);
     let (start, wrong) = (lab.fabric.time(), guess(&client));
     lab.turns(20);
     let metrics = client.get("/metrics").body;
@@ -58,7 +58,7 @@ fn a_wrong_token_waits_longer_than_the_right_one_from_its_address() {
 #[test]
 fn wrong_tokens_that_fill_the_server_are_not_answered_sooner_and_keep_nobody_out() {
     let lab = managed();
-    let client = TcpClient::new(&lab, 50);
+    let client = Client::new(&lab, 50);
     // Its request is slow to come, as from far away.
     let early = client.connect(PORT).unwrap();
     let mut guesses = Vec::new();
@@ -68,7 +68,7 @@ fn wrong_tokens_that_fill_the_server_are_not_answered_sooner_and_keep_nobody_out
     }
     early.send(head("GET /api/v1/config", TOKEN, "").as_bytes());
     assert_eq!(Answer::parse(early.receive_to_end()).code, 200);
-    assert!(!guesses.iter().any(TcpStream::has_ended));
+    assert!(!guesses.iter().any(Stream::has_ended));
     lab.pass(seconds(2));
     let answered = guesses.iter().filter(|it| !it.receive().is_empty()).count();
     assert!((1..=16).contains(&answered), "{answered}");
@@ -77,7 +77,7 @@ fn wrong_tokens_that_fill_the_server_are_not_answered_sooner_and_keep_nobody_out
 #[test]
 fn a_crowd_from_one_address_displaces_only_itself() {
     let lab = managed();
-    let (crowd, operator) = (TcpClient::new(&lab, 51), TcpClient::new(&lab, 50));
+    let (crowd, operator) = (Client::new(&lab, 51), Client::new(&lab, 50));
     let early = operator.connect(PORT).unwrap();
     let _silent = Vec::from_iter((0..60).map(|_| crowd.connect(PORT)));
     early.send(head("GET /api/v1/config", TOKEN, "").as_bytes());
@@ -87,7 +87,7 @@ fn a_crowd_from_one_address_displaces_only_itself() {
 #[test]
 fn the_log_counts_every_wrong_token_in_a_few_lines() {
     let lab = managed();
-    let clients = Vec::from_iter((50..56).map(|number| TcpClient::new(&lab, number)));
+    let clients = Vec::from_iter((50..56).map(|number| Client::new(&lab, number)));
     for client in clients.iter().cycle().take(18) {
         let stream = guess(client);
         lab.turns(20);
@@ -110,11 +110,11 @@ fn the_log_counts_every_wrong_token_in_a_few_lines() {
 #[test]
 fn a_moment_of_silence_tells_a_guesser_nothing() {
     let lab = managed();
-    let (guesser, operator) = (TcpClient::new(&lab, 51), TcpClient::new(&lab, 50));
+    let (guesser, operator) = (Client::new(&lab, 51), Client::new(&lab, 50));
     let wrong = guess(&guesser);
     lab.turns(20);
     wrong.abort();
-    let ask = |client: &TcpClient, path: &str, code| {
+    let ask = |client: &Client, path: &str, code| {
         let start = lab.fabric.time();
         let answer = client.ask(&head(&format!("GET {path}"), TOKEN, ""));
         assert_eq!(answer.code, code);
@@ -131,7 +131,7 @@ fn a_moment_of_silence_tells_a_guesser_nothing() {
 #[test]
 fn the_right_token_keeps_its_socket_while_it_waits_in_a_flood_from_its_address() {
     let lab = managed();
-    let client = TcpClient::new(&lab, 50);
+    let client = Client::new(&lab, 50);
     let mut guesses = Vec::from_iter((0..20).map(|_| guess(&client)));
     let right = client.connect(PORT).unwrap();
     right.send(head("GET /api/v1/config", TOKEN, "").as_bytes());
@@ -144,7 +144,7 @@ fn the_read_token_opens_only_what_reads() {
     const READER: &str = "s3cret-of-a-reader";
     let config = format!("{MANAGEMENT}read_token = '{READER}'\n");
     let (lab, _) = start(Setup::standard(3, &config));
-    let client = TcpClient::new(&lab, 50);
+    let client = Client::new(&lab, 50);
     let ask = |line| {
         client
             .ask(&head(line, READER, "Content-Length: 0\r\n"))

@@ -112,7 +112,7 @@ mod tests {
 Median (range)  Pollux                  nvmet             Advantage  Goal
 read_4k_iops    6,000 (1,000 to 9,000)  400 (300 to 500)  15.00x     10x: met
 boot_ms         500                     4,000             8.00x      10x: MISSED
-firmware_kib    700                                                  at most 2,048: met
+firmware_kib    700                                                  at most 4,096: met
 ";
         assert_eq!(super::Table(&sample()).to_string(), expected);
     }

@@ -67,8 +67,13 @@ pub(super) fn forward_ports(plan: &Plan, lab: &Lab, with_storage: bool, tell: fn
                 continue;
             }
         };
-        if let Some(address) = management.and_then(|_| forwarded.next()) {
-            tell(format!("Manage {name} at http://{address}/"));
+        if let Some(management) = management
+            && let Some(address) = forwarded.next()
+        {
+            tell(format!(
+                "Manage {name} at {}://{address}/",
+                management.scheme
+            ));
         }
         for address in forwarded {
             let nqn = (config.subsystems.first()).map_or("NQN".into(), |it| quote(&it.nqn));
