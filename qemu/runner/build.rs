@@ -10,14 +10,17 @@ const CRATES: [&str; 7] = [
     "boot", "config", "dma", "drivers", "erdma", "kernel", "nvmf",
 ];
 /// What Cargo sets for this build, such as clippy or coverage, and a freestanding image must not get.
-const INHERITED: [&str; 6] = [
+const INHERITED: [&str; 7] = [
     "CARGO_BUILD_TARGET",
     "CARGO_ENCODED_RUSTFLAGS",
+    "CARGO_INCREMENTAL",
     "CLIPPY_ARGS",
     "RUSTC_WORKSPACE_WRAPPER",
     "RUSTC_WRAPPER",
     "RUSTFLAGS",
 ];
+/// How the variables begin that describe this package. `ring` is built anew whenever they differ.
+const OF_THIS_PACKAGE: [&str; 4] = ["CARGO_CFG_", "CARGO_MANIFEST_", "CARGO_PKG_", "OUT_DIR"];
 /// `ring` has some C. Where a distribution's compiler hardens it by default, it would need libc.
 const CFLAGS: &str = "-fno-stack-protector -U_FORTIFY_SOURCE";
 
@@ -53,6 +56,11 @@ fn build(workspace: &Path, target: &Path) {
     cargo.arg("--target-dir").arg(target);
     for variable in INHERITED {
         cargo.env_remove(variable);
+    }
+    for (name, _) in env::vars_os() {
+        if (OF_THIS_PACKAGE.iter()).any(|start| name.to_string_lossy().starts_with(start)) {
+            cargo.env_remove(name);
+        }
     }
     cargo.env("CFLAGS", CFLAGS);
     let status = cargo.status().expect("Cargo runs");

@@ -59,6 +59,13 @@ fn build(target: &Path, arguments: &[&str]) {
         .args(["build", "--quiet", "--target-dir"])
         .arg(target)
         .args(arguments);
+    // They describe this package, and `ring` is built anew whenever they differ.
+    for (name, _) in env::vars_os() {
+        let text = name.to_string_lossy();
+        if text.starts_with("CARGO_MANIFEST_") || text.starts_with("CARGO_PKG_") {
+            cargo.env_remove(name);
+        }
+    }
     let output = cargo.output().unwrap();
     assert!(
         output.status.success(),
