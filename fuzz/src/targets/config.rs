@@ -60,10 +60,18 @@ token = "0123456789abcdef0123456789abcdef"
 "#;
     // The canonical form spells out every key that has a default.
     let canonical = Config::parse(file.as_bytes()).expect("valid").to_string();
+    let with_certificate = concat!(
+        "[management]\ntoken = 't'\ntls = false\ncertificate = '''",
+        include_str!("../../../kernel/tests/appliance/management/shelf.pem"),
+        "'''\nprivate_key = '''",
+        include_str!("../../../kernel/tests/appliance/management/shelf.key"),
+        "'''",
+    );
     let wide = "\u{feff}".encode_utf16().chain(file.encode_utf16());
     vec![
         file.into(),
         canonical.into(),
+        with_certificate.into(),
         wide.flat_map(u16::to_le_bytes).collect(),
     ]
 }

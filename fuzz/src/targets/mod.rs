@@ -21,7 +21,8 @@ mod platform;
 mod roce;
 mod store;
 mod tcp;
+mod tls;
 
 targets!(
-    adapter, config, host, import, management, network, platform, roce, store, tcp
+    adapter, config, host, import, management, network, platform, roce, store, tcp, tls
 );

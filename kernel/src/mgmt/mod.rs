@@ -159,12 +159,13 @@ pub mod testing {
     use super::api::PATHS;
     #[cfg(feature = "fuzz")]
     use {
-        super::tls::{Identity, Session},
         super::{api::Route, difference::Difference, http::Head, json::Json},
         crate::config::{Config, Management, Scheme, Token},
-        alloc::{string::String, vec::Vec},
-        core::mem::take,
+        alloc::string::String,
     };
+
+    #[cfg(feature = "fuzz")]
+    pub use super::tls::fuzz::TlsServer;
 
     /// Every path that is served.
     pub fn paths() -> impl Iterator<Item = &'static str> {
@@ -184,41 +185,6 @@ pub mod testing {
         });
         let route = Route::of(&head, keys.as_ref());
         Some((head.size, !matches!(route, Err(_) | Ok(Route::Page(..)))))
-    }
-
-    /// Feeds a TLS session as a connection would. `client` is given what the session has sent, and
-    /// gives the next bytes. Returns the plaintext, and the most that the buffers took.
-    #[cfg(feature = "fuzz")]
-    pub fn tls_server(
-        management: &Management,
-    ) -> impl Fn(&mut dyn FnMut(&[u8]) -> Option<Vec<u8>>) -> (Vec<u8>, usize) + use<> {
-        let mut identity = Identity::default();
-        let prepare = |_| identity.prepare(management, [192, 0, 2, 10].into()).ok()?;
-        let config = (0..4).find_map(prepare);
-        move |client| {
-            let (mut session, mut heard, mut most) = (Session::default(), Vec::new(), 0);
-            while let Some(bytes) = client(&take(&mut session.outgoing)) {
-                let mut rest = &bytes[..];
-                while !rest.is_empty() && !session.has_ended() {
-                    rest = &rest[session.gather(rest)..];
-                    most = most.max(session.footprint());
-                    match session.record() {
-                        Some(record) if !session.has_keys() => {
-                            identity.expects(record);
-                            session.greet(config.clone());
-                        }
-                        _ => session.open_record(),
-                    }
-                    most = most.max(session.footprint());
-                    heard.extend(take(&mut session.plaintext));
-                }
-            }
-            if session.can_send() {
-                session.send(&heard);
-            }
-            session.close();
-            (heard, most)
-        }
     }
 
     /// The list of changes, as JSON.

@@ -5,6 +5,8 @@
 //! the appliance, and the holder of the read token can sign nothing that the other would trust.
 
 mod authority;
+#[cfg(feature = "fuzz")]
+pub(super) mod fuzz;
 mod identity;
 mod ration;
 mod session;
