@@ -10,7 +10,7 @@ cp usr/lib/x86_64-linux-gnu/ld-linux-x86-64.so.2 usr/lib/chromium/loader
 cat >fonts.conf <<'END'
 <fontconfig>
   <dir prefix="relative">usr/share/fonts</dir>
-  <cachedir prefix="relative">var/cache/fontconfig</cachedir>
+  <cachedir prefix="xdg">fontconfig</cachedir>
 </fontconfig>
 END
 
