@@ -65,7 +65,8 @@ pub(crate) enum Command {
     Import {
         /// What `nvmetcli save` wrote
         file: PathBuf,
-        /// The serial number of the drive that was at a device path
+        /// The serial number of the drive that was at a device path, or vg:NAME=SERIAL,SERIAL for
+        /// the drives of an LVM2 group
         #[arg(long, value_name = "PATH=SERIAL[,namespace=N]")]
         map: Vec<Mapping>,
         /// The address of the ports to carry over, with its subnet's prefix length

@@ -5,7 +5,7 @@ use core::fmt::{self, Display, Formatter, Write};
 use crate::print::{Keys, Printed, Quoted, list};
 use crate::{
     AnaGroup, Config, Host, Management, Namespace, Network, Polling, Pool, Port, Referral, State,
-    Subsystem, UNCHANGED,
+    Subsystem, UNCHANGED, VolumeGroup,
 };
 
 /// Whether keys and the token are printed, or [`UNCHANGED`] in their place.
@@ -23,6 +23,7 @@ pub enum Secrets {
 pub enum Part<'a> {
     Network(&'a Network),
     Port(&'a Port),
+    VolumeGroup(&'a VolumeGroup),
     /// As far as its first allowed host.
     Subsystem(&'a Subsystem),
     /// With the number of those that follow it.
@@ -63,6 +64,7 @@ impl Config {
         [Part::Network(&self.network)]
             .into_iter()
             .chain(self.ports.iter().map(Part::Port))
+            .chain(self.volume_groups.iter().map(Part::VolumeGroup))
             .chain(subsystems)
             .chain(self.hosts.iter().map(Part::Host))
             .chain(self.referrals.iter().map(Part::Referral))
@@ -85,6 +87,7 @@ impl Part<'_> {
         match self {
             Self::Network(_) => "network",
             Self::Port(_) => "port",
+            Self::VolumeGroup(_) => "volume_group",
             Self::Subsystem(_)
             | Self::AllowedHost(..)
             | Self::Settings(_)
@@ -121,6 +124,7 @@ impl Part<'_> {
             }
             Self::Network(table) => table,
             Self::Port(table) => table,
+            Self::VolumeGroup(table) => table,
             Self::AnaGroup(table) => table,
             Self::Namespace(table) => table,
             Self::Host(table) => table,

@@ -21,6 +21,7 @@
 extern crate alloc;
 
 mod access;
+mod backing;
 mod canonical;
 mod certificate;
 mod document;
@@ -37,10 +38,12 @@ mod table;
 #[cfg(test)]
 mod tests;
 mod value;
+mod volume_groups;
 
 use alloc::vec::Vec;
 
 pub use access::{Host, Keys, Management, Scheme, Token, UNCHANGED};
+pub use backing::{Backing, Partition};
 pub use canonical::{Part, Secrets};
 pub use certificate::Certificate;
 pub use document::{decode, memory_to_decode, memory_to_parse};
@@ -49,8 +52,10 @@ pub use machine::{Polling, Pool, State};
 pub use network::{Address, Network, Nqns, Port, Referral};
 pub use nvmf::Transport;
 pub use size::Size;
-pub use subsystems::{AnaGroup, Backing, Namespace, Subsystem};
+pub use subsystems::{AnaGroup, Namespace, Subsystem};
+pub use volume_groups::VolumeGroup;
 
+use backing::Backings;
 use error::Place;
 use table::Table;
 
@@ -64,8 +69,10 @@ schema::table! {
         network: Network = Network::read(key.table(&Network::SCHEMA)?)?,
         /// Where to save, if not on the boot disk.
         state: Option<State> = key.optional(|it| State::read(it.table(&State::SCHEMA)?))?,
+        /// The LVM2 groups whose volumes may be served, in the file's order.
+        volume_groups["volume_group"]: Vec<VolumeGroup> = volume_groups::read(key, state.as_ref())?,
         /// What hosts connect to, in the file's order.
-        subsystems["subsystem"]: Vec<Subsystem> = subsystems::read(key, state.as_ref())?,
+        subsystems["subsystem"]: Vec<Subsystem> = subsystems::read(key, Backings::new(state.as_ref(), &volume_groups))?,
         /// Where hosts connect. Never empty.
         ports["port"]: Vec<Port> = network::ports(key, &subsystems)?,
         /// The hosts that must authenticate, in the file's order.
@@ -103,11 +110,21 @@ impl Config {
         self.management.is_some() || !self.hosts.is_empty()
     }
 
-    /// Whether a namespace is on the drive with this serial number.
+    /// The namespaces of all its subsystems.
+    pub fn namespaces(&self) -> impl Iterator<Item = &Namespace> {
+        self.subsystems.iter().flat_map(|it| &it.namespaces)
+    }
+
+    /// The group with this name.
+    pub fn volume_group(&self, name: &str) -> Option<&VolumeGroup> {
+        self.volume_groups.iter().find(|it| it.name == name)
+    }
+
+    /// Whether a namespace or a volume group is on the drive with this serial number.
     pub fn names_drive(&self, wanted: &str) -> bool {
-        let mut namespaces = self.subsystems.iter().flat_map(|it| &it.namespaces);
-        namespaces
-            .any(|it| matches!(&it.backing, Backing::Drive { serial, .. } if serial == wanted))
+        let mut disks = self.namespaces().filter_map(|it| it.backing.disk());
+        disks.any(|(serial, _)| serial == wanted)
+            || (self.volume_groups.iter()).any(|it| it.drives.contains(wanted))
     }
 
     /// Reads the text that [`decode`] gives, for a caller that sets memory aside between the two.

@@ -5,7 +5,7 @@ use alloc::{format, string::String, vec::Vec};
 use crate::error::Excerpt;
 use crate::{
     AnaGroup, Config, Host, Management, Namespace, Network, Polling, Pool, Port, Referral, State,
-    Subsystem,
+    Subsystem, VolumeGroup,
 };
 
 /// Declares a table: its struct, the keys that it takes, how each is read, and how it is printed.
@@ -76,9 +76,10 @@ pub(crate) struct Schema {
     pub fields: &'static [&'static [&'static str]],
 }
 
-const SCHEMAS: [Schema; 11] = [
+const SCHEMAS: [Schema; 12] = [
     Network::SCHEMA,
     Port::SCHEMA,
+    VolumeGroup::SCHEMA,
     Subsystem::SCHEMA,
     Namespace::SCHEMA,
     AnaGroup::SCHEMA,

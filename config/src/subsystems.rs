@@ -1,14 +1,14 @@
 //! Subsystems and their namespaces.
 
 use alloc::{format, string::String, vec::Vec};
-use core::{fmt, ops::RangeInclusive};
+use core::ops::RangeInclusive;
 use nvmf::{AnaState, MAX_ANA_GROUPS};
 
-use crate::print::{Print, Visitor};
+use crate::backing::Backings;
 use crate::schema::table;
 use crate::table::{Key, too_many};
 use crate::value::{MAX_SERIAL, Unique, Value};
-use crate::{Error, Size, State};
+use crate::{Backing, Error, Size};
 
 const MAX_SUBSYSTEMS: usize = 512;
 /// In the whole file.
@@ -21,8 +21,7 @@ const MAX_SUBSYSTEM_NQN: usize = MAX_HOST_NQN - 1;
 const MAX_MODEL: usize = 40;
 const DEFAULT_MODEL: &str = "Pollux";
 const CONTROLLER_IDS: RangeInclusive<u16> = 1..=0xffef;
-const NAMESPACE_IDS: RangeInclusive<u32> = 1..=0xffff_fffe;
-const DEFAULT_BLOCK_SIZE: u32 = 512;
+pub(crate) const NAMESPACE_IDS: RangeInclusive<u32> = 1..=0xffff_fffe;
 const ANA_GROUP_IDS: RangeInclusive<u32> = 1..=MAX_ANA_GROUPS;
 const LEAST_BANDWIDTH: u64 = 4096;
 
@@ -67,7 +66,7 @@ table! {
         /// The NSID, within `1..=0xffff_fffe`.
         id: u32 = key.required("1")?.number(NAMESPACE_IDS)?,
         /// What holds its blocks.
-        backing["drive", "drive_namespace", "ram", "block_size"]: Backing = taken.backing(key)?,
+        backing["drive", "drive_namespace", "partition", "volume", "ram", "block_size"]: Backing = taken.backings.read(key)?,
         /// Whether writes are refused.
         read_only: bool = key.or(false, Value::boolean)?,
         /// Whether a write may be acknowledged before it is durable.
@@ -85,57 +84,24 @@ table! {
     }
 }
 
-/// What holds a namespace's blocks.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Backing {
-    /// A local drive.
-    Drive {
-        /// Its serial number, without padding.
-        serial: String,
-        /// Which namespace of an NVMe drive. `None` is namespace 1.
-        namespace: Option<u32>,
-    },
-    /// The appliance's memory.
-    Ram {
-        /// In bytes: a whole number of blocks, at least one.
-        size: u64,
-        /// 512 or 4096.
-        block_size: u32,
-    },
-}
-
-impl Print for Backing {
-    fn print(&self, _: &'static str, visit: Visitor<'_>) -> fmt::Result {
-        match self {
-            Self::Drive { serial, namespace } => {
-                serial.print("drive", visit)?;
-                namespace.print("drive_namespace", visit)
-            }
-            Self::Ram { size, block_size } => {
-                size.print("ram", visit)?;
-                block_size.print("block_size", visit)
-            }
-        }
-    }
-}
-
-pub(crate) fn read(key: Key<'_>, state: Option<&State>) -> Result<Vec<Subsystem>, Error> {
+pub(crate) fn read<'a>(key: Key<'a>, backings: Backings<'a>) -> Result<Vec<Subsystem>, Error> {
     let mut taken = Taken {
-        state_drive: state.map(|state| state.drive.as_str()),
-        ..Taken::default()
+        nqns: Unique::default(),
+        uuids: Unique::default(),
+        nguids: Unique::default(),
+        backings,
+        namespace_count: 0,
     };
     let tables = key.tables(&Subsystem::SCHEMA, MAX_SUBSYSTEMS)?.into_iter();
     tables.map(|it| Subsystem::read(it, &mut taken)).collect()
 }
 
 /// Remembers what no two subsystems or namespaces may share.
-#[derive(Default)]
 pub(crate) struct Taken<'a> {
     nqns: Unique<'a, &'a str>,
     uuids: Unique<'a, [u8; 16]>,
     nguids: Unique<'a, [u8; 16]>,
-    drives: Unique<'a, (String, u32)>,
-    state_drive: Option<&'a str>,
+    backings: Backings<'a>,
     namespace_count: usize,
 }
 
@@ -168,52 +134,6 @@ impl<'a> Taken<'a> {
         namespaces.sort_unstable_by_key(|namespace| namespace.id);
         Ok(namespaces)
     }
-
-    fn backing(&mut self, drive: Key<'a>) -> Result<Backing, Error> {
-        let [namespace, ram, block_size] =
-            ["drive_namespace", "ram", "block_size"].map(|name| drive.sibling(name));
-        match (drive.get(), ram.get()) {
-            (Some(serial), None) => {
-                refuse(block_size, "a drive keeps its own block size")?;
-                self.drive(serial, namespace)
-            }
-            (None, Some(size)) => {
-                refuse(namespace, "this namespace is in RAM")?;
-                read_ram(size, block_size)
-            }
-            (Some(_), Some(size)) => Err(size.place.error(
-                "this namespace has both `drive` and `ram`",
-                "remove one of the two",
-            )),
-            (None, None) => Err(drive.place().error(
-                "this namespace has neither `drive` nor `ram`",
-                "add drive = \"SERIAL\" or ram = \"256MiB\"",
-            )),
-        }
-    }
-
-    fn drive(&mut self, value: Value<'a>, namespace: Key<'a>) -> Result<Backing, Error> {
-        let serial = value.drive_serial()?;
-        if self.state_drive == Some(&serial) {
-            return Err(value.place.error(
-                "this drive is also the one in [state], which holds secrets and is never served",
-                "give [state] a drive of its own",
-            ));
-        }
-        let namespace = namespace.optional(|id| id.number(NAMESPACE_IDS))?;
-        let disk = (serial.clone(), namespace.unwrap_or(1));
-        self.drives.insert(disk, value.place, "drive")?;
-        Ok(Backing::Drive { serial, namespace })
-    }
-}
-
-fn read_ram(size: Value<'_>, block_size: Key<'_>) -> Result<Backing, Error> {
-    let block_size = block_size.or(DEFAULT_BLOCK_SIZE, |value| match value.size() {
-        Ok(bytes @ (512 | 4096)) => Ok(bytes as u32),
-        _ => Err(value.invalid("write 512 or 4096")),
-    })?;
-    let size = size.size_in_steps(block_size.into(), block_size.into())?;
-    Ok(Backing::Ram { size, block_size })
 }
 
 /// A size for each second, which may end in `/s`.
@@ -242,13 +162,6 @@ fn read_ana_groups(key: Key<'_>) -> Result<Vec<AnaGroup>, Error> {
     }
     groups.sort_unstable_by_key(|group| group.id);
     Ok(groups)
-}
-
-fn refuse(key: Key<'_>, reason: &str) -> Result<(), Error> {
-    key.or((), |value| {
-        let cause = format!("`{}` does not apply, because {reason}", key.name);
-        Err(value.place.error(cause, "remove it"))
-    })
 }
 
 fn identifier<'a>(

@@ -542,3 +542,76 @@ fn sizes_survive_printing() {
         assert_eq!(Size::parse(&size.to_string()), Some(size));
     }
 }
+
+const LABELLED: &str = r#"[[volume_group]]
+name = "vg0"
+drives = ["A", "B"]
+
+[[subsystem]]
+nqn = "a"
+allow_any_host = true
+namespace = [
+    { id = 1, drive = "C", partition = 2 },
+    { id = 2, drive = "C", partition = "0A1B2C3D-0000-4000-8000-00000000000F" },
+    { id = 3, volume = "vg0/db" },
+    { id = 4, drive = "C", drive_namespace = 2 },
+]
+"#;
+
+#[test]
+fn partitions_and_volumes_survive_the_canonical_form() {
+    let config = parse(LABELLED);
+    assert_eq!(parse(&config.to_string()), config);
+    let names = Vec::from_iter(config.namespaces().map(|it| it.backing.to_string()));
+    let expected = [
+        r#"partition 2 of drive "C""#,
+        r#"partition 0a1b2c3d-0000-4000-8000-00000000000f of drive "C""#,
+        r#"volume "vg0/db""#,
+        r#"drive "C""#,
+    ];
+    assert_eq!(names, expected);
+    let named = ["A", "C", "D"].map(|it| config.names_drive(it));
+    assert_eq!(named, [true, true, false]);
+}
+
+#[test]
+fn storage_that_overlaps_or_cannot_be_found_is_refused() {
+    const LAST: &str = r#"drive = "C", drive_namespace = 2"#;
+    for (from, to, words) in [
+        (LAST, "drive = 'C'", "overlaps line 9"),
+        (", partition = 2", "", "overlaps line 9"),
+        (LAST, "drive = 'C', partition = '2'", "already on line 9"),
+        (LAST, "volume = 'vg0/db'", "already on line 11"),
+        (LAST, "drive = 'B'", "also in the volume group"),
+        (
+            LAST,
+            "drive = 'B', partition = 1",
+            "also in the volume group",
+        ),
+        (LAST, "volume = 'vg1/db'", "no volume group \"vg1\""),
+        (LAST, "volume = '/dev/vg0/x'", "such as \"vg0/db\""),
+        (
+            LAST,
+            "volume = 'vg0/x', size = '1GiB'",
+            "lvcreate or lvextend",
+        ),
+        (
+            LAST,
+            "volume = 'vg0/x', drive = 'D'",
+            "both `drive` and `volume`",
+        ),
+        (LAST, "volume = 'vg0/x', partition = 1", "does not apply"),
+        (LAST, "ram = '1MiB', partition = 1", "does not apply"),
+        ("partition = 2", "partition = 0", "from 1 to 1024"),
+        (r#""A", "B""#, "", "list 1 to 64"),
+        (r#""A", "B""#, "'A', 'A'", "already on line 3"),
+        (
+            "[[volume_group]]",
+            "state.drive = 'A'\n[[volume_group]]",
+            "[state]",
+        ),
+    ] {
+        let said = refusal(&LABELLED.replacen(from, to, 1));
+        assert!(said.contains(words), "{said}");
+    }
+}

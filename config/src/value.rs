@@ -256,6 +256,11 @@ impl<T> Default for Unique<'_, T> {
 }
 
 impl<'a, T: Ord> Unique<'a, T> {
+    /// The place of the least value within `range`.
+    pub fn first_in(&self, range: RangeInclusive<T>) -> Option<Place<'a>> {
+        self.0.range(range).next().map(|(_, place)| *place)
+    }
+
     pub fn insert(&mut self, value: T, place: Place<'a>, what: &str) -> Result<(), Error> {
         match self.0.entry(value) {
             Entry::Vacant(entry) => {

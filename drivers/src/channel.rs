@@ -116,14 +116,19 @@ impl<Q: DriveQueue> Channel<Q> {
             self.add_parent();
         }
         let index = self.first_free;
+        // The buffer may be for more than this I/O.
+        let bytes = match io.action {
+            Action::Read | Action::Write => {
+                io.extent.blocks << self.disks[disk].geometry.block_shift
+            }
+            _ => BYTES_WITHOUT_DATA,
+        };
         // SAFETY: the buffer moves into the parent, which keeps it until every child has ended.
         unsafe { submit_child(&mut self.route, &self.disks[disk], index, &mut io, buffer) }?;
         let parent = &mut self.parents[index as usize];
         self.first_free = core::mem::replace(&mut parent.completion.tag, io.tag);
-        parent.bytes = buffer
-            .as_ref()
-            .map_or(BYTES_WITHOUT_DATA, |it| it.len() as u32);
-        self.bytes += parent.bytes;
+        parent.bytes = bytes;
+        self.bytes += bytes;
         core::mem::swap(&mut parent.completion.buffer, buffer);
         parent.children = 1;
         if io.extent.blocks > 0 {
@@ -174,7 +179,9 @@ impl<Q: DriveQueue> Channel<Q> {
     }
 
     /// Adds the I/Os that have ended to `completed`. Returns whether it served another core.
-    #[inline]
+    ///
+    /// It has several callers, and only as one copy does it get the driver's code inlined.
+    #[inline(never)]
     pub fn poll(&mut self, now: Duration, completed: &mut Vec<Completion>) -> bool {
         if self.remainder.is_some() {
             self.submit_remainder();

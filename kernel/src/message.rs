@@ -9,7 +9,7 @@ use nvmf::io::Extent;
 use nvmf::wire::{Command, Status};
 use nvmf::{Binding, Failure, Outcome, QueueId, QueuePlan};
 
-use crate::bdev::VolumeSpec;
+use crate::bdev::{LabelRead, VolumeSpec};
 use crate::transport::{AnyConnection, TransportEvent, TransportMessage};
 
 /// Names a request while it is in the appliance.
@@ -60,6 +60,8 @@ pub(crate) enum Message<M: Machine> {
     Release(QueueId, Vec<Buffer>),
     /// Replace what backs the volume, or make it vacant.
     SetVolume(u32, Option<Box<VolumeSpec<M>>>),
+    /// Poll the drive at this index from now on, even if no volume is on it.
+    PollDrive(u32),
     /// Answered by [`Event::TaskDone`] with the same ticket.
     Task(u32, Task),
     Transport(TransportMessage<M>),
@@ -95,6 +97,8 @@ pub(crate) enum Task {
     Flush(u32, Option<u64>),
     /// Make these blocks of the volume zero.
     Zero(u32, Extent),
+    /// Answered by [`Event::LabelsRead`] instead.
+    ReadLabels(LabelRead),
 }
 
 /// From a poll group to the control core.
@@ -112,6 +116,8 @@ pub(crate) enum Event<M: Machine> {
     /// Neither the group nor any drive holds anything of the queue.
     Closed(QueueId),
     TaskDone(u32, Status),
+    /// With the bytes, unless the drive has failed.
+    LabelsRead(u32, Option<Vec<u8>>),
     Transport(TransportEvent),
 }
 

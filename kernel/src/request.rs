@@ -344,7 +344,7 @@ impl Request {
         let mut context = context(shared, *volume, qpair, tag, false);
         // The compiler makes one copy of the path for reads, and one for the rest.
         match job.operation {
-            Operation::Read(_) if is_plain => {
+            Operation::Read(_) if is_plain && job.is_at_last_part() => {
                 job.complete((Ok(()), buffer), &mut self.buffer, &mut context);
                 self.run(Stage::Execute, slot, qpair, shared)
             }

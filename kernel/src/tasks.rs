@@ -7,7 +7,7 @@ use erdma::Machine;
 use nvmf::io::Operation;
 use nvmf::wire::Status;
 
-use crate::bdev::{Context, Job, Pause};
+use crate::bdev::{Context, Job, LabelRead, Pause};
 use crate::message::{Event, Task};
 use crate::resources::Resources;
 
@@ -28,6 +28,8 @@ enum Progress {
         job: Job,
         is_in_drive: bool,
     },
+    /// The read, until the drive has taken it.
+    ReadingLabels(Option<LabelRead>),
     Done,
 }
 
@@ -42,6 +44,11 @@ impl Tasks {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    /// What a task's I/O comes back with.
+    pub fn tag(ticket: u32) -> u32 {
+        TASK_BIT | ticket
     }
 
     #[inline(always)]
@@ -66,6 +73,7 @@ impl Tasks {
         let progress = match task {
             Task::Sync => Progress::Done,
             Task::CatchUp => Progress::CatchingUp(backlog_turns),
+            Task::ReadLabels(read) => Progress::ReadingLabels(Some(read)),
             Task::Unmap => Progress::Unmapping,
             Task::Quiesce(volume) => {
                 let mark = shared.volumes[volume as usize].in_flight.mark();
@@ -135,6 +143,12 @@ impl Tasks {
                     );
                     Some(status)
                 }
+                Progress::ReadingLabels(unsent) => {
+                    let sent =
+                        unsent.take_if(|it| it.start(Self::tag(ticket), &mut shared.devices));
+                    is_busy |= sent.is_some();
+                    None
+                }
                 Progress::Done => Some(Status::SUCCESS),
             };
             is_busy |= status.is_some();
@@ -151,10 +165,7 @@ impl Tasks {
         completion: Completion,
         shared: &mut Resources<M, Q>,
     ) {
-        let (ticket, ended) = (
-            completion.tag & !TASK_BIT,
-            (completion.result, completion.buffer),
-        );
+        let ticket = completion.tag & !TASK_BIT;
         if let Some(Progress::Running {
             volume,
             host,
@@ -164,10 +175,15 @@ impl Tasks {
         {
             *is_in_drive = false;
             job.complete(
-                ended,
+                (completion.result, completion.buffer),
                 &mut None,
                 &mut context(shared, *volume, *host, ticket),
             );
+        } else {
+            // It has read labels, perhaps for the boot, which has given it up.
+            let bytes = shared.devices.take_bytes(completion);
+            self.0.remove(&ticket);
+            shared.control.send(Event::LabelsRead(ticket, bytes));
         }
     }
 }
@@ -182,7 +198,7 @@ fn context<M: Machine, Q>(
     Context {
         volume: &mut shared.volumes[volume as usize],
         devices: &mut shared.devices,
-        tag: TASK_BIT | ticket,
+        tag: Tasks::tag(ticket),
         host,
         has_turn: true,
     }

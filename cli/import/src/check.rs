@@ -27,8 +27,12 @@ pub(crate) fn subsystem(table: Table) -> Result<Config> {
     whole(&toml! { subsystem = [table] })
 }
 
-pub(crate) fn namespace(table: Table) -> Result<Namespace> {
-    let mut config = subsystem(toml! {
+pub(crate) fn namespace(table: Table, group: Option<Table>) -> Result<Namespace> {
+    let groups = Vec::from_iter(group);
+    let mut config = whole(&toml! {
+        volume_group = groups
+
+        [[subsystem]]
         nqn = "any"
         allowed_hosts = []
         namespace = [table]

@@ -3,15 +3,17 @@
 use std::{collections::BTreeMap, str::FromStr};
 
 use anyhow::{Result, bail};
-use toml::Table;
+use config::Partition;
+use toml::{Table, toml};
 
 use crate::Report;
 use crate::namespaces::Exports;
+use crate::paths::{BY_ID, BY_PATH, Device, classify, is_number, nvme_instance};
 
-const BY_ID: &str = "/dev/disk/by-id/";
-const BY_PATH: &str = "/dev/disk/by-path/";
+/// In place of a path, this and a name stand for a volume group.
+const GROUP: &str = "vg:";
 
-/// One `--map PATH=SERIAL[,namespace=N]`.
+/// One `--map PATH=SERIAL[,namespace=N]` or `--map vg:NAME=SERIAL[,SERIAL]...`.
 #[derive(Clone, Debug)]
 pub struct Mapping {
     path: String,
@@ -23,7 +25,8 @@ impl FromStr for Mapping {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        const FORM: &str = "write PATH=SERIAL or PATH=SERIAL,namespace=NUMBER";
+        const FORM: &str =
+            "write PATH=SERIAL or PATH=SERIAL,namespace=NUMBER, or vg:NAME=SERIAL,SERIAL";
         let (text, namespace) = match text.rsplit_once(",namespace=") {
             Some((text, id)) => (text, Some(id.trim().parse().map_err(|_| FORM)?)),
             None => (text, None),
@@ -33,6 +36,7 @@ impl FromStr for Mapping {
             .map(|(path, serial)| (path.trim(), serial.trim()))
         {
             None | Some(("", _) | (_, "")) => Err(FORM),
+            Some((path, _)) if path.starts_with(GROUP) && namespace.is_some() => Err(FORM),
             Some((path, serial)) => Ok(Self {
                 path: path.into(),
                 serial: serial.into(),
@@ -43,9 +47,21 @@ impl FromStr for Mapping {
 }
 
 impl Mapping {
+    /// The path, or if that is a partition's and tells it, its drive's.
+    fn drive_path(&self) -> &str {
+        match classify(&self.path) {
+            Some(Device::Partition(Some(drive), _)) => drive,
+            _ => &self.path,
+        }
+    }
+
+    fn group_drives(&self) -> impl Iterator<Item = &str> {
+        self.serial.split(',').map(str::trim)
+    }
+
     /// Which namespace of the drive the path is. `None` if the drive is taken to have only one.
     fn drive_namespace(&self) -> Result<Option<u32>> {
-        let Self { path, serial, .. } = self;
+        let (path, serial) = (self.drive_path(), &self.serial);
         if self.namespace.is_some() {
             return Ok(self.namespace);
         }
@@ -63,18 +79,34 @@ impl Mapping {
         if hides_nsid(path) || is_later_namespace(path) {
             bail!(
                 "{path} may be one of several namespaces of its drive, and a guess could export \
-                 another; give --map {path}={},namespace=NSID, as `nvme get-ns-id` shows it",
+                 another; give --map {}={},namespace=NSID, as `nvme get-ns-id` shows it",
+                self.path,
                 serial.escape_debug()
             );
         }
         Ok(None)
     }
 
-    /// The blocks that it stands for, if those are known.
-    fn target(&self) -> Option<(&str, u32)> {
-        let namespace = self.drive_namespace().ok()?.unwrap_or(1);
-        is_whole_drive(&self.path).then_some((&self.serial, namespace))
+    /// The disks that it stands for, if those are known.
+    fn targets(&self) -> Vec<(&str, u32)> {
+        match (classify(&self.path), self.drive_namespace()) {
+            _ if self.path.starts_with(GROUP) => self.group_drives().map(|it| (it, 1)).collect(),
+            (Some(Device::Drive | Device::Partition(Some(_), _)), Ok(namespace)) => {
+                vec![(&self.serial, namespace.unwrap_or(1))]
+            }
+            _ => Vec::new(),
+        }
     }
+}
+
+/// Where a namespace's blocks are.
+pub(crate) struct Storage {
+    /// The path of the `--map` that says so.
+    pub map: String,
+    /// The namespace's keys.
+    pub keys: Table,
+    /// The `[[volume_group]]` that they need.
+    pub group: Option<Table>,
 }
 
 /// The user's mappings, by path.
@@ -89,28 +121,47 @@ impl<'a> Drives<'a> {
                 bail!("--map names {path:?} twice; remove one");
             }
             // If one of the two is a slip, its hosts would get the other's data.
-            if let Some(other) = mapping.target().and_then(|it| by_target.insert(it, path)) {
-                bail!("--map gives {other} and {path} the same drive; correct or remove one");
+            for target in mapping.targets() {
+                if let Some(other) = by_target.insert(target, mapping)
+                    && other.drive_path() != mapping.drive_path()
+                {
+                    let other = &other.path;
+                    bail!("--map gives {other} and {path} the same drive; correct or remove one");
+                }
             }
         }
         Ok(Self(by_path))
     }
 
-    /// The keys that back a namespace with `path`, if it has a `--map`. An error says why it cannot
-    /// be carried over.
-    pub fn backing(&self, path: &str) -> Result<Option<Table>> {
-        if !is_whole_drive(path) {
-            bail!(
-                "{path:?} may be a partition, a volume or a file, and Pollux exports only whole \
-                 drives; copy its data to a blank drive, and put that drive's path in the file"
-            );
-        }
-        let Some(mapping) = self.0.get(path) else {
+    /// Where `path` is, if it or its drive has a `--map`. An error says why it cannot be carried over.
+    pub fn storage(&self, path: &str) -> Result<Option<Storage>> {
+        const COPY: &str = "copy its data to a blank drive, and put that drive's path in the file";
+        let (drive, partition) = match classify(path) {
+            Some(Device::Drive) => (None, None),
+            Some(Device::Partition(drive, partition)) => (drive, Some(partition)),
+            Some(Device::Volume(group, name)) => match self.0.get(&*format!("{GROUP}{group}")) {
+                Some(mapping) => return Ok(Some(on_volume(mapping, group, &name))),
+                None => bail!(
+                    "if {path:?} is an LVM2 volume, name all its group's drives with \
+                     --map {GROUP}{group}=SERIAL,SERIAL; if not, {COPY}"
+                ),
+            },
+            None => bail!(
+                "{path:?} is not known to be a whole drive, a GPT partition or an LVM2 volume, \
+                 and Pollux exports only those; {COPY}"
+            ),
+        };
+        let Some(mapping) = self.0.get(path).or_else(|| self.0.get(drive?)) else {
             return Ok(None);
         };
         let mut keys = Table::from_iter([("drive".into(), mapping.serial.as_str().into())]);
         keys.extend((mapping.drive_namespace()?).map(|id| ("drive_namespace".into(), id.into())));
-        Ok(Some(keys))
+        keys.extend(partition.map(|it| match it {
+            Partition::Number(number) => ("partition".into(), number.into()),
+            Partition::Uuid(_) => ("partition".into(), it.to_string().into()),
+        }));
+        let (map, group) = (mapping.path.clone(), None);
+        Ok(Some(Storage { map, keys, group }))
     }
 
     /// Asks for all the serial numbers at once, if no namespace has one.
@@ -132,34 +183,19 @@ impl<'a> Drives<'a> {
     }
 }
 
-/// Whether `path` is known to be a whole drive, or a whole namespace of an NVMe drive.
-fn is_whole_drive(path: &str) -> bool {
-    let has_prefix = |name: &str, kinds: &[&str]| {
-        // These are the characters that udev puts in a name. A slash is not among them.
-        let is_plain = |c: char| c.is_ascii_alphanumeric() || "#+-.:=@_".contains(c);
-        kinds.iter().any(|kind| name.starts_with(kind))
-            && name.chars().all(is_plain)
-            && !name.contains("-part")
-    };
-    if let Some(name) = path.strip_prefix(BY_ID) {
-        return has_prefix(name, &["nvme-", "ata-", "scsi-", "virtio-", "wwn-"]);
+fn on_volume(mapping: &Mapping, group: String, name: &str) -> Storage {
+    let (volume, drives) = (
+        format!("{group}/{name}"),
+        Vec::from_iter(mapping.group_drives()),
+    );
+    Storage {
+        map: mapping.path.clone(),
+        keys: toml! { volume = volume },
+        group: Some(toml! {
+            name = group
+            drives = drives
+        }),
     }
-    if let Some(name) = path.strip_prefix(BY_PATH) {
-        return has_prefix(name, &["pci-", "virtio-pci-"]);
-    }
-    let mut lettered = ["/dev/sd", "/dev/vd", "/dev/xvd"].into_iter();
-    match lettered.find_map(|kind| path.strip_prefix(kind)) {
-        Some(letters) => {
-            (1..=3).contains(&letters.len()) && letters.bytes().all(|it| it.is_ascii_lowercase())
-        }
-        None => nvme_instance(path).is_some(),
-    }
-}
-
-/// The last number in `/dev/nvme0n1`. Linux counts namespaces as it finds them, so it is no NSID.
-fn nvme_instance(path: &str) -> Option<&str> {
-    let (controller, namespace) = path.strip_prefix("/dev/nvme")?.split_once('n')?;
-    (is_number(controller) && is_number(namespace)).then_some(namespace)
 }
 
 /// Whether the name is an identifier of one NVMe namespace, which could have any NSID.
@@ -186,8 +222,4 @@ fn is_later_namespace(path: &str) -> bool {
         _ => nvme_instance(path),
     };
     number.is_some_and(|it| it.trim_start_matches('0') != "1")
-}
-
-fn is_number(text: &str) -> bool {
-    !text.is_empty() && text.bytes().all(|it| it.is_ascii_digit())
 }

@@ -9,6 +9,7 @@ mod drives;
 mod hosts;
 mod json;
 mod namespaces;
+mod paths;
 mod ports;
 mod report;
 mod selection;
@@ -80,6 +81,7 @@ pub fn convert(file: &[u8], mappings: &[Mapping], address: Option<Address>) -> R
         tables.extend(subsystem.carry(&selection, &mut exports, &mut report));
     }
     drives.finish(&exports, &mut report)?;
+    ours.insert("volume_group".into(), exports.volume_groups.into());
     ours.insert("subsystem".into(), tables.into());
     ours.insert("host".into(), hosts.tables.into());
     report.keep(&root.finish());

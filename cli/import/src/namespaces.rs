@@ -3,22 +3,22 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Result, bail};
-use config::Backing;
+use config::{Backing, Partition};
 use toml::{Table, toml};
 
 use crate::check;
-use crate::drives::Drives;
+use crate::drives::{Drives, Storage};
 use crate::json::{Notes, Object};
 
-/// An enabled namespace on a whole drive.
+/// An enabled namespace on a drive, a partition or a volume.
 pub(crate) struct Namespace {
     /// How a message about it starts.
     name: String,
     path: String,
     ana_group: u32,
     pub has_reservations: bool,
-    /// Its table, and what the appliance makes of that. `None` until a `--map` names the drive.
-    mapped: Option<(Table, config::Namespace)>,
+    /// With all its keys, and what the appliance makes of them. `None` until a `--map` names the drive.
+    mapped: Option<(Storage, config::Namespace)>,
     pub notes: Notes,
 }
 
@@ -65,10 +65,11 @@ pub(crate) fn read(mut entry: Object, drives: &Drives<'_>) -> Result<Namespace> 
     }
     reservations.finish();
 
-    let backing = drives.backing(&path).map_err(|error| entry.error(error))?;
-    let mapped = backing.map(|keys| {
-        table.extend(keys);
-        check::namespace(table.clone()).map(|checked| (table, checked))
+    let storage = drives.storage(&path).map_err(|error| entry.error(error))?;
+    let mapped = storage.map(|mut storage| {
+        storage.keys.extend(table);
+        let checked = check::namespace(storage.keys.clone(), storage.group.clone());
+        checked.map(|checked| (storage, checked))
     });
     Ok(Namespace {
         name: entry.about(""),
@@ -98,6 +99,10 @@ fn ana_group(entry: &mut Object) -> Result<u32> {
 enum Claim {
     Id(String, u32),
     Drive(String, u32),
+    /// Several partitions may claim this, but none beside the whole drive.
+    Partitioned(String, u32),
+    Partition(String, u32, Partition),
+    Volume(Backing),
     Uuid([u8; 16]),
     Nguid([u8; 16]),
 }
@@ -106,8 +111,10 @@ enum Claim {
 #[derive(Default)]
 pub(crate) struct Exports {
     claims: BTreeSet<Claim>,
-    /// The paths of those that are carried over.
+    /// The paths of the `--map`s of those that are carried over.
     pub carried: BTreeSet<String>,
+    /// The groups that those are on.
+    pub volume_groups: Vec<Table>,
     /// The paths of those that lack a `--map`.
     pub unmapped: BTreeSet<String>,
 }
@@ -116,14 +123,27 @@ impl Exports {
     /// Gives the table of `namespace`, in the subsystem `nqn`. An error says why it is left out.
     pub fn add(&mut self, nqn: &str, namespace: &Namespace) -> Result<Table> {
         let Namespace { name, path, .. } = namespace;
-        let Some((table, checked)) = &namespace.mapped else {
+        let Some((storage, checked)) = &namespace.mapped else {
             self.unmapped.insert(path.clone());
             bail!("{name}its drive's serial number is not known; add --map {path}=SERIAL");
         };
         let mut claims = vec![("id", Claim::Id(nqn.into(), checked.id))];
-        if let Backing::Drive { serial, namespace } = &checked.backing {
-            let drive = Claim::Drive(serial.clone(), namespace.unwrap_or(1));
-            claims.push(("drive", drive));
+        let (serial, id) = checked.backing.disk().unwrap_or_default();
+        let [whole, parted] = [Claim::Drive, Claim::Partitioned].map(|it| it(serial.into(), id));
+        let (mut rival, mut shared) = (None, None);
+        claims.push(match &checked.backing {
+            Backing::Drive { .. } => {
+                rival = Some(parted);
+                ("drive", whole)
+            }
+            &Backing::Partition { partition, .. } => {
+                (rival, shared) = (Some(whole), Some(parted));
+                ("partition", Claim::Partition(serial.into(), id, partition))
+            }
+            other => ("volume", Claim::Volume(other.clone())),
+        });
+        if rival.is_some_and(|it| self.claims.contains(&it)) {
+            bail!("{name}it overlaps an earlier namespace, which Pollux does not allow");
         }
         claims.extend(checked.uuid.map(|id| ("UUID", Claim::Uuid(id))));
         // Without an NGUID, the UUID serves as one.
@@ -132,8 +152,11 @@ impl Exports {
         if let Some((what, _)) = claims.iter().find(|(_, it)| self.claims.contains(it)) {
             bail!("{name}an earlier namespace has the same {what}, which Pollux does not allow");
         }
-        self.claims.extend(claims.into_iter().map(|(_, it)| it));
-        self.carried.insert(path.clone());
-        Ok(table.clone())
+        self.claims
+            .extend(claims.into_iter().map(|(_, it)| it).chain(shared));
+        if self.carried.insert(storage.map.clone()) {
+            self.volume_groups.extend(storage.group.clone());
+        }
+        Ok(storage.keys.clone())
     }
 }

@@ -49,9 +49,11 @@ pub(super) fn of(status: &Value) -> String {
         |it| {
             let [subsystem, id, reads, writes, errors] =
                 ["subsystem", "id", "reads", "writes", "errors"].map(|key| text(&it[key]));
-            let on = match &it["drive"] {
-                Value::Null => "RAM".into(),
-                serial => format!("drive {}", text(serial)),
+            let on = match ["drive", "partition", "volume"].map(|key| &it[key]) {
+                [Value::Null, _, Value::Null] => "RAM".into(),
+                [Value::Null, _, volume] => format!("volume {}", text(volume)),
+                [serial, Value::Null, _] => format!("drive {}", text(serial)),
+                [serial, it, _] => format!("drive {}, partition {}", text(serial), text(it)),
             };
             [
                 subsystem,

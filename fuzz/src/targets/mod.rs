@@ -13,8 +13,10 @@ macro_rules! targets {
 
 mod adapter;
 mod config;
+mod gpt;
 mod host;
 pub mod import;
+mod lvm;
 mod management;
 mod network;
 mod platform;
@@ -24,5 +26,5 @@ mod tcp;
 mod tls;
 
 targets!(
-    adapter, config, host, import, management, network, platform, roce, store, tcp, tls
+    adapter, config, gpt, host, import, lvm, management, network, platform, roce, store, tcp, tls
 );

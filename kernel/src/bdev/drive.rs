@@ -1,7 +1,7 @@
 //! A block device that is a whole disk of a drive.
 
 use dma::{Buffer, Platform};
-use drivers::{Action, Channel, DriveQueue};
+use drivers::{Action, Channel, DriveQueue, Io};
 
 use super::{BlockDevice, Devices, Submission, Submitted};
 use crate::fair::FairQueue;
@@ -40,35 +40,49 @@ impl<P: Platform> BlockDevice<P> for Disk {
     #[inline(always)]
     fn submit(
         &self,
+        devices: &mut Devices<P, impl DriveQueue>,
+        submission: Submission,
+        buffer: &mut Option<Buffer>,
+    ) -> Submitted {
+        let Io { action, extent, .. } = submission.io;
+        let sink_blocks = (action == Action::Read).then_some(extent.blocks);
+        self.start(devices, submission, sink_blocks, buffer)
+    }
+}
+
+impl Disk {
+    /// Starts an I/O with a new buffer of `sink_blocks`, or else with `buffer`.
+    #[inline(always)]
+    pub(super) fn start<P: Platform>(
+        self,
         Devices { pool, drives }: &mut Devices<P, impl DriveQueue>,
         Submission {
             io,
             purpose,
             has_turn,
+            ..
         }: Submission,
+        sink_blocks: Option<u32>,
         buffer: &mut Option<Buffer>,
     ) -> Submitted {
         let DriveChannel { channel, waiting } = &mut drives[self.drive as usize];
         if !waiting.is_empty() && !has_turn {
             return Submitted::Full(self.drive as usize);
         }
-        let is_read = io.action == Action::Read;
         let mut sink = None;
-        if is_read {
-            sink = pool.allocate(io.extent.blocks << self.block_shift, purpose);
+        if let Some(blocks) = sink_blocks {
+            sink = pool.allocate(blocks << self.block_shift, purpose);
             if sink.is_none() {
                 return Submitted::NoMemory;
             }
         }
-        if channel
-            .submit(
-                self.index as usize,
-                io,
-                if is_read { &mut sink } else { buffer },
-            )
-            .is_ok()
-        {
-            return Submitted::Pending;
+        let buffer = if sink_blocks.is_some() {
+            &mut sink
+        } else {
+            buffer
+        };
+        if channel.submit(self.index as usize, io, buffer).is_ok() {
+            return Submitted::Pending(0);
         }
         pool.release_any(sink);
         Submitted::Full(self.drive as usize)

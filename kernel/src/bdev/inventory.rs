@@ -1,10 +1,12 @@
 //! The machine's drives, as the control core knows them.
 
 use alloc::string::String;
+use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::fmt;
 
 use drivers::{Channel, Drive, DriveQueue, Geometry};
+use labels::Fault;
 
 use super::{Disk, DriveChannel};
 use crate::config::{Config, Size};
@@ -20,24 +22,40 @@ pub(crate) struct KnownDrive {
 
 pub(crate) struct Inventory(pub Vec<KnownDrive>);
 
-/// Why a drive cannot back a namespace.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Why a drive, a partition or a volume cannot back a namespace.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Unusable {
     Missing,
     Ambiguous,
     NoSuchDisk,
     NoQueue,
     Taken,
+    /// Another namespace has some of its blocks, until the change has been made.
+    InUse,
+    /// Another namespace has its UUID.
+    Twin,
+    Labels(Arc<Fault>),
+}
+
+impl From<Fault> for Unusable {
+    fn from(fault: Fault) -> Self {
+        Self::Labels(fault.into())
+    }
 }
 
 impl Unusable {
-    pub fn cure(self) -> &'static str {
+    pub fn cure(&self) -> &'static str {
         match self {
             Self::Missing => "attach it, or use a serial number from the list of drives",
             Self::Ambiguous => "detach all but one",
             Self::NoSuchDisk => "set drive_namespace from the list of drives",
             Self::NoQueue => "see its warning on the console",
-            Self::Taken => "name each namespace of a drive once",
+            Self::Taken => "name each partition, and each namespace of a drive, once",
+            Self::InUse => {
+                "remove the namespaces that are on it now in a change of their own first"
+            }
+            Self::Twin => "export only one of the two, or give one a new UUID in Linux",
+            Self::Labels(fault) => fault.cure,
         }
     }
 }
@@ -50,20 +68,16 @@ impl fmt::Display for Unusable {
             Self::NoSuchDisk => "has no such namespace",
             Self::NoQueue => "did not start",
             Self::Taken => "is already exported",
+            Self::InUse => "overlaps what is exported now",
+            Self::Twin => "has the UUID of another namespace's storage",
+            Self::Labels(fault) => return write!(f, "cannot be used, because {}", fault.cause),
         })
     }
 }
 
 /// Whether the drive with this serial number is exported, or may be by a later change.
 pub fn may_export(config: &Config, serial: &str) -> bool {
-    config.management.is_some() || names(config, serial)
-}
-
-fn names(config: &Config, wanted: &str) -> bool {
-    let mut namespaces = config.subsystems.iter().flat_map(|it| &it.namespaces);
-    namespaces.any(|namespace| {
-        matches!(&namespace.backing, crate::config::Backing::Drive { serial, .. } if serial == wanted)
-    })
+    config.management.is_some() || config.names_drive(serial)
 }
 
 impl Inventory {
@@ -75,7 +89,7 @@ impl Inventory {
     ) -> (Self, Vec<Vec<DriveChannel<Q>>>) {
         drives.iter().for_each(list);
         // A core polls its channels only as far as the last that is in use.
-        drives.sort_by_cached_key(|drive| !names(config, &drive.serial));
+        drives.sort_by_cached_key(|drive| !config.names_drive(&drive.serial));
         let mut channels: Vec<Vec<_>> = (0..cores).map(|_| Vec::new()).collect();
         let record = |drive: Drive<Q>| {
             let is_wanted = !drive.queues.is_empty() && may_export(config, &drive.serial);

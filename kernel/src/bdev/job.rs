@@ -69,8 +69,11 @@ pub(crate) struct Job {
     pub durable: bool,
     step: Step,
     piece: Extent,
+    /// Where the step goes on, if the device takes the piece in several parts. Otherwise 0.
+    cursor: u32,
     claim: Option<ClaimId>,
-    /// What a fused pair expects to find, or what a Copy has read.
+    /// What a fused pair expects to find, what a Copy has read, or scratch memory between the
+    /// parts of a piece.
     spare: Option<Buffer>,
     /// Set for the write of a fused pair, until its comparison has succeeded.
     must_compare: bool,
@@ -102,6 +105,7 @@ impl Job {
             durable,
             step,
             piece,
+            cursor: 0,
             claim: None,
             spare: None,
             must_compare: false,
@@ -124,6 +128,12 @@ impl Job {
 
     pub fn has_written(&self) -> bool {
         self.has_written
+    }
+
+    /// Whether the part that is in the device, if any, is the last of its piece.
+    #[inline(always)]
+    pub fn is_at_last_part(&self) -> bool {
+        self.cursor == 0
     }
 
     #[inline(always)]
@@ -442,7 +452,8 @@ impl Job {
             return Err(Pause::Yielded);
         }
         self.step = Step::Read;
-        let (mut read, target) = (None, self.piece.start);
+        let is_resumed = self.cursor != 0;
+        let (mut read, target) = (self.spare.take_if(|_| is_resumed), self.piece.start);
         if let Operation::Copy {
             sources,
             destination,
@@ -456,6 +467,9 @@ impl Job {
         }
         let submitted = self.submit(Action::Read, false, 0, &mut read, cx);
         self.piece.start = target;
+        if submitted.is_err() && is_resumed {
+            self.spare = read.take();
+        }
         submitted.map(|_| self.has_read(read, data, cx))
     }
 
@@ -573,7 +587,10 @@ impl Job {
 
     #[inline(always)]
     fn flush<P: Platform>(&mut self, cx: &mut Context<'_, P, impl DriveQueue>) -> Flow {
-        let mark = cx.volume.writes.with(|it| it.unflushed.mark());
+        let mark = match self.cursor {
+            0 => cx.volume.writes.with(|it| it.unflushed.mark()),
+            _ => self.piece.start,
+        };
         self.piece = Extent::default();
         let submitted = self.submit(Action::Flush, false, 0, &mut None, cx);
         // A flush has no blocks, so its piece can keep the mark.
@@ -628,15 +645,18 @@ impl Job {
                 _ => Purpose::Scratch,
             },
             has_turn: cx.has_turn,
+            cursor: self.cursor,
         };
         match cx.volume.device.submit(cx.devices, submission, buffer) {
             Submitted::Done(blocks) => Ok(blocks),
-            Submitted::Pending => {
+            Submitted::Pending(cursor) => {
+                self.cursor = cursor;
                 self.generation = cx.volume.in_flight.enter();
                 Err(Pause::InDevice)
             }
             Submitted::Full(drive) => Err(Pause::DriveFull(drive)),
             Submitted::NoMemory => Err(Pause::Blocked),
+            Submitted::OutOfRange => Err(Pause::Ended(Status::LBA_OUT_OF_RANGE)),
         }
     }
 
@@ -649,6 +669,16 @@ impl Job {
         cx: &mut Context<'_, P, impl DriveQueue>,
     ) {
         cx.volume.in_flight.leave(self.generation);
+        // A lost cache is counted, and `has_flushed` sees that after the last part.
+        if self.cursor != 0 && matches!(result, Ok(()) | Err(DriveError::CacheLost)) {
+            core::hint::cold_path();
+            match (self.operation, self.step) {
+                (_, Step::Flush) => cx.devices.pool.release_any(buffer),
+                (Operation::Read(_) | Operation::Write(_), _) => *data = buffer,
+                _ => self.spare = buffer,
+            }
+            return;
+        }
         let step = core::mem::replace(&mut self.step, SUCCEEDED);
         match (self.operation, step) {
             (Operation::Read(_), _) | (Operation::Write(_), Step::Write) => *data = buffer,

@@ -1,17 +1,21 @@
 //! Matches a configuration's namespaces with memory and drives, and with what is served already.
 
-use alloc::collections::BTreeMap;
-use alloc::string::String;
+use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::sync::Arc;
 use alloc::vec::Vec;
+use core::ops::Range;
 
 use dma::{Domain, PageTable, Platform};
 use drivers::Geometry;
+use labels::Fault;
 use nvmf::io::Extent;
 use nvmf::{Namespace, Subsystem, Usage, UsageSource};
 
 use super::writes::SharedWrites;
-use super::{Backing, Counters, Disk, Inventory, Limit, Unusable, VolumeSpec, identity, ram};
+use super::{
+    Backing, Counters, Disk, Findings, Inventory, Limit, Located, Unusable, VolumeSpec, identity,
+    ram,
+};
 use crate::config::{self, Config};
 
 /// How many pages of a RAM namespace one turn allocates and zeroes.
@@ -24,6 +28,8 @@ pub(crate) type Name = (Arc<str>, u32);
 pub(crate) struct Export<P: Platform> {
     pub config: config::Namespace,
     pub namespace: Namespace,
+    /// The name of its drive, partition or volume, under which its reservations are saved.
+    pub storage: Option<Arc<str>>,
     /// By polling core.
     pub counters: Vec<Arc<Counters>>,
     geometry: Geometry,
@@ -69,6 +75,24 @@ impl<P: Platform> Export<P> {
         (blocks > 0).then_some(Extent { start, blocks })
     }
 
+    /// The blocks that it has on disks.
+    fn runs(&self) -> impl Iterator<Item = (Disk, Range<u64>)> {
+        let (whole, mapped) = match &self.backing {
+            &Some(Backing::Disk(disk)) => (Some((disk, 0..self.geometry.blocks)), None),
+            Some(Backing::Mapped(mapped)) => (None, Some(mapped.map().runs())),
+            _ => (None, None),
+        };
+        whole.into_iter().chain(mapped.into_iter().flatten())
+    }
+
+    fn located(&self) -> Option<Located> {
+        let Some(Backing::Mapped(device)) = self.backing.clone() else {
+            return None;
+        };
+        let (name, uuid) = (self.storage.clone()?, self.own_uuid);
+        Some(Located { device, name, uuid })
+    }
+
     pub fn size(&self) -> u64 {
         (self.geometry.blocks).saturating_mul(1 << self.geometry.block_shift)
     }
@@ -97,10 +121,18 @@ impl<P: Platform> Export<P> {
     }
 }
 
-/// A namespace whose drive cannot be used.
+/// How a disk is exported.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Use {
+    Whole,
+    Partitions,
+    Volumes,
+}
+
+/// A namespace whose storage cannot be used.
 pub(crate) struct LeftOut {
     pub name: Name,
-    pub serial: String,
+    pub backing: config::Backing,
     pub why: Unusable,
 }
 
@@ -112,7 +144,10 @@ pub(crate) struct Layout<P: Platform> {
     /// By volume. A namespace that keeps its data keeps its volume from one layout to the next.
     volumes: Vec<Option<Export<P>>>,
     by_name: BTreeMap<Name, u32>,
-    by_disk: BTreeMap<Disk, u32>,
+    by_storage: BTreeMap<Arc<str>, u32>,
+    /// Only those on partitions and volumes.
+    by_backing: BTreeMap<config::Backing, u32>,
+    disks: BTreeMap<Disk, Use>,
     /// The volumes before this one have their memory.
     allocated: usize,
     domain: Arc<Domain<P>>,
@@ -129,7 +164,9 @@ impl<P: Platform> Layout<P> {
             left_out: Vec::new(),
             volumes: Vec::new(),
             by_name: BTreeMap::new(),
-            by_disk: BTreeMap::new(),
+            by_storage: BTreeMap::new(),
+            by_backing: BTreeMap::new(),
+            disks: BTreeMap::new(),
             allocated: 0,
             domain,
             cores,
@@ -139,7 +176,10 @@ impl<P: Platform> Layout<P> {
     }
 
     /// The layout that `config` asks for. It is ready once [`allocate`](Self::allocate) says so.
-    pub fn successor(&self, config: &Config, inventory: &Inventory) -> Self {
+    ///
+    /// A partition or a volume that is not among the `findings` stays where this layout has it.
+    pub fn successor(&self, config: &Config, inventory: &Inventory, findings: &Findings) -> Self {
+        let pinned = config.namespaces().flat_map(|it| [it.uuid, it.nguid]);
         let mut builder = Builder {
             old: self,
             new: Self {
@@ -147,6 +187,9 @@ impl<P: Platform> Layout<P> {
                 ..Self::empty(self.domain.clone(), self.cores, self.boot_id)
             },
             inventory,
+            findings,
+            pinned: pinned.flatten().collect(),
+            old_runs: None,
             next_volume: 0,
         };
         for subsystem in &config.subsystems {
@@ -207,8 +250,23 @@ impl<P: Platform> Layout<P> {
         }
     }
 
-    pub fn exports_disk(&self, disk: Disk) -> bool {
-        self.by_disk.contains_key(&disk)
+    pub fn use_of(&self, disk: Disk) -> Option<Use> {
+        self.disks.get(&disk).copied()
+    }
+
+    /// Whether a namespace is served from this partition or volume, named in just this way.
+    pub fn serves(&self, backing: &config::Backing) -> bool {
+        self.by_backing.contains_key(backing)
+    }
+
+    /// Whether a namespace is served from the drive, partition or volume with this name.
+    pub fn has_storage(&self, name: &str) -> bool {
+        self.by_storage.contains_key(name)
+    }
+
+    /// The blocks that are exported. No two runs overlap.
+    pub fn runs(&self) -> impl Iterator<Item = (Disk, Range<u64>)> {
+        self.volumes.iter().flatten().flat_map(Export::runs)
     }
 }
 
@@ -223,6 +281,11 @@ struct Builder<'a, P: Platform> {
     old: &'a Layout<P>,
     new: Layout<P>,
     inventory: &'a Inventory,
+    findings: &'a Findings,
+    /// The UUIDs and NGUIDs that the configuration pins.
+    pinned: BTreeSet<[u8; 16]>,
+    /// The old layout's runs in order, once they have been needed.
+    old_runs: Option<Vec<(Disk, Range<u64>)>>,
     next_volume: u32,
 }
 
@@ -232,6 +295,7 @@ struct Found<'a, P: Platform> {
     kept: Option<&'a Export<P>>,
     geometry: Geometry,
     backing: Option<Backing<P>>,
+    storage: Option<Arc<str>>,
     own_uuid: [u8; 16],
 }
 
@@ -241,19 +305,20 @@ impl<'a, P: Platform> Builder<'a, P> {
         let namespaces = config.namespaces.iter().filter_map(|namespace| {
             let name = (nqn.clone(), namespace.id);
             let found = match &namespace.backing {
-                &config::Backing::Ram { size, block_size } => self.ram(&name, size, block_size),
-                config::Backing::Drive { serial, namespace } => {
-                    let leave_out = |why| LeftOut {
-                        name: name.clone(),
-                        serial: serial.clone(),
-                        why,
-                    };
-                    let found = self.disk(serial, *namespace);
-                    found
-                        .map_err(|why| self.new.left_out.push(leave_out(why)))
-                        .ok()?
+                &config::Backing::Ram { size, block_size } => Ok(self.ram(&name, size, block_size)),
+                config::Backing::Drive { serial, namespace } => self.disk(serial, *namespace),
+                config::Backing::Partition { .. } | config::Backing::Volume { .. } => {
+                    self.mapped(namespace)
                 }
             };
+            let leave_out = |why| {
+                self.new.left_out.push(LeftOut {
+                    name: name.clone(),
+                    backing: namespace.backing.clone(),
+                    why,
+                })
+            };
+            let found = found.map_err(leave_out).ok()?;
             Some(self.add(name, namespace, found))
         });
         let namespaces = namespaces.collect();
@@ -298,6 +363,7 @@ impl<'a, P: Platform> Builder<'a, P> {
         let export = Export {
             config: config.clone(),
             namespace,
+            storage: found.storage,
             counters: kept.map_or_else(new_counters, |old| old.counters.clone()),
             geometry,
             backing: found.backing,
@@ -306,8 +372,15 @@ impl<'a, P: Platform> Builder<'a, P> {
             own_uuid: found.own_uuid,
             limit,
         };
-        if let Some(Backing::Disk(disk)) = export.backing {
-            self.new.by_disk.insert(disk, volume);
+        let usage = match config.backing {
+            config::Backing::Partition { .. } => Use::Partitions,
+            config::Backing::Volume { .. } => Use::Volumes,
+            _ => Use::Whole,
+        };
+        (self.new.disks).extend(export.runs().map(|(disk, _)| (disk, usage)));
+        (self.new.by_storage).extend(export.storage.clone().map(|it| (it, volume)));
+        if usage != Use::Whole {
+            self.new.by_backing.insert(config.backing.clone(), volume);
         }
         self.new.by_name.insert(name, volume);
         let volumes = &mut self.new.volumes;
@@ -337,24 +410,78 @@ impl<'a, P: Platform> Builder<'a, P> {
             kept,
             geometry,
             backing: kept.and_then(|old| old.backing.clone()),
+            storage: None,
             own_uuid: kept.map_or_else(new_uuid, |old| old.own_uuid),
         }
     }
 
     fn disk(&self, serial: &str, id: Option<u32>) -> Result<Found<'a, P>, Unusable> {
         let (disk, geometry) = self.inventory.find(serial, id)?;
-        if self.new.exports_disk(disk) {
+        if self.new.use_of(disk).is_some() {
             return Err(Unusable::Taken);
+        } else if self.old.use_of(disk).is_some_and(|it| it != Use::Whole) {
+            return Err(Unusable::InUse);
         }
+        let storage = identity::name_of_disk(serial, id.unwrap_or(1));
         Ok(Found {
-            kept: self
-                .old
-                .by_disk
-                .get(&disk)
-                .and_then(|&volume| self.old.volume(volume)),
+            kept: self.old_export(&storage),
             geometry,
             backing: Some(Backing::Disk(disk)),
+            storage: Some(storage),
             own_uuid: identity::of_disk(serial, id.unwrap_or(1)),
         })
+    }
+
+    /// What one survey finds never overlaps. But labels may have changed since an earlier one, and
+    /// commands of the old layout run until the change has settled.
+    fn mapped(&mut self, config: &config::Namespace) -> Result<Found<'a, P>, Unusable> {
+        let served = || {
+            let export = self
+                .old
+                .volume(*self.old.by_backing.get(&config.backing)?)?;
+            export.located().map(Ok)
+        };
+        let located = self.findings.get(&config.backing).cloned().or_else(served);
+        let unread = || Err(Fault::new("its labels have not been read", "apply again").into());
+        let Located { device, name, uuid } = located.unwrap_or_else(unread)?;
+        let is_same = |other: &&Export<P>| other.runs().eq(device.map().runs());
+        if let Some(&volume) = self.new.by_storage.get(&name) {
+            let same = self.new.volume(volume).filter(is_same);
+            return Err(same.map_or(Unusable::Twin, |_| Unusable::Taken));
+        } else if config.uuid.is_none() && config.nguid != Some(uuid) && self.pinned.contains(&uuid)
+        {
+            return Err(Unusable::Twin);
+        }
+        let kept = self.old_export(&name).filter(
+            |old| matches!(&old.backing, Some(Backing::Mapped(it)) if it.map() == device.map()),
+        );
+        if kept.is_none() && device.map().runs().any(|run| self.was_exported(run)) {
+            return Err(Unusable::InUse);
+        }
+        // The poll groups keep the device that they have.
+        let device = kept
+            .and_then(Export::located)
+            .map_or(device, |it| it.device);
+        Ok(Found {
+            kept,
+            geometry: device.geometry(),
+            backing: Some(Backing::Mapped(device)),
+            storage: Some(name),
+            own_uuid: uuid,
+        })
+    }
+
+    fn old_export(&self, storage: &str) -> Option<&'a Export<P>> {
+        self.old.volume(*self.old.by_storage.get(storage)?)
+    }
+
+    fn was_exported(&mut self, (disk, blocks): (Disk, Range<u64>)) -> bool {
+        let runs = self.old_runs.get_or_insert_with(|| {
+            let mut runs = Vec::from_iter(self.old.runs());
+            runs.sort_unstable_by_key(|(disk, blocks)| (*disk, blocks.start));
+            runs
+        });
+        let next = runs.partition_point(|(on, run)| (*on, run.end) <= (disk, blocks.start));
+        (runs.get(next)).is_some_and(|(on, run)| *on == disk && run.start < blocks.end)
     }
 }

@@ -1,4 +1,4 @@
-//! Block devices: the RAM and drives behind the namespaces.
+//! Block devices: the RAM, drives, partitions and LVM2 volumes behind the namespaces.
 //!
 //! A [`BlockDevice`] only moves blocks. A [`Job`] breaks a command into such moves, in an order
 //! that [`claims`] allows. A [`Volume`] is one core's state for one namespace's device.
@@ -9,36 +9,52 @@ mod cache;
 mod claims;
 mod counters;
 mod drive;
-mod identity;
+pub(crate) mod identity;
 mod inventory;
 mod job;
 mod layout;
 mod limit;
+mod mapped;
 mod ram;
 mod ranges;
+mod survey;
 mod volume;
 mod writes;
 
 use alloc::sync::Arc;
+use alloc::vec;
 use alloc::vec::Vec;
 
 use dma::{Buffer, PageTable, Platform, Pool, Purpose};
-use drivers::{DriveQueue, Io};
+use drivers::{Completion, DriveQueue, Io};
 
 pub(crate) use counters::{Counters, Gauges, Histogram, LATENCY_BOUNDS};
 pub(crate) use drive::{Disk, DriveChannel};
 pub use inventory::may_export;
 pub(crate) use inventory::{Inventory, KnownDrive, Unusable};
 pub(crate) use job::{Context, Job, Pause};
-pub(crate) use layout::{Export, Layout, LeftOut};
+pub(crate) use layout::{Export, Layout, LeftOut, Use};
 pub(crate) use limit::{Cost, Limit};
+pub(crate) use mapped::Mapped;
 use ram::Ram;
+pub(crate) use survey::{Findings, LabelRead, Located, Step, Survey};
 pub(crate) use volume::{Volume, VolumeSpec};
 
 /// What one core's block devices draw on.
 pub(crate) struct Devices<P: Platform, Q> {
     pub pool: Pool<P>,
     pub drives: Vec<DriveChannel<Q>>,
+}
+
+impl<P: Platform, Q> Devices<P, Q> {
+    /// Ends a [`LabelRead`], and gives what it has read unless it has failed.
+    pub fn take_bytes(&mut self, completion: Completion) -> Option<Vec<u8>> {
+        let buffer = completion.buffer?;
+        let mut bytes = vec![0; buffer.len()];
+        buffer.span().read(0, &mut bytes);
+        self.pool.release(buffer);
+        completion.result.ok().map(|()| bytes)
+    }
 }
 
 /// An I/O for a block device.
@@ -49,6 +65,8 @@ pub(crate) struct Submission {
     pub purpose: Purpose,
     /// Whether it is first in line for a device that was full.
     pub has_turn: bool,
+    /// Which of its parts to start: 0, or what [`Submitted::Pending`] gave for the one before.
+    pub cursor: u32,
 }
 
 /// What became of a [`Submission`].
@@ -56,12 +74,16 @@ pub(crate) struct Submission {
 pub(crate) enum Submitted {
     /// So many of its blocks are done: at least one, and all of a read's.
     Done(u32),
-    /// The device has it and its buffer, and will report both.
-    Pending,
+    /// The device has a part of it and its buffer, and will report both. Unless this cursor is 0,
+    /// it must then be submitted again with the cursor and that buffer.
+    Pending(u32),
     /// Nothing has happened, since the drive at this index has no room.
     Full(usize),
     /// Nothing has happened, since the pool has no pages.
     NoMemory,
+    /// Nothing has happened, since it is not within the device. Commands are checked before, so
+    /// this is a second guard for the device's neighbours on its disks.
+    OutOfRange,
 }
 
 pub(crate) trait BlockDevice<P: Platform> {
@@ -88,12 +110,14 @@ pub(crate) trait BlockDevice<P: Platform> {
 pub(crate) enum Backing<P: Platform> {
     Ram(Arc<PageTable<P>>),
     Disk(Disk),
+    Mapped(Mapped),
 }
 
 /// One core's access to a [`Backing`].
 pub(crate) enum Device<P: Platform> {
     Ram(Ram<P>),
     Disk(Disk),
+    Mapped(Mapped),
     /// No namespace has the volume, so no command reaches it.
     Vacant,
 }
@@ -103,6 +127,16 @@ impl<P: Platform> Device<P> {
         match backing {
             Backing::Ram(table) => Self::Ram(Ram::open(table, pool, block_shift)),
             Backing::Disk(disk) => Self::Disk(disk),
+            Backing::Mapped(mapped) => Self::Mapped(mapped),
+        }
+    }
+
+    /// Its drives are among so many of each core's channels.
+    fn reach(&self) -> usize {
+        match self {
+            Self::Disk(disk) => disk.drive as usize + 1,
+            Self::Mapped(mapped) => mapped.reach(),
+            Self::Ram(_) | Self::Vacant => 0,
         }
     }
 
@@ -118,6 +152,7 @@ macro_rules! dispatch {
         match $device {
             Device::Ram($it) => $call,
             Device::Disk($it) => $call,
+            Device::Mapped($it) => $call,
             Device::Vacant => $vacant,
         }
     };
@@ -142,9 +177,23 @@ impl<P: Platform> BlockDevice<P> for Device<P> {
     fn submit(
         &self,
         devices: &mut Devices<P, impl DriveQueue>,
-        submission: Submission,
+        mut submission: Submission,
         buffer: &mut Option<Buffer>,
     ) -> Submitted {
-        dispatch!(self, it => it.submit(devices, submission, buffer), Submitted::NoMemory)
+        // Both kinds share one copy of the way to a disk. With two, the compiler gives up on
+        // keeping a request in registers.
+        let disk = match self {
+            Self::Ram(ram) => return ram.submit(devices, submission, buffer),
+            &Self::Disk(disk) => disk,
+            Self::Mapped(mapped) => {
+                let Some((disk, start)) = mapped.locate(submission.io) else {
+                    return mapped.submit(devices, submission, buffer);
+                };
+                submission.io.extent.start = start;
+                disk
+            }
+            Self::Vacant => return Submitted::NoMemory,
+        };
+        disk.submit(devices, submission, buffer)
     }
 }

@@ -52,6 +52,11 @@ impl<P: Platform> Volume<P> {
         }
     }
 
+    /// Its drives are among so many of each core's channels.
+    pub fn reach(&self) -> usize {
+        self.device.reach()
+    }
+
     pub fn has_unflushed(&mut self) -> bool {
         self.writes.with(|it| !it.unflushed.is_empty())
     }

@@ -50,6 +50,12 @@ impl Broadcasts {
         self.admin_holds > 0
     }
 
+    /// A ticket that no task under way has.
+    pub fn new_ticket(&mut self) -> u32 {
+        self.last_ticket = (self.last_ticket + 1) % Tasks::TICKETS;
+        self.last_ticket
+    }
+
     /// Every group takes its earlier messages first, so even a broadcast of no tasks shows that.
     pub fn start<M: Machine>(
         &mut self,
@@ -73,10 +79,9 @@ impl Broadcasts {
             },
         );
         for task in tasks {
-            self.last_ticket = (self.last_ticket + 1) % Tasks::TICKETS;
-            self.tasks.insert(self.last_ticket, (first, groups));
-            (0..groups)
-                .for_each(|group| dispatcher.send(group, Message::Task(self.last_ticket, task)));
+            let ticket = self.new_ticket();
+            self.tasks.insert(ticket, (first, groups));
+            (0..groups).for_each(|group| dispatcher.send(group, Message::Task(ticket, task)));
         }
     }
 

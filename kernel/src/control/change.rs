@@ -8,7 +8,7 @@
 use alloc::boxed::Box;
 use alloc::collections::BTreeMap;
 use alloc::format;
-use alloc::string::String;
+use alloc::string::{String, ToString};
 use alloc::vec::Vec;
 use core::{fmt, mem};
 
@@ -18,9 +18,10 @@ use nvmf::wire::Status;
 use super::Dispatcher;
 use super::broadcasts::{Broadcasts, Waiter};
 use super::force::Proposal;
+use super::labels::Labels;
 use super::machine::Booted;
 use super::reservations::Losses;
-use crate::bdev::{Export, Inventory, Layout, LeftOut};
+use crate::bdev::{Export, Inventory, Layout, LeftOut, Survey};
 use crate::config::Config;
 use crate::message::{Message, Task};
 
@@ -115,6 +116,7 @@ pub(super) struct Exports<M: Machine> {
     pub machine: Booted,
     pub inventory: Inventory,
     pub layout: Layout<M>,
+    pub labels: Labels,
     change: Option<Change<M>>,
     /// That of a change that has failed, while its memory goes back a piece at a time.
     discarded: Option<Layout<M>>,
@@ -131,6 +133,7 @@ impl<M: Machine> Exports<M> {
             machine,
             inventory,
             layout,
+            labels: Labels::default(),
             change: None,
             discarded: None,
             is_released: false,
@@ -140,12 +143,28 @@ impl<M: Machine> Exports<M> {
 
     #[inline]
     pub fn has_work(&self) -> bool {
-        self.is_changing() || self.discarded.is_some()
+        self.is_changing() || self.discarded.is_some() || self.labels.are_being_read()
     }
 
     #[inline]
     pub fn is_changing(&self) -> bool {
         !matches!(self.change, None | Some(Change::Ended(_)))
+    }
+
+    /// Starts to look for the partitions and volumes that `config` adds.
+    pub fn read_labels(&mut self, config: &Config) {
+        let survey = Survey::new(config, (&self.config, &self.layout), &self.inventory);
+        self.labels.begin(survey);
+    }
+
+    /// Whether the running configuration, applied again, would change what hosts can do.
+    pub fn is_outdated(&self, dispatcher: &Dispatcher<M>) -> bool {
+        let Self { config, layout, .. } = self;
+        let losses = Losses::of(config, [layout, layout], &dispatcher.target);
+        let successor = || layout.successor(config, &self.inventory, &self.labels.findings);
+        !losses.reasons.is_empty()
+            || self.labels.findings.values().any(Result::is_ok)
+                && successor().left_out.len() < layout.left_out.len()
     }
 
     /// Says whether [`prepare`](Self::prepare) would start, and changes nothing.
@@ -166,6 +185,7 @@ impl<M: Machine> Exports<M> {
         dispatcher: &Dispatcher<M>,
     ) -> Result<(), Refusal> {
         let (layout, losses) = self.plan(&config, force, dispatcher)?;
+        self.labels = Labels::default();
         let cached = self
             .layout
             .exports()
@@ -231,27 +251,36 @@ impl<M: Machine> Exports<M> {
         force: bool,
         dispatcher: &Dispatcher<M>,
     ) -> Result<(Layout<M>, Losses), Refusal> {
-        if self.is_changing() || !dispatcher.is_open {
+        if self.is_changing() || self.labels.are_being_read() || !dispatcher.is_open {
             let cause = "another change is under way, or the appliance is stopping";
             return Err(Refusal::new(RefusalKind::Busy, cause, "try again"));
         }
         self.machine.check_next_boot(config, 0)?;
-        let layout = self.layout.successor(config, &self.inventory);
+        let layout = (self.layout).successor(config, &self.inventory, &self.labels.findings);
         // A drive that has been missing since the boot must not hold up other changes.
         let is_known = |new: &LeftOut| {
             let mut known = self.layout.left_out.iter();
-            known.any(|old| (&old.name, &old.serial) == (&new.name, &new.serial))
+            known.any(|old| {
+                old.name == new.name && old.backing.to_string() == new.backing.to_string()
+            })
         };
-        if let Some(LeftOut { name, serial, why }) = layout.left_out.iter().find(|it| !is_known(it))
+        if let Some(LeftOut { name, backing, why }) =
+            layout.left_out.iter().find(|it| !is_known(it))
         {
-            let cause = format!("namespace {} of {}: drive {serial:?} {why}", name.1, name.0);
+            let cause = format!("namespace {} of {}: {backing} {why}", name.1, name.0);
             return Err(Refusal::new(RefusalKind::Impossible, cause, why.cure()));
         }
-        let losses = Losses::of(config, &self.layout, &dispatcher.target);
+        let losses = Losses::of(config, [&self.layout, &layout], &dispatcher.target);
+        let keeps_storage = |nqn: &str, id| {
+            let name = (nqn.into(), id);
+            let volumes = [&self.layout, &layout].map(|it| Some(it.named(&name)?.namespace.volume));
+            volumes[0].zip(volumes[1]).map(|(old, new)| old == new)
+        };
         let proposal = Proposal {
             old: &self.config,
             new: config,
             reservations: &losses,
+            keeps_storage: &keeps_storage,
         };
         match proposal.refusal().filter(|_| !force) {
             Some(refusal) => Err(refusal),

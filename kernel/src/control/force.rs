@@ -9,13 +9,15 @@ use alloc::vec::Vec;
 
 use super::reservations::Losses;
 use super::{Refusal, RefusalKind};
-use crate::config::{Backing, Config, Namespace, Size, Subsystem};
+use crate::config::{Backing, Config, Namespace, Partition, Size, Subsystem};
 
 /// A change that is asked for, with all that it takes to judge it.
 pub(super) struct Proposal<'a> {
     pub old: &'a Config,
     pub new: &'a Config,
     pub reservations: &'a Losses,
+    /// Whether a subsystem's namespace keeps its blocks, if it is served both before and after.
+    pub keeps_storage: &'a dyn Fn(&str, u32) -> Option<bool>,
 }
 
 impl Proposal<'_> {
@@ -46,20 +48,20 @@ impl Proposal<'_> {
     }
 
     fn removes_drive(&self) -> Option<String> {
-        self.of_namespaces(|old, new| match (old, new) {
-            (Backing::Drive { serial, .. }, None) => {
-                Some(format!("is on drive {serial:?}, and would be removed"))
-            }
-            _ => None,
+        self.of_namespaces(|_, old, new| {
+            (old.ram_size().is_none() && new.is_none())
+                .then(|| format!("is on {old}, and would be removed"))
         })
     }
 
+    /// A partition has two names, and a name may have come to mean other blocks.
     fn replaces_drive(&self) -> Option<String> {
-        self.of_namespaces(|old, new| {
-            let ((serial, _), new) = (disk(old)?, new?);
-            (disk(old) != disk(new)).then(|| {
+        self.of_namespaces(|(nqn, id), old, new| {
+            let new = new.filter(|_| old.ram_size().is_none())?;
+            let is_kept = (self.keeps_storage)(nqn, id).unwrap_or_else(|| is_named_alike(old, new));
+            (!is_kept).then(|| {
                 format!(
-                    "is on drive {serial:?}, and would get other storage, \
+                    "is on {old}, and would get other storage, \
                      to which its hosts would go on writing"
                 )
             })
@@ -67,7 +69,7 @@ impl Proposal<'_> {
     }
 
     fn loses_ram(&self) -> Option<String> {
-        self.of_namespaces(|old, new| {
+        self.of_namespaces(|_, old, new| {
             let &Backing::Ram { size, block_size } = old else {
                 return None;
             };
@@ -129,26 +131,31 @@ impl Proposal<'_> {
     /// Asks `loss` what each old namespace loses, given its storage before and after.
     fn of_namespaces(
         &self,
-        loss: fn(&Backing, Option<&Backing>) -> Option<String>,
+        loss: impl Fn((&str, u32), &Backing, Option<&Backing>) -> Option<String> + Copy,
     ) -> Option<String> {
         first(self.subsystems().flat_map(|(old, new)| {
             let successors = new.map_or(&[][..], |it| &it.namespaces);
             let namespaces = old.namespaces.iter();
             namespaces.filter_map(move |Namespace { id, backing, .. }| {
                 let place = successors.binary_search_by_key(id, |it| it.id).ok();
-                let loss = loss(backing, place.map(|place| &successors[place].backing))?;
+                let successor = place.map(|place| &successors[place].backing);
+                let loss = loss((&old.nqn, *id), backing, successor)?;
                 Some(format!("namespace {id} of {} {loss}", old.nqn))
             })
         }))
     }
 }
 
-/// A drive's serial number, and which of its namespaces.
-fn disk(backing: &Backing) -> Option<(&str, u32)> {
-    match backing {
-        Backing::Drive { serial, namespace } => Some((serial, namespace.unwrap_or(1))),
-        Backing::Ram { .. } => None,
-    }
+/// Whether both are the same, once a drive's default namespace is filled in.
+fn is_named_alike(one: &Backing, other: &Backing) -> bool {
+    let partition = |backing: &Backing| -> Option<Partition> {
+        match backing {
+            &Backing::Partition { partition, .. } => Some(partition),
+            _ => None,
+        }
+    };
+    one == other
+        || one.disk().is_some() && (one.disk(), partition(one)) == (other.disk(), partition(other))
 }
 
 /// Spells out the first loss of a kind, and counts the rest.

@@ -7,10 +7,9 @@ use core::net::SocketAddrV4;
 use dma::{PAGE_SIZE, Platform, PoolOptions};
 use nvmf::{Catalog, KnownHost, MAX_TRANSFER, Port, Transport};
 
-use super::reservations::drive_name;
 use super::{Refusal, RefusalKind};
 use crate::bdev::Layout;
-use crate::config::{self, Backing, Config, Size};
+use crate::config::{self, Config, Size};
 
 /// What must be left beside the RAM namespaces: for the adapter's rings and a first host.
 const BASE_MEMORY: u64 = 3 << 20;
@@ -129,7 +128,7 @@ impl Booted {
             in_capsule_budget: self.fitted.0.in_capsule,
             hosts: config.hosts.iter().map(known).collect(),
             drives: (layout.exports())
-                .filter_map(|(_, it)| Some((it.namespace.volume, drive_name(&it.config.backing)?)))
+                .filter_map(|(_, it)| Some((it.namespace.volume, it.storage.clone()?)))
                 .collect(),
         }
     }
@@ -178,11 +177,8 @@ impl Booted {
 /// The pool's sizes, lowered so that load alone cannot use up a small machine's memory, and the
 /// memory that is spare. An error gives the memory that is lacking.
 fn fit_pool(config: &Config, free_memory: u64, cores: usize) -> Result<(config::Pool, u64), Size> {
-    let namespaces = config.subsystems.iter().flat_map(|it| &it.namespaces);
-    let ram = namespaces.fold(0, |sum: u64, namespace| match namespace.backing {
-        Backing::Ram { size, .. } => sum.saturating_add(size),
-        Backing::Drive { .. } => sum,
-    });
+    let sizes = config.namespaces().filter_map(|it| it.backing.ram_size());
+    let ram = sizes.fold(0, u64::saturating_add);
     let mut pool = config.pool;
     let least_pool = pool.min.max(MEMORY_PER_CORE * cores as u64);
     // A RAM namespace's page table takes less than 1/256 of its size.

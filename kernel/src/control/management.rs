@@ -9,7 +9,7 @@ use erdma::{Counters, Device, Machine, PAGE_SIZE, Pending};
 use nvmf::ControllerView;
 use smoltcp::iface::SocketSet;
 
-use super::reservations::{self, Losses};
+use super::reservations;
 use super::{Dispatcher, Exports, Refusal};
 use crate::bdev::{Histogram, KnownDrive, Unusable};
 use crate::config::Config;
@@ -88,6 +88,14 @@ impl<M: Machine, C: Card> Appliance for View<'_, M, C> {
         self.exports.machine.check_next_boot(config, parsing_bytes)
     }
 
+    fn read_labels(&mut self, config: &Config) {
+        self.exports.read_labels(config);
+    }
+
+    fn is_reading_labels(&self) -> bool {
+        self.exports.labels.are_being_read()
+    }
+
     fn check_change(&self, config: &Config, force: bool) -> Result<(), Refusal> {
         self.exports.check(config, force, self.dispatcher)
     }
@@ -112,10 +120,8 @@ impl<M: Machine, C: Card> Appliance for View<'_, M, C> {
         self.exports.outcome()
     }
 
-    fn drops_reservations(&self, config: &Config) -> bool {
-        !Losses::of(config, &self.exports.layout, &self.dispatcher.target)
-            .reasons
-            .is_empty()
+    fn is_outdated(&self) -> bool {
+        self.exports.is_outdated(self.dispatcher)
     }
 
     fn note_saved(&mut self) {
@@ -167,7 +173,7 @@ impl<M: Machine, C: Card> Appliance for View<'_, M, C> {
     fn exports_disk(&self, drive: &KnownDrive, disk: u32) -> bool {
         drive
             .disk(disk)
-            .is_ok_and(|(disk, _)| self.exports.layout.exports_disk(disk))
+            .is_ok_and(|(disk, _)| self.exports.layout.use_of(disk).is_some())
     }
 
     fn namespace(&self, subsystem: &str, id: u32) -> Result<NamespaceFacts, Option<Unusable>> {
@@ -179,7 +185,7 @@ impl<M: Machine, C: Card> Appliance for View<'_, M, C> {
                 .left_out
                 .iter()
                 .find(|it| it.name == name);
-            left_out.map(|it| it.why)
+            left_out.map(|it| it.why.clone())
         })?;
         let is_shared =
             (self.exports.layout.subsystems.iter()).any(|it| it.shared && it.nqn == subsystem);

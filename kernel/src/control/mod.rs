@@ -8,6 +8,7 @@ mod connects;
 mod dispatcher;
 mod force;
 mod groups;
+mod labels;
 mod machine;
 mod management;
 mod ports;
@@ -94,9 +95,10 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
     /// step. Without it, nothing is saved and drives offer no reservations.
     pub fn use_store(&mut self, store: store::Store<Q>) {
         self.exports.machine.has_state_drive = store.is_on_state_drive;
-        let (config, target) = (&self.exports.config, &mut self.dispatcher.target);
+        let served = (&self.exports.config, &self.exports.layout);
+        let target = &mut self.dispatcher.target;
         self.reservations =
-            ReservationSaver::restore(store.reservations, store.found, config, target);
+            ReservationSaver::restore(store.reservations, store.found, served, target);
         if let Some(management) = &mut self.management {
             management.save_to(store.saving);
         }
@@ -126,7 +128,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         busy |= self.reservations.step(&mut self.dispatcher.target, now);
         busy |= self.carry_out_actions();
         if self.exports.has_work() {
-            busy |= self.continue_change();
+            busy |= self.continue_change(now);
         }
         if self.state == State::Stopping {
             self.continue_stopping();
@@ -161,6 +163,17 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
     /// The configuration that was applied last.
     pub fn config(&self) -> &Config {
         &self.exports.config
+    }
+
+    /// Starts to look for the partitions and volumes that `config` adds. A change to it can be
+    /// checked or begun once [`is_reading_labels`](Self::is_reading_labels) is false.
+    pub fn read_labels(&mut self, config: &Config) {
+        self.exports.read_labels(config);
+    }
+
+    /// Whether that is still under way.
+    pub fn is_reading_labels(&self) -> bool {
+        self.exports.labels.are_being_read()
     }
 
     /// Says whether [`begin_change`](Self::begin_change) would start, and changes nothing.
@@ -292,7 +305,10 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
     }
 
     #[cold]
-    fn continue_change(&mut self) -> bool {
+    fn continue_change(&mut self, now: Duration) -> bool {
+        if self.exports.labels.are_being_read() && !self.exports.is_changing() {
+            return (self.exports.labels).step(now, &mut self.dispatcher, &mut self.broadcasts);
+        }
         let progress = self
             .exports
             .step(&mut self.dispatcher, &mut self.broadcasts);
@@ -366,6 +382,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
                     self.end_broadcast(waiter, status);
                 }
             }
+            Event::LabelsRead(ticket, bytes) => self.exports.labels.hear(ticket, bytes),
             Event::Transport(event) => listeners.take_event(event),
         }
     }

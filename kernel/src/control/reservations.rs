@@ -10,8 +10,8 @@ use core::time::Duration;
 use erdma::Machine;
 use nvmf::{Keeping, Target};
 
-use crate::bdev::Layout;
-use crate::config::{Backing, Config};
+use crate::bdev::{Layout, identity};
+use crate::config::{Backing, Config, Partition};
 use crate::store::{Found, ReservationStore, Unsaved, Written};
 use drivers::DriveQueue;
 
@@ -20,23 +20,56 @@ const RETRY_PERIOD: Duration = Duration::from_secs(1);
 /// A serial console is slow. The status has the rest.
 const MAX_LOGGED: usize = 32;
 
-/// The name under which a drive's reservations are saved, so it must never change.
-pub(super) fn drive_name(backing: &Backing) -> Option<Arc<str>> {
-    match backing {
-        Backing::Drive { serial, namespace } => {
-            Some(format!("drive/{}/{serial}", namespace.unwrap_or(1)).into())
-        }
-        Backing::Ram { .. } => None,
-    }
+/// The drives, partitions and volumes of some subsystems, by the names that their reservations are
+/// saved under, whether or not they are there.
+#[derive(Default)]
+struct Storage {
+    names: BTreeSet<Arc<str>>,
+    /// How the names start of those whose labels could not be read.
+    unknown: BTreeSet<&'static str>,
 }
 
-/// The drives that can have reservations under `config`, whether or not they are there.
-fn reservable_drives(config: &Config) -> BTreeSet<Arc<str>> {
-    let unshared = config.subsystems.iter().filter(|it| !it.shared);
-    let namespaces = unshared.flat_map(|it| &it.namespaces);
-    namespaces
-        .filter_map(|it| drive_name(&it.backing))
-        .collect()
+impl Storage {
+    /// That of the subsystems that are shared, or of those that can have reservations.
+    fn of(config: &Config, layout: &Layout<impl Machine>, is_shared: bool) -> Self {
+        let mut all = Self::default();
+        for subsystem in config.subsystems.iter().filter(|it| it.shared == is_shared) {
+            let nqn: Arc<str> = subsystem.nqn.as_str().into();
+            for namespace in &subsystem.namespaces {
+                match layout.named(&(nqn.clone(), namespace.id)) {
+                    Some(export) => all.names.extend(export.storage.clone()),
+                    None => all.add_absent(&namespace.backing),
+                }
+            }
+        }
+        all
+    }
+
+    fn add_absent(&mut self, backing: &Backing) {
+        match backing {
+            Backing::Drive { serial, namespace } => {
+                (self.names).insert(identity::name_of_disk(serial, namespace.unwrap_or(1)))
+            }
+            &Backing::Partition {
+                partition: Partition::Uuid(uuid),
+                ..
+            } => self.names.insert(identity::name_of_partition(uuid)),
+            Backing::Partition { .. } => self.unknown.insert(identity::PARTITION),
+            Backing::Volume { .. } => self.unknown.insert(identity::VOLUME),
+            Backing::Ram { .. } => false,
+        };
+    }
+
+    fn is_empty(&self) -> bool {
+        self.names.is_empty() && self.unknown.is_empty()
+    }
+
+    /// A name that none of `layouts` serves may be that of a namespace which is left out.
+    fn may_have<M: Machine>(&self, name: &str, layouts: &[&Layout<M>]) -> bool {
+        self.names.contains(name)
+            || self.unknown.iter().any(|start| name.starts_with(start))
+                && !layouts.iter().any(|it| it.has_storage(name))
+    }
 }
 
 const LOST: &str = "NO HOST CAN USE A DRIVE, because the saved reservations are damaged, missing \
@@ -71,14 +104,15 @@ pub(super) struct Losses {
 }
 
 impl Losses {
-    /// `layout` is what is served now.
-    pub fn of(config: &Config, layout: &Layout<impl Machine>, target: &Target) -> Self {
+    /// The `layouts` are what is served now, and what `config` would serve.
+    pub fn of<M: Machine>(config: &Config, layouts: [&Layout<M>; 2], target: &Target) -> Self {
+        let [layout, successor] = layouts;
         const SHARED: &str = "its subsystem is shared (one that lists an ANA group is, unless it has shared = false)";
         let mut losses = Self {
             are_unread: target.keeping().are_lost,
             ..Self::default()
         };
-        let kept = reservable_drives(config);
+        let kept = Storage::of(config, successor, false);
         if losses.are_unread && !kept.is_empty() {
             losses.opens_drives = true;
             let cause = "the saved reservations cannot be read, and would be given up, \
@@ -86,11 +120,9 @@ impl Losses {
             losses.reasons.push(cause.into());
         }
         let shared = || config.subsystems.iter().filter(|it| it.shared);
-        let shared_drives: BTreeSet<_> = (shared().flat_map(|it| &it.namespaces))
-            .filter_map(|it| drive_name(&it.backing))
-            .collect();
+        let shared_drives = Storage::of(config, successor, true).names;
         for (drive, state) in target.reservations_of_drives() {
-            if !kept.contains(drive) {
+            if !kept.may_have(drive, &layouts) {
                 let why = match shared_drives.contains(drive) {
                     true => SHARED,
                     false => "no namespace is on it",
@@ -156,14 +188,14 @@ impl<Q: DriveQueue> ReservationSaver<Q> {
     pub fn restore(
         store: Result<ReservationStore<Q>, Unsaved>,
         found: Found,
-        config: &Config,
+        (config, layout): (&Config, &Layout<impl Machine>),
         target: &mut Target,
     ) -> Self {
         let keeping = Keeping {
             obstacle: store.as_ref().err().map(ToString::to_string),
             are_lost: found.saved.is_none(),
         };
-        let reservable = reservable_drives(config);
+        let reservable = Storage::of(config, layout, false);
         if keeping.are_lost {
             log::error!("{LOST}");
         }
@@ -175,7 +207,7 @@ impl<Q: DriveQueue> ReservationSaver<Q> {
             target.save_reservations_again();
         }
         for (drive, state) in target.reservations_of_drives().take(MAX_LOGGED) {
-            match reservable.contains(drive) {
+            match reservable.may_have(drive, &[layout]) {
                 true => log::info!("restored reservations: {drive} is {state}"),
                 false => log::warn!(
                     "restored reservations: {drive} is {state}; that holds wherever it is served, \

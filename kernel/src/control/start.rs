@@ -11,10 +11,11 @@ use erdma::Machine;
 use nvmf::Target;
 
 use super::dispatcher::{GroupHandle, footprint};
+use super::labels;
 use super::machine::{Booted, polling_cores};
 use super::{Control, Dispatcher, Exports, Groups, Management, ReservationSaver, State};
 use crate::PollGroup;
-use crate::bdev::{Devices, Inventory, Layout, LeftOut};
+use crate::bdev::{Devices, Inventory, Layout, LeftOut, Survey};
 use crate::channel::Channel;
 use crate::config::{Config, Size};
 use crate::net::{Card, FrameRing, Network};
@@ -108,20 +109,22 @@ pub(super) fn start<M: Machine, C: Card, Q: DriveQueue>(
     let ((io_pool, io_pages), (admin_pool, admin_pages)) = (booted.io_pool(), Booted::admin_pool());
     let (domain, io_pools) =
         Domain::new(machine.clone(), polling, io_pool).ok_or(StartError::Memory)?;
-    let (_, admin_pools) = Domain::new(machine, 1, admin_pool).ok_or(StartError::Memory)?;
+    let (_, admin_pools) = Domain::new(machine.clone(), 1, admin_pool).ok_or(StartError::Memory)?;
     let (inventory, channels) = Inventory::new(config, drives, polling);
-    let mut layout = Layout::empty(domain, polling, boot_id).successor(config, &inventory);
-    for LeftOut { name, serial, why } in &layout.left_out {
+    let devices = io_pools.into_iter().zip(channels);
+    let mut devices = Vec::from_iter(devices.map(|(pool, drives)| Devices { pool, drives }));
+    let nothing = Layout::empty(domain, polling, boot_id);
+    let survey = Survey::new(config, (config, &nothing), &inventory);
+    let findings = labels::read_at_boot(survey, &machine, &mut devices);
+    let mut layout = nothing.successor(config, &inventory, &findings);
+    for LeftOut { name, backing, why } in &layout.left_out {
         let ((nqn, id), cure) = (name, why.cure());
-        log::error!("namespace {id} of {nqn} is not served: drive {serial:?} {why}: {cure}");
+        log::error!("namespace {id} of {nqn} is not served: {backing} {why}: {cure}");
     }
     while !layout.allocate().ok_or(StartError::Memory)? {}
 
     let (mut handles, mut rings, mut groups) = (Vec::new(), Vec::new(), Vec::new());
-    let for_io = io_pools
-        .into_iter()
-        .zip(channels)
-        .map(|(pool, drives)| (Devices { pool, drives }, io_pages));
+    let for_io = devices.into_iter().map(|devices| (devices, io_pages));
     let for_admin = admin_pools.into_iter().map(|pool| {
         (
             Devices {

@@ -66,6 +66,7 @@ enum Stage {
     Parsing(String, usize),
     Rereading(Box<Plan>, usize),
     Compared(Box<Plan>, Difference),
+    ReadingLabels(Box<Plan>),
     Checking(Box<Plan>),
     Preparing(Box<Plan>),
     Saving(Arc<Config>),
@@ -169,6 +170,7 @@ impl<Q: DriveQueue> Changes<Q> {
         let waited = matches!(
             stage,
             Stage::Aside(_)
+                | Stage::ReadingLabels(_)
                 | Stage::Preparing(_)
                 | Stage::Saving(_)
                 | Stage::Undoing(..)
@@ -246,10 +248,16 @@ impl<Q: DriveQueue> Changes<Q> {
             Stage::Compared(plan, difference) => {
                 self.difference = difference;
                 self.awaiting_restart = appliance.awaiting_restart(&plan.config);
-                Stage::Checking(plan)
-            }
-            Stage::Checking(plan) => {
+                // First, so that no drive with secrets is read for labels.
                 self.check_own_needs(&plan.config)?;
+                appliance.read_labels(&plan.config);
+                Stage::ReadingLabels(plan)
+            }
+            Stage::ReadingLabels(plan) if appliance.is_reading_labels() => {
+                Stage::ReadingLabels(plan)
+            }
+            Stage::ReadingLabels(plan) => Stage::Checking(plan),
+            Stage::Checking(plan) => {
                 check_new_keys(appliance.config(), &plan.config, platform)?;
                 check_new_state_drive(&plan.config, appliance)?;
                 let lack = self
@@ -260,8 +268,7 @@ impl<Q: DriveQueue> Changes<Q> {
                     appliance.check_change(&plan.config, force)?;
                     return lack.map_or(Ok(None), |why| Err(self.cannot_save(why)));
                 }
-                if plan.config == *appliance.config() && !appliance.drops_reservations(&plan.config)
-                {
+                if plan.config == *appliance.config() && !appliance.is_outdated() {
                     return Ok(self.begin_saving(*plan, now));
                 }
                 appliance.prepare_change(plan.config.clone(), force)?;

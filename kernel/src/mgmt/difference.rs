@@ -48,6 +48,13 @@ impl Difference {
                 new.map(Part::Port),
             );
         }
+        for (name, old, new) in pairs(&old.volume_groups, &new.volume_groups, |it| &it.name) {
+            all.table(
+                format_args!("volume group {name}"),
+                old.map(Part::VolumeGroup),
+                new.map(Part::VolumeGroup),
+            );
+        }
         for (nqn, old, new) in pairs(&old.subsystems, &new.subsystems, |it| it.nqn.as_str()) {
             all.subsystem(nqn, old, new);
         }
@@ -170,7 +177,7 @@ impl Difference {
             _ if is_secret(key) || key == "certificate" => Some(format!("a new {key}")),
             // The name has them, or they say nothing.
             (None, Some(new))
-                if new == "false" || ["id", "nqn", "service"].contains(&key.as_str()) =>
+                if new == "false" || ["id", "name", "nqn", "service"].contains(&key.as_str()) =>
             {
                 None
             }

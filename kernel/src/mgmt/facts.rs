@@ -19,6 +19,9 @@ pub(crate) trait Appliance {
 
     fn config(&self) -> &Config;
     fn check_next_boot(&self, config: &Config, parsing_bytes: u64) -> Result<(), Refusal>;
+    /// Starts to look for the partitions and volumes that `config` adds. A change needs that first.
+    fn read_labels(&mut self, config: &Config);
+    fn is_reading_labels(&self) -> bool;
     fn check_change(&self, config: &Config, force: bool) -> Result<(), Refusal>;
     /// Starts on all of a change that can fail. It then waits to be released or abandoned.
     fn prepare_change(&mut self, config: Config, force: bool) -> Result<(), Refusal>;
@@ -26,8 +29,8 @@ pub(crate) trait Appliance {
     fn release_change(&mut self);
     fn abandon_change(&mut self);
     fn change_outcome(&mut self) -> Option<Result<(), Refusal>>;
-    /// Whether applying `config` ends reservations, as even the running one can.
-    fn drops_reservations(&self, config: &Config) -> bool;
+    /// Whether even the running configuration, applied again, would end reservations or serve more.
+    fn is_outdated(&self) -> bool;
     /// Says that the next boot will run the present configuration.
     fn note_saved(&mut self);
     fn awaiting_restart(&self, config: &Config) -> Vec<&'static str>;

@@ -186,16 +186,17 @@ fn write_namespace(
     appliance: &dyn Appliance,
 ) {
     let found = appliance.namespace(&subsystem.nqn, config.id);
+    let (kind, partition, volume) = match &config.backing {
+        Backing::Partition { partition, .. } => ("partition", Some(partition.to_string()), None),
+        Backing::Volume { group, name } => ("volume", None, Some(format!("{group}/{name}"))),
+        Backing::Drive { .. } | Backing::Ram { .. } => ("drive", None, None),
+    };
     let problem = found.as_ref().err().map(|why| match why {
-        Some(why) => format!("its drive {why}; {}", why.cure()),
+        Some(why) => format!("its {kind} {why}; {}", why.cure()),
         None => "it has just been removed".into(),
     });
     let served = found.is_ok();
     let facts = found.unwrap_or_default();
-    let drive = match &config.backing {
-        Backing::Drive { serial, .. } => Some(serial),
-        Backing::Ram { .. } => None,
-    };
     let group = subsystem
         .ana_groups
         .iter()
@@ -203,7 +204,9 @@ fn write_namespace(
     object! {
         "subsystem": subsystem.nqn,
         "id": config.id,
-        "drive": drive,
+        "drive": config.backing.disk().map(|(serial, _)| serial),
+        "partition": partition,
+        "volume": volume,
         "served": served,
         "problem": problem,
         "bytes": facts.bytes,

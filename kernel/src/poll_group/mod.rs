@@ -39,7 +39,7 @@ pub struct PollGroup<M: Machine, Q> {
     released: Vec<QueueId>,
     completed: Vec<Completion>,
     admitted: Vec<(Tag, Charge)>,
-    /// The drives past these have never backed a volume.
+    /// The drives past these have never been used.
     polled_drives: usize,
     gauges: Arc<Gauges>,
     /// When the last turn began, and whether it had anything to do.
@@ -249,6 +249,9 @@ impl<M: Machine, Q: DriveQueue> PollGroup<M, Q> {
                 self.released.push(id);
             }
             Message::SetVolume(index, spec) => self.set_volume(index, spec.map(|it| *it)),
+            Message::PollDrive(drive) => {
+                self.polled_drives = self.polled_drives.max(drive as usize + 1);
+            }
             Message::Task(ticket, task) => {
                 self.tasks
                     .start(ticket, task, self.pollers.backlog_turns(), &mut self.shared);
@@ -267,7 +270,7 @@ impl<M: Machine, Q: DriveQueue> PollGroup<M, Q> {
         volumes.resize_with(volumes.len().max(index as usize + 1), Volume::vacant);
         let volume = &mut volumes[index as usize];
         volume.set(spec, &mut devices.pool);
-        self.polled_drives = self.polled_drives.max(volume.lane as usize);
+        self.polled_drives = self.polled_drives.max(volume.reach());
     }
 
     /// Moves the request on from where it has waited, and gives its states before and after.

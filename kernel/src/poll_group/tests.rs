@@ -86,7 +86,8 @@ impl Bench {
             "subsystem = [{{ nqn = 'a', allow_any_host = true, namespace = [{namespace}] }}]"
         );
         let config = Config::parse(file.as_bytes()).unwrap();
-        let mut layout = Layout::empty(domain, 1, 0).successor(&config, &Inventory(Vec::new()));
+        let mut layout =
+            Layout::empty(domain, 1, 0).successor(&config, &Inventory(Vec::new()), &[].into());
         while !layout.allocate().unwrap() {}
         let devices = Devices {
             pool: pools.remove(0),

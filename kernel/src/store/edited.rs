@@ -56,7 +56,9 @@ fn table_digest(file: &Config, table: &str) -> String {
         "management" => Secrets::Hidden,
         _ => Secrets::Shown,
     };
-    for part in file.parts().filter(|part| part.table() == table) {
+    // Groups say where namespaces are. A digest of their own would be new to every older lineage.
+    let belongs = |key| key == table || (key, table) == ("volume_group", "subsystem");
+    for part in file.parts().filter(|part| belongs(part.table())) {
         text.clear();
         let _ = part.write(&mut text, secrets);
         hasher.update(&text);

@@ -32,7 +32,7 @@ pub use reservations::reservations_in;
 pub(crate) use reservations::{Found, ReservationStore};
 pub(crate) use writer::Written;
 
-use crate::config::{self, Backing, Config};
+use crate::config::{self, Config};
 use drivers::{Drive, DriveQueue};
 use format::{Area, CONFIGURATION, Copies, MARK, MARK_OFFSET, Position};
 use medium::Medium;
@@ -193,8 +193,7 @@ impl<'a> Boot<'a> {
 
     /// No drive is touched for an appliance that will never save.
     fn searched_area(&self) -> Option<Area<'a>> {
-        let mut namespaces = self.config.subsystems.iter().flat_map(|it| &it.namespaces);
-        let has_drives = namespaces.any(|it| matches!(it.backing, Backing::Drive { .. }));
+        let has_drives = (self.config.namespaces()).any(|it| it.backing.ram_size().is_none());
         (self.area).filter(|_| has_drives || self.config.management.is_some())
     }
 

@@ -31,3 +31,4 @@ mod reservations;
 mod roce;
 mod tcp;
 mod transfers;
+mod volumes;

@@ -27,6 +27,12 @@ host() {
     printf %s "${5/none/null}" >"$folder/dhchap_dhgroup"
 }
 
+# unsupported STORAGE
+unsupported() {
+    announce "fatal: --target linux serves only RAM and whole drives, and not $1"
+    exec sleep infinity
+}
+
 # allow HOST_NQN
 allow() {
     mkdir -p "$NVMET/hosts/$1"

@@ -165,3 +165,29 @@ fn each_command_has_its_effect_and_its_errors() {
     shelf.drive(VIRTIO, "protected").export("protected", "");
     shelf.host("commands.sh").run().assert_success();
 }
+
+#[test]
+fn partitions_and_volumes_that_linux_made_are_served_with_their_data() {
+    let mut shelf = Shelf::new();
+    let wide = format!("{VIRTIO},{LARGE_BLOCKS}");
+    for (name, device) in [
+        ("parted", NVME),
+        ("wide", &wide),
+        ("pv0", NVME),
+        ("pv1", VIRTIO),
+    ] {
+        shelf.medium(name, 32 * MIB).drive(device, name);
+    }
+    shelf
+        .export("parted", "partition = 1")
+        .export(
+            "parted",
+            "partition = '0a1b2c3d-0000-4000-8000-000000000002'",
+        )
+        .export("wide", "partition = 1");
+    for name in "linear striped pieced locked origin snap raid thin pool".split(' ') {
+        shelf.namespace(&format!("volume = 'vg0/{name}'"));
+    }
+    shelf.volume_group("vg0", &["pv0", "pv1"]);
+    shelf.host("volumes.sh").run().assert_success();
+}

@@ -70,10 +70,19 @@ impl Shelf {
 
     /// Exports a drive as the next namespace, counted from 1, with more lines of `settings`.
     pub fn export(&mut self, serial: &str, settings: &str) -> &mut Self {
+        self.namespace(&format!("drive = {serial:?}\n{settings}"))
+    }
+
+    /// Adds the next namespace, with these lines.
+    pub fn namespace(&mut self, settings: &str) -> &mut Self {
         self.namespaces += 1;
         let id = self.namespaces;
-        self.config +=
-            &format!("[[subsystem.namespace]]\nid = {id}\ndrive = {serial:?}\n{settings}\n");
+        self.config += &format!("[[subsystem.namespace]]\nid = {id}\n{settings}\n");
+        self
+    }
+
+    pub fn volume_group(&mut self, name: &str, drives: &[&str]) -> &mut Self {
+        self.config += &format!("[[volume_group]]\nname = {name:?}\ndrives = {drives:?}\n");
         self
     }
 

@@ -19,21 +19,22 @@ const NETWORKS: [&str; 3] = ["10.0.0.1", "192.0.2.10", "203.0.113.7"];
 /// The last is in no file.
 const HOSTS: [&str; 3] = ["one", "two", "stranger"];
 
-/// A path, what `--map` gives for it, and the drive's namespace if the path is all of one.
-const DEVICES: [(&str, &str, Option<u32>); 10] = [
-    ("/dev/nvme0n1", "A", Some(1)),
-    ("/dev/nvme0n1p1", "A", None),
-    ("/dev/nvme1n2", "B", Some(3)),
-    ("/dev/disk/by-id/nvme-Shelf_C_2", "C", Some(2)),
-    ("/dev/disk/by-id/nvme-Shelf_C_2-part1", "C", None),
-    ("/dev/sdd", "D", Some(1)),
-    ("/dev/vde", "E", Some(1)),
+/// A path, what `--map` gives for it, and its blocks if Pollux has a name for just those.
+const DEVICES: [(&str, &str, Option<&str>); 11] = [
+    ("/dev/nvme0n1", "A", Some("A/1")),
+    ("/dev/nvme0n1p1", "A", Some("A/1/1")),
+    ("/dev/nvme1n2", "B", Some("B/3")),
+    ("/dev/disk/by-id/nvme-Shelf_C_2", "C", Some("C/2")),
+    ("/dev/disk/by-id/nvme-Shelf_C_2-part1", "C", Some("C/2/1")),
+    ("/dev/sdd", "D", Some("D/1")),
+    ("/dev/vde", "E", Some("E/1")),
     ("/dev/vg0/data", "F", None),
+    ("/dev/vg1/data", "I", Some("vg1/data")),
     ("/dev/md0", "G", None),
     ("/srv/disk.img", "H", None),
 ];
 
-/// One way, in the clear, for one client to all of a drive's namespace.
+/// One way, in the clear, for one client to a drive's namespace, a partition or a volume.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Access {
     /// The address, the transport and the port number.
@@ -41,7 +42,7 @@ struct Access {
     host: &'static str,
     has_key: bool,
     subsystem: String,
-    blocks: (String, u32),
+    blocks: String,
 }
 
 fn clients() -> impl Iterator<Item = (&'static str, bool)> {
@@ -125,8 +126,8 @@ fn nvmet_admits(file: &Value, subsystem: &Value, (host, has_key): (&str, bool)) 
     allowed.contains(&json!(host)) && (has_key || !list(file, "hosts").iter().any(needs_key))
 }
 
-/// The drives' namespaces that nvmet serves whole through `port`.
-fn nvmet_blocks(port: &Value, subsystem: &Value) -> Vec<(String, u32)> {
+/// What nvmet serves through `port`.
+fn nvmet_blocks(port: &Value, subsystem: &Value) -> Vec<String> {
     if !list(port, "subsystems").contains(&subsystem["nqn"])
         || subsystem["passthru"][0]["enable"] == 1
     {
@@ -143,10 +144,10 @@ fn nvmet_blocks(port: &Value, subsystem: &Value) -> Vec<(String, u32)> {
         namespace["enable"] == 1 && is_open
     });
     Vec::from_iter(served.filter_map(|namespace| {
-        let (_, serial, id) = DEVICES
+        let (_, _, blocks) = DEVICES
             .iter()
             .find(|it| namespace["device"]["path"] == it.0)?;
-        Some((serial.to_string(), (*id)?))
+        blocks.map(String::from)
     }))
 }
 
@@ -200,15 +201,19 @@ fn after(config: &Config) -> BTreeSet<Access> {
         });
         for (host, has_key) in admitted {
             for backing in open.clone().map(|it| &it.backing) {
-                let Backing::Drive { serial, namespace } = backing else {
-                    panic!("nvmet has no namespace in RAM");
+                let (serial, id) = backing.disk().unwrap_or_default();
+                let blocks = match backing {
+                    Backing::Drive { .. } => format!("{serial}/{id}"),
+                    Backing::Partition { partition, .. } => format!("{serial}/{id}/{partition}"),
+                    Backing::Volume { group, name } => format!("{group}/{name}"),
+                    Backing::Ram { .. } => panic!("nvmet has no namespace in RAM"),
                 };
                 all.extend(doors.iter().map(|door| Access {
                     door: door.clone(),
                     host,
                     has_key,
                     subsystem: subsystem.nqn.clone(),
-                    blocks: (serial.clone(), namespace.unwrap_or(1)),
+                    blocks: blocks.clone(),
                 }));
             }
         }
@@ -219,7 +224,7 @@ fn after(config: &Config) -> BTreeSet<Access> {
 #[test]
 fn no_host_gains_access_and_none_loses_it_unannounced() {
     let maps = DEVICES.map(|(path, serial, _)| format!("{path}={serial}"));
-    let maps = maps.each_ref().map(String::as_str);
+    let maps = Vec::from_iter(maps.iter().map(String::as_str).chain(["vg:vg1=J,K"]));
     let (mut serving, mut on_several_ports) = (0, 0);
     for seed in 0..SEEDS {
         let mut rng = Rng::with_seed(seed);

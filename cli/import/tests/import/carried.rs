@@ -184,7 +184,7 @@ fn refusals_name_the_cause() {
     let three = json!([
         namespace(1, "/dev/nvme0n1"),
         namespace(2, "/dev/sdb"),
-        namespace(3, "/dev/sdc1")
+        namespace(3, "/dev/md0")
     ]);
     let three = with("/subsystems/0", "namespaces", three);
     let twins = json!([{"nqn": "storage"}, {"nqn": "storage"}]);
@@ -208,7 +208,7 @@ fn refusals_name_the_cause() {
     ] {
         let message = import(&file, maps).expect_err(words).to_string();
         assert!(
-            message.contains(words) && !message.contains("sdc1"),
+            message.contains(words) && !message.contains("md0"),
             "{message}"
         );
     }

@@ -12,19 +12,17 @@ fn on(path: &str, target: &str) -> Import {
 }
 
 #[test]
-fn a_path_that_is_not_known_to_be_a_whole_drive_is_left_out() {
-    let paths = "/dev/nvme0n1p2 /dev/sda1 /dev/vdb12 /dev/xvda1 /dev/mmcblk0p1 /dev/vg0/data \
+fn a_path_that_is_not_known_to_be_servable_is_left_out() {
+    let paths = "/dev/nvme0p2 /dev/sdap1p1 /dev/sda99999999999 /dev/mmcblk0p1 /dev/vg0/data \
         /dev/mapper/vg0-data /dev/mapper/mpatha /dev/dm-3 /dev/md0 /dev/md/home /dev/md127p1 \
         /dev/loop0 /dev/zvol/tank/vm /dev/zd16 /dev/rbd0 /dev/drbd0 /dev/nbd0 /dev/bcache0 \
         /dev/ram0 /dev/nullb0 /dev/pmem0 /srv/a=b.img /srv/dev/sdb sdb /dev/sd /dev/sdb/ \
         /dev/sdb.img /dev/sdata/lv /dev/sdimage /dev/vdisks/a /dev/nvme /dev/nvme0 /dev/nvmen \
         /dev/nvme0n /dev/nvme0n1n1 /dev/nvme0c0n1 /dev/nvmevg/n1 /dev/ng0n1 /dev/block/259:1 \
-        /dev/disk/by-id/ /dev/disk/by-id/nvme-Shelf_S4EW-part1 /dev/disk/by-id/nvme-Shelf_S4EW_1-part1 \
-        /dev/disk/by-id/wwn-0x5000c500a1b2c3d4-part3 /dev/disk/by-id/dm-name-vg0-data \
+        /dev/disk/by-id/ /dev/disk/by-id/nvme-Shelf_S4EW-part1-part1 /dev/disk/by-id/dm-name-vg0-data \
         /dev/disk/by-id/md-uuid-1:2:3:4 /dev/disk/by-id/lvm-pv-uuid-abc /dev/disk/by-id/raid-data \
         /dev/disk/by-id/nvme-Shelf/../../../sda1 /dev/disk/by-uuid/1234-ABCD /dev/disk/by-label/sdb \
         /dev/disk/by-partuuid/0a1b-01 /dev/disk/by-partlabel/data \
-        /dev/disk/by-path/pci-0000:01:00.0-nvme-1-part2 \
         /dev/disk/by-path/pci-0000:01:00.0-nvme-1-part/by-partnum/2";
     for path in paths.split_whitespace() {
         let unmapped = import(&with(DEVICE, "path", json!(path)), &[]).unwrap();
@@ -95,7 +93,7 @@ fn one_namespace_that_cannot_be_carried_over_does_not_stop_the_rest() {
         ("ana_grpid", json!(129), "ana_grpid is 129"),
         ("ana", json!({"grpid": "x"}), "must be a whole number"),
         ("device", json!({}), "path must be set"),
-        ("device", device("path", "/dev/md0"), "only whole drives"),
+        ("device", device("path", "/dev/md0"), "exports only those"),
         (
             "device",
             device("path", "/dev/sdz"),
@@ -118,4 +116,96 @@ fn one_namespace_that_cannot_be_carried_over_does_not_stop_the_rest() {
         assert_eq!(Vec::from_iter(carried.map(|it| it.id)), [1, 3], "{words}");
         assert_says(&result.report.left_out, &[words]);
     }
+}
+
+/// The sample with a namespace on each of `paths`, and what those that are carried over are on.
+fn carried(paths: &[&str], maps: &[&str]) -> (Import, Vec<String>) {
+    let namespace = |(id, path)| json!({"nsid": id, "enable": 1, "device": {"path": path}});
+    let namespaces = (1..).zip(paths).map(namespace).collect();
+    let result = import(&with("/subsystems/0", "namespaces", namespaces), maps).unwrap();
+    let describe = |it: &Backing| match it.disk() {
+        Some((_, namespace @ 2..)) => format!("{it}, {namespace}"),
+        _ => it.to_string(),
+    };
+    let backings = result.config.namespaces().map(|it| describe(&it.backing));
+    let backings = backings.collect();
+    (result, backings)
+}
+
+#[test]
+fn a_partition_is_carried_over_by_its_own_map_or_its_drive_s() {
+    const UUID: &str = "0a1b2c3d-0000-4000-8000-00000000000f";
+    let by_uuid = format!("/dev/disk/by-partuuid/{UUID}");
+    for (path, mapped, partition, namespace) in [
+        ("/dev/nvme0n1p2", "/dev/nvme0n1", "2", ""),
+        ("/dev/nvme0n1p2", "/dev/nvme0n1p2", "2", ""),
+        ("/dev/vdb12", "/dev/vdb", "12", ""),
+        (
+            "/dev/disk/by-id/nvme-S_A_7-part1",
+            "/dev/disk/by-id/nvme-S_A_7-part1",
+            "1",
+            ", 7",
+        ),
+        (&by_uuid, &by_uuid, UUID, ""),
+    ] {
+        let (result, backings) = carried(&[path], &[&format!("{mapped}=A")]);
+        assert_eq!(
+            backings,
+            [format!("partition {partition} of drive \"A\"{namespace}")]
+        );
+        assert_says(&result.report.left_out, &[]);
+        assert!(!result.to_string().contains("does not use it"), "{result}");
+    }
+    let (result, backings) = carried(&["/dev/nvme0n2p1"], &["/dev/nvme0n2p1=A"]);
+    assert!(backings.is_empty());
+    assert_says(
+        &result.report.left_out,
+        &["/dev/nvme0n2p1=A,namespace=NSID"],
+    );
+}
+
+#[test]
+fn no_blocks_are_carried_over_twice() {
+    let paths = [
+        "/dev/sda1",
+        "/dev/sda",
+        "/dev/sda2",
+        "/dev/sda1",
+        "/dev/sdb",
+        "/dev/sdb1",
+    ];
+    let (result, backings) = carried(&paths, &["/dev/sda=A", "/dev/sdb=B"]);
+    let [first, second] = [1, 2].map(|it| format!("partition {it} of drive \"A\""));
+    assert_eq!(backings, [&*first, &second, "drive \"B\""]);
+    assert_says(
+        &result.report.left_out,
+        &["overlaps", "the same partition", "overlaps"],
+    );
+    for other in ["/dev/sdb2=A", "/dev/sdb=A", "vg:vg0=B,A"] {
+        let error = import(crate::SAMPLE.as_bytes(), &["/dev/sda1=A", other]).unwrap_err();
+        assert!(error.to_string().contains("the same drive"), "{error}");
+    }
+}
+
+#[test]
+fn a_volume_is_carried_over_if_its_group_s_drives_are_named() {
+    let paths = [
+        "/dev/my-vg/db",
+        "/dev/mapper/my--vg-old--db",
+        "/dev/disk/by-id/dm-name-my--vg-db",
+        "/dev/mapper/my--vg-db-real",
+        "/dev/other/db",
+    ];
+    let (result, backings) = carried(&paths, &["vg:my-vg=B, A", "vg:unused=C"]);
+    assert_eq!(backings, ["volume \"my-vg/db\"", "volume \"my-vg/old-db\""]);
+    let [group] = &result.config.volume_groups[..] else {
+        panic!("{result}");
+    };
+    assert!(group.name == "my-vg" && group.drives.iter().eq(["A", "B"]));
+    let mut left_out = result.report.left_out;
+    left_out.sort();
+    assert_says(
+        &left_out,
+        &["the same volume", "only those", "--map vg:other="],
+    );
 }

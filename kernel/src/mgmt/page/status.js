@@ -134,7 +134,7 @@ function showTables(status) {
   table("#namespaces", status.namespaces, "The configuration has no namespace.", [
     ["Subsystem", "name", (it) => it.subsystem],
     ["Id", "number", (it) => it.id],
-    ["On", "name", (it) => it.drive ?? "RAM"],
+    ["On", "name", (it) => it.partition ? `${it.drive}, partition ${it.partition}` : it.drive ?? it.volume ?? "RAM"],
     ["Size", "number", (it) => size(it.bytes)],
     ["Operations", "number", (it) => rate(it.rates.reads + it.rates.writes)],
     ["Throughput", "number", (it) => speed(it.rates.bytes_read + it.rates.bytes_written)],

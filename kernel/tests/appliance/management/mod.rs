@@ -14,6 +14,7 @@ mod reservations;
 mod saving;
 mod tls;
 mod tokens;
+mod volumes;
 
 use std::cell::Cell;
 use std::rc::Rc;

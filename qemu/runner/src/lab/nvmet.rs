@@ -51,10 +51,7 @@ impl Script {
 
     fn load_ram_disks(&mut self, config: &Config) {
         let namespaces = config.subsystems.iter().flat_map(|each| &each.namespaces);
-        let sizes = namespaces.filter_map(|namespace| match namespace.backing {
-            Backing::Ram { size, .. } => Some(size),
-            Backing::Drive { .. } => None,
-        });
+        let sizes = namespaces.filter_map(|namespace| namespace.backing.ram_size());
         if let Some(largest) = sizes.clone().max() {
             self.call("load_ram_disks", &[&sizes.count(), &largest]);
         }
@@ -93,6 +90,9 @@ impl Script {
         let mut uuid = namespace.uuid;
         match &namespace.backing {
             Backing::Ram { size, block_size } => self.call("ram", &[size, block_size]),
+            other @ (Backing::Partition { .. } | Backing::Volume { .. }) => {
+                self.call("unsupported", &[other]);
+            }
             Backing::Drive { serial, namespace } => {
                 let id = namespace.unwrap_or(1);
                 self.call("drive", &[serial, &id]);

@@ -271,7 +271,7 @@ fn memory_needed(config: &Config) -> u64 {
     let ram = namespaces.map(|namespace| match namespace.backing {
         // The extra share is for the tables that keep track of the pages.
         Backing::Ram { size, .. } => size.saturating_add(size / 32),
-        Backing::Drive { .. } => 0,
+        _ => 0,
     });
     let others = [BASE_MEMORY, config.pool.max, config.pool.in_capsule];
     ram.chain(others).fold(0, u64::saturating_add) / MIB * MIB

@@ -1,0 +1,269 @@
+//! LVM2 volume groups: their linear and striped volumes.
+//!
+//! A physical volume is a whole disk, or a GPT partition of the type "Linux LVM". No label is looked
+//! for anywhere else, and no extent may cover one, so what a volume holds is never interpreted.
+
+mod metadata;
+pub(crate) mod physical;
+mod syntax;
+
+use alloc::collections::{BTreeMap, BTreeSet, btree_map::Entry};
+use alloc::string::String;
+use alloc::vec::Vec;
+use core::fmt::{self, Display, Write};
+use core::ops::Range;
+
+use crate::{Disk, Fault, Map, gpt, read_bytes, size_of_disk};
+use metadata::Metadata;
+use physical::{LABEL_BYTES, Physical, SECTOR};
+
+/// The most physical volumes in a group.
+pub const MAX_PHYSICAL_VOLUMES: usize = 256;
+/// The most stripes in all the segments of a group. A linear segment is one.
+pub const MAX_STRIPES: usize = 16384;
+const MAX_TEXT: u64 = 8 << 20;
+
+const MEND: &str = "check the group in Linux with `pvck` and `vgck`, and mend it there";
+const LIST_DRIVES: &str = "attach each of the group's drives, and list it in `drives`";
+
+/// One of LVM's UUIDs. It prints as LVM prints it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Id([u8; 32]);
+
+impl Id {
+    fn parse(text: &[u8]) -> Option<Self> {
+        let letters = Vec::from_iter(text.iter().copied().filter(|&it| it != b'-'));
+        let is_letter = |it: &u8| it.is_ascii_alphanumeric() || b"!#".contains(it);
+        let id = Self(letters.try_into().ok()?);
+        id.0.iter().all(is_letter).then_some(id)
+    }
+}
+
+impl Display for Id {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (place, &letter) in self.0.iter().enumerate() {
+            if matches!(place, 6 | 10 | 14 | 18 | 22 | 26) {
+                f.write_char('-')?;
+            }
+            f.write_char(letter.into())?;
+        }
+        Ok(())
+    }
+}
+
+/// A volume that can be served. No other volume of its group has any of its blocks.
+#[derive(Debug)]
+pub struct Volume<D> {
+    /// Its own UUID.
+    pub id: Id,
+    /// Whether LVM lets it be written.
+    pub is_writable: bool,
+    /// Its blocks. They have the same size on all its disks.
+    pub map: Map<D>,
+}
+
+/// A group, as the newest copy of its metadata that is whole describes it.
+pub struct Group<'a, D> {
+    metadata: Metadata,
+    found: Vec<Physical<'a, D>>,
+    /// The first fault of each disk. The group is read without the labels that have one.
+    pub warnings: Vec<Fault>,
+}
+
+/// What has been learnt from the disks so far.
+struct Search<'a, D> {
+    found: Vec<Physical<'a, D>>,
+    newest: Option<Metadata>,
+    /// The name of the group in each text that has been read, by its digest.
+    seen: BTreeMap<(u64, u32), String>,
+    conflict: Option<&'static str>,
+}
+
+/// Reads the group called `name` from those of its `disks` that are there. It can then give the
+/// `wanted` volumes.
+pub async fn read<'a, D: Disk>(
+    name: &str,
+    disks: &'a [D],
+    wanted: &BTreeSet<&str>,
+) -> Result<Group<'a, D>, Fault> {
+    let mut search = Search {
+        found: Vec::new(),
+        newest: None,
+        seen: BTreeMap::new(),
+        conflict: None,
+    };
+    let mut warnings = Vec::new();
+    for disk in disks {
+        warnings.extend(search.add(disk, name, wanted).await.err());
+    }
+    if let Some(conflict) = search.conflict {
+        let cure = "list only the drives of one group, and check that in Linux with `vgck`";
+        return Err(Fault::new(conflict, cure));
+    }
+    let Some(metadata) = search.newest else {
+        let cause = "none of its group's drives that are there has the group's metadata";
+        let first = warnings.into_iter().next();
+        return Err(first.unwrap_or_else(|| Fault::new(cause, LIST_DRIVES)));
+    };
+    Ok(Group {
+        metadata,
+        found: search.found,
+        warnings,
+    })
+}
+
+impl<'a, D: Disk> Search<'a, D> {
+    /// Takes all that is whole from the disk, and gives its first fault.
+    async fn add(&mut self, disk: &'a D, name: &str, wanted: &BTreeSet<&str>) -> Result<(), Fault> {
+        let (mut places, mut fault) = (Vec::new(), None);
+        if gpt::is_protective_mbr(&read_bytes(disk, 0, SECTOR).await?) {
+            let table = gpt::read(disk).await?;
+            let byte = |block: u64| block.saturating_mul(1 << disk.block_shift());
+            let marked = (table.partitions.iter()).filter(|it| it.kind == gpt::LINUX_LVM);
+            places.extend(marked.map(|it| byte(it.blocks.start)..byte(it.blocks.end)));
+            fault = table.warning;
+        } else {
+            places.push(0..size_of_disk(disk));
+        }
+        let before = self.found.len();
+        for bytes in places.into_iter().take(MAX_PHYSICAL_VOLUMES - before) {
+            let found = Physical::find(disk, bytes).await;
+            let Ok(Some(physical)) = found else {
+                fault = fault.or(found.err());
+                continue;
+            };
+            for area in &physical.areas {
+                fault = fault.or(self.read_area(&physical, area, name, wanted).await.err());
+            }
+            self.found.push(physical);
+        }
+        if fault.is_none() && self.found.len() == before {
+            let cause = format_args!("{disk} has no LVM physical volume");
+            let cure = "list the drives that `pvs` shows in Linux; \
+                        a partition must be in a GPT, and have the type \"Linux LVM\"";
+            return Err(Fault::new(cause, cure));
+        }
+        fault.map_or(Ok(()), Err)
+    }
+
+    async fn read_area(
+        &mut self,
+        physical: &Physical<'a, D>,
+        area: &Range<u64>,
+        name: &str,
+        wanted: &BTreeSet<&str>,
+    ) -> Result<(), Fault> {
+        let Some(text) = physical.locate_text(area).await? else {
+            return Ok(());
+        };
+        let digest = text.digest;
+        if let Entry::Vacant(entry) = self.seen.entry(digest) {
+            let copy = physical.read_text(text, wanted).await?;
+            entry.insert(copy.name.clone());
+            if copy.name == name {
+                self.weigh(copy);
+            }
+        }
+        match &self.seen[&digest] {
+            own if own == name => Ok(()),
+            other => Err(Fault::new(
+                format_args!("{} belongs to the group {other:?}", physical.disk),
+                "correct `name` or `drives` of the [[volume_group]]",
+            )),
+        }
+    }
+
+    /// A change reaches the disks one by one, so the highest sequence number counts.
+    fn weigh(&mut self, copy: Metadata) {
+        match &self.newest {
+            Some(newest) if newest.id != copy.id => {
+                self.conflict = Some("its group's drives hold two groups of that name");
+            }
+            Some(newest) if newest.seqno == copy.seqno && *newest != copy => {
+                self.conflict = Some("its group's drives disagree about the same change");
+            }
+            Some(newest) if newest.seqno >= copy.seqno => {}
+            _ => self.newest = Some(copy),
+        }
+    }
+}
+
+impl<'a, D: Disk> Group<'a, D> {
+    /// One of the volumes that were wanted, if it is linear or striped, and whole.
+    pub fn volume(&self, name: &str) -> Result<Volume<D::Id>, Fault> {
+        let volume = self.metadata.volumes.get(name);
+        let Some((volume, id)) = volume.and_then(|it| Some((it, it.id?))) else {
+            let cure = "use a name that `lvs` shows in Linux, or make it there with `lvcreate`";
+            return Err(Fault::new("its group has no such volume", cure));
+        };
+        if let Some(kind) = volume.other_kind {
+            let cure = "export only linear and striped volumes that have no snapshots";
+            return Err(Fault::new(format_args!("it is {kind}"), cure));
+        }
+        let unfit = || {
+            let cause = "its extents and stripes are not whole blocks of one size on its drives";
+            Fault::new(cause, "make it anew in Linux, on drives of one block size")
+        };
+        let extent_bytes = u64::from(self.metadata.extent_sectors) * SECTOR as u64;
+        let (mut map, mut stripes, mut shift) = (Map::default(), &volume.stripes[..], None);
+        for segment in &volume.segments {
+            let own = stripes.split_off(..segment.stripes).ok_or_else(unfit)?;
+            let (mut starts, mut stripe_blocks, mut chunk_blocks) = (Vec::new(), 0, 0);
+            for stripe in own {
+                let (disk, first) = self.extents_of(stripe.physical_volume, extent_bytes)?;
+                let shift = *shift.get_or_insert(disk.block_shift());
+                let blocks = |bytes: u64| {
+                    let fits = shift == disk.block_shift() && bytes.is_multiple_of(1 << shift);
+                    fits.then_some(bytes >> shift).ok_or_else(unfit)
+                };
+                let start = blocks(first + u64::from(stripe.first_extent) * extent_bytes)?;
+                starts.push((disk.id(), start));
+                stripe_blocks = blocks(u64::from(stripe.extents) * extent_bytes)?;
+                chunk_blocks = blocks(u64::from(segment.chunk_sectors) * SECTOR as u64)?;
+            }
+            (map.push(&starts, stripe_blocks, chunk_blocks)).ok_or_else(unfit)?;
+        }
+        Ok(Volume {
+            id,
+            is_writable: volume.is_writable,
+            map,
+        })
+    }
+
+    /// The disk of a physical volume, and the byte at which its extents start. They all fit.
+    fn extents_of(&self, index: u16, extent_bytes: u64) -> Result<(&'a D, u64), Fault> {
+        let listed = &self.metadata.physical_volumes[usize::from(index)];
+        let mut found = self.found.iter().filter(|it| Some(it.id) == listed.id);
+        let physical = match (found.next(), found.next()) {
+            (Some(only), None) => only,
+            (Some(one), Some(other)) => {
+                let (one, other) = (one.disk, other.disk);
+                let cause = format_args!("{one} and {other} hold copies of one physical volume");
+                return Err(Fault::new(cause, "take the copy out of `drives`"));
+            }
+            (None, _) => {
+                let id = fmt::from_fn(|f| listed.id.iter().try_for_each(|it| it.fmt(f)));
+                let cause = format_args!("a part of it is on the missing physical volume {id}");
+                return Err(Fault::new(cause, LIST_DRIVES));
+            }
+        };
+        let (disk, bytes) = (physical.disk, &physical.bytes);
+        if listed.is_marked_missing {
+            let cause = format_args!("a part of it is on {disk}, which LVM has marked as missing");
+            let cure = "bring it back in Linux, with `vgextend --restoremissing`";
+            return Err(Fault::new(cause, cure));
+        }
+        let extents = || {
+            let offset = listed.first_sector?.checked_mul(SECTOR as u64)?;
+            let start = bytes.start.checked_add(offset)?;
+            let end = start.checked_add(extent_bytes.checked_mul(listed.extents.into())?)?;
+            let is_clear = (physical.areas.iter()).all(|it| it.end <= start || end <= it.start);
+            (offset >= LABEL_BYTES as u64 && end <= bytes.end && is_clear).then_some(start)
+        };
+        let start = extents().ok_or_else(|| {
+            let cause = format_args!("the extents on {disk} pass its end, or cover its labels");
+            Fault::new(cause, MEND)
+        })?;
+        Ok((disk, start))
+    }
+}
