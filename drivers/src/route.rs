@@ -146,8 +146,10 @@ impl<Q: DriveQueue> Owner<Q> {
     #[inline]
     fn poll(&mut self, now: Duration, mut finished: impl FnMut(u32, Outcome)) -> bool {
         let mut served = !core::mem::take(&mut self.owner_waits) && self.admit_guests();
-        self.queue.poll(now, |tag, result| {
-            match (tag >> GUEST_SHIFT).checked_sub(1) {
+        self.queue.poll(
+            now,
+            #[inline(always)]
+            |tag, result| match (tag >> GUEST_SHIFT).checked_sub(1) {
                 None => finished(tag as u32, result),
                 Some(guest) => {
                     served = true;
@@ -156,8 +158,8 @@ impl<Q: DriveQueue> Owner<Q> {
                         .push((tag as u32, result));
                     debug_assert!(pushed.is_ok(), "a guest has room for all that it forwarded");
                 }
-            }
-        });
+            },
+        );
         served
     }
 

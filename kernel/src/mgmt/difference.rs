@@ -167,6 +167,7 @@ impl Difference {
         let describe = |key: &String| match (old.get(key), new.get(key)) {
             (old, new) if old == new => None,
             (_, None) if action == "remove" => None,
+            (_, None) if key == "subsystems" => Some("all subsystems".into()),
             (_, None) => Some(format!("no {key}")),
             (Some(old), Some(new)) if is_secret(key) && new.contains(&**old) => {
                 Some(format!("a second {key}"))

@@ -12,7 +12,7 @@ fn a_dry_run_reads_labels_and_the_status_says_what_each_namespace_is_on() {
         drives: volumes::drives(true),
         ..Setup::new(&volumes::file(""))
     });
-    let client = TcpClient::new(&lab, 50);
+    let client = Client::new(&lab, 50);
     let good = file(&volumes::file(namespaces));
     let (code, reply) = client.put("?dry_run=1", &good.replace("mixed", "thin"));
     assert!(
@@ -55,7 +55,7 @@ fn the_same_file_again_serves_a_partition_whose_table_has_been_mended() {
         drives,
         ..Setup::new(&config)
     });
-    let client = TcpClient::new(&lab, 50);
+    let client = Client::new(&lab, 50);
     assert_eq!(client.put("", &file(&config)).0, 200);
     let problem = client.status()["namespaces"][0]["problem"].to_string();
     assert!(
