@@ -63,6 +63,11 @@ fn table_digest(file: &Config, table: &str) -> String {
         let _ = part.write(&mut text, secrets);
         hasher.update(&text);
     }
+    // Unseen, an edit to it would pass for one to a comment, which brings the token back.
+    let management = file.management.as_ref().filter(|_| table == "management");
+    if let Some(token) = management.and_then(|it| it.read_token.as_ref()) {
+        hasher.update(token.reveal());
+    }
     word(table, hasher)
 }
 
@@ -141,11 +146,18 @@ fn keep_what_both_serve(saved: &mut Config, file: &Config) {
     saved.hosts.extend(added.cloned());
 }
 
-/// A port that is in both serves only the subsystems that both give it.
+/// A port that is in both serves only the subsystems that both give it. A new one without a list
+/// may be any saved port under another number, so it serves only what they all do.
 fn replace_ports(saved: &mut Config, file: &Config) {
-    for old in core::mem::replace(&mut saved.ports, file.ports.clone()) {
-        let same = saved.ports.iter_mut().find(|it| it.service == old.service);
-        if let Some((new, mut listed)) = same.zip(old.subsystems) {
+    let old = core::mem::replace(&mut saved.ports, file.ports.clone());
+    let lists = old.iter().filter_map(|it| it.subsystems.clone());
+    let everywhere = lists.reduce(|all, listed| &all & &listed);
+    for new in &mut saved.ports {
+        let most = match old.iter().find(|it| it.service == new.service) {
+            Some(same) => same.subsystems.clone(),
+            None => everywhere.clone().filter(|_| new.subsystems.is_none()),
+        };
+        if let Some(mut listed) = most {
             listed.retain(|nqn| new.serves(nqn));
             new.subsystems = Some(listed);
         }
@@ -216,6 +228,18 @@ mod tests {
     }
 
     #[test]
+    fn an_edited_read_token_brings_no_token_back() {
+        let [before, after] = ["one", "two"].map(|it| {
+            parse(&format!(
+                "management.read_token = '{it}-of-sixteen-letters'\n{FILE}"
+            ))
+        });
+        let text = parse(SAVED).to_string() + &lineage(&before);
+        let merged = merge(text.as_bytes(), &after).unwrap();
+        assert_eq!(merged.management.unwrap().token.reveal(), "lost");
+    }
+
+    #[test]
     fn an_edited_table_replaces_the_saved_one_and_brings_no_token_back() {
         let expected = SAVED.replace(".11/", ".12/");
         assert_eq!(
@@ -238,6 +262,10 @@ mod tests {
         );
         let edited = format!("{FILE}\nport = [{ports}]");
         assert_eq!(boot(&before, &edited), Ok(parse(&after)));
+
+        let renumbered = format!("{FILE}\nport = [{{ service = 4 }}]");
+        let after = saved("{ service = 4, subsystems = ['b'] }");
+        assert_eq!(boot(&before, &renumbered), Ok(parse(&after)));
     }
 
     #[test]

@@ -75,7 +75,6 @@ pub(crate) enum Unsaved {
     NoArea,
     NotFound,
     Several,
-    Exported,
     ReadOnly,
     DriveFailed,
     StateMissing,
@@ -90,7 +89,6 @@ impl fmt::Display for Unsaved {
             Self::NoArea => "the appliance booted without a configuration area; boot it from a raw disk that `pollux image` wrote, or name a blank drive as [state] drive in its boot file",
             Self::NotFound => "the boot medium is none of the machine's NVMe or virtio drives; attach it as one, or name a blank drive as [state] drive in its boot file",
             Self::Several => "several drives are copies of the boot medium; detach all but one, and restart",
-            Self::Exported => "the boot medium is exported; take it out of its pollux.toml, and restart",
             Self::ReadOnly => "the boot medium or state drive is write-protected; make it writable, and restart",
             Self::DriveFailed => "the boot medium or state drive failed a write or did not answer; try again, or replace it",
             Self::StateMissing => "no drive has the state drive's serial number, or several have; attach just that one, and restart",
@@ -246,6 +244,12 @@ impl<'a> Boot<'a> {
     fn rescue(&mut self, why: impl fmt::Display) {
         log::error!("configuration: pollux.toml WITHOUT ITS SUBSYSTEMS, because {why}");
         self.config.subsystems.clear();
+        let lists = self
+            .config
+            .ports
+            .iter_mut()
+            .flat_map(|it| &mut it.subsystems);
+        lists.for_each(|it| it.clear());
         self.source = Source::Rescue;
     }
 
@@ -259,36 +263,38 @@ impl<'a> Boot<'a> {
         let area = self.searched_area();
         let places = area.map_or_else(Vec::new, |it| search::labelled(it, machine, drives));
         let serials = places.iter().map(|&(index, _)| &drives[index].serial);
-        let labelled = serials.chain(&self.state_drive).cloned().collect();
+        let labelled: Vec<_> = serials.chain(&self.state_drive).cloned().collect();
         let mut found = Found::unopened(self.area_may_have_reservations);
         let on_boot_disk = area.ok_or(Unsaved::NoArea).and_then(|area| {
             let mut reader = search::find(area, &places, machine, drives)?;
             let position;
             (found, position) = Found::read(&mut reader, area.is_marked());
-            if self.config.names_drive(&reader.drive.serial) {
-                return Err(Unsaved::Exported);
-            }
             self.take(reader, area.copies, position)
         });
         let (mut way_back, mut unopened) = (None, None);
         let opened = match self.state_drive.clone() {
             None => on_boot_disk,
-            Some(serial) => {
-                let opened = match state_drive::open(&serial, machine, drives) {
-                    Ok(reader) => self.read_state_drive(reader, &mut found),
-                    Err(why) => {
-                        self.do_without_state_drive(why, &mut found);
-                        way_back = on_boot_disk.ok().map(|(medium, _)| medium);
-                        unopened = way_back.is_some().then(|| (serial.clone(), why));
-                        Err(why)
-                    }
-                };
-                // Even one that is of no use is never exported.
-                let named = drives.iter_mut().filter(|it| it.serial == serial);
-                named.for_each(|drive| drive.queues.clear());
-                opened
-            }
+            Some(serial) => match state_drive::open(&serial, machine, drives) {
+                Ok(reader) => self.read_state_drive(reader, &mut found),
+                Err(why) => {
+                    self.do_without_state_drive(why, &mut found);
+                    way_back = on_boot_disk.ok().map(|(medium, _)| medium);
+                    unopened = way_back.is_some().then(|| (serial.clone(), why));
+                    Err(why)
+                }
+            },
         };
+        // Even one that is of no use is never exported.
+        for drive in drives.iter_mut().filter(|it| labelled.contains(&it.serial)) {
+            drive.queues.clear();
+            if self.config.names_drive(&drive.serial) {
+                log::warn!(
+                    "drive {:?} is the boot medium, a copy of it or the state drive, and holds \
+                     secrets: export another drive",
+                    drive.serial
+                );
+            }
+        }
         match &opened {
             Ok((medium, _)) => log::info!("changes are saved on drive {:?}", medium.serial),
             Err(Unsaved::NoArea) => {}

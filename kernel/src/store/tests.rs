@@ -267,7 +267,7 @@ fn an_edited_boot_file_gives_its_token_until_the_next_save() {
 }
 
 #[test]
-fn only_the_one_unexported_boot_medium_is_saved_to() {
+fn only_the_one_boot_medium_is_saved_to_and_no_copy_of_it_is_served() {
     let (stick, other, unused_copy) = (saved_stick(), Stick::new(2, 9), Stick::new(1, 9));
     let obstacle = |drives: &mut [Drive<Stick>]| stick.boot_among(FILE, drives).1.medium.err();
     let mut drives = [other.drive("other"), stick.drive("boot")];
@@ -299,10 +299,19 @@ fn only_the_one_unexported_boot_medium_is_saved_to() {
     assert_eq!(obstacle(&mut [protected]), Some(Unsaved::ReadOnly));
 
     let exporting = FILE.replace("true", "true, namespace = [{ id = 1, drive = 'boot' }]");
-    assert_eq!(
-        other.boot(&exporting).1.medium.err(),
-        Some(Unsaved::Exported)
-    );
+    let mut drives = [other.drive("boot")];
+    assert!(other.boot_among(&exporting, &mut drives).1.medium.is_ok());
+    assert!(drives[0].queues.is_empty());
+    assert_eq!(copies.map(|drive| drive.queues.len()), [0, 1, 0]);
+}
+
+#[test]
+fn a_rescue_configuration_can_be_read_back() {
+    let stick = saved_stick();
+    (0..2).for_each(|slot| stick.damage(slot));
+    let (config, saving) = stick.boot(&format!("{FILE}\nport = [{{ subsystems = ['first'] }}]"));
+    assert_eq!(saving.source, Source::Rescue);
+    assert_eq!(Config::parse(config.to_string().as_bytes()), Ok(config));
 }
 
 #[test]
