@@ -96,8 +96,8 @@ impl Route {
         if let Some(page @ Self::Page(..)) = found.filter(|_| reads && keys.is_some()) {
             return Ok(page);
         }
+        let may_change = may_change(head, keys);
         let (keys, given) = keys.zip(head.bearer).ok_or(UNAUTHORIZED)?;
-        let may_change = is_right(&keys.token, given);
         let may_read = (keys.read_token.as_ref()).is_some_and(|it| is_right(it, given));
         if !(may_change || may_read) {
             return Err(UNAUTHORIZED);
@@ -129,6 +129,11 @@ impl Route {
             _ => wrong_method("GET, HEAD"),
         }
     }
+}
+
+/// Whether the request has the token that opens everything.
+pub(super) fn may_change(head: &Head<'_>, keys: Option<&Management>) -> bool {
+    (keys.zip(head.bearer)).is_some_and(|(keys, given)| is_right(&keys.token, given))
 }
 
 /// Compares digests, so that the time does not tell how much of a guess or its length is right.

@@ -10,7 +10,7 @@ use smoltcp::socket::tcp::{Socket, SocketBuffer, State};
 use smoltcp::wire::IpAddress;
 
 use super::Appliance;
-use super::api::{Api, NEEDS_TLS, NO_RANDOM_SOURCE, Route, UNAUTHORIZED};
+use super::api::{Api, NEEDS_TLS, NO_RANDOM_SOURCE, Route, UNAUTHORIZED, may_change};
 use super::apply::{NO_MEMORY, Options, Outcome};
 use super::http::{CONTINUE, Head, MAX_HEAD, Problem, Status};
 use super::reply::{Manner, Reply};
@@ -110,6 +110,8 @@ pub(super) struct Connection {
     /// on the path can copy it.
     is_expected: bool,
     has_shown_token: bool,
+    /// Whether that token opens everything.
+    may_change: bool,
 }
 
 impl Connection {
@@ -129,6 +131,7 @@ impl Connection {
             reads: 0,
             is_expected: false,
             has_shown_token: false,
+            may_change: false,
         }
     }
 
@@ -155,6 +158,11 @@ impl Connection {
 
     pub fn is_expected(&self) -> bool {
         self.is_expected
+    }
+
+    /// Whether it has shown the token that only reads.
+    pub fn is_reader(&self) -> bool {
+        self.has_shown_token && !self.may_change && !self.is_spare()
     }
 
     /// When its stage began.
@@ -430,6 +438,7 @@ impl Connection {
         let management = appliance.config().management.as_ref();
         let route = Route::of(&head, management);
         self.has_shown_token = !matches!(route, Err(UNAUTHORIZED) | Ok(Route::Page(..)));
+        self.may_change = may_change(&head, management);
         // Both leave the head in the stream, so that the window does not tell them apart.
         if matches!(route, Err(UNAUTHORIZED)) && head.bearer.is_some() {
             api.wrong_tokens.record(self.peer?, now);
@@ -449,7 +458,7 @@ impl Connection {
             Ok(Route::Apply(..)) if api.restart_at.is_some() => {
                 return Some(refuse(RESTARTING, manner));
             }
-            Ok(Route::Apply(..) | Route::Reboot) if another_uploads || is_changing => {
+            Ok(Route::Apply(..)) if another_uploads || is_changing => {
                 return Some(refuse(BUSY, manner));
             }
             // From here to its outcome, a PUT keeps every other change out.

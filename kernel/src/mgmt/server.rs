@@ -16,6 +16,8 @@ use drivers::DriveQueue;
 const SOCKETS: usize = 24;
 /// Clients that have shown no token make way, to keep this many sockets listening.
 const SPARE_SOCKETS: usize = 8;
+/// So many clients with the read token need not make way. More could keep the operator out.
+const READER_SOCKETS: usize = 8;
 
 pub(super) struct Server {
     connections: Vec<Connection>,
@@ -128,6 +130,11 @@ impl Server {
     /// ClientHello was expected outlasts the others there.
     fn weakest(&self, sockets: &SocketSet<'static>) -> Option<usize> {
         let all = &self.connections;
+        let readers = all.iter().enumerate().filter(|(_, it)| it.is_reader());
+        if readers.clone().count() > READER_SOCKETS {
+            let oldest = readers.min_by_key(|(_, it)| it.since());
+            return oldest.map(|(index, _)| index);
+        }
         let ranked = all.iter().enumerate().filter_map(|(index, connection)| {
             let claim = connection.claim(sockets)?;
             let crowd = all.iter().filter(|it| it.peer() == connection.peer());

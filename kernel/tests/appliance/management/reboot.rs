@@ -28,3 +28,18 @@ fn a_restart_is_answered_and_then_flushes_what_was_acknowledged() {
     let lab = lab.power_cycle();
     assert_same(&lab.connect().io[0].data(FULL.read(0, 2)), &data);
 }
+
+#[test]
+fn an_upload_does_not_hold_up_a_restart() {
+    let lab = managed();
+    let client = Client::new(&lab, 50);
+    let upload = client.connect(PORT).unwrap();
+    upload.send(put_head("?dry_run", 100).as_bytes());
+    lab.turns(50);
+    assert_eq!(client.put("", &standard()).0, 503);
+    assert_eq!(
+        client.ask(&head("POST /api/v1/reboot", TOKEN, "")).code,
+        200
+    );
+    lab.until(|| lab.control().state() == kernel::State::Down);
+}

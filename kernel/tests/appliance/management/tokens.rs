@@ -169,3 +169,21 @@ fn the_read_token_opens_only_what_reads() {
     assert_eq!(client.put("", &standard()).0, 200);
     assert_eq!(ask("GET /metrics"), 401);
 }
+
+#[test]
+fn deaf_readers_do_not_keep_the_operator_out() {
+    const READER: &str = "s3cret-of-a-reader";
+    let namespaces = String::from_iter((1..=100).map(|id| format!("{{ id = {id}, ram = '4K' }},")));
+    let (lab, _) = start(Setup::new(&format!(
+        "{MANAGEMENT}read_token = '{READER}'\n\
+         [[subsystem]]\nnqn = 'a'\nallowed_hosts = []\nnamespace = [{namespaces}]\n"
+    )));
+    let reader = Client::new(&lab, 51);
+    let _deaf = Vec::from_iter((0..30).map(|_| {
+        let stream = reader.connect(PORT).expect("a socket listens");
+        stream.send(head("GET /metrics", READER, "").as_bytes());
+        lab.turns(50);
+        stream
+    }));
+    Client::new(&lab, 50).get("/api/v1/config");
+}
