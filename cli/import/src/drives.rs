@@ -115,13 +115,22 @@ pub(crate) struct Drives<'a>(BTreeMap<&'a str, &'a Mapping>);
 impl<'a> Drives<'a> {
     pub fn new(list: &'a [Mapping]) -> Result<Self> {
         let (mut by_path, mut by_target) = (BTreeMap::new(), BTreeMap::new());
+        let mut by_drive = BTreeMap::new();
         for mapping in list {
             let path = mapping.path.as_str();
             if by_path.insert(path, mapping).is_some() {
                 bail!("--map names {path:?} twice; remove one");
             }
             // If one of the two is a slip, its hosts would get the other's data.
-            for target in mapping.targets() {
+            let targets = mapping.targets();
+            if !targets.is_empty()
+                && let Some(other) = by_drive.insert(mapping.drive_path(), mapping)
+                && other.targets() != targets
+            {
+                let other = &other.path;
+                bail!("--map gives {other} and {path} different drives; correct or remove one");
+            }
+            for target in targets {
                 if let Some(other) = by_target.insert(target, mapping)
                     && other.drive_path() != mapping.drive_path()
                 {

@@ -185,6 +185,10 @@ fn no_blocks_are_carried_over_twice() {
         let error = import(crate::SAMPLE.as_bytes(), &["/dev/sda1=A", other]).unwrap_err();
         assert!(error.to_string().contains("the same drive"), "{error}");
     }
+    for other in ["/dev/sda2=B", "/dev/sda=B"] {
+        let error = import(crate::SAMPLE.as_bytes(), &["/dev/sda1=A", other]).unwrap_err();
+        assert!(error.to_string().contains("different drives"), "{error}");
+    }
 }
 
 #[test]
