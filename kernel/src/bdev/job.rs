@@ -80,6 +80,8 @@ pub(crate) struct Job {
     has_written: bool,
     /// The device's count of cache losses, if any of the job's writes may be only in its cache.
     cached_at: Option<u32>,
+    /// How an earlier part of the flush under way has failed.
+    flush_error: Option<DriveError>,
     /// Whether the limits have yet to be charged for `piece`.
     owes: bool,
     generation: bool,
@@ -111,6 +113,7 @@ impl Job {
             must_compare: false,
             has_written: false,
             cached_at: None,
+            flush_error: None,
             owes: false,
             generation: false,
         }
@@ -598,15 +601,22 @@ impl Job {
         submitted.map(drop)
     }
 
+    /// A lost cache is counted, and each host that it concerns is told after the last part.
+    #[inline(always)]
+    fn note_flush(&mut self, result: Result<(), DriveError>) {
+        let error = result.err().filter(|&it| it != DriveError::CacheLost);
+        self.flush_error = self.flush_error.or(error);
+    }
+
     #[inline(never)]
     fn has_flushed(
         &mut self,
         result: Result<(), DriveError>,
         cx: &mut Context<'_, impl Platform, impl DriveQueue>,
     ) -> Result<(), DriveError> {
-        // The driver tells of a loss once, and each host that it concerns is told below.
-        if result.is_err_and(|error| error != DriveError::CacheLost) {
-            return result;
+        self.note_flush(result);
+        if let Some(error) = self.flush_error.take() {
+            return Err(error);
         }
         let losses = cx.volume.device.cache_losses(cx.devices);
         let has_lost = cx.volume.writes.with(|Writes { unflushed, .. }| {
@@ -669,11 +679,11 @@ impl Job {
         cx: &mut Context<'_, P, impl DriveQueue>,
     ) {
         cx.volume.in_flight.leave(self.generation);
-        // A lost cache is counted, and `has_flushed` sees that after the last part.
-        if self.cursor != 0 && matches!(result, Ok(()) | Err(DriveError::CacheLost)) {
+        // One drive's failure must not keep a flush from the others.
+        if self.cursor != 0 && (result.is_ok() || self.step == Step::Flush) {
             core::hint::cold_path();
             match (self.operation, self.step) {
-                (_, Step::Flush) => cx.devices.pool.release_any(buffer),
+                (_, Step::Flush) => self.note_flush(result),
                 (Operation::Read(_) | Operation::Write(_), _) => *data = buffer,
                 _ => self.spare = buffer,
             }

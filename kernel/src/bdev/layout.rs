@@ -435,13 +435,13 @@ impl<'a, P: Platform> Builder<'a, P> {
     /// What one survey finds never overlaps. But labels may have changed since an earlier one, and
     /// commands of the old layout run until the change has settled.
     fn mapped(&mut self, config: &config::Namespace) -> Result<Found<'a, P>, Unusable> {
-        let served = || {
-            let export = self
-                .old
-                .volume(*self.old.by_backing.get(&config.backing)?)?;
-            export.located().map(Ok)
+        let served = self.old.by_backing.get(&config.backing);
+        let served = served.and_then(|&volume| self.old.volume(volume)?.located());
+        let located = match (self.findings.get(&config.backing), served) {
+            // It keeps its blocks although it has grown, or its group could gain no drive.
+            (Some(Ok(found)), Some(served)) if found.covers_disks_of(&served) => Some(Ok(served)),
+            (found, served) => found.cloned().or(served.map(Ok)),
         };
-        let located = self.findings.get(&config.backing).cloned().or_else(served);
         let unread = || Err(Fault::new("its labels have not been read", "apply again").into());
         let Located { device, name, uuid } = located.unwrap_or_else(unread)?;
         let is_same = |other: &&Export<P>| other.runs().eq(device.map().runs());

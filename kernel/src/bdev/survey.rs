@@ -29,6 +29,8 @@ use crate::config::{Backing, Config, Partition, VolumeGroup};
 
 /// How long a read may take. Its disk is then given up, so that a dead drive costs this once.
 const PATIENCE: Duration = Duration::from_secs(10);
+/// How long all the reads of one disk may take.
+const PATIENCE_WITH_DISK: Duration = Duration::from_secs(30);
 /// The most stripes that all volumes together keep in the heap.
 const MOST_STRIPES: usize = lvm::MAX_STRIPES;
 
@@ -39,6 +41,14 @@ pub(crate) struct Located {
     /// What its reservations are saved under.
     pub name: Arc<str>,
     pub uuid: [u8; 16],
+}
+
+impl Located {
+    /// Whether it is the same partition or volume, and still on each of the other's disks.
+    pub fn covers_disks_of(&self, other: &Self) -> bool {
+        let disks = |it: &Self| BTreeSet::from_iter(it.device.map().runs().map(|(disk, _)| disk));
+        self.name == other.name && disks(self).is_superset(&disks(other))
+    }
 }
 
 /// What a survey has found for each backing that it looked for.
@@ -87,6 +97,7 @@ pub(crate) struct Survey {
 
 #[derive(Default)]
 struct Mailbox {
+    now: Cell<Duration>,
     request: Cell<Option<LabelRead>>,
     answer: Cell<Option<Answer>>,
 }
@@ -133,7 +144,7 @@ impl Survey {
                 disk,
                 geometry,
                 mailbox: mailbox.clone(),
-                is_dead: Cell::new(false),
+                given_up_at: Cell::new(None),
             })
         };
         let tables = Vec::from_iter(
@@ -172,6 +183,7 @@ impl Survey {
             Some(_) => self.mailbox.answer.set(Some(Answer::TimedOut)),
             None => {}
         }
+        self.mailbox.now.set(now);
         let context = &mut Context::from_waker(Waker::noop());
         if let Poll::Ready(findings) = self.work.as_mut().poll(context) {
             return Step::Done(findings);
@@ -195,7 +207,7 @@ struct Source {
     disk: Disk,
     geometry: Geometry,
     mailbox: Rc<Mailbox>,
-    is_dead: Cell<bool>,
+    given_up_at: Cell<Option<Duration>>,
 }
 
 impl fmt::Display for Source {
@@ -220,7 +232,10 @@ impl labels::Disk for Source {
     }
 
     async fn read(&self, start: u64, blocks: u32) -> Option<Vec<u8>> {
-        if self.is_dead.get() {
+        let now = self.mailbox.now.get();
+        let given_up_at = self.given_up_at.get().unwrap_or(now + PATIENCE_WITH_DISK);
+        self.given_up_at.set(Some(given_up_at));
+        if now >= given_up_at {
             return None;
         }
         let (disk, extent) = (self.disk, Extent { start, blocks });
@@ -234,7 +249,7 @@ impl labels::Disk for Source {
         match answer.await {
             Answer::Read(bytes) => bytes,
             Answer::TimedOut => {
-                self.is_dead.set(true);
+                self.given_up_at.set(Some(now));
                 None
             }
         }

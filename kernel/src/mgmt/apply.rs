@@ -28,6 +28,8 @@ use drivers::DriveQueue;
 
 /// Beside what parsing takes: for the list of changes and the reply.
 const WORKING_MEMORY: usize = 512 << 10;
+/// For the metadata and the maps of a volume group with the most stripes.
+const SURVEY_MEMORY: usize = 3 << 20;
 /// How long a refusal waits for its failed save to be undone. The attempts go on afterwards.
 const UNDO_PATIENCE: Duration = Duration::from_secs(10);
 
@@ -231,7 +233,8 @@ impl<Q: DriveQueue> Changes<Q> {
                     let cause = "written out in full, the configuration is too long to save";
                     return Err(Failure::new(Status::Invalid, cause, "list fewer hosts"));
                 }
-                need(parsing, platform)?;
+                let has_groups = !plan.config.volume_groups.is_empty();
+                need(parsing + usize::from(has_groups) * SURVEY_MEMORY, platform)?;
                 appliance.check_next_boot(&plan.config, parsing as u64)?;
                 let running = self.revision.config();
                 aside(platform, move || {

@@ -498,3 +498,35 @@ fn labels_that_a_host_writes_mean_nothing() {
     io.ok(MIXED.read(MIXED.blocks - 1, 1));
     assert_eq!(io.status(LINEAR.read(LINEAR.blocks, 1)), OUT_OF_RANGE);
 }
+
+#[test]
+fn a_drive_that_fails_keeps_a_flush_from_no_other() {
+    for (failing, other) in [(1, 2), (2, 1)] {
+        let lab = start(drives(true), &cached(ALL));
+        let io = &mut lab.connect().io[0];
+        io.ok(MIXED.write(2048, &MIXED.pattern(1, 128)));
+        lab.setup.drives[failing].fail(Some(DriveError::Medium));
+        assert_eq!(io.status(MIXED.flush()), WRITE_FAULT);
+        assert!(!lab.setup.drives[other].is_dirty());
+    }
+}
+
+#[test]
+fn a_group_gains_a_drive_although_a_served_volume_has_grown_onto_it() {
+    let linear = "{ id = 4, volume = 'vg0/linear' }";
+    let lab = Setup {
+        drives: drives(true),
+        ..Setup::new(&file(linear).replace(", 'PV1'", ""))
+    }
+    .start();
+    let grown = group(2, 2, &[volume("linear", &[(1, &[(0, 2)]), (1, &[(1, 7)])])]);
+    for number in [0, 1] {
+        let mut image = Image::new(number, DISK_BYTES, 9);
+        image.write_physical_volume(0, grown.as_bytes(), 512);
+        load(&lab.setup.drives[1 + number as usize], &image);
+    }
+    apply(&lab, linear, false).unwrap();
+    let beyond = LINEAR.read(LINEAR.blocks, 1);
+    assert_eq!(lab.connect().io[0].status(beyond.clone()), OUT_OF_RANGE);
+    lab.power_cycle().connect().io[0].ok(beyond);
+}

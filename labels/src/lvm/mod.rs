@@ -97,7 +97,8 @@ pub async fn read<'a, D: Disk>(
         warnings.extend(search.add(disk, name, wanted).await.err());
     }
     if let Some(conflict) = search.conflict {
-        let cure = "list only the drives of one group, and check that in Linux with `vgck`";
+        let cure = "list only the drives of one group, give no other partition of theirs the \
+                    type \"Linux LVM\", and check the group in Linux with `vgck`";
         return Err(Fault::new(conflict, cure));
     }
     let Some(metadata) = search.newest else {
