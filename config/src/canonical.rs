@@ -4,8 +4,8 @@ use core::fmt::{self, Display, Formatter, Write};
 
 use crate::print::{Keys, Printed, Quoted, list};
 use crate::{
-    AnaGroup, Config, Host, Management, Namespace, Network, Polling, Pool, Port, Referral, State,
-    Subsystem, UNCHANGED, VolumeGroup,
+    AnaGroup, Config, Drives, Host, Management, Namespace, Network, Polling, Pool, Port, Referral,
+    State, Subsystem, UNCHANGED, VolumeGroup,
 };
 
 /// Whether keys and the token are printed, or [`UNCHANGED`] in their place.
@@ -36,6 +36,7 @@ pub enum Part<'a> {
     Referral(&'a Referral),
     Pool(&'a Pool),
     Polling(&'a Polling),
+    Drives(&'a Drives),
     Management(&'a Management),
     State(&'a State),
 }
@@ -69,6 +70,7 @@ impl Config {
             .chain(self.hosts.iter().map(Part::Host))
             .chain(self.referrals.iter().map(Part::Referral))
             .chain([Part::Pool(&self.pool), Part::Polling(&self.polling)])
+            .chain((self.drives != Drives::DEFAULT).then_some(Part::Drives(&self.drives)))
             .chain(self.management.iter().map(Part::Management))
             .chain(self.state.iter().map(Part::State))
     }
@@ -97,6 +99,7 @@ impl Part<'_> {
             Self::Referral(_) => "referral",
             Self::Pool(_) => "pool",
             Self::Polling(_) => "polling",
+            Self::Drives(_) => "drives",
             Self::Management(_) => "management",
             Self::State(_) => "state",
         }
@@ -131,6 +134,7 @@ impl Part<'_> {
             Self::Referral(table) => table,
             Self::Pool(table) => table,
             Self::Polling(table) => table,
+            Self::Drives(table) => table,
             Self::Management(table) => table,
             Self::State(table) => table,
         };

@@ -48,7 +48,7 @@ pub use canonical::{Part, Secrets};
 pub use certificate::Certificate;
 pub use document::{decode, memory_to_decode, memory_to_parse};
 pub use error::Error;
-pub use machine::{Polling, Pool, State};
+pub use machine::{Drives, Polling, Pool, State};
 pub use network::{Address, Network, Nqns, Port, Referral};
 pub use nvmf::Transport;
 pub use size::Size;
@@ -83,6 +83,8 @@ schema::table! {
         pool: Pool = machine::pool(key.table(&Pool::SCHEMA)?)?,
         /// How idle cores wait.
         polling: Polling = Polling::read(key.table(&Polling::SCHEMA)?)?,
+        /// How drives are treated.
+        drives: Drives = machine::drives(key.table(&Drives::SCHEMA)?, &subsystems)?,
         /// The management service. Without it nothing listens.
         management: Option<Management> = key.optional(|it| access::management(it, &ports, purpose))?,
     }
@@ -122,9 +124,14 @@ impl Config {
 
     /// Whether a namespace or a volume group is on the drive with this serial number.
     pub fn names_drive(&self, wanted: &str) -> bool {
-        let mut disks = self.namespaces().filter_map(|it| it.backing.disk());
-        disks.any(|(serial, _)| serial == wanted)
-            || (self.volume_groups.iter()).any(|it| it.drives.contains(wanted))
+        self.named_drives().any(|serial| serial == wanted)
+    }
+
+    /// The serial numbers of all such drives, with repeats.
+    pub fn named_drives(&self) -> impl Iterator<Item = &str> {
+        let disks = self.namespaces().filter_map(|it| it.backing.disk());
+        let in_groups = self.volume_groups.iter().flat_map(|it| &it.drives);
+        (disks.map(|(serial, _)| serial)).chain(in_groups.map(|it| it.as_str()))
     }
 
     /// Reads the text that [`decode`] gives, for a caller that sets memory aside between the two.

@@ -1,11 +1,11 @@
-//! How the machine's own parts are used: `[pool]`, `[polling]` and `[state]`.
+//! How the machine's own parts are used: `[pool]`, `[polling]`, `[drives]` and `[state]`.
 
 use alloc::{format, string::String};
 
 use crate::schema::table;
 use crate::table::Table;
 use crate::value::Value;
-use crate::{Error, Size};
+use crate::{Error, Size, Subsystem};
 
 const MIB: u64 = 1 << 20;
 const PAGE: u64 = 4096;
@@ -37,6 +37,19 @@ table! {
 }
 
 table! {
+    /// The `[drives]` table.
+    #[derive(Copy)]
+    pub struct Drives in "[drives]", read(key) {
+        /// The seconds for which a drive may hold a command before it is reset.
+        timeout: u32 = key.or(Drives::DEFAULT.timeout, |it| it.number(2..=900))?,
+    }
+}
+
+impl Drives {
+    pub(crate) const DEFAULT: Self = Self { timeout: 20 };
+}
+
+table! {
     /// The `[state]` table.
     pub struct State in "[state]", read(key) {
         /// The serial number of the drive to save on, without padding. No namespace is on it.
@@ -58,4 +71,16 @@ pub(crate) fn pool(table: Table<'_>) -> Result<Pool, Error> {
         *size = max.min(*size);
     }
     Ok(pool)
+}
+
+/// A host that fails over waits only so long for the old appliance's drive to let go of a write.
+pub(crate) fn drives(table: Table<'_>, subsystems: &[Subsystem]) -> Result<Drives, Error> {
+    let (drives, most) = (Drives::read(table)?, Drives::DEFAULT.timeout);
+    if drives.timeout > most && subsystems.iter().any(|it| it.shared) {
+        return Err(table.key("timeout").place().error(
+            format!("with a `timeout` above {most}, a late write could outlast a failover"),
+            "lower it, or share no subsystem with another appliance",
+        ));
+    }
+    Ok(drives)
 }

@@ -4,8 +4,8 @@ use alloc::{format, string::String, vec::Vec};
 
 use crate::error::Excerpt;
 use crate::{
-    AnaGroup, Config, Host, Management, Namespace, Network, Polling, Pool, Port, Referral, State,
-    Subsystem, VolumeGroup,
+    AnaGroup, Config, Drives, Host, Management, Namespace, Network, Polling, Pool, Port, Referral,
+    State, Subsystem, VolumeGroup,
 };
 
 /// Declares a table: its struct, the keys that it takes, how each is read, and how it is printed.
@@ -76,7 +76,7 @@ pub(crate) struct Schema {
     pub fields: &'static [&'static [&'static str]],
 }
 
-const SCHEMAS: [Schema; 12] = [
+const SCHEMAS: [Schema; 13] = [
     Network::SCHEMA,
     Port::SCHEMA,
     VolumeGroup::SCHEMA,
@@ -87,6 +87,7 @@ const SCHEMAS: [Schema; 12] = [
     Referral::SCHEMA,
     Pool::SCHEMA,
     Polling::SCHEMA,
+    Drives::SCHEMA,
     Management::SCHEMA,
     State::SCHEMA,
 ];

@@ -615,3 +615,16 @@ fn storage_that_overlaps_or_cannot_be_found_is_refused() {
         assert!(said.contains(words), "{said}");
     }
 }
+
+#[test]
+fn a_long_time_out_is_refused_where_hosts_fail_over() {
+    let file = |shared| {
+        format!(
+            "drives.timeout = 300\nsubsystem = [{{ nqn = 'a', allowed_hosts = [], shared = {shared} }}]"
+        )
+    };
+    let config = Config::parse(file(false).as_bytes()).unwrap();
+    assert!(config.to_string().contains("[drives]\ntimeout = 300\n"));
+    let error = Config::parse(file(true).as_bytes()).unwrap_err();
+    assert!(error.line == Some(1) && error.cause.contains("failover"));
+}

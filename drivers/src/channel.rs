@@ -7,7 +7,7 @@ use alloc::vec::Vec;
 use core::sync::atomic::{AtomicU32, Ordering};
 use core::time::Duration;
 
-use dma::{Buffer, Span};
+use dma::{Buffer, PAGE_SIZE, Span};
 
 use crate::route::Route;
 use crate::{Action, Disk, DriveError, DriveQueue, Extent, QueueFull, Request};
@@ -227,7 +227,14 @@ unsafe fn submit_child<Q: DriveQueue>(
     io: &mut Io,
     buffer: &Option<Buffer>,
 ) -> Result<(), QueueFull> {
-    let blocks = io.extent.blocks.min(geometry.most_blocks(io.action));
+    let mut blocks = io.extent.blocks.min(geometry.most_blocks(io.action));
+    if geometry.has_one_segment
+        && let (Action::Read | Action::Write, Some(buffer)) = (io.action, buffer)
+    {
+        core::hint::cold_path();
+        let room = PAGE_SIZE - (buffer.span().offset() + io.offset as usize) % PAGE_SIZE;
+        blocks = blocks.min((room >> geometry.block_shift).max(1) as u32);
+    }
     assert!(
         blocks > 0 || io.action == Action::Flush,
         "the disk has the action"

@@ -25,6 +25,7 @@ use core::time::Duration;
 pub use channel::{Channel, Completion, Io};
 pub use monitor::{Health, Monitor};
 pub use nvmf::io::Extent;
+pub use nvmf::{Shape, Smart};
 
 use dma::Span;
 
@@ -65,6 +66,10 @@ pub struct Geometry {
     pub block_shift: u8,
     /// The most blocks in one read or write, wherever in a page its data starts. At least 1.
     pub max_transfer_blocks: u32,
+    /// Whether the data of a request must also lie within one page.
+    pub has_one_segment: bool,
+    /// The sizes of write that suit it.
+    pub shape: Shape,
     /// The most blocks in one [`Action::WriteZeroes`], or 0 if there is no such command.
     pub max_zero_blocks: u32,
     /// The most blocks in one [`Action::Discard`], or 0 if there is no such command.
@@ -87,6 +92,18 @@ impl Geometry {
             Action::Discard => self.max_discard_blocks,
             Action::Flush => 0,
         }
+    }
+}
+
+/// A shape from sizes in blocks, of which 0 says nothing. A physical block must fit one request.
+fn shape(physical: u32, preferred: u32, optimal: u32, max_transfer_blocks: u32) -> Shape {
+    let less_one = |blocks: u32| u16::try_from(blocks.saturating_sub(1)).unwrap_or(0);
+    let is_sound = physical.is_power_of_two() && physical <= max_transfer_blocks;
+    let physical = if is_sound { less_one(physical) } else { 0 };
+    Shape {
+        physical,
+        preferred: less_one(preferred).max(physical),
+        optimal: less_one(optimal),
     }
 }
 

@@ -1,4 +1,4 @@
-//! What a drive's queues share. Nothing in it is written while the drive answers in time.
+//! What a drive's queues share. No command that succeeds in time writes to it.
 
 use alloc::boxed::Box;
 use alloc::string::String;
@@ -7,13 +7,27 @@ use core::fmt;
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 
-use super::Disk;
+use core::time::Duration;
+
+use log::{info, warn};
+use spin::mutex::SpinMutex;
+
+use super::{Disk, Smart};
+
+/// So many failures with no success between them are more than bad luck.
+const FAILING_AFTER: u32 = 4;
+/// With the time for a reset, this stays below the 30 s after which Linux gives up on a command.
+const DEFAULT_TIMEOUT_SECONDS: u32 = 20;
 
 /// Whether a drive serves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Health {
     /// It takes commands.
     Healthy,
+    /// It takes commands, but its SMART log has a critical warning.
+    Warning,
+    /// It takes commands, but has failed all the last ones.
+    Failing,
     /// It stopped answering or reported a fault, and is being reset.
     Resetting,
     /// A reset did not bring it back. Its commands fail at once, and it is tried again and again.
@@ -24,6 +38,8 @@ impl fmt::Display for Health {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Healthy => "healthy",
+            Self::Warning => "warning",
+            Self::Failing => "failing",
             Self::Resetting => "resetting",
             Self::Failed => "failed",
         })
@@ -57,6 +73,10 @@ pub struct Monitor {
     pub(super) serial: String,
     health: AtomicU8,
     resets: AtomicU32,
+    /// The commands that have failed since one succeeded.
+    failures: AtomicU32,
+    smart: SpinMutex<Option<Smart>>,
+    timeout_seconds: AtomicU32,
     pub(super) cache_losses: Arc<AtomicU32>,
     phase: AtomicU8,
     reports: Box<[Report]>,
@@ -74,20 +94,36 @@ pub(super) fn disk_bit(disk: u32) -> u64 {
 }
 
 impl Monitor {
-    /// The drive's health. It reads one byte of memory.
+    /// The drive's health.
     pub fn health(&self) -> Health {
-        [Health::Healthy, Health::Resetting, Health::Failed][usize::from(self.health.load(Relaxed))]
+        match self.health.load(Relaxed) {
+            it if it == Health::Resetting as u8 => Health::Resetting,
+            it if it == Health::Failed as u8 => Health::Failed,
+            _ if self.failures.load(Relaxed) >= FAILING_AFTER => Health::Failing,
+            _ if self.smart().is_some_and(|it| it.critical_warning != 0) => Health::Warning,
+            _ => Health::Healthy,
+        }
     }
 
-    /// How often the drive has stopped being healthy.
+    /// The drive's latest figures, if it has any.
+    pub fn smart(&self) -> Option<Smart> {
+        *self.smart.lock()
+    }
+
+    /// Sets how long the drive may hold a command before it is reset: at most 900 s.
+    pub fn set_timeout(&self, seconds: u32) {
+        self.timeout_seconds.store(seconds, Relaxed);
+    }
+
+    /// How often the drive has been reset.
     pub fn resets(&self) -> u32 {
         self.resets.load(Relaxed)
     }
 
-    /// Tells a healthy drive that the power is about to go, and waits up to 5 s for it to get
+    /// Tells a drive that serves that the power is about to go, and waits up to 5 s for it to get
     /// ready. Submit nothing to it afterwards.
     pub fn shut_down(&self) {
-        if self.health() == Health::Healthy {
+        if !matches!(self.health(), Health::Resetting | Health::Failed) {
             (self.shutdown_notice)();
         }
     }
@@ -98,6 +134,9 @@ impl Monitor {
             serial: serial.into(),
             health: AtomicU8::new(Health::Healthy as u8),
             resets: AtomicU32::new(0),
+            failures: AtomicU32::new(0),
+            smart: SpinMutex::new(None),
+            timeout_seconds: AtomicU32::new(DEFAULT_TIMEOUT_SECONDS),
             cache_losses: Arc::default(),
             phase: AtomicU8::new(Phase::Serving as u8),
             reports: (0..queues).map(|_| Report::default()).collect(),
@@ -110,6 +149,39 @@ impl Monitor {
     pub(super) fn set_health(&self, health: Health) {
         self.health.store(health as u8, Relaxed);
         (self.resets).fetch_add((health == Health::Resetting).into(), Relaxed);
+    }
+
+    pub(super) fn timeout(&self) -> Duration {
+        Duration::from_secs(self.timeout_seconds.load(Relaxed).into())
+    }
+
+    /// Takes the outcomes of one queue's commands since its last look.
+    pub(super) fn report_outcomes(&self, any_succeeded: bool, failed: u32) {
+        let serial = &self.serial;
+        if any_succeeded {
+            if self.failures.load(Relaxed) != 0 && self.failures.swap(0, Relaxed) >= FAILING_AFTER {
+                info!("drive \"{serial}\" completes commands again");
+            }
+        } else if failed != 0 && self.failures.load(Relaxed) < FAILING_AFTER {
+            let before = self.failures.fetch_add(failed, Relaxed);
+            if before < FAILING_AFTER && before + failed >= FAILING_AFTER {
+                warn!("drive \"{serial}\" has failed all its last commands; check the drive");
+            }
+        }
+    }
+
+    pub(super) fn report_smart(&self, smart: Smart) {
+        let old = self.smart.lock().replace(smart).unwrap_or(Smart::UNKNOWN);
+        let news = Smart {
+            critical_warning: smart.critical_warning & !old.critical_warning,
+            ..smart
+        };
+        for warning in news.warnings() {
+            warn!(
+                "drive \"{}\" warns of {warning}; check the drive",
+                self.serial
+            );
+        }
     }
 
     pub(super) fn phase(&self) -> Phase {

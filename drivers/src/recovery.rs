@@ -11,14 +11,15 @@ use core::time::Duration;
 
 use log::{error, info, warn};
 
+use super::Smart;
 use super::monitor::{Health, Monitor, Phase};
+use super::slots::Slots;
 
 /// Commands age by one at each look, so a pause of the whole machine does not count.
 pub(super) const LOOK_PERIOD: Duration = Duration::from_millis(250);
 /// From this age, a second, a command makes the drive's status worth a register read.
 pub(super) const SUSPECT_AGE: u8 = 5;
-/// With the reset's limit, this stays below the 30 s after which Linux gives up on a command.
-const TIMEOUT: Duration = Duration::from_secs(20);
+/// After this, a drive that is still resetting is cut off, so that its commands can fail.
 const RESET_LIMIT: Duration = Duration::from_secs(5);
 /// How long commands fail before the drive is started, so that all that queued behind it ends.
 const DRAIN_TIME: Duration = Duration::from_secs(1);
@@ -51,7 +52,17 @@ pub(super) trait Device {
 
     fn fault(&mut self) -> Option<Fault>;
 
+    /// The drive's figures, if new ones have come. It is called only while the drive serves.
+    fn poll_smart(&mut self, _now: Duration) -> Option<Smart> {
+        None
+    }
+
     fn begin_reset(&mut self);
+
+    /// How long a reset must be left alone, and how long the drive says that it may take.
+    fn reset_times(&self) -> [Duration; 2] {
+        [Duration::ZERO; 2]
+    }
 
     fn is_reset(&mut self) -> bool;
 
@@ -81,7 +92,7 @@ enum Stage {
     /// Waits for the queues to leave the drive alone.
     Stopping,
     Resetting {
-        deadline: Duration,
+        since: Duration,
     },
     /// The drive is reset. Waits for the queues to clear their rings.
     Draining {
@@ -120,7 +131,7 @@ impl<D: Device> Recovery<D> {
         }
         self.next_step = now + STEP_PERIOD;
         self.stage = match self.stage {
-            Stage::Serving => self.check(monitor),
+            Stage::Serving => self.check(now, monitor),
             Stage::Stopping if monitor.all_in(Phase::Stopping) => {
                 self.cache_lost = monitor.lose_cache();
                 self.reset(now)
@@ -134,8 +145,14 @@ impl<D: Device> Recovery<D> {
             Stage::Resetting { .. } if self.device.fault() == Some(Fault::Removed) => {
                 self.cut_off(now, monitor, "it has left the bus")
             }
-            Stage::Resetting { deadline } if now >= deadline => {
-                self.cut_off(now, monitor, "it does not reset")
+            Stage::Resetting { since } if now >= since + RESET_LIMIT => {
+                let [_, allowed] = self.device.reset_times();
+                if now >= since + allowed {
+                    self.cut_off(now, monitor, "it does not reset")
+                } else {
+                    self.release(monitor);
+                    Stage::Resetting { since }
+                }
             }
             Stage::Draining { until } if now >= until && monitor.all_in(Phase::Released) => {
                 self.device.set_bus_mastering(true);
@@ -152,7 +169,7 @@ impl<D: Device> Recovery<D> {
                 Poll::Ready(Err(error)) => give_up(now, monitor, error),
                 Poll::Ready(Ok(())) => {
                     self.device.send_probe(ring);
-                    let deadline = now + TIMEOUT;
+                    let deadline = now + monitor.timeout();
                     Stage::Probing { deadline }
                 }
             },
@@ -164,14 +181,19 @@ impl<D: Device> Recovery<D> {
         };
     }
 
-    fn check(&mut self, monitor: &Monitor) -> Stage {
-        let Some(looks) = monitor.oldest().checked_sub(1) else {
+    fn check(&mut self, now: Duration, monitor: &Monitor) -> Stage {
+        if let Some(smart) = self.device.poll_smart(now) {
+            monitor.report_smart(smart);
+        }
+        let Some(looks) = Slots::looks_at_age(monitor.oldest()).checked_sub(1) else {
             return Stage::Serving;
         };
-        let cause = match self.device.fault() {
-            Some(Fault::Fatal) => "reports a fatal error",
-            Some(Fault::Removed) => "has left the bus",
-            None if LOOK_PERIOD * looks.into() >= TIMEOUT => "has held a command for 20 s",
+        let timeout = monitor.timeout();
+        let held = format_args!("has held a command for {} s", timeout.as_secs());
+        let cause: &dyn Display = match self.device.fault() {
+            Some(Fault::Fatal) => &"reports a fatal error",
+            Some(Fault::Removed) => &"has left the bus",
+            None if LOOK_PERIOD * looks >= timeout => &held,
             None => return Stage::Serving,
         };
         warn!("drive \"{}\" {cause}; resetting it", monitor.serial);
@@ -182,15 +204,20 @@ impl<D: Device> Recovery<D> {
 
     fn reset(&mut self, now: Duration) -> Stage {
         self.device.begin_reset();
-        let deadline = now + RESET_LIMIT;
-        Stage::Resetting { deadline }
+        let [pause, _] = self.device.reset_times();
+        self.next_step += pause;
+        Stage::Resetting { since: now }
     }
 
-    fn cut_off(&mut self, now: Duration, monitor: &Monitor, why: &str) -> Stage {
-        // A drive that can be neither reset nor cut off keeps its commands.
+    /// Lets the commands fail. A drive that can be neither reset nor cut off keeps them.
+    fn release(&mut self, monitor: &Monitor) {
         if self.device.set_bus_mastering(false) {
             monitor.order(Phase::Released);
         }
+    }
+
+    fn cut_off(&mut self, now: Duration, monitor: &Monitor, why: &str) -> Stage {
+        self.release(monitor);
         give_up(now, monitor, why)
     }
 

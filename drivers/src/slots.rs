@@ -19,6 +19,9 @@ const NEXT_USE: u16 = 1 << 8;
 const AGE_SHIFT: u32 = 16;
 const ROLE_SHIFT: u32 = 24;
 const FREE: u32 = 1 << 31;
+/// From this age a command ages only at one look in so many, so that a byte counts many minutes.
+const OLD_AGE: u8 = 128;
+const LOOKS_WHEN_OLD: u8 = 32;
 
 /// What makes a command's completion more than the end of its request.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -37,6 +40,7 @@ pub(super) struct Slots {
     first_free: u8,
     /// `first_free` after the last [`release_all`](Self::release_all).
     first_when_empty: u8,
+    looks: u8,
 }
 
 impl Slots {
@@ -52,6 +56,7 @@ impl Slots {
             disks: Box::new([0; 256]),
             first_free: count.checked_sub(1).unwrap_or(NONE),
             first_when_empty: NONE,
+            looks: 0,
         }
     }
 
@@ -122,18 +127,22 @@ impl Slots {
         self.first_free != self.first_when_empty
     }
 
-    /// Adds one to the age of every command, and returns the highest.
+    /// Ages every command by one look, and returns the highest age.
     pub(super) fn age(&mut self) -> u8 {
+        self.looks = (self.looks + 1) % LOOKS_WHEN_OLD;
+        let limit = if self.looks == 0 { u8::MAX } else { OLD_AGE };
         let mut oldest = 0;
         for slot in self.slots.iter_mut().filter(|slot| slot.state & FREE == 0) {
-            if let Some(age) = ((slot.state >> AGE_SHIFT) as u8).checked_add(1) {
-                slot.state += 1 << AGE_SHIFT;
-                oldest = oldest.max(age);
-            } else {
-                oldest = u8::MAX;
-            }
+            slot.state += u32::from(((slot.state >> AGE_SHIFT) as u8) < limit) << AGE_SHIFT;
+            oldest = oldest.max((slot.state >> AGE_SHIFT) as u8);
         }
         oldest
+    }
+
+    /// The fewest looks that a command of this age has been through.
+    pub(super) fn looks_at_age(age: u8) -> u32 {
+        let old_steps = age.saturating_sub(OLD_AGE + 1);
+        u32::from(age - old_steps) + u32::from(old_steps) * u32::from(LOOKS_WHEN_OLD)
     }
 
     fn held(&self, id: u16) -> Option<u32> {

@@ -3,6 +3,7 @@
 
 use alloc::boxed::Box;
 use alloc::sync::Arc;
+use core::mem::take;
 use core::time::Duration;
 
 use super::monitor::{Monitor, Phase, disk_bit};
@@ -31,6 +32,9 @@ pub(super) struct Watch<D: Device> {
     pub(super) has_fua: bool,
     /// The [`disk_bit`] of each disk that this queue has written without FUA.
     written: u64,
+    /// Since the last look: the completions, and the drive's failures among them.
+    pub(super) completions: u32,
+    failures: u32,
     index: usize,
     pub(super) monitor: Arc<Monitor>,
     /// The first queue has it.
@@ -46,6 +50,8 @@ impl<D: Device> Watch<D> {
             phase: Phase::Serving,
             has_fua: false,
             written: 0,
+            completions: 0,
+            failures: 0,
             index,
             monitor,
             recovery: device.map(|device| Box::new(Recovery::new(device))),
@@ -70,6 +76,8 @@ impl<D: Device> Watch<D> {
     /// Takes any completion. [`Slots::release_plain`] is quicker for most.
     #[inline(never)]
     pub(super) fn settle(&mut self, id: u16, mut result: Result<(), DriveError>) -> Settled {
+        use DriveError::{Failed, Medium, Refused};
+        self.failures += u32::from(matches!(result, Err(Failed | Medium | Refused)));
         match self.slots.role(id).filter(|_| result.is_ok()) {
             Some((Role::BeforeFlush, disk)) => {
                 let id = self.slots.renew(id);
@@ -109,6 +117,8 @@ impl<D: Device> Watch<D> {
                 let age = self.slots.age();
                 let late = if age < SUSPECT_AGE { 0 } else { age };
                 self.monitor.report_age(self.index, late);
+                let [completions, failures] = [&mut self.completions, &mut self.failures].map(take);
+                (self.monitor).report_outcomes(completions > failures, failures);
             }
             Phase::Released if self.slots.taken_since_emptied() => {
                 D::retract(ring);

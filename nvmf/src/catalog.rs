@@ -9,7 +9,7 @@ use core::ops::RangeInclusive;
 
 use crate::auth::{Group, Hash, Key};
 use crate::wire::Status;
-use crate::{AnaState, QueuePlan};
+use crate::{AnaState, QueuePlan, Shape};
 
 /// How capsules and data travel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -203,6 +203,8 @@ pub struct Namespace {
     pub blocks: u64,
     /// The block size is two to this power.
     pub block_shift: u8,
+    /// The sizes of write that suit it.
+    pub shape: Shape,
     /// Whether commands that change blocks are refused.
     pub read_only: bool,
     /// Whether a write may be acknowledged before it is durable.

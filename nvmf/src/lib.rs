@@ -15,6 +15,7 @@ pub mod auth;
 mod catalog;
 mod controller;
 pub mod io;
+mod medium;
 mod queue;
 mod reservation;
 pub mod tcp;
@@ -26,6 +27,7 @@ pub use controller::{
     Action, ControllerView, Failure, FlushId, Footprint, Outcome, QueueId, QueuePlan, Target,
     Usage, UsageSource,
 };
+pub use medium::{Shape, Smart};
 pub use queue::{Binding, Responder};
 pub use reservation::{Keeping, MAX_SAVED_BYTES, Reservations, SavedReservations};
 

@@ -76,6 +76,8 @@ pub(super) fn of(status: &Value) -> String {
             "SIZE",
             "USE",
             "HEALTH",
+            "TEMPERATURE",
+            "WEAR",
             "DESCRIPTION",
         ],
         &status["drives"],
@@ -93,6 +95,9 @@ pub(super) fn of(status: &Value) -> String {
                 size(&drive["bytes"]),
                 usage.into(),
                 health,
+                (drive["temperature_kelvins"].as_i64())
+                    .map_or("-".into(), |it| format!("{} C", it - 273)),
+                (drive["used_percent"].as_u64()).map_or("-".into(), |it| format!("{it}%")),
                 description,
             ]
         },

@@ -1,4 +1,4 @@
-//! The admin queue, which runs one command at a time and only while the drive is being started.
+//! The admin queue, which runs one command at a time while the drive is being started.
 #![allow(unsafe_code)]
 
 use alloc::vec;
@@ -12,6 +12,8 @@ use nvmf::wire::codes::{admin, feature};
 use super::Error;
 use super::function::Function;
 use super::ring::{Command, Ring};
+use super::smart;
+use crate::Smart;
 
 const CREATE_SUBMISSION_QUEUE: u8 = 0x01;
 const CREATE_COMPLETION_QUEUE: u8 = 0x05;
@@ -60,6 +62,17 @@ impl<'a, M: Registers> Admin<'a, M> {
         // SAFETY: both are a page long, and the drive has finished writing.
         unsafe { (scratch.cpu.as_ptr()).copy_to_nonoverlapping(page.as_mut_ptr(), PAGE_SIZE) };
         Ok(page)
+    }
+
+    /// The SMART log, unless the drive refuses to give it.
+    pub(super) async fn smart(&mut self) -> Result<Option<Smart>, Error> {
+        match self
+            .execute("report its health", smart::request(self.ring))
+            .await
+        {
+            Err(Error::Command(..)) => Ok(None),
+            outcome => outcome.map(|_| Some(smart::answer(self.ring))),
+        }
     }
 
     /// Asks for `wanted` queue pairs, at least one, and returns how many of them it may create.

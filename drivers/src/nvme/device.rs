@@ -7,6 +7,7 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::pin::Pin;
 use core::task::{Context, Poll, Waker};
+use core::time::Duration;
 
 use dma::Registers;
 use nvmf::wire::codes::nvm;
@@ -16,8 +17,9 @@ use super::admin::Admin;
 use super::function::Function;
 use super::identify::Controller;
 use super::ring::{Command, Ring};
-use crate::Disk;
+use super::smart::SmartReader;
 use crate::recovery::{Device, Fault};
+use crate::{Disk, Smart};
 
 /// No slot has this id.
 const PROBE_ID: u16 = 0xff;
@@ -32,13 +34,15 @@ pub(super) struct Original {
     pub(super) rings: Vec<Ring>,
 }
 
-type Restart = Pin<Box<dyn Future<Output = Result<(), Error>> + Send>>;
+/// It gives the admin ring back.
+type Restart = Pin<Box<dyn Future<Output = Result<Ring, Error>> + Send>>;
 
 pub(super) struct NvmeDevice<M: Registers> {
     pub(super) function: Arc<Function<M>>,
     pub(super) original: Arc<Original>,
     pub(super) bus_mastering: Box<dyn FnMut(bool) -> bool + Send>,
     pub(super) restart: Option<Restart>,
+    pub(super) smart: SmartReader,
 }
 
 impl<M: Registers> Device for NvmeDevice<M> {
@@ -58,8 +62,17 @@ impl<M: Registers> Device for NvmeDevice<M> {
         self.function.fault()
     }
 
+    fn poll_smart(&mut self, now: Duration) -> Option<Smart> {
+        self.smart.poll(now, &self.function.machine)
+    }
+
     fn begin_reset(&mut self) {
         self.function.begin_reset();
+    }
+
+    fn reset_times(&self) -> [Duration; 2] {
+        let pause = self.function.quirks.pause_after_disabling;
+        [pause, pause + self.function.state_timeout()]
     }
 
     fn is_reset(&mut self) -> bool {
@@ -76,7 +89,8 @@ impl<M: Registers> Device for NvmeDevice<M> {
         unsafe { admin.clear() };
         let (function, original) = (Arc::clone(&self.function), Arc::clone(&self.original));
         self.restart = Some(Box::pin(async move {
-            restart(Admin::new(&function, &mut admin), &original).await
+            restart(Admin::new(&function, &mut admin), &original).await?;
+            Ok(admin)
         }));
         Ok(())
     }
@@ -85,7 +99,7 @@ impl<M: Registers> Device for NvmeDevice<M> {
         let restart = self.restart.as_mut().ok_or(Error::Fatal)?;
         let outcome = (restart.as_mut()).poll(&mut Context::from_waker(Waker::noop()));
         self.restart.take_if(|_| outcome.is_ready());
-        outcome
+        outcome.map_ok(|ring| self.smart = SmartReader::new(ring))
     }
 
     fn send_probe(&mut self, ring: &mut Ring) {

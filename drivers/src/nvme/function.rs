@@ -11,7 +11,7 @@ use core::time::Duration;
 use bitfield_struct::bitfield;
 use dma::{Frames, PAGE_SIZE, Registers};
 
-use super::Error;
+use super::{Error, Quirks};
 use crate::recovery::Fault;
 
 const CAPABILITIES: usize = 0x00;
@@ -58,17 +58,19 @@ struct Capabilities {
 /// the drive runs.
 pub(super) struct Function<M: Registers> {
     pub(super) machine: M,
+    pub(super) quirks: Quirks,
     capabilities: Capabilities,
     lent: Vec<Frames>,
 }
 
 impl<M: Registers> Function<M> {
     /// Takes the drive over, in whatever state the boot firmware left it.
-    pub(super) fn reset(machine: M) -> Result<Self, Error> {
+    pub(super) fn reset(machine: M, quirks: Quirks) -> Result<Self, Error> {
         let [low, high] = [0, 4].map(|half| u64::from(machine.read32(CAPABILITIES + half)));
         let capabilities = Capabilities::from_bits(high << 32 | low);
         let function = Self {
             machine,
+            quirks,
             capabilities,
             lent: Vec::new(),
         };
@@ -89,6 +91,10 @@ impl<M: Registers> Function<M> {
             _ = block_on(self.wait_until_ready());
         }
         self.begin_reset();
+        let pause = self.quirks.pause_after_disabling;
+        if !pause.is_zero() {
+            _ = block_on(self.wait("pause", pause, || None::<()>));
+        }
         block_on(self.wait(
             "reset",
             self.state_timeout(),
@@ -163,7 +169,7 @@ impl<M: Registers> Function<M> {
     }
 
     /// How long the drive says that it may take to start or stop, and a little more.
-    fn state_timeout(&self) -> Duration {
+    pub(super) fn state_timeout(&self) -> Duration {
         TIMEOUT_UNIT * (u32::from(self.capabilities.timeout()) + 1)
     }
 

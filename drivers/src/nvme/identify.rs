@@ -11,7 +11,7 @@ use nvmf::wire::codes::{ALL_NAMESPACES, identify};
 use super::Error;
 use super::admin::Admin;
 use super::queue::MAX_TRANSFER;
-use crate::{BLOCK_SHIFTS, Disk, Geometry, printable};
+use crate::{BLOCK_SHIFTS, Disk, Geometry, Shape, printable};
 
 /// Offsets in Identify Controller.
 const SERIAL: Range<usize> = 4..24;
@@ -20,6 +20,7 @@ const MAX_TRANSFER_SIZE: usize = 77;
 const NAMESPACE_COUNT: usize = 516;
 const OPTIONAL_COMMANDS: usize = 520;
 const WRITE_CACHE: usize = 525;
+const ATOMIC_WRITE: usize = 528;
 const HAS_DATASET_MANAGEMENT: u8 = 1 << 2;
 const HAS_WRITE_ZEROES: u8 = 1 << 3;
 
@@ -30,7 +31,14 @@ const MAX_DATASET_BLOCKS: usize = 8;
 
 /// Offsets in Identify Namespace.
 const BLOCKS: usize = 0;
+const FEATURES: usize = 24;
+const HAS_ATOMIC_SIZES: u8 = 1 << 1;
+const HAS_OPTIMAL_SIZES: u8 = 1 << 4;
 const FORMAT_INDEX: usize = 26;
+const OWN_ATOMIC_WRITE: usize = 36;
+const ATOMIC_OFFSET: usize = 42;
+const PREFERRED_WRITE: usize = 64;
+const OPTIMAL_WRITE: usize = 72;
 const ATTRIBUTES: usize = 99;
 const FORMATS: usize = 128;
 
@@ -51,16 +59,19 @@ pub(super) struct Controller {
     max_zero_bytes: u64,
     max_discard_blocks: u32,
     write_cache: bool,
+    /// The blocks, less one, that a power cut does not tear.
+    atomic_write: u16,
 }
 
 impl Controller {
     pub(super) async fn read(admin: &mut Admin<'_, impl Registers>) -> Result<Self, Error> {
         let page = admin.identify(identify::CONTROLLER, 0).await?;
         let limits = identify_since(admin, (1, 4), identify::COMMAND_SET_CONTROLLER).await?;
-        Ok(Self::parse(
-            &page,
-            &limits.unwrap_or_else(|| vec![0; PAGE_SIZE]),
-        ))
+        let mut controller = Self::parse(&page, &limits.unwrap_or_else(|| vec![0; PAGE_SIZE]));
+        if admin.function.quirks.avoids_write_zeroes {
+            controller.max_zero_bytes = 0;
+        }
+        Ok(controller)
     }
 
     /// Whether the drive itself honours FUA.
@@ -89,6 +100,7 @@ impl Controller {
             max_zero_bytes: if_offered(HAS_WRITE_ZEROES, max_zero_bytes),
             max_discard_blocks: if_offered(HAS_DATASET_MANAGEMENT, max_discard_blocks) as u32,
             write_cache: page[WRITE_CACHE] & 1 != 0,
+            atomic_write: u16::from_le_bytes(field(page, ATOMIC_WRITE)),
         }
     }
 
@@ -121,10 +133,13 @@ impl Controller {
         if blocks > u64::MAX >> block_shift {
             return Err(Error::Capacity);
         }
+        let max_transfer_blocks = (self.max_transfer_bytes >> block_shift) as u32;
         let geometry = Geometry {
             blocks,
             block_shift,
-            max_transfer_blocks: (self.max_transfer_bytes >> block_shift) as u32,
+            max_transfer_blocks,
+            has_one_segment: false,
+            shape: self.shape(page, max_transfer_blocks),
             max_zero_blocks: (self.max_zero_bytes >> block_shift).min(MAX_COMMAND_BLOCKS) as u32,
             max_discard_blocks: self.max_discard_blocks,
             write_cache: self.write_cache,
@@ -132,6 +147,27 @@ impl Controller {
             read_only: page[ATTRIBUTES] & 1 != 0,
         };
         Ok(Some(Disk { id, geometry }))
+    }
+
+    /// The physical block is what Linux would make of the same page.
+    fn shape(&self, namespace: &[u8], max_transfer_blocks: u32) -> Shape {
+        let given = |feature: u8, offset| match namespace[FEATURES] & feature {
+            0 => 0,
+            _ => u32::from(u16::from_le_bytes(field(namespace, offset))),
+        };
+        let atomic = match given(HAS_ATOMIC_SIZES, OWN_ATOMIC_WRITE) {
+            _ if given(HAS_ATOMIC_SIZES, ATOMIC_OFFSET) != 0 => 0,
+            0 => self.atomic_write.into(),
+            own => own,
+        };
+        let [preferred, optimal] =
+            [PREFERRED_WRITE, OPTIMAL_WRITE].map(|offset| given(HAS_OPTIMAL_SIZES, offset) + 1);
+        crate::shape(
+            preferred.min(atomic + 1),
+            preferred,
+            optimal,
+            max_transfer_blocks,
+        )
     }
 }
 
@@ -190,6 +226,9 @@ pub fn fuzz_identify(bytes: &[u8]) {
         page.resize(PAGE_SIZE, 0);
         page
     });
+    crate::Smart::parse(&field(&controller, 0))
+        .warnings()
+        .for_each(drop);
     let controller = Controller::parse(&controller, &limits);
     let mut names = controller.serial.chars().chain(controller.model.chars());
     assert!(names.all(|character| matches!(character, ' '..='~')));
@@ -199,6 +238,8 @@ pub fn fuzz_identify(bytes: &[u8]) {
         let shift = geometry.block_shift;
         assert!(BLOCK_SHIFTS.contains(&shift) && geometry.blocks.checked_mul(1 << shift) > Some(0));
         assert!((1..=MAX_TRANSFER >> shift).contains(&(geometry.max_transfer_blocks as usize)));
+        let physical = u32::from(geometry.shape.physical) + 1;
+        assert!(physical.is_power_of_two() && physical <= geometry.max_transfer_blocks);
         assert!(u64::from(geometry.max_zero_blocks) <= MAX_COMMAND_BLOCKS);
     }
 }

@@ -5,7 +5,9 @@ mod device;
 mod function;
 mod identify;
 mod queue;
+mod quirks;
 mod ring;
+mod smart;
 
 use alloc::boxed::Box;
 use alloc::format;
@@ -24,7 +26,9 @@ use self::function::{Function, block_on};
 #[cfg(feature = "fuzz")]
 pub use self::identify::fuzz_identify;
 pub use self::queue::NvmeQueue;
+pub use self::quirks::Quirks;
 use self::ring::Ring;
+use self::smart::SmartReader;
 use super::watch::Watch;
 use super::{Drive, Monitor};
 
@@ -83,7 +87,7 @@ pub fn bring_up<M: Registers>(
     location: impl fmt::Display,
     queues: impl FnOnce(&str) -> usize,
 ) -> Result<Drive<NvmeQueue<M>>, Error> {
-    bring_up_with(machine, location, queues, |_| false)
+    bring_up_with(machine, location, Quirks::default(), queues, |_| false)
 }
 
 /// As [`bring_up`], for a drive that can be cut off if it will not reset.
@@ -93,10 +97,11 @@ pub fn bring_up<M: Registers>(
 pub fn bring_up_with<M: Registers>(
     machine: M,
     location: impl fmt::Display,
+    quirks: Quirks,
     queues: impl FnOnce(&str) -> usize,
     mut bus_mastering: impl FnMut(bool) -> bool + Send + 'static,
 ) -> Result<Drive<NvmeQueue<M>>, Error> {
-    let mut function = Function::reset(machine)?;
+    let mut function = Function::reset(machine, quirks)?;
     bus_mastering(true);
     let mut admin_ring = Admin::allocate_ring(&mut function)?;
     let mut admin = Admin::new(&function, &mut admin_ring);
@@ -115,6 +120,7 @@ pub fn bring_up_with<M: Registers>(
         }
     }
 
+    let smart = block_on(admin.smart())?;
     let wanted = u16::try_from(queues(&controller.serial)).unwrap_or(u16::MAX);
     let rings = create_queues(&mut function, &mut admin_ring, wanted)?;
     let function = Arc::new(function);
@@ -125,7 +131,9 @@ pub fn bring_up_with<M: Registers>(
         rings.len(),
         notice,
     ));
+    smart.inspect(|&it| monitor.report_smart(it));
     let mut device = Some(NvmeDevice {
+        smart: SmartReader::new(admin_ring.clone()),
         function: Arc::clone(&function),
         original: Arc::new(Original {
             serial: controller.serial.clone(),

@@ -140,6 +140,7 @@ impl<M: Registers> NvmeQueue<M> {
             let Some(next) = self.ring.pop() else { break };
             completion = next;
         }
+        self.watch.completions += u32::from(self.ring.entries - 1 - budget);
         self.ring.acknowledge(&self.function.machine);
         self.ring.announce(&self.function.machine);
     }

@@ -21,6 +21,7 @@ bitflags::bitflags! {
         const READ_ONLY = 1 << 5;
         const BLOCK_SIZE = 1 << 6;
         const FLUSH = 1 << 9;
+        const TOPOLOGY = 1 << 10;
         const QUEUES = 1 << 12;
         const DISCARD = 1 << 13;
         const WRITE_ZEROES = 1 << 14;
@@ -32,6 +33,8 @@ const CAPACITY: usize = 0;
 const SIZE_MAX: usize = 8;
 const SEG_MAX: usize = 12;
 const BLOCK_SIZE: usize = 20;
+const TOPOLOGY: usize = 24;
+const OPTIMAL_BLOCKS: usize = 28;
 const QUEUES: usize = 34;
 const MAX_DISCARD_SECTORS: usize = 36;
 const MAX_ZERO_SECTORS: usize = 48;
@@ -45,6 +48,9 @@ pub(super) struct Limits {
     segments: u32,
     sectors: u64,
     pub(super) block_size: u32,
+    /// The physical block's exponent, its offset, and the preferred number of blocks.
+    topology: u32,
+    optimal_blocks: u32,
     discard_sectors: u32,
     zero_sectors: u32,
     features: Features,
@@ -90,9 +96,12 @@ impl Limits {
                 .then(queues)
                 .unwrap_or(1),
             segment_bytes: limit(Features::SIZE_MAX, SIZE_MAX).unwrap_or(u32::MAX),
-            segments: limit(Features::SEG_MAX, SEG_MAX).unwrap_or(u32::MAX),
+            // A drive that states no limit may take only one, so Linux gives it no more.
+            segments: field(Features::SEG_MAX, SEG_MAX).unwrap_or(0).max(1),
             sectors: u64::from_le_bytes(transport.config(CAPACITY)),
             block_size: field(Features::BLOCK_SIZE, BLOCK_SIZE).unwrap_or(1 << SECTOR_SHIFT),
+            topology: field(Features::TOPOLOGY, TOPOLOGY).unwrap_or(0),
+            optimal_blocks: field(Features::TOPOLOGY, OPTIMAL_BLOCKS).unwrap_or(0),
             discard_sectors: limit(Features::DISCARD, MAX_DISCARD_SECTORS).unwrap_or(0),
             zero_sectors: limit(Features::WRITE_ZEROES, MAX_ZERO_SECTORS).unwrap_or(0),
             features,
@@ -110,15 +119,27 @@ impl Limits {
         }
         let room = descriptors.saturating_sub(FRAMING_DESCRIPTORS);
         let pages = self.segments.min(room.into()).min(MAX_PAGES);
-        if pages < 2 || self.segment_bytes < PAGE_SIZE as u32 {
+        if room < 2 || self.segment_bytes < PAGE_SIZE as u32 {
             return Err(Error::TinyRequests);
         }
         let sectors_shift = block_shift - SECTOR_SHIFT;
+        // Data that starts within a page reaches into one more.
+        let max_transfer_blocks = ((pages - 1).max(1) * PAGE_SIZE as u32) >> block_shift;
+        let (physical, preferred) = match self.topology.to_le_bytes() {
+            [exponent, 0, ..] => (1_u32.unbounded_shl(exponent.into()), self.topology >> 16),
+            _ => (1, 1),
+        };
         Ok(Geometry {
             blocks: self.sectors >> sectors_shift,
             block_shift,
-            // Data that starts within a page reaches into one more.
-            max_transfer_blocks: ((pages - 1) * PAGE_SIZE as u32) >> block_shift,
+            max_transfer_blocks,
+            has_one_segment: pages == 1,
+            shape: crate::shape(
+                physical,
+                preferred,
+                self.optimal_blocks,
+                max_transfer_blocks,
+            ),
             max_zero_blocks: self.zero_sectors >> sectors_shift,
             max_discard_blocks: self.discard_sectors >> sectors_shift,
             write_cache: self.features.contains(Features::FLUSH),
@@ -140,11 +161,32 @@ pub fn fuzz_configuration(bytes: &[u8]) -> bool {
     };
     let shift = geometry.block_shift;
     assert!(BLOCK_SHIFTS.contains(&shift) && geometry.blocks.checked_mul(1 << shift).is_some());
-    let pages = (geometry.max_transfer_blocks << shift).div_ceil(PAGE_SIZE as u32) + 1;
-    assert!((2..=limits.segments).contains(&pages));
+    let pages = (geometry.max_transfer_blocks << shift).div_ceil(PAGE_SIZE as u32)
+        + u32::from(!geometry.has_one_segment);
+    assert!((1..=limits.segments).contains(&pages));
     assert!(pages + u32::from(FRAMING_DESCRIPTORS) <= descriptors.into());
     for blocks in [geometry.max_zero_blocks, geometry.max_discard_blocks] {
         assert!(blocks.checked_mul(1 << (shift - SECTOR_SHIFT)).is_some());
     }
     true
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_drive_that_states_no_limit_gets_one_segment() {
+        for (features, stated, expected) in [
+            (Features::empty(), 33, (true, 8)),
+            (Features::SEG_MAX, 0, (true, 8)),
+            (Features::SEG_MAX, 33, (false, 256)),
+        ] {
+            let mut configuration = [0; 64];
+            configuration[SEG_MAX] = stated;
+            let limits = Limits::parse(features.bits(), &&configuration[..]);
+            let it = limits.geometry(256).unwrap();
+            assert_eq!((it.has_one_segment, it.max_transfer_blocks), expected);
+        }
+    }
 }

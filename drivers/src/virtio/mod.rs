@@ -61,9 +61,9 @@ impl fmt::Display for Error {
                     "its blocks have {size} bytes; give it blocks of 512 to 4096"
                 )
             }
-            Self::TinyRequests => {
-                f.write_str("it cannot take two pages in a request; raise its segment limits")
-            }
+            Self::TinyRequests => f.write_str(
+                "it cannot take two pages in a request; raise its queue and segment sizes",
+            ),
             Self::Timeout => f.write_str("it did not give its serial number in time; check it"),
             Self::Capacity => f.write_str("its size is impossible; check it"),
             Self::Changed => f.write_str(super::CHANGED),

@@ -66,6 +66,7 @@ impl VirtioQueue {
                 UNSUPPORTED => Err(DriveError::Refused),
                 _ => Err(DriveError::Failed),
             };
+            self.watch.completions += 1;
             match self.watch.settle(id, outcome) {
                 Settled::Nothing => {}
                 Settled::Finished(tag, result) => finished(tag, result),

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod garbage;
+mod health;
 mod recovery;
 
 use std::sync::Arc;
@@ -23,7 +24,13 @@ fn bring_up(model: &NvmeModel, queues: usize) -> Result<Drive<NvmeQueue<NvmeMode
         function.controller().bus_mastering = on;
         true
     };
-    nvme::bring_up_with(model.clone(), "00:04.0", |_| queues, bus_mastering)
+    nvme::bring_up_with(
+        model.clone(),
+        "00:04.0",
+        Default::default(),
+        |_| queues,
+        bus_mastering,
+    )
 }
 
 /// A drive, and scattered pages for its data.

@@ -5,7 +5,7 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::fmt;
 
-use drivers::{Channel, Drive, DriveQueue, Geometry};
+use drivers::{Channel, Drive, DriveQueue, Geometry, Monitor};
 use labels::Fault;
 
 use super::{Disk, DriveChannel};
@@ -18,6 +18,7 @@ pub(crate) struct KnownDrive {
     pub disks: Vec<drivers::Disk>,
     /// Its place among each core's channels, if it has queues.
     pub channel: Option<usize>,
+    pub monitor: Option<Arc<Monitor>>,
 }
 
 pub(crate) struct Inventory(pub Vec<KnownDrive>);
@@ -93,6 +94,10 @@ impl Inventory {
         let mut channels: Vec<Vec<_>> = (0..cores).map(|_| Vec::new()).collect();
         let record = |drive: Drive<Q>| {
             let is_wanted = !drive.queues.is_empty() && may_export(config, &drive.serial);
+            let monitor = drive.queues.first().and_then(Q::monitor);
+            if let Some(monitor) = &monitor {
+                monitor.set_timeout(config.drives.timeout);
+            }
             let channel = is_wanted.then(|| channels[0].len());
             if let Some(place) = channel {
                 let shares = Channel::share(&drive.disks, drive.queues, cores, place);
@@ -108,6 +113,7 @@ impl Inventory {
                 description: drive.description,
                 disks: drive.disks,
                 channel,
+                monitor,
             }
         };
         (Self(drives.into_iter().map(record).collect()), channels)

@@ -6,7 +6,7 @@ use alloc::vec::Vec;
 use core::ops::Range;
 
 use dma::{Domain, PageTable, Platform};
-use drivers::Geometry;
+use drivers::{Geometry, Monitor, Smart};
 use labels::Fault;
 use nvmf::io::Extent;
 use nvmf::{Namespace, Subsystem, Usage, UsageSource};
@@ -32,6 +32,8 @@ pub(crate) struct Export<P: Platform> {
     pub storage: Option<Arc<str>>,
     /// By polling core.
     pub counters: Vec<Arc<Counters>>,
+    /// Those of its drives.
+    monitors: Vec<Arc<Monitor>>,
     geometry: Geometry,
     /// Until a RAM namespace has its size, this is what it had before, if anything.
     backing: Option<Backing<P>>,
@@ -275,6 +277,11 @@ impl<P: Platform> UsageSource for Layout<P> {
         let cores = self.volume(volume).into_iter().flat_map(|it| &it.counters);
         cores.map(|counters| counters.usage())
     }
+
+    fn smart(&self, volume: u32) -> impl Iterator<Item = Smart> {
+        let monitors = self.volume(volume).into_iter().flat_map(|it| &it.monitors);
+        monitors.filter_map(|monitor| monitor.smart())
+    }
 }
 
 struct Builder<'a, P: Platform> {
@@ -345,6 +352,7 @@ impl<'a, P: Platform> Builder<'a, P> {
             volume,
             blocks: geometry.blocks,
             block_shift: geometry.block_shift,
+            shape: geometry.shape,
             read_only: config.read_only || geometry.read_only,
             write_back: config.write_back && geometry.write_cache,
             deallocates_to_zero: matches!(config.backing, config::Backing::Ram { .. }),
@@ -360,7 +368,8 @@ impl<'a, P: Platform> Builder<'a, P> {
         };
         let new_counters = || (0..self.new.cores).map(|_| Arc::default()).collect();
         let new_writes = || (self.new.cores > 1).then(|| SharedWrites::new(geometry.block_shift));
-        let export = Export {
+        let mut export = Export {
+            monitors: Vec::new(),
             config: config.clone(),
             namespace,
             storage: found.storage,
@@ -372,6 +381,12 @@ impl<'a, P: Platform> Builder<'a, P> {
             own_uuid: found.own_uuid,
             limit,
         };
+        let channels = BTreeSet::from_iter(export.runs().map(|(disk, _)| disk.drive as usize));
+        let drives = self.inventory.0.iter();
+        let own = drives.filter(|it| it.channel.is_some_and(|it| channels.contains(&it)));
+        export
+            .monitors
+            .extend(own.filter_map(|it| it.monitor.clone()));
         let usage = match config.backing {
             config::Backing::Partition { .. } => Use::Partitions,
             config::Backing::Volume { .. } => Use::Volumes,

@@ -7,7 +7,7 @@ use alloc::collections::BTreeSet;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 
-use dma::{Buffer, Platform};
+use dma::{Buffer, PAGE_SIZE, Platform};
 use drivers::{Action, DriveQueue, Extent, Geometry, Io};
 use labels::{Map, Part};
 
@@ -51,8 +51,15 @@ impl Mapped {
             geometry.write_cache |= own.write_cache;
             geometry.force_unit_access &= own.force_unit_access;
             geometry.read_only |= own.read_only;
+            geometry.shape = geometry.shape.common(own.shape);
             cached.extend(own.write_cache.then_some(disk));
         }
+        // A physical block must stay whole, and a stripe's chunk is at least a page.
+        let edges = map.runs().map(|(_, run)| run.start | run.end);
+        let edges = edges.fold((PAGE_SIZE >> geometry.block_shift) as u64, |all, it| {
+            all | it
+        });
+        geometry.shape.physical &= (1 << edges.trailing_zeros()) - 1;
         map.build_index();
         Some(Self {
             shape: Arc::new(Shape {

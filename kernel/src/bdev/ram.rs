@@ -24,6 +24,8 @@ pub(super) fn geometry(size: u64, block_size: u32) -> Geometry {
         write_cache: false,
         force_unit_access: false,
         read_only: false,
+        has_one_segment: false,
+        shape: Default::default(),
     }
 }
 

@@ -30,6 +30,7 @@ pub(super) struct Booted {
     network: config::Network,
     pool: config::Pool,
     polling: config::Polling,
+    drives: config::Drives,
     state: Option<config::State>,
     mac: [u8; 6],
     has_adapter: bool,
@@ -53,6 +54,7 @@ impl Booted {
             network: config.network,
             pool: config.pool,
             polling: config.polling,
+            drives: config.drives,
             state: config.state.clone(),
             mac,
             has_adapter,
@@ -138,6 +140,7 @@ impl Booted {
             ("network", self.network != config.network),
             ("pool", self.pool != config.pool),
             ("polling", self.polling != config.polling),
+            ("drives", self.drives != config.drives),
             ("state", self.state != config.state),
         ];
         let differing = parts.into_iter().filter(|&(_, differs)| differs);

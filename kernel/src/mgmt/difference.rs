@@ -84,6 +84,8 @@ impl Difference {
             Some(Part::Polling(&old.polling)),
             Some(Part::Polling(&new.polling)),
         );
+        let [old_drives, new_drives] = [old, new].map(|it| Some(Part::Drives(&it.drives)));
+        all.table("drives", old_drives, new_drives);
         let [old_state, new_state] = [old, new].map(|it| it.state.as_ref().map(Part::State));
         let [old, new] = [old, new].map(|it| it.management.as_ref().map(Part::Management));
         all.table("management", old, new);

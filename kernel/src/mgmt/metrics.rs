@@ -1,5 +1,6 @@
 //! `GET /metrics`, in Prometheus's text format, a few samples at a time.
 
+use alloc::collections::BTreeSet;
 use alloc::format;
 use alloc::string::String;
 use alloc::sync::Arc;
@@ -14,7 +15,7 @@ use super::facts::{Appliance, CoreFacts, NamespaceCursor, NamespaceFacts};
 use super::json::{Seconds, append};
 use crate::bdev::{Histogram, LATENCY_BOUNDS};
 use crate::config::Config;
-use drivers::{Health, Monitor};
+use drivers::{Health, Monitor, Smart};
 
 /// After this long, the reply goes without the adapter's own counters.
 const ADAPTER_PATIENCE: Duration = Duration::from_millis(500);
@@ -46,6 +47,13 @@ impl Samples<'_> {
         append(self.out, format_args!(" {value}\n"));
     }
 
+    /// A drive that does not give the figure has no sample.
+    fn of_smart<T: Display>(&mut self, drive: Option<&Monitor>, figure: fn(Smart) -> Option<T>) {
+        if let Some(value) = drive.and_then(Monitor::smart).and_then(figure) {
+            self.one(value);
+        }
+    }
+
     fn by_operation(&mut self, read: u64, write: u64) {
         self.labelled(READ, read);
         self.labelled(WRITE, write);
@@ -73,12 +81,14 @@ const WRITE: &str = "operation=\"write\"";
 #[derive(Clone, Copy)]
 enum Each {
     Core(fn(&mut Samples<'_>, &CoreFacts)),
+    /// Each drive, and each that the configuration names and the machine lacks.
+    Health,
     Drive(fn(&mut Samples<'_>, Option<&Monitor>)),
     Namespace(fn(&mut Samples<'_>, &NamespaceFacts)),
 }
 
 /// The families whose length depends on the machine or the configuration: name, type and help.
-const LONG_FAMILIES: [(&str, &str, &str, Each); 10] = [
+const LONG_FAMILIES: [(&str, &str, &str, Each); 15] = [
     (
         "core_queues",
         "gauge",
@@ -94,8 +104,42 @@ const LONG_FAMILIES: [(&str, &str, &str, Each); 10] = [
     (
         "drive_healthy",
         "gauge",
-        "0 while a drive is being reset or has failed.",
-        Each::Drive(|to, it| to.one(u8::from(it.is_none_or(|it| it.health() == Health::Healthy)))),
+        "0 if a drive is missing, warns, fails its commands or is being reset.",
+        Each::Health,
+    ),
+    (
+        "drive_critical_warning",
+        "gauge",
+        "The critical warning in a drive's SMART log, a bit for each kind.",
+        Each::Drive(|to, it| to.of_smart(it, |it| Some(it.critical_warning))),
+    ),
+    (
+        "drive_temperature_celsius",
+        "gauge",
+        "A drive's temperature.",
+        Each::Drive(|to, it| {
+            to.of_smart(it, |it| {
+                (it.temperature != 0).then(|| i32::from(it.temperature) - 273)
+            })
+        }),
+    ),
+    (
+        "drive_spare_ratio",
+        "gauge",
+        "The share of its spare capacity that a drive has left.",
+        Each::Drive(|to, it| to.of_smart(it, |it| Some(Seconds(it.spare.into(), 2)))),
+    ),
+    (
+        "drive_used_ratio",
+        "gauge",
+        "The share of its rated life that a drive has used.",
+        Each::Drive(|to, it| to.of_smart(it, |it| Some(Seconds(it.percent_used.into(), 2)))),
+    ),
+    (
+        "drive_media_errors_total",
+        "counter",
+        "Media errors in a drive's whole life.",
+        Each::Drive(|to, it| to.of_smart(it, |it| Some(it.media_errors))),
     ),
     (
         "drive_resets_total",
@@ -153,11 +197,18 @@ pub(super) struct Metrics {
     families: usize,
     member: usize,
     namespaces: NamespaceCursor,
+    /// The missing drives that have no sample yet.
+    missing: BTreeSet<String>,
 }
 
 impl Metrics {
     pub fn new(config: Arc<Config>, now: Duration, appliance: &dyn Appliance) -> Self {
+        let mut missing = BTreeSet::from_iter(config.named_drives());
+        for drive in appliance.drives() {
+            missing.remove(&*drive.serial);
+        }
         Self {
+            missing: missing.into_iter().map(escaped).collect(),
             config,
             query: (appliance.query_adapter()).map(|query| (query, now + ADAPTER_PATIENCE)),
             adapter: None,
@@ -218,18 +269,23 @@ impl Metrics {
                 write(&mut Samples { out, name, labels }, &core);
                 self.member += 1;
             }
-            Each::Drive(write) => {
+            Each::Health if self.member >= appliance.drives().len() => {
+                let labels = &format!("drive=\"missing\",serial=\"{}\"", self.missing.pop_first()?);
+                Samples { out, name, labels }.one(0);
+            }
+            Each::Health | Each::Drive(_) => {
                 let drive = appliance.drives().get(self.member)?;
                 // Two drives can have one serial number.
-                let labels = &format!(
-                    "drive=\"{}\",serial=\"{}\"",
-                    self.member,
-                    escaped(&drive.serial)
-                );
-                write(
-                    &mut Samples { out, name, labels },
-                    platform.monitor(&drive.description),
-                );
+                let (number, serial) = (self.member, escaped(&drive.serial));
+                let labels = &format!("drive=\"{number}\",serial=\"{serial}\"");
+                let mut samples = Samples { out, name, labels };
+                let monitor = platform.monitor(&drive.description);
+                match each {
+                    Each::Drive(write) => write(&mut samples, monitor),
+                    _ => samples.one(u8::from(
+                        monitor.is_none_or(|it| it.health() == Health::Healthy),
+                    )),
+                }
                 self.member += 1;
             }
             Each::Namespace(write) => {

@@ -250,6 +250,7 @@ fn write_disk<Q>(
     let block_size = disk.map(|disk| 1u64 << disk.geometry.block_shift);
     let blocks = disk.map_or(0, |disk| disk.geometry.blocks);
     let monitor = api.platform.monitor(&drive.description);
+    let smart = monitor.and_then(Monitor::smart);
     let medium = api.changes.lasting.saving.medium.as_ref().ok();
     object! {
         "serial": drive.serial,
@@ -260,6 +261,11 @@ fn write_disk<Q>(
         "exported": disk.is_some_and(|disk| appliance.exports_disk(drive, disk.id)),
         "health": monitor.map_or(Health::Healthy, Monitor::health).to_string(),
         "resets": monitor.map_or(0, Monitor::resets),
+        "critical_warning": smart.map(|it| u32::from(it.critical_warning)),
+        "temperature_kelvins": smart.map(|it| u32::from(it.temperature)).filter(|&it| it != 0),
+        "spare_percent": smart.map(|it| u32::from(it.spare)),
+        "used_percent": smart.map(|it| u32::from(it.percent_used)),
+        "media_errors": smart.map(|it| it.media_errors),
         "boot_medium": medium.is_some_and(|medium| medium.description == drive.description),
     }
     .write(out);

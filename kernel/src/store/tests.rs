@@ -152,6 +152,8 @@ impl Stick {
             write_cache: true,
             force_unit_access: false,
             read_only: false,
+            has_one_segment: false,
+            shape: Default::default(),
         };
         Drive {
             serial: serial.into(),

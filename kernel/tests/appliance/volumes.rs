@@ -530,3 +530,28 @@ fn a_group_gains_a_drive_although_a_served_volume_has_grown_onto_it() {
     assert_eq!(lab.connect().io[0].status(beyond.clone()), OUT_OF_RANGE);
     lab.power_cycle().connect().io[0].ok(beyond);
 }
+
+#[test]
+fn a_drive_with_one_segment_gets_one_page_at_a_time() {
+    let mut all = drives(true);
+    all.iter_mut()
+        .for_each(|it| it.geometry.has_one_segment = true);
+    let lab = start(all, ALL);
+    let io = &mut lab.connect().io[0];
+    for (first, blocks) in [(0, 100), (2045, 8), (2051, 300)] {
+        let data = MIXED.pattern(1, blocks);
+        io.ok(MIXED.write(first, &data));
+        assert_same(&io.data(MIXED.read(first, blocks)), &data);
+    }
+}
+
+#[test]
+fn only_a_partition_that_is_aligned_has_its_drives_physical_block() {
+    let mut all = drives(true);
+    all[0].geometry.shape.physical = 7;
+    load(&all[0], &table([2048, 4096, 8191]));
+    let lab = start(all, ALL);
+    let admin = &mut lab.connect().admin;
+    let atomic = [FIRST, SECOND].map(|it| admin.data(Request::identify(0, it.id))[36]);
+    assert_eq!(atomic, [7, 0]);
+}

@@ -128,6 +128,8 @@ impl Drive {
             write_cache: rng.u8(..8) != 0,
             force_unit_access: rng.bool(),
             read_only: false,
+            has_one_segment: false,
+            shape: Default::default(),
         };
         let blank = Version {
             number: 0,

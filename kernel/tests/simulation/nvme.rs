@@ -89,7 +89,14 @@ impl Front {
             function.controller().bus_mastering = on;
             true
         };
-        let drive = bring_up_with(model.clone(), serial, |_| queues, bus_mastering).unwrap();
+        let drive = bring_up_with(
+            model.clone(),
+            serial,
+            Default::default(),
+            |_| queues,
+            bus_mastering,
+        )
+        .unwrap();
         let resets = model.controller().counters.resets;
         let front = Self {
             model,

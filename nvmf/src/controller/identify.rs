@@ -194,13 +194,26 @@ fn namespace(namespace: &Namespace, offer: Offer) -> Vec<u8> {
         Offer::Persistent => RESERVATIONS | PERSIST_THROUGH_POWER_LOSS,
     };
     let is_reachable = namespace.access != Access::Inaccessible;
+    const ATOMIC_SIZES_AND_OPTIMAL_SIZES: u8 = 1 << 1 | 1 << 4;
+    let shape = namespace.shape;
+    let features = u8::from(shape != Default::default()) * ATOMIC_SIZES_AND_OPTIMAL_SIZES;
     Record::new(SIZE)
         .u64(0, namespace.blocks) // NSZE
         .u64(8, namespace.blocks) // NCAP
         .u64(16, if is_reachable { namespace.blocks } else { 0 }) // NUSE
+        .u8(24, features) // NSFEAT
         .u8(30, 1) // NMIC: shared
         .u8(31, reservations) // RESCAP
         .u8(33, deallocation) // DLFEAT
+        .u16(34, shape.physical) // NAWUN
+        .u16(36, shape.physical) // NAWUPF, which Linux takes for the physical block
+        .u16(40, shape.physical) // NABSN
+        .u16(44, shape.physical) // NABSPF
+        .u16(64, shape.preferred) // NPWG
+        .u16(66, shape.preferred) // NPWA
+        .u16(68, shape.preferred) // NPDG
+        .u16(70, shape.preferred) // NPDA
+        .u16(72, shape.optimal) // NOWS
         .u16(74, MAX_COPY_BLOCKS) // MSSRL
         .u32(76, MAX_COPY_BLOCKS.into()) // MCL
         .u8(80, (MAX_COPY_RANGES - 1) as u8) // MSRC

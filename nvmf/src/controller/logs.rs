@@ -12,7 +12,7 @@ use super::{QueueId, Submission, Target};
 use crate::io::{self, RESERVATION_COMMANDS};
 use crate::wire::codes::{admin, log, nvm};
 use crate::wire::{Command, Status};
-use crate::{MAX_ANA_GROUPS, MAX_NAMESPACES, Namespace};
+use crate::{MAX_ANA_GROUPS, MAX_NAMESPACES, Namespace, Smart};
 
 const RETAIN_EVENT: u32 = 1 << 15;
 
@@ -35,6 +35,11 @@ pub struct Usage {
 pub trait UsageSource {
     /// The counters of a volume, in any number of parts that add up.
     fn usage(&self, volume: u32) -> impl Iterator<Item = Usage>;
+
+    /// What the drives of a volume say of themselves.
+    fn smart(&self, _volume: u32) -> impl Iterator<Item = Smart> {
+        core::iter::empty()
+    }
 }
 
 /// A command that ended with an error (Base, "Error Information").
@@ -252,14 +257,20 @@ fn smart(
         total.bytes_written += part.bytes_written;
         total.media_errors += part.media_errors;
     }
-    Record::new(512)
-        .u8(3, 100) // Available spare, in percent
+    let drives = namespaces.iter().flat_map(|it| usage.smart(it.volume));
+    let drive = drives.fold(Smart::UNKNOWN, Smart::worst);
+    Record::new(Smart::SIZE)
+        .u8(0, drive.critical_warning)
+        .u16(1, drive.temperature)
+        .u8(3, drive.spare)
+        .u8(4, drive.spare_threshold)
+        .u8(5, drive.percent_used)
         .u64(32, total.bytes_read.div_ceil(DATA_UNIT))
         .u64(48, total.bytes_written.div_ceil(DATA_UNIT))
         .u64(64, total.reads)
         .u64(80, total.writes)
-        .u64(128, uptime.as_secs() / 3600)
-        .u64(160, total.media_errors)
+        .u64(128, drive.power_on_hours.max(uptime.as_secs() / 3600))
+        .u64(160, drive.media_errors.max(total.media_errors))
         .u64(176, logged_errors)
         .finish()
 }

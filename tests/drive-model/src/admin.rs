@@ -5,6 +5,7 @@ use erdma::PAGE_SIZE;
 use crate::controller::{Command, Controller, Ring};
 
 const CREATE_SQ: u8 = 0x01;
+const GET_LOG_PAGE: u8 = 0x02;
 const CREATE_CQ: u8 = 0x05;
 const IDENTIFY: u8 = 0x06;
 const SET_FEATURES: u8 = 0x09;
@@ -35,6 +36,13 @@ impl Controller {
                 }
                 None => return (INVALID_FIELD, 0),
             },
+            GET_LOG_PAGE => {
+                let asked = (command.dword(1), command.dword(10));
+                assert_eq!(asked, (u32::MAX, 127 << 16 | 2), "not the whole SMART log");
+                let mut page = self.smart.clone();
+                page.resize(512, 0);
+                self.transfer(command, &mut page, true);
+            }
             SET_FEATURES if command.dword(10) == NUMBER_OF_QUEUES => {
                 let last = u32::from(self.spec.queues - 1);
                 return (0, last << 16 | last);

@@ -108,6 +108,8 @@ pub struct Controller {
     pub shut_down: bool,
     /// Changes each page of Identify data before the driver gets it.
     pub garble: Option<Garble>,
+    /// The first bytes of its SMART log.
+    pub smart: Vec<u8>,
     /// What it reports as the head of each submission ring, in place of the truth.
     pub false_head: Option<u16>,
     /// What it is. Change it only to make it another drive.
@@ -132,6 +134,7 @@ impl Controller {
             fatal: false,
             absent: false,
             ignores_reset: false,
+            smart: vec![0, 0x2c, 1, 100, 10, 0],
             bus_mastering: true,
             shut_down: false,
             garble: None,

@@ -52,6 +52,8 @@ impl SimulatedDrive {
             write_cache: true,
             force_unit_access: true,
             read_only: false,
+            has_one_segment: false,
+            shape: Default::default(),
         };
         Self {
             serial: "FULL",
@@ -204,6 +206,7 @@ pub fn check_request(geometry: &Geometry, request: &Request, data: Span<'_>) {
         && request.extent.start + u64::from(blocks) <= geometry.blocks
         && (geometry.force_unit_access || !request.force_unit_access)
         && data.len() == bytes
+        && (!geometry.has_one_segment || data.pages().len() <= 1)
         && data.offset().is_multiple_of(4);
     assert!(
         allowed,

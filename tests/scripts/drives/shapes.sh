@@ -18,6 +18,11 @@ connect
 find_disks 5
 logged 'drive "legacy": legacy virtio'
 logged 'skipping namespace 10: its format cannot be served'
+logged 'is a SCSI controller (1af4:'
+logged 'drive "narrow" warns of degraded reliability'
+smart=$(nvme smart-log "${disk[1]}" --namespace-id 1 --raw-binary | od -An -tu1 -N3 | xargs)
+expect "the drive's warning and 323 K" "$smart" '4 67 1'
+expect 'the physical and optimal sizes' "$(blockdev --getpbsz --getioopt "${disk[4]}" | xargs)" '4096 65536'
 
 jobs=()
 for id in "${!media[@]}"; do

@@ -113,7 +113,10 @@ fn failing(faults: &[&str]) -> String {
 fn drives_of_every_shape_hold_data_where_it_belongs() {
     let mut shelf = Shelf::new();
     // One queue for three polling cores, and transfers of at most 8 KiB.
-    shelf.qemu("-device", "nvme,serial=narrow,max_ioqpairs=1,mdts=1");
+    shelf.qemu(
+        "-device",
+        "nvme,serial=narrow,max_ioqpairs=1,mdts=1,smart_critical_warning=4",
+    );
     for (id, format) in [
         (2, "logical_block_size=512"),
         (9, LARGE_BLOCKS),
@@ -132,7 +135,9 @@ fn drives_of_every_shape_hold_data_where_it_belongs() {
         ("wide", format!("{VIRTIO},num-queues=4,{LARGE_BLOCKS}")),
         (
             "legacy",
-            format!("{VIRTIO},disable-modern=on,num-queues=1,queue-size=16"),
+            format!(
+                "{VIRTIO},disable-modern=on,num-queues=1,queue-size=16,physical_block_size=4096,opt_io_size=65536"
+            ),
         ),
         (
             "bare",
@@ -144,6 +149,8 @@ fn drives_of_every_shape_hold_data_where_it_belongs() {
             .drive(&options, name)
             .export(name, "");
     }
+    shelf.export("absent", "");
+    shelf.qemu("-device", "virtio-scsi-pci");
     shelf.qemu("-global", "virtio-net-pci.disable-modern=on");
 
     let host = shelf.host("shapes.sh").args(["--cores", "4"]);

@@ -37,6 +37,9 @@ pub fn find(functions: &mut Vec<Function>, config: &Config) -> (Option<Bar0>, Ne
     }
     let has_cards = !found.lone_cards.is_empty();
     let card = found.lone_cards.into_iter().find(|it| is_wanted(it.mac()));
+    if card.is_none() {
+        crate::unknown::list_cards(functions);
+    }
     let has_tcp = config.ports.iter().any(|it| it.transport == Transport::Tcp);
     match (card, found.lone_adapters.first()) {
         (Some(card), _) if has_tcp => (None, card),

@@ -71,8 +71,9 @@ pub fn find(
                 .inspect_err(|error| warn(error))
                 .ok()?;
             let wanted = |serial: &str| if exported(serial) { queues } else { 0 };
+            let quirks = nvme::Quirks::of(function.ids());
             let bus_mastering = move |on| drive::set_bus_mastering(&mut function, on);
-            let drive = nvme::bring_up_with(machine, address, wanted, bus_mastering)
+            let drive = nvme::bring_up_with(machine, address, quirks, wanted, bus_mastering)
                 .inspect_err(|error| warn(error));
             Some(widen(drive.ok()?, AnyQueue::Nvme))
         } else {

@@ -11,6 +11,7 @@ mod getrandom;
 mod pace;
 mod platform;
 mod recent;
+mod unknown;
 
 use alloc::boxed::Box;
 use core::time::Duration;
@@ -49,6 +50,9 @@ fn run(mut system: System) {
     let platform = BareMetal::new(&drives, cores);
     let store = chosen.open_store(&Bar0::ABSENT, &mut drives);
     let config = &chosen.config;
+    if (config.named_drives()).any(|serial| drives.iter().all(|it| it.serial != serial)) {
+        unknown::list_drive_controllers(&system.pci);
+    }
     let (adapter, card) = adapter::find(&mut system.pci, config);
     let (has_adapter, adapter) = (adapter.is_some(), adapter.unwrap_or(Bar0::ABSENT));
     if !config.hosts.is_empty() && !platform.has_random_source() {

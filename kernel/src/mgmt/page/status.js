@@ -147,6 +147,8 @@ function showTables(status) {
     ["Size", "number", (it) => size(it.bytes)],
     ["Use", "", (it) => (it.exported ? "exported" : it.boot_medium ? "store" : "not exported")],
     ["Health", "", (it) => element("span", it.health === "healthy" ? "good" : "error", it.health)],
+    ["Temperature", "number", (it) => (it.temperature_kelvins ? `${it.temperature_kelvins - 273} °C` : "")],
+    ["Wear", "number", (it) => (it.used_percent === null ? "" : `${it.used_percent}%`)],
     ["Description", "faint", (it) => it.description],
   ]);
 }
