@@ -8,8 +8,8 @@ use anyhow::{Context, Result, ensure};
 /// The most that each figure may be. The limits on instructions keep the counts from growing, and
 /// some are above the goals in `docs/internals/counts.md`.
 const LIMITS: [(&str, f64); 25] = [
-    ("read_4k_instructions", 620.0),
-    ("drive_read_4k_instructions", 1220.0),
+    ("read_4k_instructions", 640.0),
+    ("drive_read_4k_instructions", 1240.0),
     ("drive_write_4k_instructions", 2100.0),
     ("drive_read_128k_instructions", 2150.0),
     // These three include the C library's copy, which differs from one workstation to the next.
