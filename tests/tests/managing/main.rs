@@ -1,6 +1,7 @@
 //! The firmware's management service, with the tools that operators point at it.
 
 mod browser;
+mod monitoring;
 mod page;
 mod saving;
 mod tls;

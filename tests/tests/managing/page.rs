@@ -8,6 +8,7 @@ use end_to_end::{Pollux, Running, TempDir, tempdir, test_tool, wait_until};
 use serde_json::json;
 
 use crate::browser::Browser;
+use crate::monitoring::assert_has_all_that_is_queried;
 use crate::{KEY, TOKEN, assert_no_secret, certificate, get, pollux, run, url};
 
 const HOST: &str = "<img/src=x/onerror=alert(1)>\"&amp;\u{202e}";
@@ -85,6 +86,7 @@ fn the_page_the_metrics_and_the_command_show_live_figures_and_keep_names_as_text
     let metrics = get(&format!("{url}metrics"));
     lint(&metrics, &share);
     check_values(&metrics);
+    assert_has_all_that_is_queried(&url);
 
     fs::write(share.path().join("done"), "").unwrap();
     lab.finish().assert_success();
@@ -168,7 +170,7 @@ fn lint(metrics: &str, folder: &TempDir) {
     promtool.args(["check", "metrics"]);
     run(promtool.stdin(File::open(file).unwrap())).assert_success();
 
-    let manual = include_str!("../../../docs/guide/management.md");
+    let manual = include_str!("../../../docs/guide/monitoring.md");
     for line in metrics.lines() {
         if let Some((name, _)) = line
             .strip_prefix("# TYPE pollux_")
