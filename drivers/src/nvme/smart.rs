@@ -15,7 +15,8 @@ const PERIOD: Duration = Duration::from_secs(10);
 pub(super) struct SmartReader {
     ring: Ring,
     is_waiting: bool,
-    due: Duration,
+    /// The first poll sets it. Until then the figures from the bring-up, or before the reset, stand.
+    due: Option<Duration>,
 }
 
 impl SmartReader {
@@ -24,18 +25,18 @@ impl SmartReader {
         Self {
             ring,
             is_waiting: false,
-            due: Duration::ZERO,
+            due: None,
         }
     }
 
     /// Gives the figures, if new ones have come.
     pub(super) fn poll(&mut self, now: Duration, machine: &impl Registers) -> Option<Smart> {
-        if !self.is_waiting && now >= self.due {
+        if !self.is_waiting && now >= *self.due.get_or_insert(now + PERIOD) {
             let request = request(&self.ring);
             // SAFETY: the ring is empty, and the command names only the ring's own page.
             unsafe { self.ring.push(request) };
             self.ring.announce(machine);
-            (self.is_waiting, self.due) = (true, now + PERIOD);
+            (self.is_waiting, self.due) = (true, Some(now + PERIOD));
         }
         if !self.is_waiting {
             return None;
