@@ -514,7 +514,7 @@ fn a_drive_that_fails_keeps_a_flush_from_no_other() {
 #[test]
 fn a_group_gains_a_drive_although_a_served_volume_has_grown_onto_it() {
     let linear = "{ id = 4, volume = 'vg0/linear' }";
-    let lab = Setup {
+    let mut lab = Setup {
         drives: drives(true),
         ..Setup::new(&file(linear).replace(", 'PV1'", ""))
     }
@@ -528,6 +528,8 @@ fn a_group_gains_a_drive_although_a_served_volume_has_grown_onto_it() {
     apply(&lab, linear, false).unwrap();
     let beyond = LINEAR.read(LINEAR.blocks, 1);
     assert_eq!(lab.connect().io[0].status(beyond.clone()), OUT_OF_RANGE);
+    // This `apply` does not save.
+    lab.setup.config = file(linear);
     lab.power_cycle().connect().io[0].ok(beyond);
 }
 

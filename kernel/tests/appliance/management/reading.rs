@@ -89,7 +89,7 @@ fn the_status_shows_hosts_namespaces_drives_and_the_log() {
     );
     assert!(missing["served"] == false && missing["problem"].to_string().contains("missing"));
 
-    let metrics = Client::new(&lab, 50).get("/metrics").body;
+    let metrics = Client::new(&lab, 51).get("/metrics").body;
     assert!(metrics.contains("pollux_drive_healthy{drive=\"missing\",serial=\"GONE\"} 0\n"));
 
     let drives = status["drives"].as_array().unwrap();
