@@ -86,7 +86,7 @@ pub(crate) enum QueueMessage {
 pub(crate) enum Task {
     /// Nothing. Its answer shows that earlier messages have taken effect.
     Sync,
-    /// Take in every capsule that has arrived.
+    /// Take in every capsule that has arrived, and report every connection that has ended.
     CatchUp,
     /// Give back the memory of the volumes that have shrunk or gone.
     Unmap,

@@ -14,8 +14,12 @@ use crate::resources::Resources;
 /// Sets a task's I/O apart from those of requests. The rest of its tag is its ticket.
 const TASK_BIT: u32 = 1 << 31;
 
+/// A turn counts its frames before it takes messages, and reports the queues that have ended after
+/// it has seen to tasks. So a catch-up needs two turns beyond the one that finds nothing.
+const TURNS_TO_REPORT: usize = 2;
+
 enum Progress {
-    /// So many more turns may find capsules from before the task.
+    /// So many more turns may find or report what arrived before the task.
     CatchingUp(usize),
     Unmapping,
     Quiescing {
@@ -72,7 +76,7 @@ impl Tasks {
         };
         let progress = match task {
             Task::Sync => Progress::Done,
-            Task::CatchUp => Progress::CatchingUp(backlog_turns),
+            Task::CatchUp => Progress::CatchingUp(backlog_turns + TURNS_TO_REPORT),
             Task::ReadLabels(read) => Progress::ReadingLabels(Some(read)),
             Task::Unmap => Progress::Unmapping,
             Task::Quiesce(volume) => {
@@ -107,12 +111,13 @@ impl Tasks {
         self.0.retain(|&ticket, progress| {
             let status = match progress {
                 Progress::CatchingUp(turns) => {
-                    *turns = if has_found_capsules {
-                        turns.saturating_sub(1)
-                    } else {
-                        0
-                    };
-                    (*turns == 0).then_some(Status::SUCCESS)
+                    is_busy = true;
+                    if !has_found_capsules {
+                        *turns = TURNS_TO_REPORT.min(*turns);
+                    }
+                    let is_done = *turns == 0;
+                    *turns = turns.saturating_sub(1);
+                    is_done.then_some(Status::SUCCESS)
                 }
                 Progress::Unmapping => {
                     is_busy = true;

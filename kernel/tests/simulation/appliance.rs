@@ -243,8 +243,7 @@ impl Appliance {
 
     /// Whether a driver is bringing its drive back.
     pub fn is_recovering(&self) -> bool {
-        let is_out =
-            |drive: &Drive| (drive.state().front.as_ref()).is_some_and(|it| !it.is_healthy());
+        let is_out = |drive: &Drive| (drive.state().front.as_ref()).is_some_and(|it| !it.serves());
         self.drives.iter().any(is_out)
     }
 

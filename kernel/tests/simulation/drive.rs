@@ -224,7 +224,7 @@ impl State {
         if let Some(front) = &self.front {
             let is_overdue = |job: &Job| job.ends_at > now + 2 * LONGEST_HOLD;
             let ails = front.is_fatal() || self.jobs.iter().any(is_overdue);
-            self.mishaps.follow_driver(now, front.is_healthy(), ails);
+            self.mishaps.follow_driver(now, front.serves(), ails);
         }
         let mut acted = self.follow_driver();
         let mut jobs = std::mem::take(&mut self.jobs);
@@ -310,7 +310,7 @@ impl State {
 
     /// Whether a driver is timing it, and so must be polled often.
     pub fn is_timed(&self) -> bool {
-        let is_late = |front: &Front| !self.jobs.is_empty() || !front.is_healthy();
+        let is_late = |front: &Front| !self.jobs.is_empty() || !front.serves();
         self.front.as_ref().is_some_and(is_late)
     }
 

@@ -47,7 +47,7 @@ fn seeds_or(default: Range<u64>) -> Range<u64> {
 
 #[test]
 fn quick_batch() {
-    Batch::run(seeds_or(0..1000)).assert_passed();
+    Batch::run(seeds_or(0..5000)).assert_passed();
 }
 
 #[test]

@@ -142,8 +142,9 @@ impl Front {
     }
 
     /// As the driver sees it.
-    pub fn is_healthy(&self) -> bool {
-        self.monitor.health() == Health::Healthy
+    /// A drive that has failed its last commands still takes the next, so it has no excuse.
+    pub fn serves(&self) -> bool {
+        !matches!(self.monitor.health(), Health::Resetting | Health::Failed)
     }
 
     pub fn fetch(&self) -> Option<Fetched> {

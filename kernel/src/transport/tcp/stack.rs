@@ -60,6 +60,11 @@ impl Stack {
         (segment, frame): (&Segment, &[u8]),
         answer: impl phy::TxToken,
     ) {
+        // The host has reset the connection and dials from the same port. A closed socket would
+        // refuse that, so the SYN is dropped, and its next copy finds the socket gone.
+        if segment.opens && !stream.socket.with(|socket| socket.is_open()) {
+            return;
+        }
         stream.next_hop = segment.last_hop;
         let answer = Framed(answer, self.prepare(stream));
         let mut device = Single(
