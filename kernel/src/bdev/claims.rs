@@ -169,6 +169,23 @@ impl Claims {
         claim.left = left;
     }
 
+    /// Whether the claim still has all of `blocks`, and no later write of its host is changing any.
+    pub fn is_untouched(&self, id: ClaimId, blocks: &Blocks) -> bool {
+        let claim = &self.entries[id.index()];
+        let common =
+            |it: &Blocks| (it.end.min(blocks.end)).saturating_sub(it.start.max(blocks.start));
+        let mut is_untouched =
+            claim.left.iter().map(common).sum::<u64>() == blocks.end - blocks.start;
+        if let Some(active) = &self.active {
+            active.for_each_overlapping(&self.pieces, blocks, |other| {
+                let other = &self.entries[other.index()];
+                let is_later = other.host == claim.host && other.sequence > claim.sequence;
+                is_untouched &= !(is_later && other.state == State::Running);
+            });
+        }
+        is_untouched
+    }
+
     /// Asks to change the claim's next blocks, up to `most` of them.
     #[inline(always)]
     pub fn begin(&mut self, id: ClaimId, most: u32) -> Turn {
@@ -301,6 +318,25 @@ mod tests {
         }
         assert!(claims.remove(old));
         assert_eq!(claims.begin(other_host, 100), Turn::Run(0..16));
+    }
+
+    #[test]
+    fn only_its_hosts_later_write_touches_a_claim_that_never_runs() {
+        let mut claims = Claims::new(9);
+        let [earlier, source, other_host] = [1, 1, 2].map(|host| claims.add(host, 0..8).unwrap());
+        for write in [earlier, other_host] {
+            assert_eq!(claims.begin(write, 8), Turn::Run(0..8));
+            assert!(claims.is_untouched(source, &(0..8)));
+            claims.end(write, 8, true);
+            claims.remove(write);
+        }
+        let later = claims.add(1, 4..6).unwrap();
+        let untouched = |claims: &Claims| [0..4, 3..5].map(|it| claims.is_untouched(source, &it));
+        assert_eq!(untouched(&claims), [true, true]);
+        claims.begin(later, 8);
+        assert_eq!(untouched(&claims), [true, false]);
+        claims.end(later, 2, true);
+        assert_eq!(untouched(&claims), [true, false]);
     }
 
     #[test]

@@ -72,6 +72,8 @@ pub(crate) struct Job {
     /// Where the step goes on, if the device takes the piece in several parts. Otherwise 0.
     cursor: u32,
     claim: Option<ClaimId>,
+    /// A Copy's claim on its sources. It never runs, and only shows the host's later writes.
+    watch: Option<ClaimId>,
     /// What a fused pair expects to find, what a Copy has read, or scratch memory between the
     /// parts of a piece.
     spare: Option<Buffer>,
@@ -109,6 +111,7 @@ impl Job {
             piece,
             cursor: 0,
             claim: None,
+            watch: None,
             spare: None,
             must_compare: false,
             has_written: false,
@@ -175,9 +178,12 @@ impl Job {
         let Some(target) = self.target(volume.geometry.blocks).filter(|_| is_new) else {
             return true;
         };
-        self.claim = volume
-            .writes
-            .with(|it| it.claims.add(host.unwrap_or(0), target));
+        let (host, all) = (host.unwrap_or(0), 0..volume.geometry.blocks);
+        self.claim = volume.writes.with(|it| it.claims.add(host, target));
+        if matches!(self.operation, Operation::Copy { .. }) && self.watch.is_none() {
+            self.watch = volume.writes.with(|it| it.claims.add(host, all));
+            return self.claim.and(self.watch).is_some();
+        }
         self.claim.is_some()
     }
 
@@ -186,6 +192,9 @@ impl Job {
     pub fn abandon<P: Platform>(&mut self, volume: &mut Volume<P>, pool: &mut dma::Pool<P>) {
         if let Some(claim) = self.claim.take() {
             volume.writes.remove_claim(claim);
+        }
+        if let Some(watch) = self.watch.take() {
+            volume.writes.remove_claim(watch);
         }
         pool.release_any(self.spare.take());
     }
@@ -387,6 +396,10 @@ impl Job {
         cx.volume
             .writes
             .with(|it| it.claims.narrow(claim, &mut wanted));
+        if let (Operation::Copy { sources, .. }, Some(watch)) = (self.operation, self.watch) {
+            let mut read = Vec::from_iter(entries(sources, data).map(Extent::range));
+            (cx.volume.writes).with(|it| it.claims.narrow(watch, &mut read));
+        }
         // An empty piece would have this done again.
         self.piece.blocks = 1;
         Ok(())
@@ -488,8 +501,24 @@ impl Job {
         let offset =
             (self.piece.start.wrapping_sub(whole.start) as usize) << cx.volume.geometry.block_shift;
         let expected = match self.operation {
-            Operation::Copy { .. } => {
-                (self.spare, self.step) = (Some(read), Step::Write);
+            // A Copy that its host has given up must not carry that host's newer data off.
+            Operation::Copy {
+                sources,
+                destination,
+            } => {
+                let start = source_at(entries(sources, data), self.piece.start - destination).start;
+                let source = Extent {
+                    start,
+                    ..self.piece
+                }
+                .range();
+                let is_untouched =
+                    |watch| (cx.volume.writes).with(|it| it.claims.is_untouched(watch, &source));
+                self.step = match self.watch.is_some_and(is_untouched) {
+                    true => Step::Write,
+                    false => Step::End(Self::OVERTAKEN),
+                };
+                self.spare = Some(read);
                 return;
             }
             Operation::Write(_) => self.spare.as_ref(),

@@ -10,6 +10,7 @@ use crate::tally::Count;
 
 const ABORT_REQUESTED: u16 = 0x007;
 const FAILED_FUSED: u16 = 0x009 | DO_NOT_RETRY;
+const NAMESPACE_NOT_READY: u16 = 0x082;
 
 pub fn judge(sent: &Sent, reply: &Reply, scene: &mut Scene) -> Checked {
     let life = (sent.tick, scene.reference.tick());
@@ -108,8 +109,15 @@ pub fn judge(sent: &Sent, reply: &Reply, scene: &mut Scene) -> Checked {
 fn is_excused(sent: &Sent, status: u16, volume: &Volume) -> bool {
     // A write that was under way when its cache was turned off ends with a flush of its own.
     let flushes = matches!(sent.kind, Kind::Flush(_)) || volume.uncached_at >= Some(sent.at);
+    let is_half_done = |access| {
+        matches!(sent.kind, Kind::Write { .. } | Kind::Deallocate)
+            && sent.blocks.clone().count() > 1
+            && volume.reservation.may_deny(sent.host, access, sent.tick)
+    };
     match (status, sent.kind.access()) {
         (CONFLICT, Some(access)) => volume.reservation.may_deny(sent.host, access, sent.tick),
+        // A fence has stopped it between two pieces. A conflict would say that it changed nothing.
+        (NAMESPACE_NOT_READY, Some(access)) if is_half_done(access) => true,
         (ABORT_REQUESTED, _) => sent.is_aborted || matches!(sent.kind, Kind::GivenUp),
         // `judge_pair` asks for the other half's reason.
         (FAILED_FUSED, _) => sent.is_fused,

@@ -217,7 +217,8 @@ impl Target {
             return Err(Refusal::NotGranted);
         } else if ![controller.host.id, [0; 16]].contains(&request.host.id) {
             return Err(Refusal::OtherHostId);
-        } else if !controller.is_running() {
+        } else if !controller.is_running() || self.queues[&id].number <= controller.reset_after {
+            // A Connect that a reset has overtaken would take a queue id from its successor.
             return Err(Refusal::NotEnabled);
         } else if predecessor.is_some_and(|it| !self.queues[it].closing)
             || controller.waiting_connects.contains_key(&queue_id)

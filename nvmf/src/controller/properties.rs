@@ -129,7 +129,9 @@ impl Target {
         self.close_io_queues(key);
         let served = key.subsystem.map(|subsystem| &self.subsystems[&subsystem]);
         let has_write_cache = served.is_some_and(|it| it.offer.has_write_cache());
+        let last_connection = self.last_ticket;
         let controller = self.controller(key);
+        controller.reset_after = last_connection;
         controller.has_write_cache = has_write_cache;
         controller.registers.fatal = false;
         controller.registers.shutdown = Shutdown::None;

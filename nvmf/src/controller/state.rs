@@ -105,6 +105,8 @@ pub(super) struct Controller {
     pub host_name: u64,
     /// The Connects that wait for its host's earlier connections: one for each queue id at most.
     pub waiting_connects: BTreeMap<u16, Submission>,
+    /// The connections up to this number were made before its last reset.
+    pub reset_after: u64,
     pub admin_queue: Option<QueueId>,
     /// The connections by the id that the host gave them, closing ones included.
     pub io_queues: BTreeMap<u16, QueueId>,
@@ -141,6 +143,7 @@ impl Controller {
             view: Arc::default(),
             has_write_cache: false,
             waiting_connects: BTreeMap::new(),
+            reset_after: 0,
             admin_queue: Some(admin),
             io_queues: BTreeMap::new(),
             full_grant: 0,
