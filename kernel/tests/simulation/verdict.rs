@@ -110,8 +110,10 @@ fn is_excused(sent: &Sent, status: u16, volume: &Volume) -> bool {
     // A write that was under way when its cache was turned off ends with a flush of its own.
     let flushes = matches!(sent.kind, Kind::Flush(_)) || volume.uncached_at >= Some(sent.at);
     let is_half_done = |access| {
-        matches!(sent.kind, Kind::Write { .. } | Kind::Deallocate)
-            && sent.blocks.clone().count() > 1
+        matches!(
+            sent.kind,
+            Kind::Write { .. } | Kind::Deallocate | Kind::GivenUp
+        ) && sent.blocks.clone().count() > 1
             && volume.reservation.may_deny(sent.host, access, sent.tick)
     };
     match (status, sent.kind.access()) {
