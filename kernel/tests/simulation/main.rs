@@ -51,6 +51,15 @@ fn quick_batch() {
 }
 
 #[test]
+fn rare_seeds() {
+    // A Copy whose source is rewritten, a Connect that a reset overtakes, writes that a fence stops
+    // halfway, a drive that only the last change finds out, and two quick failures of the GSI QP.
+    for seed in [2316, 7189, 7568, 45685, 45054, 75419, 80276] {
+        assert_eq!(run(seed, None).err(), None, "seed {seed}");
+    }
+}
+
+#[test]
 #[ignore = "takes some 25 minutes of CPU time"]
 fn long_run() {
     Batch::run(seeds_or(0..100_000)).assert_passed();

@@ -154,10 +154,14 @@ impl World {
     }
 
     fn leave(&mut self) -> Checked {
-        // A change that finds a drive's cache lost is refused once for each such volume.
-        for _ in 0..=self.scene.reference.volumes.len() {
+        // A change that finds a drive's cache lost is refused once for each such volume. Its flush
+        // may also be the first to find that a drive is out.
+        for _ in 0..=self.scene.reference.volumes.len() + 1 {
             self.settle(Promise::NoHang, |world| {
                 (world.appliance.is_changing()).then(|| "a live change does not end".into())
+            })?;
+            self.settle(Promise::NoHang, |world| {
+                (world.appliance.is_recovering()).then(|| "a drive does not come back".into())
             })?;
             self.appliance.begin_change(false, &mut self.scene)?;
         }

@@ -49,6 +49,8 @@ pub(super) struct Gsi<M> {
     /// The address of each send that has not completed, oldest first.
     in_flight: VecDeque<AddressHandle>,
     sent: usize,
+    /// Whether the adapter has stopped the QP since its restart began.
+    has_relapsed: bool,
 }
 
 /// Those for sending, and then those for receiving.
@@ -137,6 +139,7 @@ impl<M: Machine> Gsi<M> {
             buffers,
             in_flight: VecDeque::with_capacity(SENDS),
             sent: 0,
+            has_relapsed: false,
         })
     }
 
@@ -150,6 +153,7 @@ impl<M: Machine> Gsi<M> {
                 None => Stage::Resetting(pending),
             },
             Stage::Restarting(mut pending) => match pending.poll().transpose()? {
+                Some(qp) if core::mem::take(&mut self.has_relapsed) => Stage::Resetting(qp.reset()),
                 Some(qp) => {
                     self.in_flight.clear();
                     self.buffers.start(qp)?
@@ -245,9 +249,12 @@ impl<M: Machine> Mailbox for Gsi<M> {
     }
 
     fn restart(&mut self) {
-        if matches!(self.stage, Stage::Running(_)) {
+        match self.stage {
             // The first step cannot fail.
-            _ = self.revive();
+            Stage::Running(_) => _ = self.revive(),
+            // It may have run already, with the answer not yet taken, and nothing else would tell.
+            Stage::Restarting(_) => self.has_relapsed = true,
+            Stage::Resetting(_) | Stage::Failed(_) => {}
         }
     }
 
