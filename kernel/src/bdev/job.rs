@@ -380,26 +380,30 @@ impl Job {
         data: &Option<Buffer>,
         cx: &mut Context<'_, P, impl DriveQueue>,
     ) -> Flow {
-        let mut wanted: Vec<_> = match self.operation {
-            Operation::Deallocate(list) => entries(list, data).map(Extent::range).collect(),
+        let ranges = |list| Vec::from_iter(entries(list, data).map(Extent::range));
+        let (mut changed, mut read) = match self.operation {
+            Operation::Deallocate(list) => (ranges(list), Vec::new()),
             Operation::Copy {
                 sources,
                 destination,
             } => {
-                let blocks: u64 = entries(sources, data).map(|it| u64::from(it.blocks)).sum();
-                core::iter::once(destination..destination + blocks).collect()
+                let read = ranges(sources);
+                let blocks: u64 = read.iter().map(|it| it.end - it.start).sum();
+                (
+                    core::iter::once(destination..destination + blocks).collect(),
+                    read,
+                )
             }
             _ => return Ok(()),
         };
         self.announce(cx.volume, cx.host);
         let claim = self.claim.ok_or(Pause::Ended(Self::OVERTAKEN))?;
-        cx.volume
-            .writes
-            .with(|it| it.claims.narrow(claim, &mut wanted));
-        if let (Operation::Copy { sources, .. }, Some(watch)) = (self.operation, self.watch) {
-            let mut read = Vec::from_iter(entries(sources, data).map(Extent::range));
-            (cx.volume.writes).with(|it| it.claims.narrow(watch, &mut read));
-        }
+        cx.volume.writes.with(|Writes { claims, .. }| {
+            claims.narrow(claim, &mut changed);
+            if let Some(watch) = self.watch {
+                claims.narrow(watch, &mut read);
+            }
+        });
         // An empty piece would have this done again.
         self.piece.blocks = 1;
         Ok(())

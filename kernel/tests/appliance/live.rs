@@ -29,7 +29,7 @@ fn begin(lab: &Lab, namespaces: &str, force: bool) -> Result<(), Refusal> {
     (lab.control()).begin_change(parse(&file(namespaces, "")), force)
 }
 
-fn outcome(lab: &Lab) -> Result<(), Refusal> {
+pub fn outcome(lab: &Lab) -> Result<(), Refusal> {
     let mut outcome = None;
     lab.until(|| {
         outcome = lab.control().change_outcome();

@@ -126,12 +126,7 @@ fn apply(lab: &Lab, namespaces: &str, force: bool) -> Result<(), Refusal> {
     lab.control().read_labels(&config);
     lab.until(|| !lab.control().is_reading_labels());
     lab.control().begin_change(config, force)?;
-    let mut outcome = None;
-    lab.until(|| {
-        outcome = lab.control().change_outcome();
-        outcome.is_some()
-    });
-    outcome.unwrap()
+    crate::live::outcome(lab)
 }
 
 #[track_caller]

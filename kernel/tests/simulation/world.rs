@@ -142,9 +142,7 @@ impl World {
             let is_done = |host: &Host| host.credit == 0 && host.is_done();
             (!world.hosts.iter().all(is_done)).then(|| "a host waits to be served".into())
         })?;
-        self.settle(Promise::NoHang, |world| {
-            (world.appliance.is_recovering()).then(|| "a drive does not come back".into())
-        })?;
+        self.await_drives()?;
         for host in &mut self.hosts {
             host.workload.plan_last_reads(&self.scene.reference.volumes);
         }
@@ -160,9 +158,7 @@ impl World {
             self.settle(Promise::NoHang, |world| {
                 (world.appliance.is_changing()).then(|| "a live change does not end".into())
             })?;
-            self.settle(Promise::NoHang, |world| {
-                (world.appliance.is_recovering()).then(|| "a drive does not come back".into())
-            })?;
+            self.await_drives()?;
             self.appliance.begin_change(false, &mut self.scene)?;
         }
         tell!(self.scene.now, "the hosts leave");
@@ -170,6 +166,12 @@ impl World {
             host.leave(&mut self.scene);
         }
         self.settle(Promise::NoLeak, |world| world.appliance.surplus())
+    }
+
+    fn await_drives(&mut self) -> Checked {
+        self.settle(Promise::NoHang, |world| {
+            (world.appliance.is_recovering()).then(|| "a drive does not come back".into())
+        })
     }
 
     /// Takes turns until there is no `complaint`.

@@ -50,10 +50,9 @@ impl Script {
     }
 
     fn load_ram_disks(&mut self, config: &Config) {
-        let namespaces = config.subsystems.iter().flat_map(|each| &each.namespaces);
-        let sizes = namespaces.filter_map(|namespace| namespace.backing.ram_size());
-        if let Some(largest) = sizes.clone().max() {
-            self.call("load_ram_disks", &[&sizes.count(), &largest]);
+        let sizes = Vec::from_iter(config.namespaces().filter_map(|it| it.backing.ram_size()));
+        if let Some(largest) = sizes.iter().max() {
+            self.call("load_ram_disks", &[&sizes.len(), largest]);
         }
     }
 

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use erdma_model::Fabric;
-use kernel::config::{Address, Backing, Config, Transport};
+use kernel::config::{Address, Config, Transport};
 
 pub use self::config_file::{ConfigFile, read_file};
 pub(crate) use self::drive::{Bus, Drive};
@@ -267,12 +267,9 @@ fn config_files(
 }
 
 fn memory_needed(config: &Config) -> u64 {
-    let namespaces = config.subsystems.iter().flat_map(|each| &each.namespaces);
-    let ram = namespaces.map(|namespace| match namespace.backing {
-        // The extra share is for the tables that keep track of the pages.
-        Backing::Ram { size, .. } => size.saturating_add(size / 32),
-        _ => 0,
-    });
+    let sizes = config.namespaces().filter_map(|it| it.backing.ram_size());
+    // The extra share is for the tables that keep track of the pages.
+    let ram = sizes.map(|size| size.saturating_add(size / 32));
     let others = [BASE_MEMORY, config.pool.max, config.pool.in_capsule];
     ram.chain(others).fold(0, u64::saturating_add) / MIB * MIB
 }
