@@ -2,13 +2,13 @@
 
 use alloc::{collections::BTreeMap, format, string::String, vec::Vec};
 use core::{fmt, ops::Deref};
-use nvmf::auth::{self, Group, Hash};
+use nvmf::auth::{self, Group, Hash, KeyKind};
 
 use crate::schema::table;
 use crate::subsystems::MAX_HOST_NQN;
 use crate::table::Key;
 use crate::value::{Unique, Value};
-use crate::{Certificate, Error, Port, Purpose, certificate};
+use crate::{Certificate, Error, Network, Port, Purpose, certificate};
 
 /// Stands for a secret in a configuration that was read back, and means "keep the current one".
 pub const UNCHANGED: &str = "<unchanged>";
@@ -19,19 +19,33 @@ const MAX_TOKEN: usize = 256;
 const DEFAULT_SERVICE: u16 = 8080;
 
 table! {
-    /// A `[[host]]` table: a host that must pass DH-HMAC-CHAP.
+    /// A `[[host]]` table: a host that must prove who it is.
     pub struct Host in "[[host]]", read(it, known: &BTreeMap<&str, &Host>) {
         /// Its name: unique, and at most 223 bytes.
         nqn: String = it.required("\"nqn.2026-12.com.example:host1\"")?.nqn(MAX_HOST_NQN)?.into(),
-        /// What the host proves itself with.
+        /// What the host passes DH-HMAC-CHAP with. Only a host with a `tls_key` may have none.
         key: Keys = {
             let current = known.get(nqn.as_str()).map_or(&[][..], |host| &host.key);
-            read_keys(it.required("\"DHHC-1:...\"")?, current)?
+            match it.get().or(it.sibling("tls_key").get()) {
+                Some(_) => read_keys(it, current, KeyKind::Chap)?,
+                None => return Err(it.place().error(
+                    "this [[host]] has no `key` and no `tls_key`",
+                    "add a line such as key = \"DHHC-1:...\"",
+                )),
+            }
+        },
+        /// Its pre-shared keys. With any, it is served only over TLS.
+        tls_key: Keys = {
+            let current = known.get(nqn.as_str()).map_or(&[][..], |host| &host.tls_key);
+            read_keys(it, current, KeyKind::Tls)?
         },
         /// What the appliance proves itself with, if the host asks.
         controller_key: Option<auth::Key> = {
             let current = known.get(nqn.as_str()).and_then(|host| host.controller_key.as_ref());
-            it.optional(|value| read_key(value, current))?
+            it.optional(|value| match key.is_empty() {
+                true => Err(value.place.error("`controller_key` is of no use without `key`", "add `key`, or remove it")),
+                false => read_key(value, current, KeyKind::Chap),
+            })?
         },
         /// The hash function of the exchange.
         hash: Hash = it.or(Hash::default(), |value| value.choice(&Hash::ALL, Hash::name))?,
@@ -42,7 +56,7 @@ table! {
 
 table! {
     /// The `[management]` table.
-    pub struct Management in "[management]", read(key, purpose: Purpose<'_>) {
+    pub struct Management in "[management]", read(key, data: &Network, purpose: Purpose<'_>) {
         /// The TCP port number: never 0, nor that of a `[[port]]`.
         service: u16 = key.or(DEFAULT_SERVICE, Value::service)?,
         /// What each request must present.
@@ -53,6 +67,8 @@ table! {
         scheme["tls"]: Scheme = Scheme::with_tls(key.or(true, Value::boolean)?),
         /// What clients other than `pollux` are shown, in place of the token's certificate.
         certificate["certificate", "private_key"]: Option<Certificate> = certificate::read(key, purpose)?,
+        /// A card or a VLAN of its own. It then does not answer on the data network.
+        network: Option<Network> = key.optional(|it| crate::network::apart(it, data))?,
     }
 }
 
@@ -81,7 +97,7 @@ impl fmt::Display for Scheme {
     }
 }
 
-/// A host's key, or its two keys while one takes the other's place.
+/// A host's key of one kind, if it has one, or its two keys while one takes the other's place.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Keys(Vec<auth::Key>);
 
@@ -142,18 +158,21 @@ pub(crate) fn hosts(key: Key<'_>, purpose: Purpose<'_>) -> Result<Vec<Host>, Err
 }
 
 /// In a list, [`UNCHANGED`] keeps the key that has the same place now.
-fn read_keys(value: Value<'_>, current: &[auth::Key]) -> Result<Keys, Error> {
+fn read_keys(key: Key<'_>, current: &[auth::Key], kind: KeyKind) -> Result<Keys, Error> {
+    let Some(value) = key.get() else {
+        return Ok(Keys(Vec::new()));
+    };
     let items = value.list("").unwrap_or_else(|_| [value].into());
     match items[..] {
         [only] if only.as_text() == Some(UNCHANGED) && current.len() > 1 => Err(value.place.error(
             format!("the host has two keys, and \"{UNCHANGED}\" does not say which one stays"),
             "write the key that is to stay",
         )),
-        [only] => Ok(Keys([read_key(only, current.first())?].into())),
+        [only] => Ok(Keys([read_key(only, current.first(), kind)?].into())),
         [first, second] => Ok(Keys(
             [
-                read_key(first, current.first())?,
-                read_key(second, current.get(1))?,
+                read_key(first, current.first(), kind)?,
+                read_key(second, current.get(1), kind)?,
             ]
             .into(),
         )),
@@ -161,21 +180,28 @@ fn read_keys(value: Value<'_>, current: &[auth::Key]) -> Result<Keys, Error> {
     }
 }
 
-fn read_key(value: Value<'_>, current: Option<&auth::Key>) -> Result<auth::Key, Error> {
+fn read_key(
+    value: Value<'_>,
+    current: Option<&auth::Key>,
+    kind: KeyKind,
+) -> Result<auth::Key, Error> {
     match value.as_text() {
         Some(UNCHANGED) => keep(value, current),
-        Some(text) => auth::Key::parse(text).map_err(|error| value.invalid(format!("{error}"))),
-        None => Err(value.invalid("write what `nvme gen-dhchap-key` prints, in quotes")),
+        Some(text) => {
+            auth::Key::parse(text, kind).map_err(|error| value.invalid(format!("{error}")))
+        }
+        None => Err(value.invalid(format!("write what `{}` prints, in quotes", kind.maker()))),
     }
 }
 
 pub(crate) fn management(
     value: Value<'_>,
     ports: &[Port],
+    data: &Network,
     purpose: Purpose<'_>,
 ) -> Result<Management, Error> {
     let table = value.table(&Management::SCHEMA)?;
-    let management = Management::read(table, purpose)?;
+    let management = Management::read(table, data, purpose)?;
     let service = management.service;
     if ports.iter().any(|port| port.service == service) {
         return Err(table.key("service").place().error(

@@ -38,6 +38,7 @@ pub enum Part<'a> {
     Polling(&'a Polling),
     Drives(&'a Drives),
     Management(&'a Management),
+    ManagementNetwork(&'a Network),
     State(&'a State),
 }
 
@@ -72,6 +73,7 @@ impl Config {
             .chain([Part::Pool(&self.pool), Part::Polling(&self.polling)])
             .chain((self.drives != Drives::DEFAULT).then_some(Part::Drives(&self.drives)))
             .chain(self.management.iter().map(Part::Management))
+            .chain(self.management_network().map(Part::ManagementNetwork))
             .chain(self.state.iter().map(Part::State))
     }
 }
@@ -100,7 +102,7 @@ impl Part<'_> {
             Self::Pool(_) => "pool",
             Self::Polling(_) => "polling",
             Self::Drives(_) => "drives",
-            Self::Management(_) => "management",
+            Self::Management(_) | Self::ManagementNetwork(_) => "management",
             Self::State(_) => "state",
         }
     }
@@ -124,6 +126,10 @@ impl Part<'_> {
                     "nqn" | "allow_any_host" => Ok(()),
                     _ => secrets.write(f, key, value),
                 });
+            }
+            Self::ManagementNetwork(table) => {
+                f.write_str("\n[management.network]\n")?;
+                return table.visit(&mut |key, value| secrets.write(f, key, value));
             }
             Self::Network(table) => table,
             Self::Port(table) => table,

@@ -49,8 +49,9 @@ pub use certificate::Certificate;
 pub use document::{decode, memory_to_decode, memory_to_parse};
 pub use error::Error;
 pub use machine::{Drives, Polling, Pool, State};
-pub use network::{Address, Network, Nqns, Port, Referral};
+pub use network::{Address, MTUS, Network, Nqns, Port, Referral};
 pub use nvmf::Transport;
+pub use print::Flag;
 pub use size::Size;
 pub use subsystems::{AnaGroup, Namespace, Subsystem};
 pub use volume_groups::VolumeGroup;
@@ -74,7 +75,7 @@ schema::table! {
         /// What hosts connect to, in the file's order.
         subsystems["subsystem"]: Vec<Subsystem> = subsystems::read(key, Backings::new(state.as_ref(), &volume_groups))?,
         /// Where hosts connect. Never empty.
-        ports["port"]: Vec<Port> = network::ports(key, &subsystems)?,
+        ports["port"]: Vec<Port> = network::ports(key, &subsystems, &network)?,
         /// The hosts that must authenticate, in the file's order.
         hosts["host"]: Vec<Host> = access::hosts(key, purpose)?,
         /// Other discovery services that ours points to.
@@ -86,7 +87,7 @@ schema::table! {
         /// How drives are treated.
         drives: Drives = machine::drives(key.table(&Drives::SCHEMA)?, &subsystems)?,
         /// The management service. Without it nothing listens.
-        management: Option<Management> = key.optional(|it| access::management(it, &ports, purpose))?,
+        management: Option<Management> = key.optional(|it| access::management(it, &ports, &network, purpose))?,
     }
 }
 
@@ -110,6 +111,11 @@ impl Config {
     /// Whether it has a token or a key.
     pub fn has_secrets(&self) -> bool {
         self.management.is_some() || !self.hosts.is_empty()
+    }
+
+    /// The network that management has to itself, if it has one.
+    pub fn management_network(&self) -> Option<&Network> {
+        self.management.as_ref()?.network.as_ref()
     }
 
     /// The namespaces of all its subsystems.

@@ -2,34 +2,46 @@
 
 use alloc::{collections::BTreeSet, format, string::String, vec::Vec};
 use core::fmt::{self, Display, Formatter};
-use core::net::Ipv4Addr;
+use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use core::ops::RangeInclusive;
 
-use crate::schema::table;
+use crate::schema::{Schema, table};
 use crate::table::Key;
 use crate::value::{Unique, Value, parse_unicast};
-use crate::{Error, Subsystem, Transport};
+use crate::{Error, Flag, Subsystem, Transport};
 
+/// The MTUs that a file or a DHCP server may ask for. IPv6 needs the least.
+pub const MTUS: RangeInclusive<u16> = 1280..=9216;
 const MAX_PORTS: usize = 16;
 const MAX_REFERRALS: usize = 256;
 
 const DEFAULT_PORT: Port = Port {
     transport: Transport::Rdma,
     service: 4420,
+    tls: Flag(false),
     subsystems: None,
 };
 /// Where `nvme discover -t tcp` goes unless it is given a port.
 const DISCOVERY_SERVICE: u16 = 8009;
 
 table! {
-    /// The `[network]` table.
+    /// The `[network]` table, or `[management.network]`.
     #[derive(Copy)]
     pub struct Network in "[network]", read(key) {
         /// The appliance's own address.
-        address: Address = key.or(Address::Dhcp, read_address)?,
-        /// The default route. Only with a static address, and within its subnet.
+        address: Address = key.or(Address::Dhcp, |it| read_address(it, key.sibling("address6")))?,
+        /// The default route. Only with a static address, and within its subnet unless that is a /32.
         gateway: Option<Ipv4Addr> = key.optional(|value| read_gateway(value, address))?,
         /// Picks among several network cards.
         mac: Option<[u8; 6]> = key.optional(Value::mac)?,
+        /// An IPv6 address beside the other, with its prefix length.
+        address6: Option<(Ipv6Addr, u8)> = key.optional(read_address6)?,
+        /// Its default route: link-local, or within its subnet.
+        gateway6: Option<Ipv6Addr> = key.optional(|value| read_gateway6(value, address6))?,
+        /// The id in the 802.1Q tag of every frame.
+        vlan: Option<u16> = key.optional(|it| it.number(1..=4094))?,
+        /// The largest IP packet, whatever the card and DHCP say.
+        mtu: Option<u16> = key.optional(|it| it.number(MTUS))?,
     }
 }
 
@@ -40,6 +52,8 @@ table! {
         transport: Transport = key.or(DEFAULT_PORT.transport, read_transport)?,
         /// The port number, never 0.
         service: u16 = key.or(DEFAULT_PORT.service, Value::service)?,
+        /// Whether every connection must use TLS. Only for TCP.
+        tls: Flag = Flag(key.or(false, |value| read_tls(value, transport))?),
         /// The subsystems that it serves beside discovery, or `None` for all.
         subsystems: Option<Nqns> = key.optional(|value| read_subsystems(value, known))?,
     }
@@ -50,7 +64,7 @@ table! {
     #[derive(Copy)]
     pub struct Referral in "[[referral]]", read(key) {
         /// The other appliance's address.
-        address: Ipv4Addr = key.required("\"192.0.2.11\"")?.ip()?,
+        address: IpAddr = key.required("\"192.0.2.11\"")?.ip()?,
         /// How hosts reach it.
         transport: Transport = key.or(DEFAULT_PORT.transport, read_transport)?,
         /// Its port number, never 0.
@@ -69,14 +83,18 @@ impl Port {
 }
 
 impl crate::Config {
-    /// The port for discovery alone that comes with any TCP port, unless its number is taken.
+    /// The port for discovery alone that comes with a plain TCP port, unless its number is taken.
     pub fn discovery_port(&self) -> Option<Port> {
         let ports = self.ports.iter().map(|it| it.service);
         let mut services = ports.chain(self.management.as_ref().map(|it| it.service));
-        let has_tcp = self.ports.iter().any(|it| it.transport == Transport::Tcp);
+        let has_tcp = self
+            .ports
+            .iter()
+            .any(|it| it.transport == Transport::Tcp && !it.tls.0);
         (has_tcp && services.all(|it| it != DISCOVERY_SERVICE)).then(|| Port {
             transport: Transport::Tcp,
             service: DISCOVERY_SERVICE,
+            tls: Flag(false),
             subsystems: Some(Nqns::new()),
         })
     }
@@ -103,6 +121,8 @@ fn read_subsystems(value: Value<'_>, known: &BTreeSet<&str>) -> Result<Nqns, Err
 pub enum Address {
     /// From a DHCP server.
     Dhcp,
+    /// It has no IPv4 address.
+    None,
     /// From the file.
     Static {
         /// A unicast address.
@@ -116,12 +136,17 @@ impl Display for Address {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         match self {
             Self::Dhcp => f.write_str("dhcp"),
+            Self::None => f.write_str("none"),
             Self::Static { ip, prefix_len } => write!(f, "{ip}/{prefix_len}"),
         }
     }
 }
 
-fn read_address(value: Value<'_>) -> Result<Address, Error> {
+fn read_address(value: Value<'_>, address6: Key<'_>) -> Result<Address, Error> {
+    if (value.as_text()).is_some_and(|it| it.eq_ignore_ascii_case("none")) {
+        let lacking = || value.invalid("set `address6` too, or the appliance has no address");
+        return address6.get().map(|_| Address::None).ok_or_else(lacking);
+    }
     let cure =
         "write \"dhcp\", or a host's IPv4 address and prefix length, such as \"192.0.2.10/24\"";
     value.parsed(cure, |text| {
@@ -129,7 +154,9 @@ fn read_address(value: Value<'_>) -> Result<Address, Error> {
             return Some(Address::Dhcp);
         }
         let (ip, prefix_len) = text.split_once('/')?;
-        let ip = parse_unicast(ip)?;
+        let IpAddr::V4(ip) = parse_unicast(ip)? else {
+            return None;
+        };
         let prefix_len = prefix_len
             .trim()
             .parse()
@@ -149,19 +176,84 @@ fn is_host_of(ip: Ipv4Addr, subnet: Ipv4Addr, prefix_len: u8) -> bool {
 }
 
 fn read_gateway(value: Value<'_>, address: Address) -> Result<Ipv4Addr, Error> {
-    let gateway = value.ip()?;
+    let IpAddr::V4(gateway) = value.ip()? else {
+        return Err(value.invalid("write an IPv4 address, or use `gateway6`"));
+    };
     let Address::Static { ip, prefix_len } = address else {
         return Err(value.place.error(
-            "`gateway` is set, but the address comes from DHCP",
+            format!(
+                "`gateway` is set, but the address {}",
+                if address == Address::Dhcp {
+                    "comes from DHCP"
+                } else {
+                    "is \"none\""
+                }
+            ),
             "remove `gateway`, or set a static `address`",
         ));
     };
-    if gateway == ip || !is_host_of(gateway, ip, prefix_len) {
+    if gateway == ip || (prefix_len < 32 && !is_host_of(gateway, ip, prefix_len)) {
         return Err(value.invalid(format!(
             "name another host on the subnet of {ip}/{prefix_len}"
         )));
     }
     Ok(gateway)
+}
+
+fn read_address6(value: Value<'_>) -> Result<(Ipv6Addr, u8), Error> {
+    let cure = "write a host's IPv6 address and prefix length, such as \"2001:db8::10/64\"";
+    value.parsed(cure, |text| {
+        let (ip, prefix_len) = text.split_once('/')?;
+        match (parse_unicast(ip)?, prefix_len.trim().parse().ok()?) {
+            (IpAddr::V6(ip), prefix_len @ 1..=128) if !ip.is_unicast_link_local() => {
+                Some((ip, prefix_len))
+            }
+            _ => None,
+        }
+    })
+}
+
+fn read_gateway6(value: Value<'_>, address: Option<(Ipv6Addr, u8)>) -> Result<Ipv6Addr, Error> {
+    let Some((ip, prefix_len)) = address else {
+        let cause = "`gateway6` is set, but `address6` is not";
+        return Err(value.place.error(cause, "add `address6`, or remove it"));
+    };
+    let is_on_link = |it: Ipv6Addr| {
+        let shared_bits = (it.to_bits() ^ ip.to_bits()).leading_zeros();
+        it.is_unicast_link_local() || (prefix_len.into()..128).contains(&shared_bits)
+    };
+    match value.ip()? {
+        IpAddr::V6(gateway) if is_on_link(gateway) => Ok(gateway),
+        _ => Err(value.invalid(format!(
+            "name a link-local address, or another host on the subnet of {ip}/{prefix_len}"
+        ))),
+    }
+}
+
+/// Reads `[management.network]`, which must differ from the `data` network in its card or its VLAN.
+pub(crate) fn apart(value: Value<'_>, data: &Network) -> Result<Network, Error> {
+    const SCHEMA: Schema = Schema {
+        header: "[management.network]",
+        ..Network::SCHEMA
+    };
+    let own = Network::read(value.table(&SCHEMA)?)?;
+    if own.mac.is_none_or(|it| Some(it) == data.mac) && own.vlan == data.vlan {
+        return Err(value.place.error(
+            "[management.network] is on the same card and VLAN as [network]",
+            "give it a `vlan` of its own, or another card's `mac`",
+        ));
+    }
+    Ok(own)
+}
+
+fn read_tls(value: Value<'_>, transport: Transport) -> Result<bool, Error> {
+    match (value.boolean()?, transport) {
+        (true, Transport::Rdma) => Err(value.place.error(
+            "RDMA cannot use TLS",
+            "add transport = \"tcp\" to this port, or remove `tls`",
+        )),
+        (tls, _) => Ok(tls),
+    }
 }
 
 fn read_transport(value: Value<'_>) -> Result<Transport, Error> {
@@ -171,24 +263,37 @@ fn read_transport(value: Value<'_>) -> Result<Transport, Error> {
     })
 }
 
-pub(crate) fn ports(key: Key<'_>, subsystems: &[Subsystem]) -> Result<Vec<Port>, Error> {
+pub(crate) fn ports(
+    key: Key<'_>,
+    subsystems: &[Subsystem],
+    network: &Network,
+) -> Result<Vec<Port>, Error> {
     let known = subsystems.iter().map(|it| it.nqn.as_str()).collect();
     let mut ports = Vec::new();
     let mut services = Unique::default();
     for table in key.tables(&Port::SCHEMA, MAX_PORTS)? {
         let (port, place) = (Port::read(table, &known)?, table.key("service").place());
-        let (transport, service) = (port.transport, port.service);
-        if (ports.iter()).any(|it: &Port| it.service == service && it.transport != transport) {
-            return Err(place.error(
-                format!("RDMA and TCP cannot share port {service}, since iWARP connects over TCP"),
-                "give one of them another `service`, such as 4421",
-            ));
-        }
-        services.insert(service, place, "port number")?;
+        services.insert((port.service, port.transport), place, "port number")?;
         ports.push(port);
     }
     if ports.is_empty() {
         ports.push(DEFAULT_PORT);
+    }
+    let obstacle = match network {
+        Network { vlan: Some(_), .. } => {
+            "has a `vlan`, but the erdma adapter cannot tag RDMA's frames"
+        }
+        Network {
+            address: Address::None,
+            ..
+        } => "has no IPv4 address, which RDMA needs",
+        _ => return Ok(ports),
+    };
+    if ports.iter().any(|it| it.transport == Transport::Rdma) {
+        return Err(key.sibling("network").place().error(
+            format!("[network] {obstacle}"),
+            "change that, or have only [[port]] tables with transport = \"tcp\"",
+        ));
     }
     Ok(ports)
 }

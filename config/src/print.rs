@@ -2,7 +2,10 @@
 
 use alloc::{string::String, vec::Vec};
 use core::fmt::{self, Display, Formatter};
-use core::{net::Ipv4Addr, ops::RangeInclusive};
+use core::{
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    ops::RangeInclusive,
+};
 use nvmf::auth::{Group, Hash, Key};
 use nvmf::{AnaState, Transport};
 use uuid::Uuid;
@@ -63,7 +66,8 @@ print_as! {
     u64 => |it| Printed::Plain(&format_args!("\"{}\"", Size(*it)));
     RangeInclusive<u16> => |it| Printed::Plain(&format_args!("[{}, {}]", it.start(), it.end()));
     String => |it| Printed::Plain(&Quoted(it));
-    Address, Ipv4Addr => |it| Printed::Plain(&format_args!("\"{it}\""));
+    (Ipv6Addr, u8) => |it| Printed::Plain(&format_args!("\"{}/{}\"", it.0, it.1));
+    Address, IpAddr, Ipv4Addr, Ipv6Addr => |it| Printed::Plain(&format_args!("\"{it}\""));
     AnaState, Group, Hash, Transport => |it| Printed::Plain(&Quoted(it.name()));
     [u8; 6] => |it| Printed::Plain(&mac(it));
     [u8; 16] => |it| Printed::Plain(&format_args!("\"{}\"", Uuid::from_bytes(*it)));
@@ -75,6 +79,7 @@ print_as! {
 impl Print for crate::Keys {
     fn print(&self, field: &'static str, visit: Visitor<'_>) -> fmt::Result {
         match &self[..] {
+            [] => Ok(()),
             [only] => only.print(field, visit),
             keys => {
                 let texts = Vec::from_iter(keys.iter().map(Key::reveal));
@@ -91,6 +96,16 @@ impl Print for Scheme {
             Self::Https => Ok(()),
             Self::Http => false.print("tls", visit),
         }
+    }
+}
+
+/// A switch that is off by default, and printed only when on, for the same reason.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Flag(pub bool);
+
+impl Print for Flag {
+    fn print(&self, field: &'static str, visit: Visitor<'_>) -> fmt::Result {
+        self.0.then_some(true).print(field, visit)
     }
 }
 

@@ -125,6 +125,7 @@ fn defaults_are_filled_in() {
         [Port {
             transport: Transport::Rdma,
             service: 4420,
+            tls: crate::Flag(false),
             subsystems: None,
         }]
     );
@@ -254,12 +255,7 @@ fn mistakes_get_their_line_cause_and_cure() {
         ("4421", "65536", 8, "from 1 to 65535"),
         ("4421", "1\n[[port]]\nservice = 1", 10, "already on line 8"),
         ("rdma", "fc", 7, "write \"rdma\" or \"tcp\""),
-        (
-            "4421",
-            "1\n[[port]]\ntransport = 'tcp'\nservice = 1",
-            11,
-            "RDMA and TCP cannot share port 1",
-        ),
+        ("4421", "1\ntls = true", 9, "RDMA cannot use TLS"),
         (
             "2026-12.example:one",
             "2014-08.org.nvmexpress.discovery",
@@ -423,7 +419,7 @@ fn no_suggestion_is_far_off() {
         (namespace, "ip", "the keys here are id, drive, "),
         (namespace, "readonly", "did you mean `read_only`?"),
         (namespace, "dirve", "did you mean `drive`?"),
-        ("[network]", "mtu", "the keys here are address, "),
+        ("[network]", "speed", "the keys here are address, "),
         ("[network]", "adress", "did you mean `address`?"),
         ("[management]", "address", "the keys here are service, "),
         ("[management]", "key", "the keys here are service, "),
@@ -627,4 +623,38 @@ fn a_long_time_out_is_refused_where_hosts_fail_over() {
     assert!(config.to_string().contains("[drives]\ntimeout = 300\n"));
     let error = Config::parse(file(true).as_bytes()).unwrap_err();
     assert!(error.line == Some(1) && error.cause.contains("failover"));
+}
+
+#[test]
+fn networks_and_tls_survive_the_canonical_form_and_refuse_what_cannot_work() {
+    const KEY: &str = "NVMeTLSkey-1:01:AAECAwQFBgcICQoLDA0ODxAREhMUFRYXGBkaGxwdHh+KfiaR:";
+    let file = format!(
+        "[network]\naddress = '10.0.0.5/32'\ngateway = '10.1.0.1'\naddress6 = '2001:DB8::10/64'\n\
+         gateway6 = 'fe80::1'\nvlan = 5\nmtu = 9000\n[[port]]\ntransport = 'tcp'\ntls = true\n\
+         [[host]]\nnqn = 'h'\ntls_key = ['{KEY}', '{KEY}']\n[[referral]]\naddress = '2001:db8::11'\n\
+         [management]\ntoken = 'a-token'\n[management.network]\nvlan = 6\n"
+    );
+    let config = parse(&file);
+    assert_eq!(parse(&config.to_string()), config);
+    let redacted = config.redacted().to_string();
+    assert!(!redacted.contains(&KEY[16..40]) && config.discovery_port().is_none());
+    for (from, to, words) in [
+        ("vlan = 6", "vlan = 5", "the same card and VLAN"),
+        ("vlan = 6", "vlan = 4095", "from 1 to 4094"),
+        (
+            "transport = 'tcp'\ntls = true",
+            "",
+            "cannot tag RDMA's frames",
+        ),
+        ("fe80::1", "2001:db9::1", "another host on the subnet"),
+        ("fe80::1", "2001:db8::10", "another host on the subnet"),
+        ("DB8::10/64", "DB8::10", "IPv6 address and prefix length"),
+        ("address6 = '2001:DB8::10/64'", "", "`address6` is not"),
+        ("'10.0.0.5/32'", "'none'", "the address is \"none\""),
+        ("1:01:", "1:02:", "nvme gen-tls-key"),
+        ("tls_key", "key", "starts with `DHHC-1:`"),
+    ] {
+        let error = Config::parse(file.replace(from, to).as_bytes()).unwrap_err();
+        assert!(error.to_string().contains(words), "{to}: {error}");
+    }
 }

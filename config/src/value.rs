@@ -6,7 +6,7 @@ use alloc::{
     string::{String, ToString},
     vec::Vec,
 };
-use core::{fmt::Display, net::Ipv4Addr, ops::RangeInclusive};
+use core::{fmt::Display, net::IpAddr, ops::RangeInclusive};
 use toml::{Spanned, de::DeValue};
 
 use crate::{
@@ -196,9 +196,9 @@ impl<'a> Value<'a> {
         })
     }
 
-    pub fn ip(self) -> Result<Ipv4Addr, Error> {
+    pub fn ip(self) -> Result<IpAddr, Error> {
         self.parsed(
-            "write a host's IPv4 address, such as \"192.0.2.1\"",
+            "write a host's address, such as \"192.0.2.1\"",
             parse_unicast,
         )
     }
@@ -240,9 +240,10 @@ fn is_visible(character: char) -> bool {
 }
 
 /// Reads an address that one host on a network can have.
-pub(crate) fn parse_unicast(text: &str) -> Option<Ipv4Addr> {
-    let ip: Ipv4Addr = text.trim().parse().ok()?;
-    let special = ip.is_unspecified() || ip.is_loopback() || ip.is_multicast() || ip.is_broadcast();
+pub(crate) fn parse_unicast(text: &str) -> Option<IpAddr> {
+    let ip = text.trim().parse::<IpAddr>().ok()?.to_canonical();
+    let is_broadcast = matches!(ip, IpAddr::V4(ip) if ip.is_broadcast());
+    let special = ip.is_unspecified() || ip.is_loopback() || ip.is_multicast() || is_broadcast;
     (!special).then_some(ip)
 }
 

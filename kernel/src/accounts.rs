@@ -9,7 +9,6 @@
 
 use alloc::collections::VecDeque;
 use alloc::vec::Vec;
-use core::net::Ipv4Addr;
 
 use crate::message::Tag;
 
@@ -23,7 +22,7 @@ pub(crate) enum Owner {
     /// By [`nvmf::Binding::host`].
     Host(u32),
     /// A stranger can give any name, so it is known by its address.
-    Stranger(Ipv4Addr),
+    Stranger(nvmf::Origin),
 }
 
 /// Pages that an account holds, or asks for.
@@ -254,7 +253,7 @@ mod tests {
     fn strangers_cannot_use_up_the_floors_of_hosts() {
         let mut accounts = Accounts::new(1, 512);
         for address in 0..100 {
-            let account = accounts.open(Owner::Stranger(Ipv4Addr::from_bits(address)));
+            let account = accounts.open(Owner::Stranger(nvmf::Origin::V4(address)));
             fill(&mut accounts, account, 256);
         }
         assert_eq!(accounts.pages_held(), 512 + STRANGERS_OVERDRAFT as u64);

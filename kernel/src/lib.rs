@@ -20,6 +20,7 @@ pub mod mgmt;
 mod net;
 mod poll_group;
 mod qpair;
+mod ration;
 mod request;
 mod resources;
 mod rest;

@@ -72,7 +72,7 @@ impl<M: Machine> Queue<M> {
             view: None,
             write_cache: true,
             host_name: 0,
-            account: accounts.open(Owner::Stranger(plan.peer)),
+            account: accounts.open(Owner::Stranger(plan.origin())),
             first_half: None,
             input: None,
             awaiting_input: VecDeque::new(),
@@ -115,7 +115,7 @@ impl<M: Machine> QueuePair<M> {
     pub fn bind(&mut self, binding: Binding, accounts: &mut Accounts) {
         self.responder.bind(&binding);
         let owner = match binding.host {
-            Binding::STRANGER => Owner::Stranger(self.plan.peer),
+            Binding::STRANGER => Owner::Stranger(self.plan.origin()),
             host => Owner::Host(host),
         };
         if accounts.owner(self.account) != owner {

@@ -4,7 +4,7 @@ use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::string::String;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
-use core::net::SocketAddrV4;
+use core::net::SocketAddr;
 use core::ops::RangeInclusive;
 
 use crate::auth::{Group, Hash, Key};
@@ -47,7 +47,7 @@ pub struct Catalog {
     /// Where hosts connect.
     pub ports: Vec<Port>,
     /// Other discovery services.
-    pub referrals: Vec<(Transport, SocketAddrV4)>,
+    pub referrals: Vec<(Transport, SocketAddr)>,
     /// The bytes that all connections and registrations together may take.
     pub connection_memory: u64,
     /// A host whose queues have this many bytes for in-capsule data is offered no more of it.
@@ -74,7 +74,17 @@ impl Catalog {
         ports.find(|it| (it.transport, it.service) == (plan.transport, plan.service))
     }
 
-    pub(crate) fn known_host(&self, nqn: &str) -> Option<&KnownHost> {
+    /// The host, if it must pass DH-HMAC-CHAP.
+    pub(crate) fn chap_host(&self, nqn: &str) -> Option<&KnownHost> {
+        self.known_host(nqn).filter(|it| !it.keys.is_empty())
+    }
+
+    /// A host that has any is served only over TLS.
+    pub(crate) fn tls_keys(&self, nqn: &str) -> &[Key] {
+        self.known_host(nqn).map_or(&[], |it| &it.tls_keys)
+    }
+
+    fn known_host(&self, nqn: &str) -> Option<&KnownHost> {
         let found = self.hosts.binary_search_by_key(&nqn, |host| &host.nqn);
         self.hosts.get(found.ok()?)
     }
@@ -87,6 +97,8 @@ pub struct Port {
     pub transport: Transport,
     /// The port number.
     pub service: u16,
+    /// Whether every connection must use TLS.
+    pub tls: bool,
     /// The NQNs of the subsystems that it serves, or `None` for all.
     pub subsystems: Option<BTreeSet<String>>,
 }
@@ -97,6 +109,7 @@ impl Port {
         Self {
             transport,
             service,
+            tls: false,
             subsystems: None,
         }
     }
@@ -116,8 +129,10 @@ impl Port {
 pub struct KnownHost {
     /// Its NVMe qualified name.
     pub nqn: String,
-    /// It proves itself with any one of these.
+    /// It passes DH-HMAC-CHAP with any one of these, unless there are none.
     pub keys: Vec<Key>,
+    /// The same for TLS.
+    pub tls_keys: Vec<Key>,
     /// The key that the controller proves itself with, if the host asks.
     pub controller_key: Option<Key>,
     /// The hash to use.

@@ -10,6 +10,7 @@
 
 extern crate alloc;
 
+mod address;
 mod ana;
 pub mod auth;
 mod catalog;
@@ -21,6 +22,7 @@ mod reservation;
 pub mod tcp;
 pub mod wire;
 
+pub use address::{Addresses, Origin};
 pub use ana::AnaState;
 pub use catalog::{Access, Catalog, KnownHost, Namespace, Port, Subsystem, Transport};
 pub use controller::{

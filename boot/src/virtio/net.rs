@@ -98,10 +98,7 @@ impl Net {
             transport,
         };
         card.transport.start();
-        while let Some(slot) = card.receive.spare.pop() {
-            card.receive.offer(slot);
-        }
-        card.receive.queue.notify();
+        card.receive.offer_all();
         Ok(card)
     }
 
@@ -118,6 +115,38 @@ impl Net {
     /// The largest IP packet that the link carries, in bytes.
     pub fn mtu(&self) -> u16 {
         self.mtu
+    }
+
+    /// Makes the buffers large enough for IP packets of `mtu` bytes. It gives that, or a smaller
+    /// size if the card names its own MTU or memory is short. Frames on their way may be lost.
+    pub fn allow_mtu(&mut self, mtu: u16) -> u16 {
+        if mtu > self.mtu && !has(&self.transport, Features::MTU) {
+            self.grow(mtu);
+        }
+        mtu.min(self.mtu)
+    }
+
+    fn grow(&mut self, mtu: u16) -> Option<()> {
+        let [receive, transmit] = [&self.receive, &self.transmit].map(|it| buffers(it.slots, mtu));
+        let memories = [receive?, transmit?];
+        self.transport.reset().ok()?;
+        for (packets, memory) in [&mut self.receive, &mut self.transmit]
+            .into_iter()
+            .zip(memories)
+        {
+            // SAFETY: the device has just been reset.
+            unsafe { packets.queue.clear() };
+            (packets.memory, packets.slot_size) = memory;
+            packets.spare = (0..packets.slots).collect();
+            packets.continuations = packets.continuations.map(|_| 0);
+        }
+        self.mtu = mtu;
+        // SAFETY: both of its queues have been cleared.
+        let restarted = unsafe { self.transport.restart() };
+        (restarted.inspect_err(|error| log::error!("network card {}: {error}", self.address())))
+            .ok()?;
+        self.receive.offer_all();
+        Some(())
     }
 
     /// Whether the link is up. It reads a register.
@@ -208,7 +237,7 @@ impl Drop for ReceiveToken<'_> {
     }
 }
 
-/// Room for [`Net`] to send one frame, of at most the MTU and an Ethernet header.
+/// Room for [`Net`] to send one frame, of at most the MTU, an Ethernet header and a VLAN's tag.
 #[derive(Debug)]
 pub struct TransmitToken<'a>(&'a mut Packets);
 
@@ -232,10 +261,19 @@ struct Packets {
     is_split: bool,
     /// If the device may spread a frame over several buffers, how many of the last are yet to come.
     continuations: Option<u16>,
+    slots: u16,
     slot_size: usize,
     spare: Vec<u16>,
     /// The slot of each open request, by the request's id.
     lent: Vec<u16>,
+}
+
+/// The memory for so many slots, and the size of each.
+fn buffers(slots: u16, mtu: u16) -> Option<(Frames, usize)> {
+    let largest_frame = ETHERNET_HEADER_SIZE + VLAN_TAG_SIZE + usize::from(mtu);
+    let slot_size = (FRAME_OFFSET + largest_frame).next_multiple_of(CACHE_LINE);
+    let memory = Frames::zeroed((usize::from(slots) * slot_size).div_ceil(FRAME_SIZE))?;
+    Some((memory, slot_size))
 }
 
 impl Packets {
@@ -250,17 +288,16 @@ impl Packets {
         if slots == 0 {
             return Err(Error::NoQueue(index));
         }
-        let largest_frame = ETHERNET_HEADER_SIZE + VLAN_TAG_SIZE + usize::from(mtu);
-        let slot_size = (FRAME_OFFSET + largest_frame).next_multiple_of(CACHE_LINE);
-        let memory = Frames::zeroed((usize::from(slots) * slot_size).div_ceil(FRAME_SIZE));
+        let (memory, slot_size) = buffers(slots, mtu).ok_or(Error::OutOfMemory)?;
         Ok(Self {
-            memory: memory.ok_or(Error::OutOfMemory)?,
+            memory,
             header_size: match is_legacy && !has_mergeable {
                 true => SHORT_HEADER_SIZE,
                 false => HEADER_SIZE,
             },
             is_split,
             continuations: merges.then_some(0),
+            slots,
             slot_size,
             spare: (0..slots).collect(),
             lent: vec![0; queue.size().into()],
@@ -283,6 +320,13 @@ impl Packets {
         unsafe {
             NonNull::slice_from_raw_parts(self.memory.start().add(offset), self.slot_size).as_mut()
         }
+    }
+
+    fn offer_all(&mut self) {
+        while let Some(slot) = self.spare.pop() {
+            self.offer(slot);
+        }
+        self.queue.notify();
     }
 
     /// Lends a slot for the device to receive into.

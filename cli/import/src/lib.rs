@@ -70,8 +70,8 @@ pub fn convert(file: &[u8], mappings: &[Mapping], address: Option<Address>) -> R
     let Some(selection) = Selection::new(&ports, &subsystems, address, &mut report) else {
         let reasons = String::from_iter(report.left_out.iter().map(|it| format!("\n  {it}")));
         bail!(
-            "nothing can be carried over safely, because no plain RDMA or TCP port that other \
-             machines reach over IPv4 serves a subsystem; write the configuration by hand{reasons}"
+            "nothing can be carried over safely, because no RDMA or TCP port that other \
+             machines reach serves a subsystem; write the configuration by hand{reasons}"
         );
     };
     let mut ours = selection.tables(&subsystems, &mut report);

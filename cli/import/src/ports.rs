@@ -1,7 +1,7 @@
 //! nvmet's ports and their referrals.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use anyhow::Result;
 use config::Transport;
@@ -21,12 +21,14 @@ pub(crate) struct Port {
     pub notes: Notes,
 }
 
-/// RDMA or TCP without TLS, over IPv4, where other machines can reach it.
+/// RDMA over IPv4, or TCP, where other machines can reach it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Endpoint {
     pub transport: Transport,
     /// `None` stands for every address of the machine.
-    pub ip: Option<Ipv4Addr>,
+    pub ip: Option<IpAddr>,
+    pub is_ipv6: bool,
+    pub tls: bool,
     pub service: u16,
 }
 
@@ -64,6 +66,9 @@ pub(crate) fn read(root: &mut Object, report: &mut Report) -> Result<Vec<Port>> 
 fn port(mut port: Object) -> Result<Port> {
     port.label("port", "portid")?;
     let endpoint = endpoint(&mut port)?;
+    if endpoint.tls {
+        port.note("its hosts' TLS keys are in Linux's keyring, and not in this file; give each a [[host]] with its tls_key");
+    }
     let mut referrals = Vec::new();
     for entry in port.objects("referrals")? {
         match referral(entry) {
@@ -103,25 +108,43 @@ fn endpoint(owner: &mut Object) -> Result<Endpoint> {
         "loop" => return refuse("a loop port serves only the target's own machine".into()),
         _ => return refuse(format!("its transport is {kind:?}, and not RDMA or TCP")),
     };
-    // Even where TLS was optional, the hosts that used it would now be served in the clear.
-    if !["", "none", "connected", "reserved"].contains(&security.as_str()) {
-        return refuse(format!("its tsas is {security:?}, and Pollux has no TLS"));
-    }
-    if !["", "not specified", "not required"].contains(&requirement.as_str()) {
+    // Where TLS was optional it is now required, or the hosts that used it could fall back.
+    let tls = security == "tls1.3" && transport == Transport::Tcp;
+    if !tls && !["", "none", "connected", "reserved"].contains(&security.as_str()) {
         return refuse(format!(
-            "its treq is {requirement:?}, and Pollux has no secure channel such as TLS"
+            "its tsas is {security:?}, and Pollux has only TLS 1.3 over TCP"
         ));
     }
-    if !["", "ipv4"].contains(&family.as_str()) {
-        return refuse(format!("its address family is {family:?}, and not IPv4"));
+    if !tls && !["", "not specified", "not required"].contains(&requirement.as_str()) {
+        return refuse(format!(
+            "its treq is {requirement:?}, and its tsas names no secure channel such as TLS"
+        ));
     }
-    let ip = match address.parse::<Ipv4Addr>() {
-        Ok(Ipv4Addr::UNSPECIFIED) => None,
-        Ok(ip) if ip.is_loopback() => {
+    let is_ipv6 = match (family.as_str(), transport) {
+        ("" | "ipv4", _) => false,
+        ("ipv6", Transport::Tcp) => true,
+        ("ipv6", Transport::Rdma) => return refuse("Pollux has no RDMA over IPv6".into()),
+        _ => return refuse(format!("its address family is {family:?}, and not IPv4")),
+    };
+    let ip = match (address.parse::<IpAddr>().ok()).filter(|it| it.is_ipv6() == is_ipv6) {
+        Some(ip) if ip.is_unspecified() => None,
+        Some(ip) if ip.is_loopback() => {
             return refuse(format!("{ip} serves only the target's own machine"));
         }
-        Ok(ip) if !ip.is_multicast() && !ip.is_broadcast() => Some(ip),
-        _ => return refuse(format!("{address:?} is not a machine's IPv4 address")),
+        Some(IpAddr::V4(ip)) if !ip.is_multicast() && !ip.is_broadcast() => Some(ip.into()),
+        Some(IpAddr::V6(ip))
+            if !ip.is_multicast()
+                && !ip.is_unicast_link_local()
+                && ip.to_ipv4_mapped().is_none() =>
+        {
+            Some(ip.into())
+        }
+        _ => {
+            return refuse(format!(
+                "{address:?} is not a machine's {} address",
+                family_name(is_ipv6)
+            ));
+        }
     };
     let Ok(service @ 1..) = service.parse() else {
         return refuse(format!("its trsvcid, {service:?}, is not a port number"));
@@ -130,8 +153,14 @@ fn endpoint(owner: &mut Object) -> Result<Endpoint> {
     Ok(Endpoint {
         transport,
         ip,
+        is_ipv6,
+        tls,
         service,
     })
+}
+
+pub(crate) fn family_name(is_ipv6: bool) -> &'static str {
+    if is_ipv6 { "IPv6" } else { "IPv4" }
 }
 
 fn referral(mut referral: Object) -> Result<Endpoint> {
@@ -141,7 +170,10 @@ fn referral(mut referral: Object) -> Result<Endpoint> {
     }
     let target = endpoint(&mut referral)?;
     if target.ip.is_none() {
-        return Err(referral.error("0.0.0.0 names no machine"));
+        return Err(referral.error("its address names no machine"));
+    }
+    if target.tls {
+        return Err(referral.error("it needs TLS, which a referral of Pollux cannot say"));
     }
     referral.finish();
     Ok(target)

@@ -6,14 +6,14 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 use std::str::FromStr;
 
 use config::Transport;
 use toml::{Table, toml};
 
 use crate::Report;
-use crate::ports::{Endpoint, Port};
+use crate::ports::{Endpoint, Port, family_name};
 use crate::subsystems::Subsystem;
 
 const MAX_PORTS: usize = 16;
@@ -22,7 +22,7 @@ const SERVES_NOTHING: &str = "it serves nothing that can be carried over";
 /// What `--address IP/LENGTH` gives: the appliance's address and its subnet's prefix length.
 #[derive(Clone, Copy, Debug)]
 pub struct Address {
-    ip: Ipv4Addr,
+    ip: IpAddr,
     prefix_len: u8,
 }
 
@@ -36,7 +36,7 @@ impl FromStr for Address {
                 prefix_len: prefix_len.trim().parse().ok()?,
             })
         });
-        parsed.ok_or("write an IPv4 address and its prefix length, such as 192.0.2.10/24")
+        parsed.ok_or("write an address and its prefix length, such as 192.0.2.10/24")
     }
 }
 
@@ -157,8 +157,13 @@ impl<'a> Selection<'a> {
             Some(Address { ip, prefix_len }) => format!("{ip}/{prefix_len}"),
             None => "dhcp".into(),
         };
+        // Every port answers at every address, so a second one would widen access.
+        let network = match self.address.is_some_and(|it| it.ip.is_ipv6()) {
+            true => toml! { address = "none" address6 = address },
+            false => toml! { address = address },
+        };
         toml! {
-            network = { address = address }
+            network = network
             port = ports
             referral = referrals
         }
@@ -175,6 +180,7 @@ fn rank(port: &Port, subsystems: &[Subsystem]) -> impl Ord + use<> {
         reached.clone().filter(|it| it.is_mapped()).count(),
         reached.count(),
         served.count(),
+        !port.endpoint.is_ipv6,
         port.endpoint.ip.is_some(),
         port.endpoint.transport == Transport::Rdma,
     )
@@ -182,6 +188,16 @@ fn rank(port: &Port, subsystems: &[Subsystem]) -> impl Ord + use<> {
 
 /// Says so if `port` listens only on another address.
 fn elsewhere(port: &Port, address: Option<Address>) -> Option<String> {
+    let is_ipv6 = port.endpoint.is_ipv6;
+    let has_family = address.map_or(!is_ipv6 || port.endpoint.ip.is_some(), |it| {
+        it.ip.is_ipv6() == is_ipv6
+    });
+    if port.endpoint.ip.is_none() && !has_family {
+        let family = family_name(is_ipv6);
+        return Some(format!(
+            "it listens on {family} alone; for an appliance in its place, import with an {family} --address"
+        ));
+    }
     let (own, ours) = (port.endpoint.ip?, address?.ip);
     (own != ours).then(|| {
         format!(
@@ -192,15 +208,16 @@ fn elsewhere(port: &Port, address: Option<Address>) -> Option<String> {
 }
 
 /// DHCP could put the appliance on any network, and a guessed subnet could hold more hosts.
-fn without_subnet(ip: Ipv4Addr, report: &mut Report) -> Address {
+fn without_subnet(ip: IpAddr, report: &mut Report) -> Address {
+    let prefix_len = if ip.is_ipv4() { 32 } else { 128 };
     report.left_out.insert(
         0,
         format!(
-            "the subnet of {ip}: the file does not give it, so the address is {ip}/32, which no \
-             host can reach; add --address {ip}/LENGTH, as `ip address` shows it on the old target"
+            "the subnet of {ip}: the file does not give it, so the address is {ip}/{prefix_len}, \
+             which no host can reach; add --address {ip}/LENGTH, as `ip address` shows it on the old target"
         ),
     );
-    Address { ip, prefix_len: 32 }
+    Address { ip, prefix_len }
 }
 
 fn table(endpoint: Endpoint) -> Table {
@@ -209,6 +226,7 @@ fn table(endpoint: Endpoint) -> Table {
         transport = transport
         service = service
     };
+    table.extend(endpoint.tls.then(|| ("tls".into(), true.into())));
     table.extend((endpoint.ip).map(|ip| ("address".into(), ip.to_string().into())));
     table
 }

@@ -24,7 +24,9 @@ mod roce;
 mod store;
 mod tcp;
 mod tls;
+mod tls_psk;
 
 targets!(
-    adapter, config, gpt, host, import, lvm, management, network, platform, roce, store, tcp, tls
+    adapter, config, gpt, host, import, lvm, management, network, platform, roce, store, tcp, tls,
+    tls_psk
 );

@@ -4,7 +4,7 @@ use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::fmt::Display;
-use core::net::Ipv4Addr;
+use core::net::IpAddr;
 
 use erdma::Machine;
 use nvmf::{QueueId, QueuePlan, Target, Transport};
@@ -148,11 +148,11 @@ impl<M: Machine> Dispatcher<M> {
         }
     }
 
-    pub fn warn_of_refusal(&mut self, peer: Ipv4Addr, why: impl Display) {
+    pub fn warn_of_refusal(&mut self, peer: IpAddr, why: impl Display) {
         (self.target).warn_of_connection(format_args!("refused a connection from {peer}: {why}"));
     }
 
-    pub fn warn_of_drop(&mut self, peer: Ipv4Addr, why: impl Display) {
+    pub fn warn_of_drop(&mut self, peer: IpAddr, why: impl Display) {
         (self.target).warn_of_connection(format_args!("dropped a connection from {peer}: {why}"));
     }
 }

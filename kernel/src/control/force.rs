@@ -9,7 +9,7 @@ use alloc::vec::Vec;
 
 use super::reservations::Losses;
 use super::{Refusal, RefusalKind};
-use crate::config::{Backing, Config, Namespace, Partition, Size, Subsystem};
+use crate::config::{Backing, Config, Host, Namespace, Partition, Size, Subsystem};
 
 /// A change that is asked for, with all that it takes to judge it.
 pub(super) struct Proposal<'a> {
@@ -31,6 +31,7 @@ impl Proposal<'_> {
             self.drops_reservations(),
             self.abandons_state_drive(),
             self.drops_key(),
+            self.drops_tls(),
             self.ends_management(),
             self.forgets_card(),
         ];
@@ -107,6 +108,16 @@ impl Proposal<'_> {
         let exposed = hosts.filter(|nqn| !keyed.contains(nqn) && (is_open || listed.contains(nqn)));
         first(exposed.map(|nqn| {
             format!("host {nqn} would lose its key, so anyone could connect under its name")
+        }))
+    }
+
+    fn drops_tls(&self) -> Option<String> {
+        let hosts = self.old.hosts.iter().filter(|it| !it.tls_key.is_empty());
+        let had_key: BTreeSet<_> = hosts.map(|it| &it.nqn).collect();
+        let exposed =
+            (self.new.hosts.iter()).filter(|it| it.tls_key.is_empty() && had_key.contains(&it.nqn));
+        first(exposed.map(|Host { nqn, .. }| {
+            format!("host {nqn} would lose its tls_key, so its data could travel in the clear")
         }))
     }
 

@@ -2,7 +2,7 @@
 
 use alloc::format;
 use alloc::vec::Vec;
-use core::net::SocketAddrV4;
+use core::net::SocketAddr;
 
 use dma::{PAGE_SIZE, Platform, PoolOptions};
 use nvmf::{Catalog, KnownHost, MAX_TRANSFER, Port, Transport};
@@ -32,8 +32,13 @@ pub(super) struct Booted {
     polling: config::Polling,
     drives: config::Drives,
     state: Option<config::State>,
+    management_network: Option<config::Network>,
     mac: [u8; 6],
+    /// Those of the machine's other cards.
+    pub other_macs: Vec<[u8; 6]>,
     has_adapter: bool,
+    /// Whether RDMA's connections are set up over TCP, and so take TCP's port numbers.
+    pub is_iwarp: bool,
     pub has_state_drive: bool,
     free_memory: u64,
     polling_cores: usize,
@@ -56,7 +61,10 @@ impl Booted {
             polling: config.polling,
             drives: config.drives,
             state: config.state.clone(),
+            management_network: config.management_network().copied(),
             mac,
+            other_macs: Vec::new(),
+            is_iwarp: false,
             has_adapter,
             has_state_drive: false,
             free_memory,
@@ -65,15 +73,42 @@ impl Booted {
         })
     }
 
-    /// The ports that the configuration asks for, less those for RDMA if there is no adapter.
+    /// The ports that the configuration asks for, less those that this machine cannot have.
     pub fn ports(&self, config: &Config) -> impl Iterator<Item = Port> {
         let ports = config.ports.iter().cloned().chain(config.discovery_port());
-        let usable = ports.filter(|port| self.has_adapter || port.transport == Transport::Tcp);
+        let usable = ports.filter(|port| match port.transport {
+            Transport::Rdma => self.has_adapter,
+            Transport::Tcp => !self.is_taken_by_iwarp(port, config),
+        });
         usable.map(|port| Port {
             transport: port.transport,
             service: port.service,
+            tls: port.tls.0,
             subsystems: port.subsystems,
         })
+    }
+
+    fn is_taken_by_iwarp(&self, port: &config::Port, config: &Config) -> bool {
+        let mut rdma = (config.ports.iter()).filter(|it| it.transport == Transport::Rdma);
+        self.is_iwarp
+            && port.transport == Transport::Tcp
+            && rdma.any(|it| it.service == port.service)
+    }
+
+    /// Refuses a TCP port that has the number of an iWARP port.
+    pub fn check_ports(&self, config: &Config) -> Result<(), Refusal> {
+        match config
+            .ports
+            .iter()
+            .find(|it| self.is_taken_by_iwarp(it, config))
+        {
+            None => Ok(()),
+            Some(config::Port { service, .. }) => Err(Refusal::new(
+                RefusalKind::Impossible,
+                format!("RDMA and TCP cannot share port {service}, since iWARP connects over TCP"),
+                "give one of them another `service`, such as 4421",
+            )),
+        }
     }
 
     pub fn socket_memory(&self) -> u64 {
@@ -116,6 +151,7 @@ impl Booted {
         let known = |host: &config::Host| KnownHost {
             nqn: host.nqn.clone(),
             keys: host.key.to_vec(),
+            tls_keys: host.tls_key.to_vec(),
             controller_key: host.controller_key.clone(),
             hash: host.hash,
             dh_group: host.dh_group,
@@ -124,7 +160,7 @@ impl Booted {
             subsystems: layout.subsystems.clone(),
             ports: self.ports(config).collect(),
             referrals: referrals
-                .map(|to| (to.transport, SocketAddrV4::new(to.address, to.service)))
+                .map(|to| (to.transport, SocketAddr::new(to.address, to.service)))
                 .collect(),
             connection_memory: self.connection_memory(config),
             in_capsule_budget: self.fitted.0.in_capsule,
@@ -138,6 +174,10 @@ impl Booted {
     pub fn awaiting_restart(&self, config: &Config) -> Vec<&'static str> {
         let parts = [
             ("network", self.network != config.network),
+            (
+                "management.network",
+                self.management_network.as_ref() != config.management_network(),
+            ),
             ("pool", self.pool != config.pool),
             ("polling", self.polling != config.polling),
             ("drives", self.drives != config.drives),
@@ -163,6 +203,21 @@ impl Booted {
                 "to use another card, change it in the boot medium's own file",
             );
         }
+        let apart = config.management_network();
+        let other_card = apart.and_then(|it| it.mac).filter(|&mac| mac != self.mac);
+        if other_card.is_some_and(|mac| !self.other_macs.contains(&mac)) {
+            return impossible(
+                "no network card has the address in management.network.mac",
+                "use one that the log lists at the boot",
+            );
+        }
+        if other_card.is_none() && apart.is_some_and(|it| it.vlan == config.network.vlan) {
+            return impossible(
+                "[management.network] is on the same card and VLAN as [network]",
+                "give it a `vlan` of its own, or another card's `mac`",
+            );
+        }
+        self.check_ports(config)?;
         if self.ports(config).next().is_none() {
             return impossible(
                 "the machine has no erdma adapter, and the file has no TCP port",

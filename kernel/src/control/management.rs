@@ -14,7 +14,7 @@ use super::{Dispatcher, Exports, Refusal};
 use crate::bdev::{Histogram, KnownDrive, Unusable};
 use crate::config::Config;
 use crate::mgmt::{Appliance, CoreFacts, NamespaceFacts, Overview, Platform, Service};
-use crate::net::{Card, Network, Standing};
+use crate::net::{Card, Network};
 use crate::store::Saving;
 use crate::transport::Listeners;
 
@@ -134,10 +134,9 @@ impl<M: Machine, C: Card> Appliance for View<'_, M, C> {
 
     fn overview(&self) -> Overview {
         Overview {
-            address: match self.network.standing() {
-                Standing::Up(address) => Some(address),
-                Standing::NoLink | Standing::NoAddress => None,
-            },
+            addresses: self.network.standing().addresses(),
+            mtu: self.network.mtu(),
+            traffic: self.network.traffic(),
             connections: self.dispatcher.connection_count(),
             controllers: self.dispatcher.target.controllers().count(),
             adapter_resets: self.listeners.rdma.adapter_resets(),

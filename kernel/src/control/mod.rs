@@ -119,8 +119,14 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         let is_held = self.broadcasts.holds_admin_queues();
         busy |= self.groups.step(now, is_held);
         busy |= self.hear_groups(now) | self.dispatcher.target.work();
-        busy |= self.listeners.tcp.send_frames(now, self.network.card());
-        busy |= self.groups.send_frames(now, self.network.card(), is_held);
+        busy |= self.listeners.tcp.shake_hands(now, &mut self.dispatcher);
+        busy |= self
+            .listeners
+            .tcp
+            .send_frames(now, &mut self.network.sender());
+        busy |= self
+            .groups
+            .send_frames(now, &mut self.network.sender(), is_held);
         if now >= self.next_timer {
             self.next_timer = now + TIMER_PERIOD;
             self.run_timers(now);
@@ -268,8 +274,8 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         );
         let has_polled = listeners.rdma.poll_network(now, network, dispatcher);
         if has_polled {
-            self.ports
-                .report(network.standing(), &mut dispatcher.target);
+            listeners.tcp.mtu = network.mtu();
+            self.ports.report(network, &mut dispatcher.target);
         }
         let management = self
             .management
@@ -300,7 +306,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         self.dispatcher.target.expire();
         self.network.check_link();
         self.ports
-            .report(self.network.standing(), &mut self.dispatcher.target);
+            .report(&self.network, &mut self.dispatcher.target);
         self.listeners.rdma.check_adapter(&mut self.dispatcher);
     }
 

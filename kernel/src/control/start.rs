@@ -13,7 +13,7 @@ use nvmf::Target;
 use super::dispatcher::{GroupHandle, footprint};
 use super::labels;
 use super::machine::{Booted, polling_cores};
-use super::{Control, Dispatcher, Exports, Groups, Management, ReservationSaver, State};
+use super::{Control, Dispatcher, Exports, Groups, Management, Refusal, ReservationSaver, State};
 use crate::PollGroup;
 use crate::bdev::{Devices, Inventory, Layout, LeftOut, Survey};
 use crate::channel::Channel;
@@ -21,6 +21,9 @@ use crate::config::{Config, Size};
 use crate::net::{Card, FrameRing, Network};
 use crate::resources::Resources;
 use crate::transport::{Listeners, Pollers, rdma, tcp};
+
+/// An Ethernet header with a VLAN's tag.
+const FRAME_OVERHEAD: usize = 18;
 
 /// The machine that an appliance runs on.
 pub struct Hardware<M, C, Q> {
@@ -30,6 +33,8 @@ pub struct Hardware<M, C, Q> {
     pub has_adapter: bool,
     /// The network card.
     pub card: C,
+    /// Its other cards, one of which management may have to itself.
+    pub other_cards: Vec<C>,
     /// Every drive, exported or not.
     pub drives: Vec<Drive<Q>>,
     /// The number of cores, the control core included.
@@ -84,23 +89,38 @@ pub(super) fn start<M: Machine, C: Card, Q: DriveQueue>(
         adapter: machine,
         has_adapter,
         card,
+        other_cards,
         drives,
         cores,
         free_memory,
         boot_id,
         random,
     } = hardware;
-    let (polling, mac, link) = (polling_cores(cores), card.mac(), card.capabilities());
-    let booted = Booted::new(config, mac, has_adapter, free_memory, polling)
+    let (polling, mac) = (polling_cores(cores), card.mac());
+    let mut booted = Booted::new(config, mac, has_adapter, free_memory, polling)
         .map_err(StartError::TooLittleMemory)?;
-    let mut network = Network::new(card, &config.network, boot_id as u64, machine.now());
-    let stack = || tcp::Stack::new(mac, &link, (boot_id >> 64) as u64 ^ boot_id as u64);
+    let mut network = Network::new(card, &config.network, boot_id as u64);
+    booted.other_macs = other_cards.iter().map(Card::mac).collect();
+    let may_manage = (config.management_network()).is_none_or(|it| {
+        let seed = (boot_id >> 32) as u64;
+        network
+            .set_apart(other_cards, it, seed)
+            .inspect_err(|why| log::error!("there is no management: {why}"))
+            .is_ok()
+    });
+    let mtu = network.mtu();
+    let stack = || tcp::Stack::new(mac, mtu, (boot_id >> 64) as u64 ^ boot_id as u64);
     let mut listeners = Listeners {
-        rdma: rdma::Listener::new(machine.clone(), network.mtu(), polling + 1),
-        tcp: tcp::Listener::new(machine.clone(), stack(), booted.socket_memory()),
+        rdma: rdma::Listener::new(machine.clone(), mtu.into(), polling + 1),
+        tcp: tcp::Listener::new(machine.clone(), stack(), mtu, booted.socket_memory()),
     };
     if has_adapter {
         listeners.rdma.open_adapter().ok_or(StartError::Memory)?;
+        let mode = listeners.rdma.device().map(|it| it.info().mode);
+        booted.is_iwarp = mode == Some(erdma::Mode::Iwarp);
+        if let Err(Refusal { cause, cure, .. }) = booted.check_ports(config) {
+            log::error!("a TCP port is not served: {cause}: {cure}");
+        }
     } else {
         booted.ports(config).next().ok_or(StartError::NoAdapter)?;
         log::info!("no erdma adapter: serving TCP alone");
@@ -137,7 +157,7 @@ pub(super) fn start<M: Machine, C: Card, Q: DriveQueue>(
     for (index, (devices, max_pages)) in for_io.chain(for_admin).enumerate() {
         let ((channel, to_control), gauges) = (Channel::pair(), Arc::default());
         let ring = (index + 1 < cores).then(|| {
-            let [ours, theirs] = FrameRing::pair(link.max_transmission_unit);
+            let [ours, theirs] = FrameRing::pair(usize::from(mtu) + FRAME_OVERHEAD);
             rings.push(ours);
             theirs
         });
@@ -167,7 +187,9 @@ pub(super) fn start<M: Machine, C: Card, Q: DriveQueue>(
         exports: Exports::new(config.clone(), booted, inventory, layout),
         ports: Default::default(),
         reservations: ReservationSaver::without_store(),
-        management: Management::new(config, boot_id, &mut network),
+        management: may_manage
+            .then(|| Management::new(config, boot_id, &mut network))
+            .flatten(),
         network,
         next_timer: Duration::ZERO,
         state: State::Running,

@@ -5,6 +5,7 @@ use alloc::vec::Vec;
 use core::mem;
 use core::time::Duration;
 
+use nvmf::Origin;
 use smoltcp::iface::{SocketHandle, SocketSet};
 use smoltcp::socket::tcp::{Socket, SocketBuffer, State};
 use smoltcp::wire::IpAddress;
@@ -152,8 +153,8 @@ impl Connection {
         matches!(&self.stage, Stage::Replying(reply) if reply.awaits_adapter())
     }
 
-    pub fn peer(&self) -> Option<IpAddress> {
-        self.peer.filter(|_| !self.is_spare())
+    pub fn origin(&self) -> Option<Origin> {
+        self.peer.filter(|_| !self.is_spare()).map(Origin::of)
     }
 
     pub fn is_expected(&self) -> bool {
@@ -380,10 +381,8 @@ impl Connection {
         let socket: &mut Socket = appliance.sockets().get_mut(self.socket);
         let address = socket.local_endpoint().map(|local| local.addr);
         let config = match (&appliance.config().management, address) {
-            (Some(management), Some(IpAddress::Ipv4(address)))
-                if api.platform.has_random_source() =>
-            {
-                match api.identity.prepare(management, address) {
+            (Some(management), Some(address)) if api.platform.has_random_source() => {
+                match api.identity.prepare(management, address.into()) {
                     Ok(None) => return,
                     outcome => outcome.ok().flatten(),
                 }

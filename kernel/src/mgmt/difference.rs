@@ -5,11 +5,12 @@ use alloc::format;
 use alloc::string::{String, ToString};
 use alloc::vec::Vec;
 use core::fmt::Display;
+use core::net::SocketAddr;
 
 use super::json::{Json, object};
 use nvmf::Transport;
 
-use crate::config::{Config, Part, Secrets, Subsystem, UNCHANGED};
+use crate::config::{Config, Part, Port, Secrets, Subsystem, UNCHANGED};
 
 /// Further changes are only counted.
 const MAX_TEXT: usize = 128 << 10;
@@ -41,7 +42,13 @@ impl Difference {
             Some(Part::Network(&old.network)),
             Some(Part::Network(&new.network)),
         );
-        for (service, old, new) in pairs(&old.ports, &new.ports, |port| port.service) {
+        all.table(
+            "management's network",
+            old.management_network().map(Part::ManagementNetwork),
+            new.management_network().map(Part::ManagementNetwork),
+        );
+        let port_of = |port: &Port| (port.service, port.transport);
+        for ((service, _), old, new) in pairs(&old.ports, &new.ports, port_of) {
             all.table(
                 format_args!("port {service}"),
                 old.map(Part::Port),
@@ -72,7 +79,10 @@ impl Difference {
                 Transport::Rdma => "",
                 Transport::Tcp => " over TCP",
             };
-            all.member(format_args!("referral to {ip}:{port}{over}"), old.is_some());
+            all.member(
+                format_args!("referral to {}{over}", SocketAddr::new(ip, port)),
+                old.is_some(),
+            );
         }
         all.table(
             "pool",

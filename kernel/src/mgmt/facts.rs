@@ -1,16 +1,15 @@
 //! What the service sees of the appliance, and asks of it.
 
-use core::net::Ipv4Addr;
-
 use alloc::string::String;
 use alloc::vec::Vec;
 use erdma::{Counters, Objects, Pending};
-use nvmf::{ControllerView, Reservations, Usage};
+use nvmf::{Addresses, ControllerView, Reservations, Usage};
 use smoltcp::iface::SocketSet;
 
 use crate::Refusal;
 use crate::bdev::{Histogram, KnownDrive, Unusable};
 use crate::config::{Config, Namespace, Subsystem};
+use crate::net::Flow;
 
 pub(crate) trait Appliance {
     fn sockets(&mut self) -> &mut SocketSet<'static>;
@@ -48,7 +47,10 @@ pub(crate) trait Appliance {
 }
 
 pub(crate) struct Overview {
-    pub address: Option<Ipv4Addr>,
+    pub addresses: Addresses,
+    pub mtu: u16,
+    /// What the card has received, and what it has sent.
+    pub traffic: [Flow; 2],
     /// Admin and I/O queues, and those on their way up or down.
     pub connections: usize,
     pub controllers: usize,

@@ -59,6 +59,11 @@ impl Samples<'_> {
         self.labelled(WRITE, write);
     }
 
+    fn by_direction(&mut self, [received, sent]: [u64; 2]) {
+        self.labelled("direction=\"sent\"", sent);
+        self.labelled("direction=\"received\"", received);
+    }
+
     fn histogram(&mut self, operation: &str, histogram: &Histogram) {
         let mut count = 0u64;
         for (index, bucket) in histogram.buckets.iter().enumerate() {
@@ -387,6 +392,21 @@ fn write_appliance<Q>(
     ] {
         family(out, name, "gauge", help).one(value);
     }
+    let [received, sent] = overview.traffic;
+    for (name, help, count) in [
+        (
+            "card_frames_total",
+            "The frames of the data network's card.",
+            [received.frames, sent.frames],
+        ),
+        (
+            "card_bytes_total",
+            "Their bytes.",
+            [received.bytes, sent.bytes],
+        ),
+    ] {
+        family(out, name, "counter", help).by_direction(count);
+    }
     let mut replies = family(
         out,
         "management_replies_total",
@@ -431,9 +451,8 @@ fn write_adapter(out: &mut String, counters: &Counters) {
     )
     .one(counters.send_requests);
     let mut both_ways = |name, help, count: fn(&Traffic) -> u64| {
-        let mut samples = family(out, name, "counter", help);
-        samples.labelled("direction=\"sent\"", count(&counters.sent));
-        samples.labelled("direction=\"received\"", count(&counters.received));
+        family(out, name, "counter", help)
+            .by_direction([&counters.received, &counters.sent].map(count));
     };
     both_ways("adapter_packets_total", "The adapter's packets.", |it| {
         it.packets

@@ -182,6 +182,7 @@ pub mod testing {
             read_token: None,
             scheme: Scheme::Https,
             certificate: None,
+            network: None,
         });
         let route = Route::of(&head, keys.as_ref());
         Some((head.size, !matches!(route, Err(_) | Ok(Route::Page(..)))))

@@ -9,9 +9,10 @@ use smoltcp::iface::SocketSet;
 use super::Appliance;
 use super::api::Api;
 use super::connection::Connection;
-use super::tls::Ration;
 use crate::config::Scheme;
+use crate::ration::Ration;
 use drivers::DriveQueue;
+use nvmf::Origin;
 
 const SOCKETS: usize = 24;
 /// Clients that have shown no token make way, to keep this many sockets listening.
@@ -23,7 +24,8 @@ pub(super) struct Server {
     connections: Vec<Connection>,
     /// The first to be served in the next turn.
     next: usize,
-    ration: Ration,
+    /// By address, and by whether the ClientHello was expected.
+    ration: Ration<(Option<Origin>, bool)>,
 }
 
 impl Server {
@@ -97,12 +99,12 @@ impl Server {
         }
         let waiting = (self.connections.iter_mut()).filter(|it| it.awaits_handshake());
         let Some(next) = waiting.min_by_key(|it| {
-            let share = self.ration.share_of((it.peer(), it.is_expected()));
+            let share = self.ration.share_of((it.origin(), it.is_expected()));
             (share, !it.is_expected(), it.since())
         }) else {
             return false;
         };
-        self.ration.spend(now, (next.peer(), next.is_expected()));
+        self.ration.spend(now, (next.origin(), next.is_expected()));
         next.shake_hands(now, appliance, api);
         true
     }
@@ -137,7 +139,7 @@ impl Server {
         }
         let ranked = all.iter().enumerate().filter_map(|(index, connection)| {
             let claim = connection.claim(sockets)?;
-            let crowd = all.iter().filter(|it| it.peer() == connection.peer());
+            let crowd = all.iter().filter(|it| it.origin() == connection.origin());
             let standing = (connection.is_expected(), connection.since());
             Some((claim, Reverse(crowd.count()), standing, index))
         });

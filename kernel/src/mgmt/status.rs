@@ -110,6 +110,7 @@ impl Report {
                 object! {
                     "nqn": host.host_nqn,
                     "address": host.address.to_string(),
+                    "tls": host.tls,
                     "transport": host.transport.name(),
                     "subsystem": host.subsystem.unwrap_or(DISCOVERY_NQN),
                     "controller": host.id,
@@ -152,7 +153,9 @@ fn write_opening<Q>(
     object! {
         "version": env!("CARGO_PKG_VERSION"),
         "uptime_seconds": Seconds::from(now),
-        "address": overview.address.map(|address| address.to_string()),
+        "address": overview.addresses.v4.map(|address| address.to_string()),
+        "address6": overview.addresses.v6.map(|address| address.to_string()),
+        "mtu": overview.mtu,
         "configuration": object! {
             "etag": etag,
             "booted_from": changes.lasting.saving.source.name(),

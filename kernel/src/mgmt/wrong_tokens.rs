@@ -3,6 +3,7 @@
 use alloc::vec::Vec;
 use core::time::Duration;
 
+use nvmf::Origin;
 use smoltcp::wire::IpAddress;
 
 const PERIOD: Duration = Duration::from_secs(60);
@@ -25,7 +26,11 @@ impl WrongTokens {
     pub fn record(&mut self, sender: IpAddress, now: Duration) {
         self.total += 1;
         self.period_end.get_or_insert(now + PERIOD);
-        if let Some((_, count)) = self.named.iter_mut().find(|(it, _)| *it == sender) {
+        if let Some((_, count)) = self
+            .named
+            .iter_mut()
+            .find(|(it, _)| Origin::of(*it) == Origin::of(sender))
+        {
             *count += 1;
         } else if self.named.len() < MAX_NAMED {
             self.named.push((sender, 0));
@@ -37,7 +42,11 @@ impl WrongTokens {
 
     /// Whether the address may have sent a wrong token in this period.
     pub fn suspects(&self, sender: IpAddress) -> bool {
-        self.others.is_some() || self.named.iter().any(|(it, _)| *it == sender)
+        self.others.is_some()
+            || self
+                .named
+                .iter()
+                .any(|(it, _)| Origin::of(*it) == Origin::of(sender))
     }
 
     /// When [`sum_up`](Self::sum_up) next has work.

@@ -1,29 +1,50 @@
 //! Looks into a frame just far enough to tell which connection it is for. smoltcp checks the rest.
 
-use alloc::collections::VecDeque;
-use alloc::vec::Vec;
-use core::net::{Ipv4Addr, SocketAddrV4};
+use core::net::{IpAddr, Ipv4Addr};
 
-use smoltcp::phy::{self, DeviceCapabilities};
-use smoltcp::time::Instant;
-use smoltcp::wire::{EthernetFrame, EthernetProtocol, IpProtocol, Ipv4Packet, TcpPacket};
+use nvmf::Origin;
+use smoltcp::phy;
+use smoltcp::wire::{EthernetProtocol, IpProtocol, Ipv4Packet, Ipv6Packet, TcpPacket};
+
+/// The bytes of a frame's two MAC addresses.
+pub(super) const MACS_SIZE: usize = 12;
+/// The EtherType of an 802.1Q tag.
+pub(super) const TAGGED: [u8; 2] = [0x81, 0];
 
 /// A connection's 4-tuple. The peer comes first, so that one host's lie together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Ends {
-    pub peer: SocketAddrV4,
-    pub local: SocketAddrV4,
+    pub peer: IpAddr,
+    peer_port: u16,
+    pub service: u16,
+    pub local: IpAddr,
 }
 
 impl Ends {
-    /// It sorts before all connections from `peer`.
-    pub fn first_of(peer: Ipv4Addr) -> Self {
-        let local = SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, 0);
+    /// It sorts before all connections from `origin`.
+    pub fn first_of(origin: Origin) -> Self {
         Self {
-            peer: SocketAddrV4::new(peer, 0),
-            local,
+            peer: origin.first(),
+            peer_port: 0,
+            service: 0,
+            local: Ipv4Addr::UNSPECIFIED.into(),
         }
     }
+
+    pub fn origin(&self) -> Origin {
+        Origin::of(self.peer)
+    }
+}
+
+/// A frame's VLAN, or 0 for none, and all of it from its EtherType on.
+#[inline]
+pub(super) fn untag(frame: &[u8]) -> Option<(u16, &[u8])> {
+    Some(match frame.get(MACS_SIZE..)? {
+        [a, b, high, low, rest @ ..] if [*a, *b] == TAGGED => {
+            (u16::from_be_bytes([high & 0x0f, *low]), rest)
+        }
+        rest => (0, rest),
+    })
 }
 
 /// What a frame with a TCP segment claims.
@@ -31,6 +52,8 @@ pub(crate) struct Segment {
     pub ends: Ends,
     /// The MAC address that it came from.
     pub last_hop: [u8; 6],
+    /// Where in the frame the IP packet starts.
+    pub packet_offset: usize,
     /// Whether it is a first SYN.
     pub opens: bool,
     /// Its bytes of data, if it hints that more follow at once, or else zero.
@@ -40,22 +63,36 @@ pub(crate) struct Segment {
 impl Segment {
     #[inline]
     pub fn of(frame: &[u8]) -> Option<Self> {
-        let frame = EthernetFrame::new_checked(frame).ok()?;
-        if frame.ethertype() != EthernetProtocol::Ipv4 || !frame.src_addr().is_unicast() {
+        let (&kind, packet) = untag(frame)?.1.split_first_chunk()?;
+        let last_hop: [u8; 6] = *frame[..MACS_SIZE].last_chunk()?;
+        let (peer, local, protocol, payload) = match u16::from_be_bytes(kind).into() {
+            EthernetProtocol::Ipv4 => {
+                let it = Ipv4Packet::new_checked(packet).ok();
+                let it = it.filter(|it| it.frag_offset() == 0)?;
+                let (peer, local) = (it.src_addr().into(), it.dst_addr().into());
+                (peer, local, it.next_header(), it.payload())
+            }
+            EthernetProtocol::Ipv6 => {
+                let it = Ipv6Packet::new_checked(packet).ok()?;
+                let (peer, local) = (it.src_addr().into(), it.dst_addr().into());
+                (peer, local, it.next_header(), it.payload())
+            }
+            _ => return None,
+        };
+        if protocol != IpProtocol::Tcp || last_hop[0] & 1 != 0 {
             return None;
         }
-        let packet = Ipv4Packet::new_checked(frame.payload()).ok()?;
-        if packet.next_header() != IpProtocol::Tcp || packet.frag_offset() != 0 {
-            return None;
-        }
-        let segment = TcpPacket::new_checked(packet.payload()).ok()?;
+        let segment = TcpPacket::new_checked(payload).ok()?;
         let is_urgent = segment.psh() || segment.syn() || segment.fin() || segment.rst();
         Some(Self {
             ends: Ends {
-                peer: SocketAddrV4::new(packet.src_addr(), segment.src_port()),
-                local: SocketAddrV4::new(packet.dst_addr(), segment.dst_port()),
+                peer,
+                peer_port: segment.src_port(),
+                service: segment.dst_port(),
+                local,
             },
-            last_hop: frame.src_addr().0,
+            last_hop,
+            packet_offset: frame.len() - packet.len(),
             opens: segment.syn() && !segment.ack(),
             bulk: if is_urgent {
                 0
@@ -71,36 +108,5 @@ pub(crate) struct Taken<B>(pub B);
 impl<B: AsRef<[u8]>> phy::RxToken for Taken<B> {
     fn consume<R, F: FnOnce(&[u8]) -> R>(self, read: F) -> R {
         read(self.0.as_ref())
-    }
-}
-
-/// The card as the control core's own stack sees it: without the frames of NVMe/TCP.
-pub(super) struct Filtered<'a, C> {
-    pub frames: &'a mut VecDeque<Vec<u8>>,
-    pub card: &'a mut C,
-}
-
-impl<C: phy::Device> phy::Device for Filtered<'_, C> {
-    type RxToken<'b>
-        = Taken<Vec<u8>>
-    where
-        Self: 'b;
-    type TxToken<'b>
-        = C::TxToken<'b>
-    where
-        Self: 'b;
-
-    fn receive(&mut self, now: Instant) -> Option<(Self::RxToken<'_>, Self::TxToken<'_>)> {
-        self.frames.front()?;
-        let answer = self.card.transmit(now)?;
-        Some((Taken(self.frames.pop_front()?), answer))
-    }
-
-    fn transmit(&mut self, now: Instant) -> Option<Self::TxToken<'_>> {
-        self.card.transmit(now)
-    }
-
-    fn capabilities(&self) -> DeviceCapabilities {
-        self.card.capabilities()
     }
 }

@@ -1,29 +1,31 @@
-//! The network card, its address, and the control core's TCP/IP stack for all but NVMe/TCP.
+//! The network cards, and the control core's TCP/IP stacks for all but NVMe/TCP.
 
+mod endpoint;
 mod frame;
+mod lease;
+mod link;
 mod ring;
 
-use alloc::collections::VecDeque;
+use alloc::boxed::Box;
 use alloc::vec;
 use alloc::vec::Vec;
-use core::net::Ipv4Addr;
 use core::time::Duration;
 
 use erdma::cm::Manager;
-use smoltcp::iface::{self, Interface, SocketHandle, SocketSet};
-use smoltcp::phy::{self, RxToken};
-use smoltcp::socket::{dhcpv4, udp};
+use nvmf::Addresses;
+use smoltcp::iface::{SocketHandle, SocketSet};
+use smoltcp::phy;
+use smoltcp::socket::udp;
 use smoltcp::time::Instant;
-use smoltcp::wire::{EthernetAddress, Ipv4Cidr};
 
-use crate::config::{self, Address};
-use frame::Filtered;
+use crate::config;
+use endpoint::Endpoint;
+use frame::untag;
 pub(crate) use frame::{Ends, Segment, Taken};
+pub(crate) use link::Flow;
+use link::{Link, Sender};
 pub(crate) use ring::FrameRing;
 
-/// The most frames that a turn takes from the card.
-const FRAMES_PER_TURN: usize = 64;
-const DHCP_RETRY: smoltcp::time::Duration = smoltcp::time::Duration::from_secs(2);
 /// Where the vendor's driver sends its connection requests when it poses as RoCEv2.
 const COMPATIBILITY_PORT: u16 = 4791;
 const COMPATIBILITY_WARNING_GAP: Duration = Duration::from_secs(10);
@@ -36,6 +38,14 @@ pub trait Card: phy::Device {
     fn link_is_up(&self) -> bool;
     /// Whether a frame has arrived. It is asked on every turn, so it must be cheap.
     fn frame_waiting(&self) -> bool;
+    /// The largest IP packet, unless the file or DHCP gives another size.
+    fn default_mtu(&self) -> u16 {
+        self.capabilities().ip_mtu() as u16
+    }
+    /// Makes ready for IP packets of this size. Gives that, or the smaller one that is its most.
+    fn allow_mtu(&mut self, mtu: u16) -> u16 {
+        mtu.min(self.default_mtu())
+    }
 }
 
 #[cfg(feature = "image")]
@@ -51,6 +61,10 @@ impl Card for boot::virtio::Net {
     #[inline]
     fn frame_waiting(&self) -> bool {
         self.frame_waiting()
+    }
+
+    fn allow_mtu(&mut self, mtu: u16) -> u16 {
+        self.allow_mtu(mtu)
     }
 }
 
@@ -73,161 +87,181 @@ pub(crate) fn instant(now: Duration) -> Instant {
 pub(crate) enum Standing {
     NoLink,
     NoAddress,
-    Up(Ipv4Addr),
+    Up(Addresses),
+}
+
+impl Standing {
+    fn of(link: &Link<impl Card>, endpoint: &Endpoint) -> Self {
+        match endpoint.addresses {
+            _ if !link.is_up => Self::NoLink,
+            Addresses { v4: None, v6: None } => Self::NoAddress,
+            addresses => Self::Up(addresses),
+        }
+    }
+
+    pub fn addresses(self) -> Addresses {
+        match self {
+            Self::Up(addresses) => addresses,
+            Self::NoLink | Self::NoAddress => Addresses::default(),
+        }
+    }
+}
+
+/// The network that management has to itself.
+struct Apart<C> {
+    /// `None` if it is a VLAN on the data network's card.
+    link: Option<Link<C>>,
+    endpoint: Endpoint,
 }
 
 pub(crate) struct Network<C> {
-    card: C,
-    interface: Interface,
-    sockets: SocketSet<'static>,
-    /// The frames that wait for this stack.
-    frames: VecDeque<Vec<u8>>,
-    dhcp: Option<SocketHandle>,
+    link: Link<C>,
+    data: Endpoint,
+    apart: Option<Box<Apart<C>>>,
     compatibility: SocketHandle,
     next_compatibility_warning: Duration,
-    link_is_up: bool,
-    /// When to poll if no frame arrives.
-    due: Option<Duration>,
 }
 
 impl<C: Card> Network<C> {
-    pub fn new(mut card: C, config: &config::Network, seed: u64, now: Duration) -> Self {
-        let mut settings = iface::Config::new(EthernetAddress(card.mac()).into());
-        settings.random_seed = seed;
-        let interface = Interface::new(settings, &mut card, instant(now));
-        let mut sockets = SocketSet::new(Vec::new());
-        let mut network = Self {
-            link_is_up: card.link_is_up(),
-            card,
-            interface,
-            frames: VecDeque::new(),
-            dhcp: (config.address == Address::Dhcp).then(|| sockets.add(dhcp_socket())),
-            compatibility: sockets.add(compatibility_socket()),
-            sockets,
+    pub fn new(card: C, config: &config::Network, seed: u64) -> Self {
+        let mut link = Link::new(card);
+        let mut data = Endpoint::new(config, &mut link, seed);
+        Self {
+            compatibility: data.sockets.add(compatibility_socket()),
+            link,
+            data,
+            apart: None,
             next_compatibility_warning: Duration::ZERO,
-            due: Some(now),
-        };
-        if let Address::Static { ip, prefix_len } = config.address {
-            network.set_address(Some(Ipv4Cidr::new(ip, prefix_len)), config.gateway);
         }
-        network
     }
 
-    /// The sockets, for other servers. After a change to one, call [`wake`](Self::wake).
+    /// Gives management a network of its own, on one of the `other_cards` or on a VLAN of this one.
+    pub fn set_apart(
+        &mut self,
+        other_cards: Vec<C>,
+        config: &config::Network,
+        seed: u64,
+    ) -> Result<(), &'static str> {
+        let mut link = match config.mac.filter(|&mac| mac != self.link.card.mac()) {
+            None if config.vlan.unwrap_or(0) == self.data.vlan() => {
+                return Err("its card and VLAN are those of [network]: change one of them");
+            }
+            None => None,
+            Some(mac) => {
+                let card = other_cards.into_iter().find(|it| it.mac() == mac);
+                let absent = "no card has the address in management.network.mac: attach it";
+                Some(Link::new(card.ok_or(absent)?))
+            }
+        };
+        let endpoint = Endpoint::new(config, link.as_mut().unwrap_or(&mut self.link), seed);
+        self.apart = Some(Box::new(Apart { link, endpoint }));
+        Ok(())
+    }
+
+    fn management(&mut self) -> &mut Endpoint {
+        (self.apart.as_mut()).map_or(&mut self.data, |it| &mut it.endpoint)
+    }
+
+    /// The sockets of management's network. After a change to one, call [`wake`](Self::wake).
     pub fn sockets(&mut self) -> &mut SocketSet<'static> {
-        &mut self.sockets
+        &mut self.management().sockets
     }
 
     /// Has the next turn poll the stack.
     pub fn wake(&mut self) {
-        self.due = Some(Duration::ZERO);
+        self.management().due = Some(Duration::ZERO);
     }
 
-    /// The largest IP packet that the link carries.
-    pub fn mtu(&self) -> u32 {
-        self.card.capabilities().ip_mtu() as u32
+    /// The largest IP packet on the data network.
+    pub fn mtu(&self) -> u16 {
+        self.data.mtu
     }
 
+    /// That of the data network.
     pub fn standing(&self) -> Standing {
-        match self.interface.ipv4_addr() {
-            _ if !self.link_is_up => Standing::NoLink,
-            None => Standing::NoAddress,
-            Some(address) => Standing::Up(address),
-        }
+        Standing::of(&self.link, &self.data)
     }
 
-    pub fn card(&mut self) -> &mut C {
-        &mut self.card
+    /// That of management's network, if it has its own.
+    pub fn standing_apart(&self) -> Option<Standing> {
+        let Apart { link, endpoint } = self.apart.as_deref()?;
+        Some(Standing::of(link.as_ref().unwrap_or(&self.link), endpoint))
+    }
+
+    /// What the data network's card has received, and what it has sent.
+    pub fn traffic(&self) -> [Flow; 2] {
+        [self.link.received, self.link.sent]
+    }
+
+    /// The means to send on the data network.
+    #[inline]
+    pub fn sender(&mut self) -> Sender<'_, C> {
+        Sender(&mut self.link, self.data.vlan())
     }
 
     pub fn check_link(&mut self) {
-        self.link_is_up = self.card.link_is_up();
+        let second = self.apart.as_mut().and_then(|it| it.link.as_mut());
+        for link in second.into_iter().chain([&mut self.link]) {
+            link.is_up = link.card.link_is_up();
+        }
     }
 
-    /// Takes a turn's frames from the card. Returns whether any waited.
+    /// Takes a turn's frames from the cards. Returns whether any waited.
     #[inline]
     pub fn receive(&mut self, now: Duration, sink: &mut impl SegmentSink) -> bool {
-        let has_frame = self.card.frame_waiting();
+        let has_frame = self.link.card.frame_waiting();
         if has_frame {
             self.sort_frames(now, sink);
         }
-        has_frame
+        has_frame | self.apart.as_mut().is_some_and(|it| it.receive(now))
     }
 
     #[inline(never)]
     fn sort_frames(&mut self, now: Duration, sink: &mut impl SegmentSink) {
-        let address = self.interface.ipv4_addr();
-        for _ in self.frames.len()..FRAMES_PER_TURN {
-            let Some((frame, answer)) = sink
-                .has_room()
-                .then(|| self.card.receive(instant(now)))
-                .flatten()
-            else {
+        let Self {
+            link, data, apart, ..
+        } = self;
+        let apart = apart.as_mut().filter(|it| it.link.is_none());
+        let mut apart = apart.map(|it| &mut it.endpoint);
+        for _ in 0..data.room() {
+            let has_taken = sink.has_room()
+                && link.receive(instant(now), data.vlan(), |frame, answer| {
+                    match untag(frame) {
+                        Some((vlan, rest)) if vlan == data.vlan() => {
+                            let is_ours = |it: &Segment| {
+                                data.addresses.like(it.ends.local) == Some(it.ends.local)
+                            };
+                            let segment = Segment::of(frame).filter(is_ours);
+                            if !segment.is_some_and(|segment| sink.take(&segment, frame, answer)) {
+                                data.push(frame, rest);
+                            }
+                        }
+                        _ => apart.iter_mut().for_each(|it| keep_if_own(it, frame)),
+                    }
+                });
+            if !has_taken {
                 break;
-            };
-            frame.consume(|frame| {
-                let segment = Segment::of(frame).filter(|it| Some(*it.ends.local.ip()) == address);
-                if !segment.is_some_and(|segment| sink.take(&segment, frame, answer)) {
-                    self.frames.push_back(frame.into());
-                }
-            });
+            }
         }
     }
 
     /// Whether [`poll`](Self::poll) has a frame or a timer to see to.
     #[inline]
     pub fn is_due(&self, now: Duration) -> bool {
-        !self.frames.is_empty() || self.due.is_some_and(|due| now >= due)
+        self.data.is_due(now) || (self.apart.as_ref()).is_some_and(|it| it.endpoint.is_due(now))
     }
 
-    /// Runs the stack. RDMA's connection `manager` does that, since it has sockets of its own.
+    /// Runs the stacks, and with them RDMA's connection `manager`.
     pub fn poll(&mut self, now: Duration, manager: &mut Manager) {
-        let mut card = Filtered {
-            frames: &mut self.frames,
-            card: &mut self.card,
-        };
-        manager.poll(now, &mut self.interface, &mut card, &mut self.sockets);
-        self.follow_dhcp();
+        self.data.poll(now, &mut self.link, Some(manager));
+        if let Some(Apart { link, endpoint }) = self.apart.as_deref_mut() {
+            endpoint.poll(now, link.as_mut().unwrap_or(&mut self.link), None);
+        }
         self.warn_of_compatibility_mode(now);
-        self.due = manager.poll_at(now, &mut self.interface, &self.sockets);
-    }
-
-    fn follow_dhcp(&mut self) {
-        let Some(handle) = self.dhcp else { return };
-        match self.sockets.get_mut::<dhcpv4::Socket>(handle).poll() {
-            Some(dhcpv4::Event::Configured(dhcpv4::Config {
-                address, router, ..
-            })) => {
-                self.set_address(Some(address), router);
-            }
-            Some(dhcpv4::Event::Deconfigured) => self.set_address(None, None),
-            None => {}
-        }
-    }
-
-    fn set_address(&mut self, address: Option<Ipv4Cidr>, gateway: Option<Ipv4Addr>) {
-        // smoltcp panics on an address that is not a host's, and a DHCP server may offer any.
-        let is_host =
-            |ip: Ipv4Addr| !(ip.is_multicast() || ip.is_broadcast() || ip.is_unspecified());
-        self.interface.update_ip_addrs(|addresses| {
-            addresses.clear();
-            addresses.extend(
-                address
-                    .filter(|cidr| is_host(cidr.address()))
-                    .map(Into::into),
-            );
-        });
-        let routes = self.interface.routes_mut();
-        routes.remove_default_ipv4_route();
-        if let Some(gateway) = gateway.filter(|&gateway| is_host(gateway)) {
-            routes
-                .add_default_ipv4_route(gateway)
-                .expect("the table's one route was just removed");
-        }
     }
 
     fn warn_of_compatibility_mode(&mut self, now: Duration) {
-        let socket = self.sockets.get_mut::<udp::Socket>(self.compatibility);
+        let socket = self.data.sockets.get_mut::<udp::Socket>(self.compatibility);
         while let Ok((_, sender)) = socket.recv() {
             if now >= self.next_compatibility_warning {
                 self.next_compatibility_warning = now + COMPATIBILITY_WARNING_GAP;
@@ -241,12 +275,27 @@ impl<C: Card> Network<C> {
     }
 }
 
-fn dhcp_socket() -> dhcpv4::Socket<'static> {
-    let mut socket = dhcpv4::Socket::new();
-    let mut retry = socket.get_retry_config();
-    retry.discover_timeout = DHCP_RETRY;
-    socket.set_retry_config(retry);
-    socket
+impl<C: Card> Apart<C> {
+    #[inline(never)]
+    fn receive(&mut self, now: Duration) -> bool {
+        let Some(link) = self.link.as_mut().filter(|it| it.card.frame_waiting()) else {
+            return false;
+        };
+        for _ in 0..self.endpoint.room() {
+            if !link.receive(instant(now), 0, |frame, _| {
+                keep_if_own(&mut self.endpoint, frame)
+            }) {
+                break;
+            }
+        }
+        true
+    }
+}
+
+fn keep_if_own(endpoint: &mut Endpoint, frame: &[u8]) {
+    if let Some((_, rest)) = untag(frame).filter(|&(vlan, _)| vlan == endpoint.vlan()) {
+        endpoint.push(frame, rest);
+    }
 }
 
 fn compatibility_socket() -> udp::Socket<'static> {

@@ -21,6 +21,18 @@ struct Frame {
     queue: QueueId,
 }
 
+impl Frame {
+    /// Makes it `len` bytes long. The buffer grows only if DHCP has raised the MTU.
+    #[inline]
+    fn sized(&mut self, len: usize) -> &mut [u8] {
+        if self.bytes.len() < len {
+            self.bytes = vec![0; len].into();
+        }
+        self.len = len;
+        &mut self.bytes[..len]
+    }
+}
+
 /// One end of a direction.
 struct Lane {
     to_other: Producer<Frame>,
@@ -100,11 +112,11 @@ impl FrameRing {
         self.outgoing.from_other.is_empty()
     }
 
-    /// Sends a frame from the card to its poll group. One that does not fit is dropped.
+    /// Sends a frame from the card to its poll group.
     pub fn forward(&mut self, queue: QueueId, bytes: &[u8]) {
         self.outgoing.pass(|frame| {
-            (frame.queue, frame.len) = (queue, bytes.len().min(frame.bytes.len()));
-            frame.bytes[..frame.len].copy_from_slice(&bytes[..frame.len]);
+            frame.queue = queue;
+            frame.sized(bytes.len()).copy_from_slice(bytes);
         });
     }
 
@@ -149,8 +161,7 @@ impl phy::TxToken for Room<'_> {
         let Ok(mut frame) = self.0.from_other.pop() else {
             return fill(&mut vec![0; len]);
         };
-        frame.len = len;
-        let result = fill(&mut frame.bytes[..len]);
+        let result = fill(frame.sized(len));
         self.0.to_other.push(frame).ok();
         result
     }

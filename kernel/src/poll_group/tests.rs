@@ -94,9 +94,7 @@ impl Bench {
             drives: Vec::new(),
         };
         let (control, to_control) = Channel::pair();
-        let mut card = phy::DeviceCapabilities::default();
-        card.max_transmission_unit = 1514;
-        let pollers = Pollers::new(tcp::Stack::new([0; 6], &card, 0));
+        let pollers = Pollers::new(tcp::Stack::new([0; 6], 1500, 0));
         let resources = Resources::new(to_control, devices, POOL_PAGES);
         let mut group = PollGroup::new(resources, pollers, None, Arc::default());
         let export = layout.volume(0).unwrap();
@@ -111,7 +109,7 @@ impl Bench {
                 queue_id: 1,
                 depth: 16,
                 in_capsule_bytes: 0,
-                peer: Ipv4Addr::LOCALHOST,
+                peer: Ipv4Addr::LOCALHOST.into(),
                 transport: Transport::Tcp,
                 service: 4420,
             };

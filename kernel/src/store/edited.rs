@@ -32,7 +32,8 @@ const TABLES: [(&str, Overlay); 10] = [
     ("drives", |saved, file| saved.drives = file.drives),
     ("management", |saved, file| {
         if let (Some(saved), Some(file)) = (&mut saved.management, &file.management) {
-            (saved.service, saved.scheme) = (file.service, file.scheme);
+            (saved.service, saved.scheme, saved.network) =
+                (file.service, file.scheme, file.network);
         }
     }),
     ("state", |saved, file| saved.state = file.state.clone()),

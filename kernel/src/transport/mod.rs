@@ -18,7 +18,7 @@ use core::time::Duration;
 use dma::{Buffer, Slots};
 use erdma::Machine;
 use nvmf::wire::{Data, Keyed, Response};
-use nvmf::{QueueId, Transport};
+use nvmf::{Port, QueueId, Transport};
 use smoltcp::phy;
 
 use crate::channel::Channel;
@@ -258,16 +258,10 @@ pub(crate) struct Listeners<M: Machine> {
 
 impl<M: Machine> Listeners<M> {
     /// Takes new connections on these ports and no others.
-    pub fn listen(&mut self, ports: impl Iterator<Item = (Transport, u16)> + Clone) {
-        let of = |wanted| {
-            ports
-                .clone()
-                .filter(move |it| it.0 == wanted)
-                .map(|it| it.1)
-                .collect()
-        };
-        self.rdma.listen(of(Transport::Rdma));
-        self.tcp.listen(of(Transport::Tcp));
+    pub fn listen(&mut self, ports: &[Port]) {
+        let for_rdma = ports.iter().filter(|it| it.transport == Transport::Rdma);
+        self.rdma.listen(for_rdma.map(|it| it.service).collect());
+        self.tcp.listen(ports.into());
     }
 
     /// The queue's group is ready for its first command.

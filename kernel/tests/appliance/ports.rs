@@ -90,3 +90,22 @@ fn port_8009_comes_only_with_a_tcp_port_and_gives_way_to_the_file() {
     apply(&lab, &format!("{STANDARD}{own}"));
     lab.connect_with(options(8009, SUBSYSTEM)).io[0].ok(RAM.read(0, 1));
 }
+
+#[test]
+fn rdma_and_tcp_share_a_number_only_in_roce_mode() {
+    let file = format!("{STANDARD}[[port]]\n[[port]]\ntransport = 'tcp'\n");
+    for is_roce in [false, true] {
+        let lab = Setup {
+            is_roce,
+            ..Setup::new(&file)
+        }
+        .start();
+        assert_eq!(console().contains("cannot share port 4420"), !is_roce);
+        lab.connect().io[0].ok(RAM.read(0, 1));
+        let mut options = lab.options();
+        options.tcp = Some(Default::default());
+        assert_eq!(Controller::connect(&lab.host(), options).is_ok(), is_roce);
+        let config = lab.control().config().clone();
+        assert_eq!(lab.control().check_change(&config, true).is_ok(), is_roce);
+    }
+}

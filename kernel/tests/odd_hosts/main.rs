@@ -12,4 +12,5 @@ mod late_writes;
 mod limits;
 mod raw;
 mod streams;
+mod tls;
 mod unruly;

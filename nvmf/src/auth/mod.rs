@@ -1,4 +1,4 @@
-//! In-band authentication with DH-HMAC-CHAP (Base 2.0, section 8.13.5).
+//! In-band authentication with DH-HMAC-CHAP (Base 2.0, section 8.13.5), and keys for TLS.
 //! [`crate::wire`] names the documents cited.
 
 mod exchange;
@@ -10,11 +10,14 @@ mod power;
 mod primes;
 #[cfg(test)]
 mod tests;
+mod tls;
 
 pub(crate) use exchange::{Exchange, Parties};
 pub use group::Group;
 pub use hash::Hash;
-pub use key::{Key, KeyError};
+pub use key::{Key, KeyError, KeyFault, KeyKind};
+pub(crate) use tls::Identity;
+pub use tls::TlsProof;
 
 /// Fills its argument with bytes that nobody can predict, or returns false.
 pub type Random = fn(&mut [u8]) -> bool;

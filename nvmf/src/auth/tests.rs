@@ -58,8 +58,9 @@ fn start(hash: Hash, group: Group, message: &[u8], random: Random) -> Exchange {
     let parties = Parties {
         host: crate::KnownHost {
             nqn: "nqn.host".into(),
-            keys: [Key::parse(HOST_KEY).unwrap()].into(),
-            controller_key: Key::parse(CONTROLLER_KEY).ok(),
+            keys: [Key::parse(HOST_KEY, KeyKind::Chap).unwrap()].into(),
+            tls_keys: Vec::new(),
+            controller_key: Key::parse(CONTROLLER_KEY, KeyKind::Chap).ok(),
             hash,
             dh_group: group,
         },
@@ -175,7 +176,7 @@ fn there_is_no_challenge_without_random_numbers() {
 #[test]
 fn a_key_prints_as_it_was_read_and_only_when_asked() {
     for text in [HOST_KEY, CONTROLLER_KEY] {
-        let key = Key::parse(text).unwrap();
+        let key = Key::parse(text, KeyKind::Chap).unwrap();
         assert_eq!((&*key.reveal(), &*format!("{key:?}")), (text, "Key(..)"));
     }
 }
@@ -183,13 +184,16 @@ fn a_key_prints_as_it_was_read_and_only_when_asked() {
 #[test]
 fn each_damage_to_a_key_is_named() {
     for (from, to, error) in [
-        ("DHHC-1", "DHHC-2", KeyError::Form),
-        (":02:", ":02", KeyError::Form),
-        (":02:", ":04:", KeyError::Transformation),
-        ("AAEC", "AA?C", KeyError::Encoding),
-        ("AAEC", "", KeyError::Length),
-        ("AAEC", "AAED", KeyError::Checksum),
+        ("DHHC-1", "DHHC-2", KeyFault::Form),
+        (":02:", ":02", KeyFault::Form),
+        (":02:", ":04:", KeyFault::Transformation),
+        ("AAEC", "AA?C", KeyFault::Encoding),
+        ("AAEC", "", KeyFault::Length),
+        ("AAEC", "AAED", KeyFault::Checksum),
     ] {
-        assert_eq!(Key::parse(&HOST_KEY.replace(from, to)), Err(error));
+        assert_eq!(
+            Key::parse(&HOST_KEY.replace(from, to), KeyKind::Chap),
+            Err(KeyError(KeyKind::Chap, error))
+        );
     }
 }

@@ -5,7 +5,7 @@
 //! own, in which they give way to newcomers. The I/O connections of an address that has a
 //! controller wait apart from them, in what the hosts have left.
 
-use core::net::Ipv4Addr;
+use core::net::IpAddr;
 use core::time::Duration;
 
 use zerocopy::FromBytes;
@@ -16,7 +16,7 @@ use super::state::ControllerKey;
 use super::{Queue, QueueId, Target};
 use crate::wire::codes::fabrics;
 use crate::wire::{Command, RdmaReject, RdmaRequest};
-use crate::{IN_CAPSULE_BYTES, MAX_IO_QUEUES, MAX_QUEUE_DEPTH, Transport};
+use crate::{IN_CAPSULE_BYTES, MAX_IO_QUEUES, MAX_QUEUE_DEPTH, Origin, Transport};
 
 /// How long a connection may take to send Connect, and then to authenticate. A host opens all its
 /// connections before it sends Connect on any.
@@ -48,7 +48,7 @@ pub struct QueuePlan {
     /// How many bytes may follow each command.
     pub in_capsule_bytes: u32,
     /// The host's address.
-    pub peer: Ipv4Addr,
+    pub peer: IpAddr,
     /// How the host is connected.
     pub transport: Transport,
     /// The number of the port that it connected to.
@@ -56,6 +56,11 @@ pub struct QueuePlan {
 }
 
 impl QueuePlan {
+    /// What its address counts as.
+    pub fn origin(&self) -> Origin {
+        Origin::of(self.peer)
+    }
+
     /// Whether it is an I/O queue with room for a write in each capsule.
     pub(super) fn takes_in_capsule_writes(&self) -> bool {
         self.queue_id != 0 && self.in_capsule_bytes == IN_CAPSULE_BYTES
@@ -67,7 +72,7 @@ impl Target {
     pub fn admit(
         &mut self,
         id: QueueId,
-        peer: Ipv4Addr,
+        peer: IpAddr,
         service: u16,
         private_data: &[u8],
     ) -> Result<QueuePlan, RdmaReject> {
@@ -101,7 +106,7 @@ impl Target {
     pub fn admit_stream(
         &mut self,
         id: QueueId,
-        peer: Ipv4Addr,
+        peer: IpAddr,
         service: u16,
         first: &Command,
     ) -> Option<QueuePlan> {
@@ -128,18 +133,18 @@ impl Target {
 
     fn enter(&mut self, id: QueueId, mut plan: QueuePlan, controller_id: u16) -> Option<QueuePlan> {
         let is_io = plan.queue_id != 0;
-        if is_io && self.joinable.needs_in_capsule(plan.peer, controller_id) {
+        if is_io && self.joinable.needs_in_capsule(plan.origin(), controller_id) {
             plan.in_capsule_bytes = IN_CAPSULE_BYTES;
         }
         let load = self.load_of(&plan);
-        let (capacity, pool) = match is_io && self.joinable.has_any_at(plan.peer) {
+        let (capacity, pool) = match is_io && self.joinable.has_any_at(plan.origin()) {
             true => (self.room_for_joining(), &mut self.joining),
             false => (self.room_for_strangers(), &mut self.strangers),
         };
-        if !load.fits(capacity) || !pool.has_room(plan.peer, load, capacity) {
+        if !load.fits(capacity) || !pool.has_room(plan.origin(), load, capacity) {
             return None;
         }
-        pool.insert(id, plan.peer, load);
+        pool.insert(id, plan.origin(), load);
         self.last_ticket += 1;
         let queue = Queue {
             plan,
@@ -151,6 +156,7 @@ impl Target {
             charge: None,
             authentication: None,
             proven_key: None,
+            tls: None,
             closing: false,
         };
         self.queues.insert(id, queue);
@@ -209,7 +215,7 @@ impl Target {
         }
         let in_capsule = u64::from(plan.depth) * u64::from(IN_CAPSULE_BYTES);
         Charge {
-            address: plan.peer,
+            address: plan.origin(),
             load,
             in_capsule: in_capsule * u64::from(plan.takes_in_capsule_writes()),
         }

@@ -3,13 +3,13 @@
 
 use alloc::boxed::Box;
 use alloc::collections::BTreeMap;
-use core::net::Ipv4Addr;
 use core::time::Duration;
 
 use log::Level;
 
 use super::state::{Controller, ControllerKey};
 use super::{Action, Handled, Outcome, QueueId, Submission, Target};
+use crate::Origin;
 use crate::auth::{Exchange, Parties};
 use crate::wire::Status;
 
@@ -31,19 +31,19 @@ struct Waiter {
 #[derive(Default)]
 pub(super) struct Backlog {
     /// By address, and by the connection's number.
-    waiters: BTreeMap<(Ipv4Addr, u64), Waiter>,
-    last_served: Option<Ipv4Addr>,
+    waiters: BTreeMap<(Origin, u64), Waiter>,
+    last_served: Option<Origin>,
 }
 
 impl Backlog {
-    fn next_turn(&mut self) -> Option<((Ipv4Addr, u64), Waiter)> {
+    fn next_turn(&mut self) -> Option<((Origin, u64), Waiter)> {
         let later = (self.last_served).and_then(|it| self.waiters.range((it, u64::MAX)..).next());
         let (&place, &waiter) = later.or(self.waiters.first_key_value())?;
         self.last_served = Some(place.0);
         Some((place, waiter))
     }
 
-    pub fn remove(&mut self, address: Ipv4Addr, number: u64) {
+    pub fn remove(&mut self, address: Origin, number: u64) {
         self.waiters.remove(&(address, number));
     }
 }
@@ -94,12 +94,12 @@ impl Target {
             controller: key,
         };
         let queue = &self.queues[&id];
-        (self.backlog.waiters).insert((queue.plan.peer, queue.number), waiter);
+        (self.backlog.waiters).insert((queue.plan.origin(), queue.number), waiter);
         Ok(None)
     }
 
     fn parties(&self, key: ControllerKey) -> Option<Parties> {
-        let host = self.catalog.known_host(&self.controllers[&key].host.nqn)?;
+        let host = self.catalog.chap_host(&self.controllers[&key].host.nqn)?;
         Some(Parties {
             host: host.clone(),
             subsystem_nqn: self.subsystems[&key.subsystem?].offer.nqn.clone(),
@@ -150,7 +150,7 @@ impl Target {
 
     /// Whether the queue's host still needs a key, and no longer has the one that it used there.
     pub(super) fn has_lost_its_key(&self, id: QueueId, controller: &Controller) -> bool {
-        let known = self.catalog.known_host(&controller.host.nqn);
+        let known = self.catalog.chap_host(&controller.host.nqn);
         let proven = self.queues[&id].proven_key.as_ref();
         known
             .zip(proven)

@@ -33,6 +33,7 @@ impl Target {
         let offers = self.catalog.subsystems.clone();
         let by_nqn: BTreeMap<_, _> = offers.iter().map(|it| (&*it.nqn, it)).collect();
         self.disconnect_outsiders(&by_nqn);
+        self.enforce_tls();
         (self.subsystems).retain(|_, served| by_nqn.contains_key(&*served.offer.nqn));
         (self.subsystem_keys).retain(|nqn, _| by_nqn.contains_key(&**nqn));
         for offer in offers {
@@ -77,7 +78,7 @@ impl Target {
                 let line = format_args!("{controller}: {reason}; closing {which}");
                 self.journal.write(self.now, Level::Info, line);
             }
-            if self.catalog.known_host(&controller.host.nqn).is_none() {
+            if self.catalog.chap_host(&controller.host.nqn).is_none() {
                 self.controller(key).must_authenticate = false;
             }
             closing.into_iter().for_each(|(id, _)| self.close_queue(id));
@@ -91,7 +92,7 @@ impl Target {
         offer: Option<&Subsystem>,
     ) -> Option<&'static str> {
         let queue = Some(&self.queues[&id]).filter(|it| !it.closing)?;
-        let has_key = self.catalog.known_host(&controller.host.nqn).is_some();
+        let has_key = self.catalog.chap_host(&controller.host.nqn).is_some();
         // A port that is removed keeps its connections, so that hosts can be moved at leisure.
         let port = self.catalog.port_of(&queue.plan);
         Some(match offer {

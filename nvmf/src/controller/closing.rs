@@ -103,7 +103,7 @@ impl Target {
         self.deadlines.cancel(id);
         self.strangers.start_closing(id);
         self.joining.start_closing(id);
-        self.backlog.remove(plan.peer, number);
+        self.backlog.remove(plan.origin(), number);
         if let Some(key) = waits_for {
             self.controller(key).waiting_connects.remove(&plan.queue_id);
         }

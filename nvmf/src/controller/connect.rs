@@ -151,6 +151,7 @@ impl Target {
         if subsystem.is_some() && !port.is_some_and(|it| it.serves(name)) {
             return Err(Refusal::NotOnPort);
         }
+        self.check_tls(queue, host_nqn, name)?;
         Ok(Request {
             plan,
             entries: last_entry + 1,
@@ -161,6 +162,7 @@ impl Target {
                 id: data.host_id,
                 address: plan.peer,
                 transport: plan.transport,
+                tls: queue.tls.is_some(),
             },
         })
     }
@@ -187,7 +189,7 @@ impl Target {
         let has_write_cache = offer.is_some_and(|it| it.has_write_cache());
         let key = (self.take_controller_id(subsystem, &host.nqn)).ok_or(Refusal::NoControllerId)?;
         // Linux gives no secret to discovery unless told to, as its own target asks for none.
-        let known = subsystem.and(self.catalog.known_host(&host.nqn));
+        let known = subsystem.and(self.catalog.chap_host(&host.nqn));
         let mut controller = Controller::new(key, host, submission.queue);
         controller.must_authenticate = known.is_some();
         controller.has_write_cache = has_write_cache;

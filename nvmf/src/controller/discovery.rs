@@ -2,14 +2,15 @@
 
 use alloc::string::ToString;
 use alloc::vec::Vec;
-use core::net::{Ipv4Addr, SocketAddrV4};
+use core::net::SocketAddr;
 
 use super::Target;
 use super::events::Topic;
 use super::logs::Window;
 use super::record::Record;
+use super::state::Host;
 use crate::wire::{Command, ConnectData, DISCOVERY_NQN, Status};
-use crate::{Catalog, MAX_QUEUE_DEPTH, Port, Transport};
+use crate::{Addresses, Catalog, MAX_QUEUE_DEPTH, Port, Transport};
 
 /// The size of the header, and of each entry.
 const RECORD_SIZE: usize = 1024;
@@ -27,7 +28,8 @@ struct Entry<'a> {
     nqn: &'a str,
     port_id: u16,
     transport: Transport,
-    address: SocketAddrV4,
+    address: SocketAddr,
+    tls: bool,
 }
 
 impl Entry<'_> {
@@ -39,16 +41,16 @@ impl Entry<'_> {
             Kind::Referral | Kind::Subsystem => 0,
         };
         // For RDMA: reliable connected; no provider named, as erdma is not IETF iWARP; and
-        // IP-based connection management. For TCP: no security.
+        // IP-based connection management. For TCP: TLS 1.3, or no security.
         let (transport, subtype) = match self.transport {
             Transport::Rdma => (1, [1, 1, 1]),
-            Transport::Tcp => (3, [0, 0, 0]),
+            Transport::Tcp => (3, [2 * u8::from(self.tls), 0, 0]),
         };
         Record::new(RECORD_SIZE)
             .u8(0, transport) // TRTYPE
-            .u8(1, 1) // ADRFAM: IPv4
+            .u8(1, 1 + u8::from(self.address.is_ipv6())) // ADRFAM
             .u8(2, self.kind as u8) // SUBTYPE
-            .u8(3, 1 << 2) // TREQ: flow control may be turned off
+            .u8(3, 1 << 2 | u8::from(self.tls)) // TREQ: optional flow control, and required TLS
             .u16(4, self.port_id) // PORTID
             .u16(6, ConnectData::ANY_CONTROLLER) // CNTLID
             .u16(8, MAX_QUEUE_DEPTH) // ASQSZ
@@ -63,9 +65,14 @@ impl Entry<'_> {
 
 fn entries<'a>(
     catalog: &'a Catalog,
-    address: Ipv4Addr,
-    host_nqn: &'a str,
+    own: Addresses,
+    host: &'a Host,
 ) -> impl Iterator<Item = Entry<'a>> {
+    // A host is told of TCP in the family that it asks in, or `connect-all` would connect twice.
+    let address = move |port: &Port| match port.transport {
+        Transport::Tcp => own.like(host.address),
+        Transport::Rdma => own.v4.map(Into::into),
+    };
     let on_ports = move |kind, nqn: &'a str| {
         // A host gains nothing from hearing of one more way to this same log.
         let is_listed = move |(port, _): &(&Port, u16)| match kind {
@@ -73,18 +80,21 @@ fn entries<'a>(
             _ => !port.is_for_discovery(),
         };
         let ports = catalog.ports.iter().zip(1..).filter(is_listed);
-        ports.map(move |(port, port_id)| Entry {
-            kind,
-            nqn,
-            port_id,
-            transport: port.transport,
-            address: SocketAddrV4::new(address, port.service),
+        ports.filter_map(move |(port, port_id)| {
+            Some(Entry {
+                kind,
+                nqn,
+                port_id,
+                transport: port.transport,
+                address: SocketAddr::new(address(port)?, port.service),
+                tls: port.tls,
+            })
         })
     };
     let subsystems = catalog
         .subsystems
         .iter()
-        .filter(|subsystem| subsystem.admits(host_nqn))
+        .filter(|subsystem| subsystem.admits(&host.nqn))
         .flat_map(move |subsystem| on_ports(Kind::Subsystem, &subsystem.nqn));
     let referrals = catalog.referrals.iter().map(|&(transport, address)| Entry {
         kind: Kind::Referral,
@@ -92,6 +102,7 @@ fn entries<'a>(
         port_id: 0,
         transport,
         address,
+        tls: false,
     });
     on_ports(Kind::ThisService, DISCOVERY_NQN)
         .chain(subsystems)
@@ -99,9 +110,9 @@ fn entries<'a>(
 }
 
 impl Target {
-    /// Sets the address that discovery gives out, and tells the hosts that asked to know.
-    pub fn set_address(&mut self, address: Ipv4Addr) {
-        if core::mem::replace(&mut self.address, address) != address {
+    /// Sets the addresses that discovery gives out, and tells the hosts that asked to know.
+    pub fn set_addresses(&mut self, addresses: Addresses) {
+        if core::mem::replace(&mut self.addresses, addresses) != addresses {
             self.discovery_generation += 1;
             for key in self.controllers_in(None, |_| true) {
                 self.announce(key, Topic::Discovery);
@@ -121,21 +132,17 @@ impl Target {
             return;
         }
         self.discovery_generation += 1;
-        let differs = |host: &str| {
-            let [old, new] = [old, &self.catalog].map(|it| entries(it, self.address, host));
+        let differs = |host: &Host| {
+            let [old, new] = [old, &self.catalog].map(|it| entries(it, self.addresses, host));
             old.ne(new)
         };
-        for key in self.controllers_in(None, |it| differs(&it.host.nqn)) {
+        for key in self.controllers_in(None, |it| differs(&it.host)) {
             self.announce(key, Topic::Discovery);
         }
     }
 
-    pub(super) fn discovery_log(
-        &self,
-        host_nqn: &str,
-        command: &Command,
-    ) -> Result<Vec<u8>, Status> {
-        let entries = || entries(&self.catalog, self.address, host_nqn);
+    pub(super) fn discovery_log(&self, host: &Host, command: &Command) -> Result<Vec<u8>, Status> {
+        let entries = || entries(&self.catalog, self.addresses, host);
         let count = entries().count() as u64;
         let mut window = Window::of(command, (count + 1) * RECORD_SIZE as u64)?;
         let end = window.end();

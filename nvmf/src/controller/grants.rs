@@ -4,12 +4,11 @@
 //! It follows from the machine alone, and is small enough for several hosts to use all of it.
 
 use alloc::collections::BTreeSet;
-use core::net::Ipv4Addr;
 
 use super::load::Load;
 use super::state::{Controller, ControllerKey};
 use super::{QueuePlan, Target};
-use crate::{IN_CAPSULE_BYTES, MAX_IO_QUEUES, MAX_QUEUE_DEPTH, Transport};
+use crate::{IN_CAPSULE_BYTES, MAX_IO_QUEUES, MAX_QUEUE_DEPTH, Origin, Transport};
 
 /// Eight hosts can connect a full grant at the greatest depth, and a ninth part is left over.
 const GRANTS_IN_CAPACITY: u64 = 9;
@@ -21,7 +20,7 @@ const USEFUL_GRANT: u64 = 16;
 #[derive(Default)]
 pub(super) struct Joinable {
     /// By address, and then by whether they were offered in-capsule data.
-    controllers: BTreeSet<(Ipv4Addr, bool, ControllerKey)>,
+    controllers: BTreeSet<(Origin, bool, ControllerKey)>,
     with_in_capsule: BTreeSet<ControllerKey>,
 }
 
@@ -37,26 +36,30 @@ impl Joinable {
         self.with_in_capsule.remove(&controller.table_key());
     }
 
-    fn entry(it: &Controller) -> (Ipv4Addr, bool, ControllerKey) {
-        (it.host.address, it.has_in_capsule_data(), it.table_key())
+    fn entry(it: &Controller) -> (Origin, bool, ControllerKey) {
+        (
+            Origin::of(it.host.address),
+            it.has_in_capsule_data(),
+            it.table_key(),
+        )
     }
 
     /// The lowest id from `id` on among the address's controllers of one kind.
-    fn first_from(&self, address: Ipv4Addr, in_capsule: bool, id: u16) -> Option<u16> {
+    fn first_from(&self, address: Origin, in_capsule: bool, id: u16) -> Option<u16> {
         let subsystem = None;
         let start = (address, in_capsule, ControllerKey { id, subsystem });
         let &(at, kind, key) = self.controllers.range(start..).next()?;
         ((at, kind) == (address, in_capsule)).then_some(key.id)
     }
 
-    pub fn has_any_at(&self, address: Ipv4Addr) -> bool {
+    pub fn has_any_at(&self, address: Origin) -> bool {
         let has = |in_capsule| self.first_from(address, in_capsule, 0).is_some();
         has(true) || has(false)
     }
 
     /// Whether an I/O queue may be for a controller with in-capsule data. The `id` is zero if the
     /// host has not given it. A host may also connect its queues from a second address.
-    pub fn needs_in_capsule(&self, address: Ipv4Addr, id: u16) -> bool {
+    pub fn needs_in_capsule(&self, address: Origin, id: u16) -> bool {
         let is_named = |in_capsule| self.first_from(address, in_capsule, id) == Some(id);
         if is_named(true) || is_named(false) {
             is_named(true)
@@ -81,7 +84,7 @@ impl Target {
                 true => IN_CAPSULE_BYTES,
                 false => transport.fabrics_data_bytes(),
             },
-            peer: Ipv4Addr::UNSPECIFIED,
+            peer: core::net::Ipv4Addr::UNSPECIFIED.into(),
             service: 0,
             transport,
         })
@@ -109,7 +112,9 @@ impl Target {
         let queues = queues.scaled(controller.full_grant.into(), 1);
         let is_offered = in_time
             && self.hosts.in_capsule(&host.nqn) < self.catalog.in_capsule_budget
-            && self.hosts.affords(&host.nqn, host.address, queues)
+            && self
+                .hosts
+                .affords(&host.nqn, Origin::of(host.address), queues)
             && queues.fits(self.room_for_joining());
         self.joinable.remove(controller);
         self.controller(key).in_capsule = Some(is_offered);

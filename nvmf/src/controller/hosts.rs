@@ -6,10 +6,10 @@
 
 use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::sync::Arc;
-use core::net::Ipv4Addr;
 
 use super::load::Load;
 use super::state::ControllerKey;
+use crate::Origin;
 
 /// How many times what is left a host may hold.
 pub(super) const SHARE: u64 = 2;
@@ -17,7 +17,7 @@ pub(super) const SHARE: u64 = 2;
 /// What one connection is charged, and to which address.
 #[derive(Clone, Copy)]
 pub(super) struct Charge {
-    pub address: Ipv4Addr,
+    pub address: Origin,
     pub load: Load,
     /// The part of the load's bytes that is for in-capsule data.
     pub in_capsule: u64,
@@ -37,7 +37,7 @@ pub(super) struct Hosts {
     pub capacity: Load,
     total: Load,
     by_nqn: BTreeMap<Arc<str>, Account>,
-    by_address: BTreeMap<Ipv4Addr, Load>,
+    by_address: BTreeMap<Origin, Load>,
     /// The indices that have been given back.
     unused: BTreeSet<u32>,
 }
@@ -47,7 +47,7 @@ impl Hosts {
         self.capacity - self.total
     }
 
-    pub fn affords(&self, nqn: &str, address: Ipv4Addr, load: Load) -> bool {
+    pub fn affords(&self, nqn: &str, address: Origin, load: Load) -> bool {
         let most = (self.free() - load).scaled(SHARE, 1);
         let held = [
             self.by_nqn.get(nqn).map(|it| &it.load),

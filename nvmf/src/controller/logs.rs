@@ -189,9 +189,7 @@ impl Target {
         }
         let id = command.dword::<10>() as u8;
         let bytes = match (id, key.subsystem) {
-            (log::DISCOVERY, None) => {
-                self.discovery_log(&self.controllers[&key].host.nqn, command)?
-            }
+            (log::DISCOVERY, None) => self.discovery_log(&self.controllers[&key].host, command)?,
             (_, None) => return Err(Status::INVALID_FIELD),
             (_, Some(subsystem)) => {
                 let mut window = Window::of(command, log_size(id).ok_or(Status::INVALID_FIELD)?)?;

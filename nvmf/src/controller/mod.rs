@@ -32,6 +32,7 @@ mod strangers;
 #[cfg(test)]
 mod tests;
 mod timers;
+mod tls;
 mod views;
 
 use alloc::boxed::Box;
@@ -40,7 +41,6 @@ use alloc::string::String;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::fmt;
-use core::net::Ipv4Addr;
 use core::time::Duration;
 
 pub use action::{Action, FlushId, Outcome};
@@ -48,13 +48,13 @@ pub use admission::QueuePlan;
 pub use logs::{Failure, Usage, UsageSource};
 pub use state::ControllerView;
 
-use crate::auth::{Exchange, Random};
+use crate::auth::{Exchange, Random, TlsProof};
 use crate::io::RESERVATION_COMMANDS;
 use crate::reservation::Ledger;
 use crate::wire::codes::admin::GET_LOG_PAGE;
 use crate::wire::codes::{fabrics, nvm};
 use crate::wire::{Command, Direction, Fuse, Status};
-use crate::{Catalog, Namespace, Subsystem};
+use crate::{Addresses, Catalog, Namespace, Subsystem};
 use ana::ChangeCounts;
 use authentication::Backlog;
 use controller_ids::ControllerIds;
@@ -105,6 +105,7 @@ struct Queue {
     authentication: Option<Box<Exchange>>,
     /// The key with which its host last authenticated on it.
     proven_key: Option<crate::auth::Key>,
+    tls: Option<Box<TlsProof>>,
     /// The connection is ending, but drives may still hold its commands.
     closing: bool,
 }
@@ -140,7 +141,7 @@ pub struct Target {
     subsystem_keys: BTreeMap<String, usize>,
     footprint: Footprint,
     random: Random,
-    address: Ipv4Addr,
+    addresses: Addresses,
     discovery_generation: u64,
     queues: BTreeMap<QueueId, Queue>,
     controllers: BTreeMap<ControllerKey, Controller>,
@@ -183,7 +184,7 @@ impl Target {
             subsystem_keys: BTreeMap::new(),
             footprint,
             random,
-            address: Ipv4Addr::UNSPECIFIED,
+            addresses: Addresses::default(),
             discovery_generation: 0,
             queues: BTreeMap::new(),
             controllers: BTreeMap::new(),

@@ -19,6 +19,10 @@ pub(super) enum Refusal {
     NotOnPort,
     StaticController,
     NotAllowed,
+    OtherIdentity,
+    RemovedKey,
+    PortNeedsTls,
+    HostNeedsTls,
     NoControllerId,
     OverShare,
     NoSuchController,
@@ -42,7 +46,11 @@ impl Refusal {
             }
             Self::DataLength => return Status::SGL_LENGTH.into(),
             Self::Format => return Status::CONNECT_FORMAT.into(),
-            Self::NotAllowed => return Status::CONNECT_HOST.into(),
+            Self::NotAllowed
+            | Self::OtherIdentity
+            | Self::RemovedKey
+            | Self::PortNeedsTls
+            | Self::HostNeedsTls => return Status::CONNECT_HOST.into(),
             Self::OtherQueueId | Self::NotGranted => 42, // QID
             Self::QueueSize => 44,                       // SQSIZE
             Self::OtherHostId => IN_DATA | offset_of!(ConnectData, host_id),
@@ -81,6 +89,10 @@ impl fmt::Display for Refusal {
             Self::NotOnPort => "this port does not serve it: use one that discovery lists for it",
             Self::StaticController => "controllers are dynamic: ask for controller id 0xffff",
             Self::NotAllowed => "add it to allowed_hosts",
+            Self::OtherIdentity => "its TLS identity has other names: use a key made for these two",
+            Self::RemovedKey => "its TLS key has been removed",
+            Self::PortNeedsTls => "the port needs TLS: connect with --tls",
+            Self::HostNeedsTls => "it has a tls_key: connect with --tls, to a port with tls = true",
             Self::NoControllerId => {
                 "no controller is free: disconnect some, or widen controller_ids"
             }

@@ -4,7 +4,7 @@ use alloc::collections::{BTreeMap, VecDeque};
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::fmt;
-use core::net::Ipv4Addr;
+use core::net::IpAddr;
 use core::time::Duration;
 
 use sha2::{Digest, Sha256};
@@ -32,8 +32,9 @@ pub(super) struct ControllerKey {
 pub(super) struct Host {
     pub nqn: Arc<str>,
     pub id: [u8; 16],
-    pub address: Ipv4Addr,
+    pub address: IpAddr,
     pub transport: Transport,
+    pub tls: bool,
 }
 
 impl Host {
@@ -62,13 +63,15 @@ pub struct ControllerView<'a> {
     /// The host's NQN: any text without control characters.
     pub host_nqn: &'a str,
     /// The host's address.
-    pub address: Ipv4Addr,
+    pub address: IpAddr,
     /// How the host is connected.
     pub transport: Transport,
     /// How many I/O queues it has.
     pub io_queues: usize,
     /// Whether the host has proved that it has its key.
     pub authenticated: bool,
+    /// Whether it is connected over TLS.
+    pub tls: bool,
 }
 
 impl Target {
@@ -82,7 +85,8 @@ impl Target {
             address: it.host.address,
             transport: it.host.transport,
             io_queues: it.io_queues.len(),
-            authenticated: it.must_authenticate,
+            authenticated: it.must_authenticate || it.host.tls,
+            tls: it.host.tls,
         })
     }
 }

@@ -2,13 +2,13 @@
 
 use alloc::collections::{BTreeMap, BTreeSet};
 use core::cmp::Reverse;
-use core::net::Ipv4Addr;
 
 use super::QueueId;
 use super::load::Load;
+use crate::Origin;
 
 struct Entry {
-    address: Ipv4Addr,
+    address: Origin,
     load: Load,
     /// When it was last used, on the pool's own count. `None` once it is closing.
     last_use: Option<u64>,
@@ -35,7 +35,7 @@ impl Address {
 #[derive(Default)]
 pub(super) struct StrangerPool {
     entries: BTreeMap<QueueId, Entry>,
-    addresses: BTreeMap<Ipv4Addr, Address>,
+    addresses: BTreeMap<Origin, Address>,
     ranks: BTreeSet<Rank>,
     open: Load,
     closing: Load,
@@ -45,7 +45,7 @@ pub(super) struct StrangerPool {
 impl StrangerPool {
     /// A connection that has given way needs a moment to close, so the pool may be over its
     /// capacity by half. The last part of that is kept for addresses that hold nothing.
-    pub fn has_room(&self, address: Ipv4Addr, load: Load, capacity: Load) -> bool {
+    pub fn has_room(&self, address: Origin, load: Load, capacity: Load) -> bool {
         let quarters = 5 + u64::from(!self.addresses.contains_key(&address));
         self.closing.connections == 0
             || (self.open + self.closing + load).fits(capacity.scaled(quarters, 4))
@@ -67,7 +67,7 @@ impl StrangerPool {
         ids.filter_map(rank).max().map(|(.., id)| id)
     }
 
-    pub fn insert(&mut self, id: QueueId, address: Ipv4Addr, load: Load) {
+    pub fn insert(&mut self, id: QueueId, address: Origin, load: Load) {
         self.uses += 1;
         let last_use = self.uses;
         let entry = Entry {
@@ -116,7 +116,7 @@ impl StrangerPool {
         }
     }
 
-    fn edit(&mut self, address: Ipv4Addr, change: impl FnOnce(&mut Address)) {
+    fn edit(&mut self, address: Origin, change: impl FnOnce(&mut Address)) {
         let held = self.addresses.entry(address).or_default();
         if let Some(rank) = held.rank() {
             self.ranks.remove(&rank);

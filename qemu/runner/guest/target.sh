@@ -27,6 +27,13 @@ host() {
     printf %s "${5/none/null}" >"$folder/dhchap_dhgroup"
 }
 
+# tls_key HOST_NQN SUBSYSTEM_NQN KEY
+tls_key() {
+    modprobe -a nvmet-tcp tls gcm aesni-intel
+    pgrep tlshd >/dev/null || { tlshd & }
+    nvme check-tls-key --hostnqn "$1" --subsysnqn "$2" --keydata "$3" --identity 0 --insert >/dev/null
+}
+
 # unsupported STORAGE
 unsupported() {
     announce "fatal: --target linux serves only RAM and whole drives, and not $1"
@@ -111,11 +118,12 @@ address() {
     echo "$4" >"$1/addr_trsvcid"
 }
 
-# port TRANSPORT SERVICE: offers every subsystem.
+# port TRANSPORT SERVICE HAS_TLS
 port() {
     current=$NVMET/ports/$((++ports))
     [[ $1 == rdma ]] || modprobe "nvmet-$1"
     address "$current" "$1" "${LAB_ADDRESSES%/*}" "$2"
+    [[ $3 == false ]] || echo tls1.3 >"$current/addr_tsas"
 }
 
 # serve NQN: on the last port.

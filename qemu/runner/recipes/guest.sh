@@ -5,6 +5,7 @@ unpack . \
     hostname libc-bin ncurses-base ncurses-bin util-linux bsdextrautils mount fdisk procps kmod udev \
     less xxd jq strace pciutils \
     iproute2 iputils-ping ethtool curl socat tcpdump dnsmasq-base \
+    ktls-utils keyutils openssl \
     nvme-cli fio liburing2 lvm2 mdadm e2fsprogs xfsprogs \
     ibverbs-providers ibverbs-utils rdmacm-utils perftest python3-pyverbs
 rm -rf usr/share/{locale,man,info}

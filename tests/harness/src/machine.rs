@@ -24,6 +24,7 @@ pub fn hardware<Q>(
         adapter: adapter.clone(),
         has_adapter: true,
         card,
+        other_cards: Vec::new(),
         drives,
         cores: 1,
         free_memory: memory as u64,

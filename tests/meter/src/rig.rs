@@ -111,6 +111,7 @@ impl Rig {
             adapter: Exempt(adapter.clone()),
             has_adapter: true,
             card: Card(fabric.port(adapter.mac())),
+            other_cards: Vec::new(),
             drives: vec![nvme::bring_up(Exempt(drive.clone()), "00:04.0", queues)?],
             cores,
             free_memory: MEMORY as u64,

@@ -15,15 +15,19 @@ authority() {
     echo $file
 }
 
+management_address() {
+    echo "${management_of[$unit]-$(address)}"
+}
+
 # api PATH [CURL_OPTION...]
 api() {
     curl --silent --show-error --fail-with-body --header "Authorization: Bearer $POLLUX_TOKEN" \
-        --cacert "$(authority)" "https://$(address):8080$1" "${@:2}"
+        --cacert "$(authority)" "https://$(management_address):8080$1" "${@:2}"
 }
 
 # apply [OPTION...]: applies the file that the appliance began with, as it is now.
 apply() {
-    pollux apply "/share/$unit.toml" --to "$(address)" "$@"
+    pollux apply "/share/$unit.toml" --to "$(management_address)" "$@"
 }
 
 # What the adapter holds, by the model's count, and the appliance's free frames.

@@ -35,6 +35,11 @@ fn operations_in_every_variant() {
 }
 
 #[test]
+fn networks_may_have_tls_ipv6_vlans_and_odd_leases() {
+    (Suite::new("networks").flags(&["--fabric", "none"])).run(Form::Short);
+}
+
+#[test]
 fn pairs_of_appliances_fail_over_mirror_and_refer() {
     Suite::new("pairs").run(Form::Short);
 }

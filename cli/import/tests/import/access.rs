@@ -156,9 +156,11 @@ fn before(file: &Value) -> BTreeSet<Access> {
     for port in list(file, "ports") {
         let addr = &port["addr"];
         let (transport, bound) = (text(addr, "trtype"), text(addr, "traddr"));
-        let is_plain = addr["tsas"].is_null() && addr["treq"].is_null();
+        let has_tls = addr["tsas"] == "tls1.3" && transport == "tcp";
+        let is_known = has_tls || addr["tsas"].is_null() && addr["treq"].is_null();
+        let transport = if has_tls { "tls" } else { transport };
         let networks = NETWORKS.into_iter();
-        for ip in networks.filter(|ip| is_plain && [ip, "0.0.0.0"].contains(&bound)) {
+        for ip in networks.filter(|ip| is_known && [ip, "0.0.0.0"].contains(&bound)) {
             let service = text(addr, "trsvcid").parse().unwrap();
             for subsystem in list(file, "subsystems") {
                 for (host, has_key) in clients().filter(|&it| nvmet_admits(file, subsystem, it)) {
@@ -181,15 +183,23 @@ fn before(file: &Value) -> BTreeSet<Access> {
 }
 
 fn after(config: &Config) -> BTreeSet<Access> {
-    let addresses = match config.network.address {
+    let mut addresses = match config.network.address {
         Address::Dhcp => NETWORKS.map(String::from).into(),
         Address::Static { ip, .. } => vec![ip.to_string()],
+        Address::None => Vec::new(),
     };
+    addresses.extend(config.network.address6.map(|(ip, _)| ip.to_string()));
     let mut all = BTreeSet::new();
     for subsystem in &config.subsystems {
         let doors = Vec::from_iter(addresses.iter().flat_map(|ip| {
             let ports = config.ports.iter().filter(|it| it.serves(&subsystem.nqn));
-            ports.map(|it| (ip.clone(), it.transport.name().to_owned(), it.service))
+            ports.map(|it| {
+                (
+                    ip.clone(),
+                    if it.tls.0 { "tls" } else { it.transport.name() }.to_owned(),
+                    it.service,
+                )
+            })
         }));
         let admitted = clients().filter(|&(host, has_key)| {
             (subsystem.allow_any_host || subsystem.allowed_hosts.iter().any(|it| it == host))
@@ -235,7 +245,7 @@ fn no_host_gains_access_and_none_loses_it_unannounced() {
             Ok(result) => result,
             Err(error) => {
                 let is_lost = |it: &Access| {
-                    ["tcp", "rdma"].contains(&it.door.1.as_str())
+                    ["tcp", "tls", "rdma"].contains(&it.door.1.as_str())
                         && address.is_none_or(|ours| ours.starts_with(&it.door.0))
                 };
                 assert!(!old.iter().any(is_lost), "seed {seed}: {error}\n{file:#}");

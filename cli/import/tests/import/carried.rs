@@ -66,7 +66,12 @@ fn whatever_is_lost_is_named_and_secrets_are_not() {
         (referral, "enable", json!(0), "\"peer\": it is disabled"),
         (target, "tsas", json!("tls1.3"), "\"peer\": its tsas"),
         (target, "traddr", json!("127.0.0.1"), "\"peer\": 127.0.0.1"),
-        (target, "traddr", json!("0.0.0.0"), "\"peer\": 0.0.0.0"),
+        (
+            target,
+            "traddr",
+            json!("0.0.0.0"),
+            "\"peer\": its address names no machine",
+        ),
         (
             "/subsystems/0/attr",
             "pi_enable",

@@ -56,12 +56,11 @@ fn what_only_a_closed_or_foreign_port_served_is_left_out() {
         ("traddr", "224.0.0.1", "IPv4"),
         ("traddr", "", "IPv4"),
         ("adrfam", "ib", "\"ib\""),
-        ("adrfam", "ipv6", "\"ipv6\""),
+        ("adrfam", "ipv6", "IPv6"),
         ("trsvcid", "", "not a port number"),
         ("trsvcid", "0", "not a port number"),
-        ("tsas", "tls1.3", "no TLS"),
-        ("tsas", "TLS1.2", "no TLS"),
-        ("tsas", "anything new", "no TLS"),
+        ("tsas", "TLS1.2", "only TLS 1.3"),
+        ("tsas", "anything new", "only TLS 1.3"),
         ("treq", "required", "no secure channel"),
         ("interface", "eth1", "may restrict access"),
     ] {
@@ -200,4 +199,24 @@ fn ports_past_the_limit_are_left_out() {
     let result = serve(&Vec::from_iter(ports), None);
     assert_eq!(result.config.ports.len(), 16);
     assert_says(&result.report.left_out, &["port \"17\""]);
+}
+
+#[test]
+fn tls_and_ipv6_are_carried_over_and_open_no_other_way_in() {
+    let mut secure = port("tcp fd00::10 4420 a b");
+    secure["addr"]["adrfam"] = json!("ipv6");
+    secure["addr"]["tsas"] = json!("tls1.3");
+    let result = serve(&[secure, port("tcp 0.0.0.0 4421 c")], Some("fd00::10/64"));
+    assert_eq!(summary(&result), "none: tcp 4420: a b");
+    assert!(result.config.ports[0].tls.0);
+    assert!(result.to_string().contains("address6 = \"fd00::10/64\""));
+    assert!(
+        result
+            .to_string()
+            .contains("give each a [[host]] with its tls_key")
+    );
+    assert_says(
+        &result.report.left_out,
+        &["it listens on IPv4 alone", "subsystem \"c\""],
+    );
 }

@@ -53,10 +53,11 @@ pub fn catalog(variant: u8) -> Catalog {
         let allowed = is(ONLY_KEYED_HOSTS).then(|| KEYED_HOSTS.map(String::from).into());
         subsystems.push(subsystem(OPEN_NQN, allowed, open));
     }
-    let key = Key::parse(KEY).expect("a key");
+    let key = Key::parse(KEY, nvmf::auth::KeyKind::Chap).expect("a key");
     let known = |(nqn, dh_group): (&str, _)| KnownHost {
         nqn: nqn.into(),
         keys: vec![key.clone()],
+        tls_keys: Vec::new(),
         controller_key: (dh_group == Group::None).then(|| key.clone()),
         hash: Hash::Sha256,
         dh_group,

@@ -41,7 +41,7 @@ pub fn run(bytes: &[u8]) -> bool {
         let id = QueueId((step >> 3 & 3).into());
         match step & 7 {
             ADMIT if !scene.queues.contains_key(&id) => {
-                let peer = Ipv4Addr::new(192, 0, 2, 1 + (step >> 7));
+                let peer = Ipv4Addr::new(192, 0, 2, 1 + (step >> 7)).into();
                 let is_stream = step & STREAM != 0;
                 let admitted = match is_stream {
                     true => scene.target.admit_stream(id, peer, 4421, &input.value()),

@@ -12,9 +12,9 @@ use kernel::StartError;
 use kernel::config::{Config, Transport};
 
 /// The pair with the configuration's MAC address, or else the first. Failing that, a card alone
-/// will do for TCP.
-pub fn find(functions: &mut Vec<Function>, config: &Config) -> (Option<Bar0>, Net) {
-    let found = boot::erdma::find(functions);
+/// will do for TCP. The machine's other cards come last.
+pub fn find(functions: &mut Vec<Function>, config: &Config) -> (Option<Bar0>, Net, Vec<Net>) {
+    let mut found = boot::erdma::find(functions);
     for Pair { adapter, card } in &found.pairs {
         let mac = mac_text(adapter.mac());
         log::info!(
@@ -23,11 +23,6 @@ pub fn find(functions: &mut Vec<Function>, config: &Config) -> (Option<Bar0>, Ne
             card.address()
         );
     }
-    let is_wanted = |mac| config.network.mac.is_none_or(|wanted| wanted == mac);
-    let has_pairs = !found.pairs.is_empty();
-    if let Some(pair) = (found.pairs.into_iter()).find(|it| is_wanted(it.adapter.mac())) {
-        return (Some(pair.adapter.into_machine()), pair.card);
-    }
     for card in &found.lone_cards {
         let mac = mac_text(card.mac());
         log::info!(
@@ -35,14 +30,26 @@ pub fn find(functions: &mut Vec<Function>, config: &Config) -> (Option<Bar0>, Ne
             card.address()
         );
     }
-    let has_cards = !found.lone_cards.is_empty();
-    let card = found.lone_cards.into_iter().find(|it| is_wanted(it.mac()));
+    let (has_pairs, has_cards) = (!found.pairs.is_empty(), !found.lone_cards.is_empty());
+    // Management may have a VLAN of the data network's card, but not all of that card.
+    let apart = (config.management_network()).filter(|it| it.vlan == config.network.vlan);
+    let is_wanted = |card: &Net| match config.network.mac {
+        Some(wanted) => wanted == card.mac(),
+        None => apart.and_then(|it| it.mac) != Some(card.mac()),
+    };
+    let pair = found.pairs.extract_if(.., |it| is_wanted(&it.card)).next();
+    let mut others = found.lone_cards;
+    others.extend(found.pairs.into_iter().map(|it| it.card));
+    if let Some(pair) = pair {
+        return (Some(pair.adapter.into_machine()), pair.card, others);
+    }
+    let card = others.extract_if(.., |it| is_wanted(it)).next();
     if card.is_none() {
         crate::unknown::list_cards(functions);
     }
     let has_tcp = config.ports.iter().any(|it| it.transport == Transport::Tcp);
     match (card, found.lone_adapters.first()) {
-        (Some(card), _) if has_tcp => (None, card),
+        (Some(card), _) if has_tcp => (None, card, others),
         _ if has_pairs => {
             fatal("no erdma adapter has the address in network.mac: use one from the list above")
         }

@@ -53,7 +53,7 @@ fn run(mut system: System) {
     if (config.named_drives()).any(|serial| drives.iter().all(|it| it.serial != serial)) {
         unknown::list_drive_controllers(&system.pci);
     }
-    let (adapter, card) = adapter::find(&mut system.pci, config);
+    let (adapter, card, other_cards) = adapter::find(&mut system.pci, config);
     let (has_adapter, adapter) = (adapter.is_some(), adapter.unwrap_or(Bar0::ABSENT));
     if !config.hosts.is_empty() && !platform.has_random_source() {
         log::error!(
@@ -64,6 +64,7 @@ fn run(mut system: System) {
         adapter,
         has_adapter,
         card,
+        other_cards,
         drives,
         cores,
         free_memory: (memory::free_frames().saturating_sub(HEAP_RESERVE) * PAGE_SIZE) as u64,

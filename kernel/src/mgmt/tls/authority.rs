@@ -5,7 +5,7 @@
 
 use alloc::format;
 use alloc::string::String;
-use core::net::Ipv4Addr;
+use core::net::IpAddr;
 use core::num::NonZeroU32;
 
 use p256::ecdsa::SigningKey;
@@ -70,7 +70,7 @@ impl Authority {
     }
 
     /// The certificate and key of an appliance at `address`.
-    pub(super) fn issue(&self, address: Ipv4Addr) -> Result<CertifiedKey, Error> {
+    pub(super) fn issue(&self, address: IpAddr) -> Result<CertifiedKey, Error> {
         let key = derive_key(&self.secret, "server");
         let certificate = x509::certificate(&key, Role::Server(address), &self.key);
         let key = any_ecdsa_type(&x509::private_key(&key))?;

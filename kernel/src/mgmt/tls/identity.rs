@@ -1,7 +1,7 @@
 //! What the appliance shows in a handshake. It follows the configuration and the address.
 
 use alloc::sync::Arc;
-use core::net::Ipv4Addr;
+use core::net::IpAddr;
 
 use rustls::server::{ClientHello, NoServerSessionStorage, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
@@ -15,11 +15,12 @@ use crate::config::{Certificate, Management, Token};
 pub(crate) struct Identity {
     main: Option<(Token, Authority)>,
     reader: Option<(Token, Authority)>,
-    served: Option<Served>,
+    /// For IPv4 and for IPv6.
+    served: [Option<Served>; 2],
 }
 
 struct Served {
-    address: Ipv4Addr,
+    address: IpAddr,
     brought: Option<Certificate>,
     config: Arc<ServerConfig>,
 }
@@ -30,7 +31,7 @@ impl Identity {
     pub fn prepare(
         &mut self,
         management: &Management,
-        address: Ipv4Addr,
+        address: IpAddr,
     ) -> Result<Option<Arc<ServerConfig>>, Error> {
         for (slot, token) in [
             (&mut self.main, Some(&management.token)),
@@ -38,12 +39,13 @@ impl Identity {
         ] {
             if slot.as_ref().map(|(of, _)| of) != token {
                 *slot = token.map(|token| (token.clone(), Authority::of(token)));
-                self.served = None;
+                self.served = [None, None];
                 return Ok(None);
             }
         }
         let brought = &management.certificate;
-        match (&self.served, &self.main) {
+        let served = &mut self.served[usize::from(address.is_ipv6())];
+        match (&*served, &self.main) {
             (Some(served), _) if served.address == address && served.brought == *brought => {
                 return Ok(Some(served.config.clone()));
             }
@@ -51,7 +53,7 @@ impl Identity {
                 let mut derived = main.issue(address)?;
                 let reader = self.reader.iter();
                 (derived.cert).extend(reader.map(|(_, reader)| reader.vouch_for(main)));
-                self.served = Some(Served {
+                *served = Some(Served {
                     address,
                     brought: brought.clone(),
                     config: server_config(derived, brought.as_ref())?,

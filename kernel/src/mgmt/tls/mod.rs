@@ -8,7 +8,6 @@ mod authority;
 #[cfg(feature = "fuzz")]
 pub(super) mod fuzz;
 mod identity;
-mod ration;
 mod session;
 mod x509;
 
@@ -22,7 +21,6 @@ use rustls::time_provider::TimeProvider;
 
 pub use authority::Authority;
 pub(super) use identity::Identity;
-pub(super) use ration::Ration;
 pub(super) use session::{HANDSHAKE, Session};
 
 /// Every derived certificate has this name, for a client that cannot use the appliance's address.

@@ -4,7 +4,7 @@
 
 use alloc::format;
 use alloc::vec::Vec;
-use core::net::Ipv4Addr;
+use core::net::{IpAddr, Ipv4Addr};
 
 use p256::ecdsa::signature::Signer;
 use p256::ecdsa::{Signature, SigningKey};
@@ -38,7 +38,7 @@ const DNS_NAMES: [&str; 2] = [NAME, "localhost"];
 pub(super) enum Role {
     Authority,
     /// At this address, and through a tunnel.
-    Server(Ipv4Addr),
+    Server(IpAddr),
 }
 
 pub(super) fn certificate(
@@ -134,8 +134,11 @@ fn extensions(all: &mut DERWriterSeq<'_>, subject: &SigningKey, role: Role, issu
             const DIGITAL_SIGNATURE: usize = 0;
             add(KEY_USAGE, usage(DIGITAL_SIGNATURE));
             let names = sequence(|it| {
-                for address in [address, Ipv4Addr::LOCALHOST] {
-                    tagged(it.next(), Tag::context(7), &address.octets());
+                for address in [address, Ipv4Addr::LOCALHOST.into()] {
+                    match address {
+                        IpAddr::V4(ip) => tagged(it.next(), Tag::context(7), &ip.octets()),
+                        IpAddr::V6(ip) => tagged(it.next(), Tag::context(7), &ip.octets()),
+                    }
                 }
                 for name in DNS_NAMES {
                     dns_name(it.next(), name);

@@ -67,8 +67,13 @@ impl<M: Machine> Start<M> {
             },
             Self::SettingMtu(device, mut pending) => match pending.poll() {
                 None => Self::SettingMtu(device, pending),
-                Some(Ok(())) => Self::Attaching(device, Attaching::new()),
-                Some(Err(error)) => Self::Undoing(device.begin_close(), error),
+                Some(outcome) => {
+                    // The vendor's driver goes on too.
+                    if let Err(error) = outcome {
+                        log::warn!("the erdma adapter did not take an MTU of {mtu}: {error}");
+                    }
+                    Self::Attaching(device, Attaching::new())
+                }
             },
             Self::Attaching(device, mut attaching) => match attaching.poll(manager, &device) {
                 None => Self::Attaching(device, attaching),
@@ -138,6 +143,13 @@ impl<M: Machine> Adapter<M> {
             _ => log::info!("the erdma adapter has been reset, and serves again"),
         }
         (self.device, self.recovery) = (Some(device), None);
+    }
+
+    /// Tells the adapter of an MTU that DHCP has changed.
+    pub fn follow_mtu(&mut self, mtu: u32) {
+        if self.recovery.is_none() && mem::replace(&mut self.mtu, mtu) != mtu {
+            self.device.iter().for_each(|it| drop(it.set_mtu(mtu)));
+        }
     }
 
     #[inline]

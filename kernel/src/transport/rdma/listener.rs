@@ -4,7 +4,7 @@ use alloc::boxed::Box;
 use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::vec::Vec;
 use core::mem;
-use core::net::Ipv4Addr;
+use core::net::IpAddr;
 use core::time::Duration;
 
 use erdma::cm::{self, ConnectionId, Manager};
@@ -129,6 +129,7 @@ impl<M: Machine> Listener<M> {
             || self.manager.has_messages();
         if is_due {
             network.poll(now, &mut self.manager);
+            self.adapter.follow_mtu(network.mtu().into());
             while let Some(event) = self.manager.next_event() {
                 self.take_cm_event(event, dispatcher);
             }
@@ -148,12 +149,12 @@ impl<M: Machine> Listener<M> {
             } => {
                 if let Err(reason) = self.admit(
                     id,
-                    (*peer.ip(), local.port()),
+                    ((*peer.ip()).into(), local.port()),
                     &private_data,
                     read_depth,
                     dispatcher,
                 ) {
-                    dispatcher.warn_of_refusal(*peer.ip(), reason);
+                    dispatcher.warn_of_refusal((*peer.ip()).into(), reason);
                     self.manager().reject(id, &reason.to_bytes()).ok();
                 }
             }
@@ -169,7 +170,7 @@ impl<M: Machine> Listener<M> {
     fn admit(
         &mut self,
         cm: ConnectionId,
-        (peer, service): (Ipv4Addr, u16),
+        (peer, service): (IpAddr, u16),
         data: &[u8],
         read_depth: usize,
         dispatcher: &mut Dispatcher<M>,

@@ -11,10 +11,9 @@ use erdma::Machine;
 use nvmf::tcp::pdu::DIGEST_SIZE;
 use nvmf::tcp::{Digest, Header, Received, Receiver, Termination};
 use nvmf::wire::{Data, Keyed, Response};
-use smoltcp::socket::tcp::Socket;
 use zerocopy::IntoBytes;
 
-use super::stream::Stream;
+use super::stream::{Outlet, Stream};
 use crate::transport::Connection;
 
 /// Room in the send buffer for a PDU apart from its data, a response, and a termination.
@@ -46,6 +45,9 @@ pub(super) enum End {
     Terminated,
     /// It broke the protocol.
     Fault(Termination),
+    Tls(tls_psk::Error),
+    /// It began a TLS handshake on a plain port.
+    UnwantedTls,
 }
 
 enum Pdu {
@@ -109,21 +111,16 @@ impl<M: Machine> TcpConnection<M> {
     /// never holds up those behind it.
     pub(super) fn receive(&mut self, slots: &mut Slots<M>) -> Option<Arrival> {
         while self.end.is_none() {
-            let read = self.stream.socket.with(|socket| {
-                let outcome = socket.recv(|bytes| {
-                    let mut rest = &*bytes;
-                    let outcome = read(&mut self.receiver, &mut rest, slots, &mut self.sinks);
-                    (bytes.len() - rest.len(), outcome)
-                });
-                (outcome.unwrap_or(Ok(None)), socket.can_recv())
-            });
+            let (receiver, sinks) = (&mut self.receiver, &mut self.sinks);
+            let read = (self.stream).read(|bytes| read(receiver, bytes, slots, sinks).transpose());
             match read {
-                (Ok(Some(arrival)), _) => return Some(arrival),
-                (Err(end), _) => self.end = Some(end),
-                // More lies past the end of the socket's ring.
-                (Ok(None), true) => {}
-                (Ok(None), false) if self.stream.is_established() => break,
-                (Ok(None), false) => self.end = Some(End::Closed),
+                Ok((Some(Ok(arrival)), _)) => return Some(arrival),
+                Ok((Some(Err(end)), _)) => self.end = Some(end),
+                Err(error) => self.end = Some(End::Tls(error)),
+                // More lies past the end of the socket's ring, or in the next record.
+                Ok((None, true)) => {}
+                Ok((None, false)) if self.stream.is_established() => break,
+                Ok((None, false)) => self.end = Some(End::Closed),
             }
         }
         None
@@ -147,42 +144,39 @@ impl<M: Machine> TcpConnection<M> {
     }
 
     /// Gives the socket what it has room for, and hands each payload that has gone to `sent`.
-    pub(super) fn fill_socket(&mut self, mut sent: impl FnMut(Buffer)) {
+    pub(super) fn fill_socket(&mut self, scratch: &mut Vec<u8>, mut sent: impl FnMut(Buffer)) {
         self.unanswered = 0;
         let settings = self.receiver.settings();
-        self.stream.socket.with(|socket| {
+        self.stream.write(scratch, |outlet| {
             while let Some((_, pdu)) = self.outgoing.front_mut()
-                && let Some(room) =
-                    (socket.send_capacity() - socket.send_queue()).checked_sub(OVERHEAD)
+                && let Some(room) = outlet.room().checked_sub(OVERHEAD)
             {
                 match pdu {
                     &mut Pdu::R2t(slot) => {
                         let length = self.sinks[usize::from(slot)]
                             .as_ref()
                             .map_or(0, |it| it.1.len());
-                        socket
-                            .send_slice(&self.receiver.ask_for_data(slot, length as u32))
-                            .ok();
+                        outlet.put(&self.receiver.ask_for_data(slot, length as u32));
                     }
                     Pdu::Reply(slot, payload, response) => {
                         if let Some(data) = payload.as_ref().map(Buffer::span) {
                             let sending = self.sending.get_or_insert_with(|| {
                                 let header =
                                     settings.data(response.command_id.get(), 0, data.len(), true);
-                                socket.send_slice(&header).ok();
+                                outlet.put(&header);
                                 Sending {
                                     bytes_sent: 0,
                                     digest: settings.data_digest.then(Digest::default),
                                 }
                             });
-                            if !sending.go_on(socket, data, room) {
+                            if !sending.go_on(outlet, data, room) {
                                 return;
                             }
                             if let Some(digest) = self.sending.take().and_then(|it| it.digest) {
-                                socket.send_slice(&digest.finish()).ok();
+                                outlet.put(&digest.finish());
                             }
                         }
-                        socket.send_slice(&settings.response(response)).ok();
+                        outlet.put(&settings.response(response));
                         payload.take().into_iter().for_each(&mut sent);
                         self.receiver.release(*slot);
                     }
@@ -201,21 +195,17 @@ impl<M: Machine> TcpConnection<M> {
 
 impl Sending {
     /// Copies up to `room` more bytes of `data`. Returns whether that was all.
-    fn go_on(&mut self, socket: &mut Socket<'_>, data: Span<'_>, room: usize) -> bool {
+    fn go_on(&mut self, outlet: &mut Outlet<'_, '_>, data: Span<'_>, room: usize) -> bool {
         let end = data.len().min(self.bytes_sent + room);
-        // The second time, for what lies past the end of the socket's ring.
-        for _ in 0..2 {
-            let copied = socket.send(|buffer| {
-                let length = buffer.len().min(end - self.bytes_sent);
-                data.read(self.bytes_sent, &mut buffer[..length]);
-                self.digest
-                    .iter_mut()
-                    .for_each(|it| it.update(&buffer[..length]));
-                (length, length)
+        while self.bytes_sent < end {
+            let copied = outlet.put_some(end - self.bytes_sent, |place| {
+                data.read(self.bytes_sent, place);
+                self.digest.iter_mut().for_each(|it| it.update(place));
             });
-            self.bytes_sent += copied.unwrap_or(0);
-            if self.bytes_sent == end {
-                break;
+            match copied {
+                // The connection has ended.
+                0 => break,
+                _ => self.bytes_sent += copied,
             }
         }
         self.bytes_sent == data.len()

@@ -1,15 +1,13 @@
 //! Takes TCP connections as far as their first command, closes them, and knows where each one is.
 
 use alloc::boxed::Box;
-use alloc::collections::BTreeMap;
+use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::vec::Vec;
-use core::net::Ipv4Addr;
 use core::time::Duration;
 
 use erdma::Machine;
-use nvmf::QueueId;
-use nvmf::tcp::{Received, Receiver};
 use nvmf::wire::Command;
+use nvmf::{Origin, Port, QueueId, Transport};
 use smoltcp::phy;
 use zerocopy::IntoBytes;
 
@@ -17,18 +15,20 @@ use super::budget::Budget;
 use super::connection::End;
 use super::socket::LoneSocket;
 use super::stream::{Schedule, Stream};
+use super::unbound::Unbound;
 use super::{Stack, TcpConnection};
 use crate::control::Dispatcher;
 use crate::message::{Message, NewQueue};
 use crate::net::{Ends, Segment};
+use crate::ration::Ration;
 use crate::transport::{AnyConnection, allocate_slots};
 
-/// How long a host may take from its SYN to the end of its ICReq.
-const HANDSHAKE: Duration = Duration::from_secs(10);
-/// And then to its first command. It opens all its connections before it sends any.
-const FIRST_COMMAND: Duration = Duration::from_secs(60);
-/// How long it gets to take our last bytes and close too, before a reset.
-const LINGER: Duration = Duration::from_secs(2);
+/// The frames in which a TLS record is gathered.
+const RECORD_FRAMES: usize = tls_psk::MAX_RECORD.div_ceil(dma::PAGE_SIZE);
+/// The header of an ICReq.
+const IC_REQUEST: [u8; 8] = [0, 0, 128, 0, 128, 0, 0, 0];
+const NOT_FOR_TCP: &str =
+    "the port is for RDMA: connect with -t rdma, or add a [[port]] with transport = \"tcp\"";
 const FULL: &str = "no room for another connection: disconnect some, or add memory";
 
 /// Who a segment is for.
@@ -43,41 +43,41 @@ pub(crate) enum Destination<T> {
     Other,
 }
 
-/// A connection that has no queue.
-struct Unbound<M: Machine> {
-    stream: Stream<M>,
-    /// `None` once it is closing.
-    receiver: Option<Receiver>,
-    /// When it is reset, unless it has a queue or has closed by then.
-    deadline: Duration,
-}
-
 pub(crate) struct Listener<M: Machine> {
     machine: M,
     stack: Stack,
-    ports: Vec<u16>,
+    /// Those of every transport.
+    ports: Vec<Port>,
+    /// That of new connections.
+    pub mtu: u16,
     budget: Budget,
     unbound: BTreeMap<Ends, Box<Unbound<M>>>,
     /// The poll group and queue of every other connection.
     bound: BTreeMap<Ends, (usize, QueueId)>,
     schedule: Schedule<Ends>,
+    /// The connections whose ClientHello waits.
+    hellos: BTreeSet<Ends>,
+    ration: Ration<Origin>,
 }
 
 impl<M: Machine> Listener<M> {
     /// All sockets together take at most `memory` bytes.
-    pub fn new(machine: M, stack: Stack, memory: u64) -> Self {
+    pub fn new(machine: M, stack: Stack, mtu: u16, memory: u64) -> Self {
         Self {
             machine,
             stack,
             ports: Vec::new(),
+            mtu,
             budget: Budget::new(memory),
             unbound: BTreeMap::new(),
             bound: BTreeMap::new(),
             schedule: Schedule::new(),
+            hellos: BTreeSet::new(),
+            ration: Ration::default(),
         }
     }
 
-    pub fn listen(&mut self, ports: Vec<u16>) {
+    pub fn listen(&mut self, ports: Vec<Port>) {
         self.ports = ports;
     }
 
@@ -110,13 +110,18 @@ impl<M: Machine> Listener<M> {
             self.make_way(now, segment, dispatcher);
         }
         let Some(unbound) = self.unbound.get_mut(&ends) else {
+            let is_request =
+                (frame.last_chunk::<128>()).is_some_and(|it| it.starts_with(&IC_REQUEST));
+            if is_request && self.port(ends, Transport::Rdma).is_some() {
+                dispatcher.warn_of_refusal(ends.peer, NOT_FOR_TCP);
+            }
             return Destination::Other;
         };
         self.stack
             .receive(now, &mut unbound.stream, (segment, frame), answer);
         self.schedule.list(ends, &mut unbound.stream);
         match unbound.read() {
-            Ok(None) => {}
+            Ok(None) => self.hellos.extend(unbound.has_hello().then_some(ends)),
             Ok(Some((slot, first))) => match self.admit(ends, slot, &first, dispatcher) {
                 Some(group) => return Destination::NewQueue(group),
                 None => self
@@ -135,55 +140,59 @@ impl<M: Machine> Listener<M> {
 
     /// Gives a SYN a socket, if there is room. One that finds none gets a reset from the stack.
     fn make_way(&mut self, now: Duration, segment: &Segment, dispatcher: &mut Dispatcher<M>) {
-        let (ends, peer) = (segment.ends, *segment.ends.peer.ip());
+        let (ends, peer) = (segment.ends, segment.ends.origin());
         match self.unbound.get(&ends) {
             // A peer that has restarted answers the next probe with a reset.
             Some(unbound) if unbound.receiver.is_some() => return,
             Some(_) => self.discard(ends),
             None => {}
         }
-        if !self.ports.contains(&ends.local.port()) {
+        let Some(port) = self.port(ends, Transport::Tcp) else {
             return;
-        }
-        let Some(mut socket) = self.new_socket(peer).or_else(|| self.displace(peer)) else {
-            return dispatcher.warn_of_refusal(peer, FULL);
         };
-        if socket.with(|socket| socket.listen(ends.local)).is_ok() {
+        let (has_tls, spare) = (port.tls, usize::from(port.tls) * RECORD_FRAMES);
+        let socket = (self.new_socket(peer, spare)).or_else(|| self.displace(peer, spare));
+        let Some(mut socket) = socket else {
+            return dispatcher.warn_of_refusal(ends.peer, FULL);
+        };
+        if socket
+            .with(|it| it.listen((ends.local, ends.service)))
+            .is_ok()
+        {
             self.budget.add(peer, socket.frame_count());
-            let (stream, receiver) = (Stream::new(segment, socket), Some(Receiver::default()));
-            self.unbound.insert(
-                ends,
-                Box::new(Unbound {
-                    stream,
-                    receiver,
-                    deadline: now + HANDSHAKE,
-                }),
-            );
+            let stream = Stream::new(segment, self.mtu, socket, has_tls);
+            self.unbound
+                .insert(ends, Box::new(Unbound::new(stream, now)));
         }
     }
 
-    fn new_socket(&self, peer: Ipv4Addr) -> Option<LoneSocket<M>> {
-        self.budget
-            .sizes_for(peer)
-            .find_map(|frames| LoneSocket::new(&self.machine, frames))
+    fn port(&self, ends: Ends, transport: Transport) -> Option<&Port> {
+        let mut ports = self.ports.iter();
+        ports.find(|it| (it.transport, it.service) == (transport, ends.service))
+    }
+
+    fn new_socket(&self, peer: Origin, spare: usize) -> Option<LoneSocket<M>> {
+        let mut sizes = self.budget.sizes_for(peer, spare);
+        sizes.find_map(|frames| LoneSocket::new(&self.machine, frames, spare))
     }
 
     /// Takes the place of an idle connection from the address that has by far the most. Failing
     /// that, an address that has none takes the place of the one that would be reset first.
-    fn displace(&mut self, peer: Ipv4Addr) -> Option<LoneSocket<M>> {
+    fn displace(&mut self, peer: Origin, spare: usize) -> Option<LoneSocket<M>> {
         let (&victim, _) = match self.budget.greediest_beside(peer) {
             Some(greedy) => self.unbound.range(Ends::first_of(greedy)..).next(),
             None if self.budget.has_unbound(peer) => None,
             None => self.unbound.iter().min_by_key(|it| it.1.deadline),
         }?;
         self.discard(victim);
-        self.new_socket(peer)
+        self.new_socket(peer, spare)
     }
 
     fn discard(&mut self, ends: Ends) {
+        self.hellos.remove(&ends);
         if let Some(unbound) = self.unbound.remove(&ends) {
             self.budget
-                .remove(*ends.peer.ip(), unbound.stream.socket.frame_count());
+                .remove(ends.origin(), unbound.stream.socket.frame_count());
         }
     }
 
@@ -195,11 +204,11 @@ impl<M: Machine> Listener<M> {
         first: &Command,
         dispatcher: &mut Dispatcher<M>,
     ) -> Option<usize> {
-        let peer = *ends.peer.ip();
+        let peer = ends.peer;
         let admitted = dispatcher.free_id().and_then(|id| {
             let plan = dispatcher
                 .target
-                .admit_stream(id, peer, ends.local.port(), first)?;
+                .admit_stream(id, peer, ends.service, first)?;
             let slots = allocate_slots(&self.machine, &plan);
             if slots.is_none() {
                 dispatcher.target.queue_closed(id);
@@ -217,6 +226,9 @@ impl<M: Machine> Listener<M> {
             ..
         } = *self.unbound.remove(&ends)?;
         stream.unlist();
+        if let Some(proof) = stream.tls.as_mut().and_then(|it| it.proof.take()) {
+            dispatcher.target.secure(id, proof);
+        }
         let connection =
             AnyConnection::Tcp(Box::new(TcpConnection::new(stream, receiver?, plan.depth)));
         let group = dispatcher.enter(id, plan);
@@ -231,7 +243,7 @@ impl<M: Machine> Listener<M> {
                 }),
             ),
         );
-        self.budget.bind(peer);
+        self.budget.bind(ends.origin());
         self.bound.insert(ends, (group, id));
         Some(group)
     }
@@ -249,18 +261,42 @@ impl<M: Machine> Listener<M> {
         let (mut stream, buffers) = connection.dismantle();
         dispatcher.send_for(id, Message::Release(id, buffers));
         self.bound.remove(&ends);
-        self.budget.unbind(*ends.peer.ip());
+        self.budget.unbind(ends.origin());
         stream.unlist();
-        stream.socket.with(|socket| socket.close());
         self.schedule.list(ends, &mut stream);
-        self.unbound.insert(
-            ends,
-            Box::new(Unbound {
-                stream,
-                receiver: None,
-                deadline: now + LINGER,
-            }),
-        );
+        let mut unbound = Box::new(Unbound::new(stream, now));
+        unbound.close(now);
+        self.unbound.insert(ends, unbound);
+    }
+
+    /// Answers one ClientHello, if the ration allows. Returns whether it did.
+    #[inline]
+    pub fn shake_hands(&mut self, now: Duration, dispatcher: &mut Dispatcher<M>) -> bool {
+        self.ration.settle(now);
+        let is_due = !self.hellos.is_empty() && now >= self.ration.due();
+        if is_due {
+            self.answer_hello(now, dispatcher);
+        }
+        is_due
+    }
+
+    /// The oldest connection goes first, of the address that has had the fewest turns.
+    #[cold]
+    fn answer_hello(&mut self, now: Duration, dispatcher: &mut Dispatcher<M>) -> Option<()> {
+        let &ends = self.hellos.iter().min_by_key(|ends| {
+            let deadline = self.unbound.get(ends).map(|it| it.deadline);
+            (self.ration.share_of(ends.origin()), deadline)
+        })?;
+        self.hellos.remove(&ends);
+        self.ration.spend(now, ends.origin());
+        let unbound = self.unbound.get_mut(&ends)?;
+        let (tls, socket) = (unbound.stream.tls.as_mut()?, &mut unbound.stream.socket);
+        if let Err(error) = socket.with(|socket| tls.answer(socket, &dispatcher.target)) {
+            report(ends, End::Tls(error), dispatcher);
+            unbound.close(now);
+        }
+        self.schedule.list(ends, &mut unbound.stream);
+        Some(())
     }
 
     /// Gives the card a turn's share of frames. Returns whether any socket was due.
@@ -305,55 +341,18 @@ impl<M: Machine> Listener<M> {
 }
 
 fn report<M: Machine>(ends: Ends, end: End, dispatcher: &mut Dispatcher<M>) {
-    match end {
-        End::Closed => {}
-        End::Terminated => dispatcher.warn_of_drop(
-            *ends.peer.ip(),
-            "the host sent a termination request: see its log",
-        ),
-        End::Fault(why) => dispatcher.warn_of_drop(*ends.peer.ip(), why),
-    }
-}
-
-impl<M: Machine> Unbound<M> {
-    /// Reads the socket as far as the first command, and gives that with its slot.
-    fn read(&mut self) -> Result<Option<(u16, Command)>, End> {
-        let Some(receiver) = &mut self.receiver else {
-            self.stream
-                .socket
-                .with(|socket| _ = socket.recv(|bytes| (bytes.len(), ())));
-            return Ok(None);
-        };
-        loop {
-            let step = self.stream.socket.with(|socket| {
-                socket.recv(|bytes| {
-                    let mut rest = &*bytes;
-                    let step = receiver.next(&mut rest).map(|step| match step? {
-                        Received::Command { slot, command } => Some(Ok(Some((slot, command)))),
-                        Received::Initialised => Some(Ok(None)),
-                        _ => Some(Err(End::Terminated)),
-                    });
-                    (bytes.len() - rest.len(), step)
-                })
-            });
-            match step.unwrap_or(Ok(None)) {
-                Ok(Some(Ok(None))) => {
-                    self.deadline += FIRST_COMMAND;
-                    self.stream.send(&receiver.settings().acceptance());
-                }
-                Ok(Some(outcome)) => return outcome,
-                Ok(None) if self.stream.is_established() => return Ok(None),
-                Ok(None) => return Err(End::Closed),
-                Err(why) => {
-                    self.stream.send(&receiver.termination(why));
-                    return Err(End::Fault(why));
-                }
-            }
+    use tls_psk::Error::{Closed, NotTls, UnknownIdentity, WrongKey};
+    let why: &dyn core::fmt::Display = match &end {
+        End::Closed | End::Tls(Closed) => return,
+        End::Terminated => &"the host sent a termination request: see its log",
+        End::Fault(why) => why,
+        End::UnwantedTls => &"the port has no TLS: connect without --tls, or set tls = true",
+        End::Tls(NotTls) => &"the port needs TLS: connect with --tls",
+        End::Tls(UnknownIdentity) => {
+            &"its TLS identity names no host with such a tls_key: add a [[host]] for it"
         }
-    }
-
-    fn close(&mut self, now: Duration) {
-        (self.receiver, self.deadline) = (None, now + LINGER);
-        self.stream.socket.with(|socket| socket.close());
-    }
+        End::Tls(WrongKey) => &"its TLS key is not its host's tls_key: give both the same",
+        End::Tls(error) => error,
+    };
+    dispatcher.warn_of_drop(ends.peer, why);
 }

@@ -1,7 +1,7 @@
 //! NVMe/TCP.
 //!
 //! A socket starts at the [`Listener`], which reads as far as the first command. It then moves to
-//! its queue's poll group, which does all its TCP and all its PDUs. When the queue stops, it moves
+//! its queue's poll group, which does all its TCP, TLS and PDUs. When the queue stops, it moves
 //! back to be closed.
 
 mod budget;
@@ -11,6 +11,8 @@ mod poller;
 mod socket;
 mod stack;
 mod stream;
+mod tls;
+mod unbound;
 
 pub(crate) use connection::TcpConnection;
 pub(crate) use listener::{Destination, Listener};

@@ -17,6 +17,8 @@ pub(crate) struct Poller {
     stack: Stack,
     schedule: Schedule<QueueId>,
     queues: Vec<QueueId>,
+    /// Where TLS puts a record together.
+    scratch: Vec<u8>,
 }
 
 fn connection_of<M: Machine>(qpair: &mut QueuePair<M>) -> Option<&mut TcpConnection<M>> {
@@ -32,6 +34,7 @@ impl Poller {
             stack,
             schedule: Schedule::new(),
             queues: Vec::new(),
+            scratch: Vec::new(),
         }
     }
 
@@ -120,7 +123,7 @@ impl Poller {
                 return 0;
             };
             connection.stream.unlist();
-            connection.fill_socket(|payload| handler.sent(payload));
+            connection.fill_socket(&mut self.scratch, |payload| handler.sent(payload));
             let frames = self.stack.send(now, &mut connection.stream, card);
             if connection.stream.socket.with(|socket| socket.is_open()) {
                 schedule.watch(now, id, &mut connection.stream);

@@ -38,12 +38,14 @@ pub(super) struct LoneSocket<P: Platform> {
     handle: SocketHandle,
     platform: P,
     frames: Frames,
+    /// How many bytes of them the socket has. The rest are spare.
+    socket_bytes: usize,
 }
 
 impl<P: Platform> LoneSocket<P> {
-    /// A closed socket, whose two buffers share `count` frames.
-    pub fn new(platform: &P, count: usize) -> Option<Self> {
-        let frames = platform.allocate(count)?;
+    /// A closed socket, whose two buffers share `count` frames. It comes with `spare` more.
+    pub fn new(platform: &P, count: usize, spare: usize) -> Option<Self> {
+        let frames = platform.allocate(count + spare)?;
         // SAFETY: the frames are ours alone. No method lets the socket outlive them.
         let bytes =
             unsafe { core::slice::from_raw_parts_mut(frames.cpu.as_ptr(), count * PAGE_SIZE) };
@@ -60,6 +62,7 @@ impl<P: Platform> LoneSocket<P> {
             sockets,
             platform: platform.clone(),
             frames,
+            socket_bytes: count * PAGE_SIZE,
         })
     }
 
@@ -69,6 +72,16 @@ impl<P: Platform> LoneSocket<P> {
 
     pub fn with<T>(&mut self, action: impl FnOnce(&mut Socket<'_>) -> T) -> T {
         action(self.sockets.get_mut(self.handle))
+    }
+
+    /// The same, with the spare frames.
+    pub fn with_spare<T>(&mut self, action: impl FnOnce(&mut Socket<'_>, &mut [u8]) -> T) -> T {
+        let length = self.frames.count * PAGE_SIZE - self.socket_bytes;
+        // SAFETY: these bytes of our frames lie past the socket's, and only this method lends them.
+        let spare = unsafe {
+            core::slice::from_raw_parts_mut(self.frames.cpu.as_ptr().add(self.socket_bytes), length)
+        };
+        action(self.sockets.get_mut(self.handle), spare)
     }
 
     /// Takes the one packet that `card` holds.

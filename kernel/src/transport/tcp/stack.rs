@@ -3,13 +3,15 @@
 //! A segment goes to the MAC address that its connection's last frame came from. So a core needs
 //! no ARP and no routes, and a socket can move between cores with nothing else.
 
+use core::net::IpAddr;
 use core::time::Duration;
 
 use dma::Platform;
+use nvmf::Addresses;
 use smoltcp::iface::{Config, Interface};
 use smoltcp::phy::{self, DeviceCapabilities, Medium};
 use smoltcp::time::Instant;
-use smoltcp::wire::{ETHERNET_HEADER_LEN, EthernetProtocol, HardwareAddress, Ipv4Cidr};
+use smoltcp::wire::{ETHERNET_HEADER_LEN, EthernetProtocol, HardwareAddress, IpCidr};
 
 use super::stream::Stream;
 use crate::net::{Segment, Taken};
@@ -21,34 +23,62 @@ type Header = [u8; ETHERNET_HEADER_LEN];
 
 pub(crate) struct Stack {
     interface: Interface,
+    /// What the interface has.
+    addresses: Addresses,
+    mtu: u16,
+    seed: u64,
     mac: [u8; 6],
 }
 
+fn interface(mtu: u16, seed: u64) -> Interface {
+    let mut capabilities = DeviceCapabilities::default();
+    (capabilities.medium, capabilities.max_transmission_unit) = (Medium::Ip, mtu.into());
+    let mut config = Config::new(HardwareAddress::Ip);
+    config.random_seed = seed;
+    let mut device = Single::<Nowhere>(None, capabilities);
+    Interface::new(config, &mut device, Instant::ZERO)
+}
+
 impl Stack {
-    pub fn new(mac: [u8; 6], card: &DeviceCapabilities, seed: u64) -> Self {
-        let mut capabilities = card.clone();
-        (capabilities.medium, capabilities.max_transmission_unit) = (Medium::Ip, card.ip_mtu());
-        let mut config = Config::new(HardwareAddress::Ip);
-        config.random_seed = seed;
-        let mut device = Single::<Nowhere>(None, capabilities);
-        let interface = Interface::new(config, &mut device, Instant::ZERO);
-        Self { interface, mac }
+    pub fn new(mac: [u8; 6], mtu: u16, seed: u64) -> Self {
+        Self {
+            interface: interface(mtu, seed),
+            addresses: Addresses::default(),
+            mtu,
+            seed,
+            mac,
+        }
     }
 
-    /// Makes the stream's address the stack's own, and gives the header of its frames.
+    #[cold]
+    fn adopt(&mut self, own: IpAddr, mtu: u16) {
+        if mtu != self.mtu {
+            self.seed = self.seed.rotate_left(17) ^ u64::from(mtu);
+            (self.interface, self.mtu) = (interface(mtu, self.seed), mtu);
+        }
+        match own {
+            IpAddr::V4(own) => self.addresses.v4 = Some(own),
+            IpAddr::V6(own) => self.addresses.v6 = Some(own),
+        }
+        let alone = |ip: IpAddr| IpCidr::new(ip.into(), if ip.is_ipv4() { 32 } else { 128 });
+        (self.interface).update_ip_addrs(|all| *all = self.addresses.iter().map(alone).collect());
+    }
+
+    /// Makes the stream's address and MTU the stack's own, and gives the header of its frames.
     #[inline]
     fn prepare(&mut self, stream: &Stream<impl Platform>) -> Header {
-        let own = *stream.ends.local.ip();
-        if self.interface.ipv4_addr() != Some(own) {
-            self.interface.update_ip_addrs(|addresses| {
-                addresses.clear();
-                addresses.extend([Ipv4Cidr::new(own, 32).into()]);
-            });
+        let own = stream.ends.local;
+        if self.addresses.like(own) != Some(own) || self.mtu != stream.mtu {
+            self.adopt(own, stream.mtu);
         }
+        let protocol = match own {
+            IpAddr::V4(_) => EthernetProtocol::Ipv4,
+            IpAddr::V6(_) => EthernetProtocol::Ipv6,
+        };
         let mut header = Header::default();
         header[..6].copy_from_slice(&stream.next_hop);
         header[6..12].copy_from_slice(&self.mac);
-        header[12..].copy_from_slice(&u16::from(EthernetProtocol::Ipv4).to_be_bytes());
+        header[12..].copy_from_slice(&u16::from(protocol).to_be_bytes());
         header
     }
 
@@ -68,7 +98,7 @@ impl Stack {
         stream.next_hop = segment.last_hop;
         let answer = Framed(answer, self.prepare(stream));
         let mut device = Single(
-            Some((&frame[ETHERNET_HEADER_LEN..], answer)),
+            Some((&frame[segment.packet_offset..], answer)),
             DeviceCapabilities::default(),
         );
         stream

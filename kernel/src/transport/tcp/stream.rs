@@ -1,13 +1,16 @@
 //! A socket with its place on the network, and the order in which sockets get to send.
 
+use alloc::boxed::Box;
 use alloc::collections::VecDeque;
+use alloc::vec::Vec;
 use core::time::Duration;
 
 use dma::Platform;
 use smoltcp::phy;
-use smoltcp::socket::tcp::State;
+use smoltcp::socket::tcp::{Socket, State};
 
 use super::socket::LoneSocket;
+use super::tls::{Sealer, Tls};
 use crate::net::{Ends, Segment, instant};
 
 /// About the most frames that one [`Schedule`] sends in a turn.
@@ -16,18 +19,23 @@ const FRAMES_PER_TURN: usize = 64;
 pub(super) struct Stream<P: Platform> {
     pub ends: Ends,
     pub next_hop: [u8; 6],
+    pub mtu: u16,
+    /// With TLS, its spare frames hold the record that is arriving.
     pub socket: LoneSocket<P>,
+    pub tls: Option<Box<Tls>>,
     /// When it next has something to send.
     pub due: Option<Duration>,
     is_listed: bool,
 }
 
 impl<P: Platform> Stream<P> {
-    pub fn new(segment: &Segment, socket: LoneSocket<P>) -> Self {
+    pub fn new(segment: &Segment, mtu: u16, socket: LoneSocket<P>, has_tls: bool) -> Self {
         Self {
             ends: segment.ends,
             next_hop: segment.last_hop,
+            mtu,
             socket,
+            tls: has_tls.then(|| Box::new(Tls::new())),
             due: None,
             is_listed: false,
         }
@@ -43,12 +51,106 @@ impl<P: Platform> Stream<P> {
 
     /// Adds bytes for which there is room. On a connection that has ended, they are dropped.
     pub fn send(&mut self, bytes: &[u8]) {
-        self.socket.with(|socket| socket.send_slice(bytes).ok());
+        self.write(&mut Vec::new(), |outlet| outlet.put(bytes));
+    }
+
+    /// Lets `fill` add bytes. TLS puts its records together in `scratch`.
+    #[inline]
+    pub fn write(&mut self, scratch: &mut Vec<u8>, fill: impl FnOnce(&mut Outlet<'_, '_>)) {
+        let sealer = match self.tls.as_mut().map(|tls| tls.sealer(scratch)) {
+            Some(None) => return,
+            sealer => sealer.flatten(),
+        };
+        self.socket.with(|socket| {
+            let mut outlet = Outlet { socket, sealer };
+            fill(&mut outlet);
+            if let Some(sealer) = &mut outlet.sealer {
+                sealer.flush(outlet.socket);
+            }
+        });
+    }
+
+    /// Lets `take` have some of the host's bytes, and leave those that it does not want. Says too
+    /// whether there may be more.
+    #[inline]
+    pub fn read<R: Default>(
+        &mut self,
+        take: impl FnOnce(&mut &[u8]) -> R,
+    ) -> Result<(R, bool), tls_psk::Error> {
+        if let Some(tls) = &mut self.tls {
+            return (self.socket).with_spare(|socket, buffer| tls.read(socket, buffer, take));
+        }
+        self.socket.with(|socket| {
+            let result = socket.recv(|bytes| {
+                let mut rest = &*bytes;
+                let result = take(&mut rest);
+                (bytes.len() - rest.len(), result)
+            });
+            Ok((result.unwrap_or_default(), socket.can_recv()))
+        })
+    }
+
+    /// Sends what is in the socket, and then ends the connection.
+    pub fn close(&mut self) {
+        self.socket.with(|socket| {
+            if let Some(tls) = &mut self.tls {
+                tls.end(socket, tls_psk::Error::Closed);
+            }
+            socket.close();
+        });
     }
 
     /// Takes it off its schedule's books, as when it has its turn or moves to another core.
     pub fn unlist(&mut self) {
         self.is_listed = false;
+    }
+}
+
+/// Where a stream's bytes go.
+pub(super) struct Outlet<'a, 'b> {
+    socket: &'a mut Socket<'b>,
+    sealer: Option<Sealer<'a>>,
+}
+
+impl Outlet<'_, '_> {
+    /// How many more bytes it takes.
+    #[inline]
+    pub fn room(&self) -> usize {
+        let free = self.socket.send_capacity() - self.socket.send_queue();
+        self.sealer.as_ref().map_or(free, |it| it.room(free))
+    }
+
+    /// Lets `fill` write the first of `length` more bytes, as many as lie together. Gives their number.
+    #[inline]
+    pub fn put_some(&mut self, length: usize, fill: impl FnOnce(&mut [u8])) -> usize {
+        let write = |place: &mut [u8]| {
+            let length = length.min(place.len());
+            fill(&mut place[..length]);
+            length
+        };
+        match &mut self.sealer {
+            Some(sealer) => write(sealer.extend(self.socket, length)),
+            None => {
+                let sent = self.socket.send(|place| {
+                    let length = write(place);
+                    (length, length)
+                });
+                sent.unwrap_or(0)
+            }
+        }
+    }
+
+    #[inline]
+    pub fn put(&mut self, mut bytes: &[u8]) {
+        let Some(sealer) = &mut self.sealer else {
+            self.socket.send_slice(bytes).ok();
+            return;
+        };
+        while !bytes.is_empty() {
+            let place = sealer.extend(self.socket, bytes.len());
+            place.copy_from_slice(&bytes[..place.len()]);
+            bytes = &bytes[place.len()..];
+        }
     }
 }
 

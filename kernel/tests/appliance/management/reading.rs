@@ -74,7 +74,7 @@ fn the_status_shows_hosts_namespaces_drives_and_the_log() {
     let status = answer.json();
     let host = json!({
         "nqn": "<b>\"\\\u{202e}é", "address": "192.0.2.1", "subsystem": SUBSYSTEM,
-        "transport": "rdma", "controller": 1, "io_queues": 2, "authenticated": false,
+        "transport": "rdma", "controller": 1, "io_queues": 2, "authenticated": false, "tls": false,
     });
     assert_eq!(status["hosts"], json!([host]));
     assert_eq!(status["queues"], json!({"connections": 3, "io": 2}));

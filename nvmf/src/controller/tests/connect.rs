@@ -44,7 +44,7 @@ fn an_admin_queue_has_up_to_128_entries_on_either_transport() {
         let first = fabrics_command(fabrics::CONNECT, &[0, u32::from(depth) - 1]);
         let plan = (owner
             .target
-            .admit_stream(id, Ipv4Addr::LOCALHOST, 4421, &first))
+            .admit_stream(id, Ipv4Addr::LOCALHOST.into(), 4421, &first))
         .unwrap();
         assert_eq!(plan.depth, depth);
         owner.plans.insert(id, plan);

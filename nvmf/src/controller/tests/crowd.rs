@@ -77,7 +77,11 @@ fn connections_stay_within_their_memory_and_give_all_of_it_back() {
         assert_eq!(target.hosts.free(), target.hosts.capacity, "seed {seed}");
         assert_eq!(target.deadlines.pop_due(Duration::MAX), None);
         assert_eq!(target.keep_alives.pop_due(Duration::MAX), None);
-        assert!(!target.joinable.needs_in_capsule(Ipv4Addr::LOCALHOST, 0));
+        assert!(
+            !target
+                .joinable
+                .needs_in_capsule(crate::Origin::of(Ipv4Addr::LOCALHOST), 0)
+        );
         for pool in [&target.strangers, &target.joining] {
             assert!(pool.victim(Load::default()).is_none(), "seed {seed}");
         }

@@ -92,7 +92,8 @@ fn catalog(connection_memory: u64) -> Catalog {
         in_capsule_budget: 16 << 20,
         hosts: [KnownHost {
             nqn: "nqn.keyed".into(),
-            keys: [Key::parse(key).unwrap()].into(),
+            keys: [Key::parse(key, crate::auth::KeyKind::Chap).unwrap()].into(),
+            tls_keys: Vec::new(),
             controller_key: None,
             hash: Hash::Sha256,
             dh_group: Group::None,
@@ -179,8 +180,10 @@ impl Owner {
             log::set_max_level(log::LevelFilter::Info);
         }
         let footprint = |it: &QueuePlan| u64::from(it.depth) * u64::from(512 + it.in_capsule_bytes);
+        let mut target = Target::new(catalog, footprint, |_| true);
+        target.addresses.v4 = Some(Ipv4Addr::new(192, 0, 2, 10));
         Self {
-            target: Target::new(catalog, footprint, |_| true),
+            target,
             now: Duration::ZERO,
             plans: BTreeMap::new(),
             bindings: BTreeMap::new(),
@@ -243,7 +246,7 @@ impl Owner {
             ..RdmaRequest::new_zeroed()
         };
         let id = QueueId(self.target.last_ticket as u16);
-        let peer = Ipv4Addr::new(192, 0, 2, address);
+        let peer = Ipv4Addr::new(192, 0, 2, address).into();
         let plan = self.target.admit(id, peer, 4420, request.as_bytes()).ok()?;
         self.plans.insert(id, plan);
         self.settle();

@@ -18,7 +18,10 @@ fn a_notice_needs_enabling_waits_for_a_request_and_is_masked_until_the_log_is_re
     let mut addresses = 10..;
     let mut change_log = |owner: &mut Owner| {
         let address = [192, 0, 2, addresses.next().unwrap()];
-        owner.target.set_address(address.into());
+        owner.target.set_addresses(crate::Addresses {
+            v4: Some(address.into()),
+            v6: None,
+        });
         owner.settle();
     };
     let read = get_log(log::DISCOVERY, 0, 16);

@@ -11,14 +11,24 @@ use crate::shell::quote;
 pub(super) fn script(config: &Config) -> String {
     let mut script = Script::default();
     script.load_ram_disks(config);
-    for host in &config.hosts {
+    for host in config.hosts.iter().filter(|it| !it.key.is_empty()) {
         script.host(host);
+    }
+    for host in &config.hosts {
+        if let Some(key) = &host.tls_key.first().map(Key::reveal) {
+            for subsystem in &config.subsystems {
+                script.call("tls_key", &[&host.nqn, &subsystem.nqn, key]);
+            }
+        }
     }
     for subsystem in &config.subsystems {
         script.subsystem(subsystem);
     }
     for port in &config.ports {
-        script.call("port", &[&port.transport.name(), &port.service]);
+        script.call(
+            "port",
+            &[&port.transport.name(), &port.service, &port.tls.0],
+        );
         for subsystem in config.subsystems.iter().filter(|it| port.serves(&it.nqn)) {
             script.call("serve", &[&subsystem.nqn]);
         }

@@ -3,8 +3,6 @@
 use alloc::collections::VecDeque;
 use core::time::Duration;
 
-use smoltcp::wire::IpAddress;
-
 /// A pause of this many times its length follows each handshake, so they get a quarter of the core.
 const PAUSE_FACTOR: u32 = 3;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
@@ -13,19 +11,27 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 /// How many handshakes count as recent.
 const RECENT: usize = 16;
 
-/// An address, and whether its ClientHello was [expected](super::Identity::expects).
-pub(crate) type Client = (Option<IpAddress>, bool);
-
-#[derive(Default)]
-pub(crate) struct Ration {
+/// A `Client` tells clients apart.
+pub(crate) struct Ration<Client> {
     /// When the last turn began, if it worked on a handshake.
     spending_since: Option<Duration>,
     due: Duration,
     recent: VecDeque<Client>,
 }
 
-impl Ration {
+impl<Client> Default for Ration<Client> {
+    fn default() -> Self {
+        Self {
+            spending_since: None,
+            due: Duration::ZERO,
+            recent: VecDeque::new(),
+        }
+    }
+}
+
+impl<Client: Copy + PartialEq> Ration<Client> {
     /// Call it as each turn begins, which is how it learns what the last one took.
+    #[inline]
     pub fn settle(&mut self, now: Duration) {
         if let Some(start) = self.spending_since.take() {
             let pause = now.saturating_sub(start).saturating_mul(PAUSE_FACTOR);
@@ -57,7 +63,7 @@ fn handshakes_get_a_quarter_of_the_time_however_long_they_take() {
         while now < Duration::from_secs(20) {
             ration.settle(now);
             if now >= ration.due() {
-                ration.spend(now, (None, false));
+                ration.spend(now, ());
                 (now, spent) = (now + cost, spent + cost);
             }
             now += Duration::from_micros(10);
