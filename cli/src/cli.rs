@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use kernel::config::is_lvm_name;
 use nvmet_import::{Address, Mapping};
 
 /// An NVMe-oF appliance for Alibaba's erdma adapter, and a lab that runs it on a model of one.
@@ -86,6 +87,20 @@ pub(crate) enum Command {
         #[arg(long, conflicts_with = "json")]
         check: bool,
     },
+    /// List a running appliance's volume groups, volumes and free space, or delete a volume
+    Volume {
+        /// What to do
+        #[arg(value_parser = ["list", "delete"], default_value = "list")]
+        action: String,
+        /// The volume to delete for good, which must not be exported
+        #[arg(value_name = "GROUP/NAME", required_if_eq("action", "delete"), value_parser = parse_volume)]
+        volume: Option<String>,
+        #[command(flatten)]
+        remote: Remote,
+        /// Print the appliance's own JSON
+        #[arg(long)]
+        json: bool,
+    },
     /// Print a running appliance's configuration, with its secrets masked
     Config(Remote),
     /// Print a running appliance's log
@@ -151,6 +166,13 @@ pub(crate) struct Apply {
     /// Print the appliance's reply, with the difference, as JSON
     #[arg(long)]
     pub(crate) json: bool,
+}
+
+fn parse_volume(text: &str) -> Result<String, String> {
+    match text.split_once('/') {
+        Some((group, name)) if is_lvm_name(group) && is_lvm_name(name) => Ok(text.into()),
+        _ => Err("name it as `pollux volume` does, such as vg0/alpha".into()),
+    }
 }
 
 /// Gives it with its quotes, which a shell may have taken off.

@@ -9,7 +9,7 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::CommandFactory;
 use runner::interrupt::Interrupted;
 use runner::{ConfigFile, note};
@@ -33,6 +33,18 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Apply(flags) => manage::apply(&flags),
         Command::Status { remote, check, .. } if check => manage::check(&remote),
         Command::Status { remote, json, .. } => manage::status(&remote, json),
+        Command::Volume {
+            action,
+            volume,
+            remote,
+            json,
+        } => {
+            ensure!(
+                action == "delete" || volume.is_none(),
+                "`volume list` takes no name: it lists them all"
+            );
+            manage::volumes(&remote, volume.as_deref(), json)
+        }
         Command::Config(remote) => manage::config(&remote),
         Command::Logs { remote, follow } => manage::logs(&remote, follow),
         Command::Reboot(remote) => manage::reboot(&remote),

@@ -54,7 +54,7 @@ pub use nvmf::Transport;
 pub use print::Flag;
 pub use size::Size;
 pub use subsystems::{AnaGroup, Namespace, Subsystem};
-pub use volume_groups::VolumeGroup;
+pub use volume_groups::{VolumeGroup, is_lvm_name};
 
 use backing::Backings;
 use error::Place;

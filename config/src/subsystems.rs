@@ -67,6 +67,8 @@ table! {
         id: u32 = key.required("1")?.number(NAMESPACE_IDS)?,
         /// What holds its blocks.
         backing["drive", "drive_namespace", "partition", "volume", "ram", "block_size"]: Backing = taken.backings.read(key)?,
+        /// The least bytes of its volume, which is made or grown to have them.
+        size: Option<u64> = key.optional(|it| volume_size(it, &backing))?,
         /// Whether writes are refused.
         read_only: bool = key.or(false, Value::boolean)?,
         /// Whether a write may be acknowledged before it is durable.
@@ -82,6 +84,15 @@ table! {
         /// The most bytes in a second, over all hosts. At least 4 KiB.
         max_bandwidth: Option<u64> = key.optional(bandwidth)?,
     }
+}
+
+fn volume_size(value: Value<'_>, backing: &Backing) -> Result<u64, Error> {
+    let cure = match backing {
+        Backing::Volume { .. } => return value.size_in_steps(1, 1 << 20),
+        Backing::Ram { .. } => "remove it, and give the size as `ram`",
+        Backing::Drive { .. } | Backing::Partition { .. } => "remove it, or use a `volume`",
+    };
+    Err(value.place.error("`size` applies only to a volume", cure))
 }
 
 pub(crate) fn read<'a>(key: Key<'a>, backings: Backings<'a>) -> Result<Vec<Subsystem>, Error> {

@@ -5,9 +5,6 @@ use toml::de::DeTable;
 
 use crate::{Error, error::Place, schema::Schema, value::Value};
 
-const USE_LVM: &str =
-    "remove it: Pollux makes and grows no volume, so use lvcreate or lvextend in Linux";
-
 /// A table that holds only its schema's keys.
 #[derive(Clone, Copy)]
 pub(crate) struct Table<'a> {
@@ -29,11 +26,7 @@ impl<'a> Table<'a> {
             .min_by_key(|key| key.span().start);
         if let Some(key) = unknown {
             let offset = key.span().start;
-            let is_on_volume = schema.has("volume") && entries.contains_key("volume");
-            let cure = match &**key.get_ref() {
-                "size" if is_on_volume => USE_LVM.into(),
-                unknown => schema.advise(unknown),
-            };
+            let cure = schema.advise(key.get_ref());
             return Err(Place { offset, ..place }.error(schema.complain(key.get_ref()), cure));
         }
         Ok(Self {

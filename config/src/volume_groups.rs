@@ -34,7 +34,7 @@ pub(crate) fn read(key: Key<'_>, state: Option<&State>) -> Result<Vec<VolumeGrou
 }
 
 /// Whether LVM could have given a group or a volume this name.
-pub(crate) fn is_lvm_name(name: &str) -> bool {
+pub fn is_lvm_name(name: &str) -> bool {
     let is_allowed = |it: char| it.is_ascii_alphanumeric() || "+_.-".contains(it);
     (1..=MAX_NAME).contains(&name.len()) && name.chars().all(is_allowed)
 }

@@ -19,7 +19,9 @@ use alloc::string::String;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::ops::RangeInclusive;
+use core::pin::pin;
 use core::sync::atomic::AtomicU32;
+use core::task::{Context, Poll, Waker};
 use core::time::Duration;
 
 pub use channel::{Channel, Completion, Io};
@@ -46,6 +48,13 @@ pub struct Drive<Q> {
     pub disks: Vec<Disk>,
     /// Its queues: at most one for each polling core, and at least one if it is to be exported.
     pub queues: Vec<Q>,
+}
+
+impl<Q: DriveQueue> Drive<Q> {
+    /// What its queues share, if it has any.
+    pub fn monitor(&self) -> Option<Arc<Monitor>> {
+        self.queues.first()?.monitor()
+    }
 }
 
 /// One range of blocks on a drive: an NVMe namespace, or a whole virtio drive.
@@ -215,6 +224,18 @@ pub fn set_bus_mastering(function: &mut boot::pci::Function, on: bool) -> bool {
     match function.read_config(COMMAND) {
         u32::MAX => !on,
         command => (command & BUS_MASTER != 0) == on,
+    }
+}
+
+/// Spins until `steps` end. They are futures so that a drive can also be started between
+/// other work. Nothing wakes them.
+pub fn block_on<T>(steps: impl Future<Output = T>) -> T {
+    let mut steps = pin!(steps);
+    loop {
+        match steps.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(value) => return value,
+            Poll::Pending => core::hint::spin_loop(),
+        }
     }
 }
 

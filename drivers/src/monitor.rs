@@ -84,6 +84,11 @@ pub struct Monitor {
     written: AtomicU64,
     /// The id of each disk with a cache, ascending, and whether its next flush must fail.
     losses: Box<[(u32, AtomicBool)]>,
+    /// The id of each disk, and the most blocks that it has had.
+    sizes: Box<[(u32, AtomicU64)]>,
+    is_unplugged: AtomicBool,
+    /// Whether its driver has ceased to touch it.
+    is_dropped: AtomicBool,
     shutdown_notice: Notice,
 }
 
@@ -115,6 +120,21 @@ impl Monitor {
         self.timeout_seconds.store(seconds, Relaxed);
     }
 
+    /// The blocks of each disk, in order. A disk may have grown since it was brought up.
+    pub fn sizes(&self) -> impl Iterator<Item = u64> {
+        self.sizes.iter().map(|(_, blocks)| blocks.load(Relaxed))
+    }
+
+    /// Says that the drive has left the bus. Its commands fail from then on.
+    pub fn unplug(&self) {
+        self.is_unplugged.store(true, Relaxed);
+    }
+
+    /// Whether its driver has let go of an unplugged drive, so that another may take its place.
+    pub fn is_gone(&self) -> bool {
+        self.is_unplugged() && self.is_dropped.load(Acquire)
+    }
+
     /// How often the drive has been reset.
     pub fn resets(&self) -> u32 {
         self.resets.load(Relaxed)
@@ -142,6 +162,9 @@ impl Monitor {
             reports: (0..queues).map(|_| Report::default()).collect(),
             written: AtomicU64::new(0),
             losses: cached.map(|disk| (disk.id, false.into())).collect(),
+            sizes: (disks.iter().map(|it| (it.id, it.geometry.blocks.into()))).collect(),
+            is_unplugged: false.into(),
+            is_dropped: false.into(),
             shutdown_notice: notice,
         }
     }
@@ -149,6 +172,19 @@ impl Monitor {
     pub(super) fn set_health(&self, health: Health) {
         self.health.store(health as u8, Relaxed);
         (self.resets).fetch_add((health == Health::Resetting).into(), Relaxed);
+    }
+
+    pub(super) fn is_unplugged(&self) -> bool {
+        self.is_unplugged.load(Relaxed)
+    }
+
+    pub(super) fn report_dropped(&self) {
+        self.is_dropped.store(true, Release);
+    }
+
+    pub(super) fn report_size(&self, disk: u32, blocks: u64) {
+        let own = self.sizes.iter().filter(|(id, _)| *id == disk);
+        own.for_each(|(_, most)| _ = most.fetch_max(blocks, Relaxed));
     }
 
     pub(super) fn timeout(&self) -> Duration {

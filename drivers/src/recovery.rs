@@ -11,7 +11,6 @@ use core::time::Duration;
 
 use log::{error, info, warn};
 
-use super::Smart;
 use super::monitor::{Health, Monitor, Phase};
 use super::slots::Slots;
 
@@ -24,6 +23,8 @@ const RESET_LIMIT: Duration = Duration::from_secs(5);
 /// How long commands fail before the drive is started, so that all that queued behind it ends.
 const DRAIN_TIME: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_secs(2);
+/// How often a drive is asked for its size.
+pub(super) const SIZE_PERIOD: Duration = Duration::from_secs(2);
 /// Keeps register reads from slowing the core's other work.
 const STEP_PERIOD: Duration = Duration::from_millis(1);
 
@@ -52,10 +53,8 @@ pub(super) trait Device {
 
     fn fault(&mut self) -> Option<Fault>;
 
-    /// The drive's figures, if new ones have come. It is called only while the drive serves.
-    fn poll_smart(&mut self, _now: Duration) -> Option<Smart> {
-        None
-    }
+    /// Tells the monitor of the drive's size and health. It is called only while the drive serves.
+    fn report(&mut self, now: Duration, monitor: &Monitor);
 
     fn begin_reset(&mut self);
 
@@ -76,7 +75,7 @@ pub(super) trait Device {
     /// The drive is reset, and all its rings are as new.
     unsafe fn begin_restart(&mut self, ring: &mut Self::Ring) -> Result<(), Self::Error>;
 
-    /// Ends in bounded time, and succeeds only for the same drive in the same shape.
+    /// Ends in bounded time, and succeeds only for the same drive in the same shape, or larger.
     fn poll_restart(&mut self, ring: &mut Self::Ring) -> Poll<Result<(), Self::Error>>;
 
     /// Reads a block into the driver's own memory.
@@ -106,6 +105,8 @@ enum Stage {
     Resting {
         until: Duration,
     },
+    /// The drive has been unplugged. Whatever is at its address later is not touched.
+    Gone,
 }
 
 pub(super) struct Recovery<D> {
@@ -135,6 +136,17 @@ impl<D: Device> Recovery<D> {
             Stage::Stopping if monitor.all_in(Phase::Stopping) => {
                 self.cache_lost = monitor.lose_cache();
                 self.reset(now)
+            }
+            Stage::Stopping | Stage::Gone => self.stage,
+            _ if monitor.is_unplugged() && self.device.set_bus_mastering(false) => {
+                monitor.order(Phase::Released);
+                error!(
+                    "drive \"{}\" is not served until it is plugged in again",
+                    monitor.serial
+                );
+                monitor.set_health(Health::Failed);
+                monitor.report_dropped();
+                Stage::Gone
             }
             Stage::Resting { until } if now >= until => self.reset(now),
             Stage::Resetting { .. } if self.device.is_reset() => {
@@ -182,9 +194,11 @@ impl<D: Device> Recovery<D> {
     }
 
     fn check(&mut self, now: Duration, monitor: &Monitor) -> Stage {
-        if let Some(smart) = self.device.poll_smart(now) {
-            monitor.report_smart(smart);
+        if monitor.is_unplugged() {
+            warn!("drive \"{}\" has been unplugged", monitor.serial);
+            return stop(monitor);
         }
+        self.device.report(now, monitor);
         let Some(looks) = Slots::looks_at_age(monitor.oldest()).checked_sub(1) else {
             return Stage::Serving;
         };
@@ -197,9 +211,7 @@ impl<D: Device> Recovery<D> {
             None => return Stage::Serving,
         };
         warn!("drive \"{}\" {cause}; resetting it", monitor.serial);
-        monitor.set_health(Health::Resetting);
-        monitor.order(Phase::Stopping);
-        Stage::Stopping
+        stop(monitor)
     }
 
     fn reset(&mut self, now: Duration) -> Stage {
@@ -235,6 +247,12 @@ impl<D: Device> Recovery<D> {
         monitor.order(Phase::Serving);
         Stage::Serving
     }
+}
+
+fn stop(monitor: &Monitor) -> Stage {
+    monitor.set_health(Health::Resetting);
+    monitor.order(Phase::Stopping);
+    Stage::Stopping
 }
 
 fn give_up(now: Duration, monitor: &Monitor, why: impl Display) -> Stage {

@@ -159,5 +159,9 @@ impl<D: Device> Watch<D> {
 impl<D: Device> Drop for Watch<D> {
     fn drop(&mut self) {
         self.monitor.report_phase(self.index, None);
+        // Nothing drives the device any more.
+        if self.recovery.is_some() {
+            self.monitor.report_dropped();
+        }
     }
 }

@@ -86,6 +86,13 @@ impl Accounts {
         (self.max - self.free) as u64
     }
 
+    /// Drives that are plugged in get the spare lanes, and then share with others.
+    pub fn lane_for(&self, wanted: u32) -> u32 {
+        wanted
+            .checked_sub(1)
+            .map_or(0, |drive| 1 + drive % (self.lanes as u32 - 1))
+    }
+
     /// Adds a queue of `owner`, and gives the owner's first account. Add a lane to get the others.
     pub fn open(&mut self, owner: Owner) -> u32 {
         let mut all = self.owners.iter().zip(self.accounts.chunks(self.lanes));

@@ -2,6 +2,7 @@
 
 use alloc::boxed::Box;
 use alloc::vec::Vec;
+use core::any::Any;
 
 use dma::{Buffer, Slots};
 use erdma::Machine;
@@ -9,7 +10,7 @@ use nvmf::io::Extent;
 use nvmf::wire::{Command, Status};
 use nvmf::{Binding, Failure, Outcome, QueueId, QueuePlan};
 
-use crate::bdev::{LabelRead, VolumeSpec};
+use crate::bdev::{LabelIo, VolumeSpec};
 use crate::transport::{AnyConnection, TransportEvent, TransportMessage};
 
 /// Names a request while it is in the appliance.
@@ -64,6 +65,10 @@ pub(crate) enum Message<M: Machine> {
     PollDrive(u32),
     /// Answered by [`Event::TaskDone`] with the same ticket.
     Task(u32, Task),
+    /// Answered by [`Event::LabelIoDone`] with the same ticket.
+    LabelIo(u32, Box<LabelIo>),
+    /// The group's [`DriveChannel`](crate::bdev::DriveChannel) to a drive that has been plugged in.
+    AddDrive(Box<dyn Any + Send>),
     Transport(TransportMessage<M>),
 }
 
@@ -97,8 +102,6 @@ pub(crate) enum Task {
     Flush(u32, Option<u64>),
     /// Make these blocks of the volume zero.
     Zero(u32, Extent),
-    /// Answered by [`Event::LabelsRead`] instead.
-    ReadLabels(LabelRead),
 }
 
 /// From a poll group to the control core.
@@ -117,7 +120,7 @@ pub(crate) enum Event<M: Machine> {
     Closed(QueueId),
     TaskDone(u32, Status),
     /// With the bytes, unless the drive has failed.
-    LabelsRead(u32, Option<Vec<u8>>),
+    LabelIoDone(u32, Option<Vec<u8>>),
     Transport(TransportEvent),
 }
 

@@ -14,6 +14,9 @@ use crate::fair::FairQueue;
 use crate::message::{Event, Message, Tag};
 use crate::qpair::QueuePair;
 
+/// Drives that are plugged in later get a lane of their own in the accounts, up to this many.
+const SPARE_LANES: usize = 8;
+
 pub(crate) struct Resources<M: Machine, Q> {
     pub control: Channel<Event<M>, Message<M>>,
     pub devices: Devices<M, Q>,
@@ -41,7 +44,7 @@ impl<M: Machine, Q> Resources<M, Q> {
     ) -> Self {
         Self {
             control,
-            accounts: Accounts::new(1 + devices.drives.len(), max_pages),
+            accounts: Accounts::new(1 + devices.drives.len() + SPARE_LANES, max_pages),
             devices,
             volumes: Vec::new(),
             retries: FairQueue::with_capacity(nvmf::MAX_QUEUE_DEPTH.into()),

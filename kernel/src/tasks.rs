@@ -7,7 +7,7 @@ use erdma::Machine;
 use nvmf::io::Operation;
 use nvmf::wire::Status;
 
-use crate::bdev::{Context, Job, LabelRead, Pause};
+use crate::bdev::{Context, Job, LabelIo, Pause};
 use crate::message::{Event, Task};
 use crate::resources::Resources;
 
@@ -32,8 +32,8 @@ enum Progress {
         job: Job,
         is_in_drive: bool,
     },
-    /// The read, until the drive has taken it.
-    ReadingLabels(Option<LabelRead>),
+    /// The I/O, until the drive has taken it.
+    AmongLabels(Option<LabelIo>),
     Done,
 }
 
@@ -77,7 +77,6 @@ impl Tasks {
         let progress = match task {
             Task::Sync => Progress::Done,
             Task::CatchUp => Progress::CatchingUp(backlog_turns + TURNS_TO_REPORT),
-            Task::ReadLabels(read) => Progress::ReadingLabels(Some(read)),
             Task::Unmap => Progress::Unmapping,
             Task::Quiesce(volume) => {
                 let mark = shared.volumes[volume as usize].in_flight.mark();
@@ -98,6 +97,10 @@ impl Tasks {
             ),
         };
         self.0.insert(ticket, progress);
+    }
+
+    pub fn start_io(&mut self, ticket: u32, io: LabelIo) {
+        self.0.insert(ticket, Progress::AmongLabels(Some(io)));
     }
 
     /// Moves each task on. Returns whether any has moved.
@@ -148,7 +151,7 @@ impl Tasks {
                     );
                     Some(status)
                 }
-                Progress::ReadingLabels(unsent) => {
+                Progress::AmongLabels(unsent) => {
                     let sent =
                         unsent.take_if(|it| it.start(Self::tag(ticket), &mut shared.devices));
                     is_busy |= sent.is_some();
@@ -185,10 +188,10 @@ impl Tasks {
                 &mut context(shared, *volume, *host, ticket),
             );
         } else {
-            // It has read labels, perhaps for the boot, which has given it up.
+            // It was among labels, perhaps for the boot, which has given it up.
             let bytes = shared.devices.take_bytes(completion);
             self.0.remove(&ticket);
-            shared.control.send(Event::LabelsRead(ticket, bytes));
+            shared.control.send(Event::LabelIoDone(ticket, bytes));
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Reads the labels that Linux puts on disks: [GPT](gpt) partition tables and [LVM2](lvm) groups.
 //!
-//! Nothing here writes to a disk, or trusts one. The readers are `async`, and do a bounded amount
+//! Nothing here trusts a disk, and only an [`lvm::Plan`] writes to one. The readers are `async`, and do a bounded amount
 //! of work between two reads of at most [`MOST_BYTES`]. So a caller that must not block can poll
 //! them once in a turn, and needs no executor.
 #![no_std]
@@ -17,6 +17,9 @@ pub mod testing;
 use alloc::string::String;
 use alloc::vec::Vec;
 use core::fmt;
+use core::future::poll_fn;
+use core::ops::Range;
+use core::task::Poll;
 
 pub use map::{Map, Part};
 
@@ -39,6 +42,28 @@ pub trait Disk: fmt::Display {
 
     /// Reads at least one block, within the disk. `None` if that fails.
     fn read(&self, first: u64, blocks: u32) -> impl Future<Output = Option<Vec<u8>>>;
+}
+
+/// A disk whose labels can be changed. Each method gives `None` if it fails.
+pub trait WritableDisk: Disk {
+    /// Writes whole blocks, and at most [`MOST_BYTES`].
+    fn write(&self, first: u64, bytes: Vec<u8>) -> impl Future<Output = Option<()>>;
+
+    /// Makes any number of blocks read as zeroes.
+    fn zero(&self, blocks: Range<u64>) -> impl Future<Output = Option<()>>;
+
+    /// Makes all that durable.
+    fn flush(&self) -> impl Future<Output = Option<()>>;
+}
+
+/// Leaves the rest of the work for the next poll.
+pub async fn end_turn() {
+    let mut has_waited = false;
+    poll_fn(|_| match core::mem::replace(&mut has_waited, true) {
+        true => Poll::Ready(()),
+        false => Poll::Pending,
+    })
+    .await;
 }
 
 /// What is wrong with labels, in words for the operator.

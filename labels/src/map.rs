@@ -103,6 +103,21 @@ impl<D: Copy> Map<D> {
         self.segments.last().map_or(0, |it| it.end)
     }
 
+    /// Whether it has each block of `old` where that has it. `is_same` compares a disk of its own
+    /// with one of `old`.
+    pub fn extends(&self, old: &Self, is_same: impl Fn(D, D) -> bool) -> bool {
+        let has_shape = |(new, old): (&Segment, &Segment)| {
+            (new.start, new.stripes) == (old.start, old.stripes)
+                && new.end >= old.end
+                && (new.stripes == 1 || new.chunk_blocks == old.chunk_blocks)
+        };
+        let is_in_place =
+            |(new, old): (&(D, u64), &(D, u64))| is_same(new.0, old.0) && new.1 == old.1;
+        self.segments.len() >= old.segments.len()
+            && self.segments.iter().zip(&old.segments).all(has_shape)
+            && self.stripes.iter().zip(&old.stripes).all(is_in_place)
+    }
+
     /// The blocks that each stripe takes up on its disk.
     pub fn runs(&self) -> impl Iterator<Item = (D, Range<u64>)> {
         self.segments.iter().flat_map(|segment| {

@@ -12,7 +12,9 @@ use uuid::Uuid;
 use zerocopy::IntoBytes;
 
 use crate::gpt::{self, Entry, Header};
-use crate::lvm::physical::{AREA_MAGIC, AreaHeader, Crc, LABEL_ID, LABEL_TYPE, LabelHeader};
+use crate::lvm::physical::{
+    AREA_MAGIC, AreaHeader, Crc, LABEL_ID, LABEL_TYPE, LabelHeader, checked_sector,
+};
 use crate::{Disk, MOST_BYTES};
 
 /// The bytes of an extent in [`group`]'s text. A physical volume's first starts at this byte too.
@@ -24,9 +26,14 @@ pub const LINUX_DATA: Uuid = Uuid::from_u128(0x0fc6_3daf_8483_4772_8e79_3d69_d84
 
 /// Runs a reader whose disks answer at once.
 pub fn finish<T>(reader: impl Future<Output = T>) -> T {
-    match core::pin::pin!(reader).poll(&mut Context::from_waker(Waker::noop())) {
-        Poll::Ready(result) => result,
-        Poll::Pending => panic!("a reader waits only for its disks"),
+    let mut reader = core::pin::pin!(reader);
+    loop {
+        if let Poll::Ready(result) = reader
+            .as_mut()
+            .poll(&mut Context::from_waker(Waker::noop()))
+        {
+            return result;
+        }
     }
 }
 
@@ -175,11 +182,8 @@ impl Image {
     }
 
     /// Writes a sector that has LVM's checksum of what follows it at byte `crc_at`.
-    pub fn write_checked(&mut self, offset: u64, mut sector: Vec<u8>, crc_at: usize) {
-        sector.resize(512, 0);
-        let crc = Crc::of(&sector[crc_at + 4..]);
-        sector[crc_at..][..4].copy_from_slice(&crc.to_le_bytes());
-        self.write(offset, &sector);
+    pub fn write_checked(&mut self, offset: u64, sector: Vec<u8>, crc_at: usize) {
+        self.write(offset, &checked_sector(sector, crc_at));
     }
 }
 
@@ -192,10 +196,10 @@ pub fn id(name: &str) -> String {
 pub fn group(seqno: u64, physical_volumes: u8, volumes: &[String]) -> String {
     let physical = String::from_iter((0..physical_volumes).map(|number| {
         let id = id(&format!("pv{number}"));
-        format!("pv{number} {{\nid = \"{id}\"\nflags = []\npe_start = 2048\npe_count = 60\n}}\n")
+        format!("pv{number} {{\nid = \"{id}\"\nstatus = [\"ALLOCATABLE\"]\nflags = []\npe_start = 2048\npe_count = 60\n}}\n")
     }));
     format!(
-        "vg0 {{\nid = \"{}\"\nseqno = {seqno}\nstatus = [\"READ\", \"WRITE\"]\nextent_size = 2048\n\
+        "vg0 {{\nid = \"{}\"\nseqno = {seqno}\nstatus = [\"RESIZEABLE\", \"READ\", \"WRITE\"]\nextent_size = 2048\n\
          physical_volumes {{\n{physical}}}\nlogical_volumes {{\n{}}}\n}}\n\
          # A comment {{\nversion = 1\ndescription = \"a \\\" and a }}\"\n\0",
         id("vg0"),

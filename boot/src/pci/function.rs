@@ -17,7 +17,7 @@ const CAPABILITY_POINTER: u16 = 0x34;
 const MOST_CAPABILITIES: usize = 48;
 
 #[derive(Clone, Copy, Debug)]
-enum Window {
+pub(super) enum Window {
     Memory { start: u64, size: u64 },
     Ports { start: u32, size: u32 },
 }
@@ -118,7 +118,7 @@ impl Function {
         }
     }
 
-    fn window(&mut self, index: u8) -> Option<Window> {
+    pub(super) fn window(&mut self, index: u8) -> Option<Window> {
         let windows = self.windows.unwrap_or_else(|| self.measure_all());
         *self.windows.insert(windows).get(usize::from(index))?
     }
@@ -178,7 +178,7 @@ pub(crate) fn walk_capabilities(read: impl Fn(u16) -> u32) -> impl Iterator<Item
     walk.take(MOST_CAPABILITIES)
 }
 
-fn bar_offset(index: u8) -> u16 {
+pub(super) fn bar_offset(index: u8) -> u16 {
     FIRST_BAR + 4 * u16::from(index)
 }
 

@@ -18,6 +18,7 @@
 
 mod config;
 mod function;
+mod hotplug;
 mod msix;
 mod registers;
 
@@ -30,6 +31,7 @@ use config::ConfigSpace;
 pub use function::Function;
 #[cfg(any(test, feature = "fuzz"))]
 pub(crate) use function::walk_capabilities;
+pub use hotplug::Watcher;
 pub use msix::Msix;
 pub use pci_types::PciAddress as Address;
 pub use registers::{Ports, Registers, Word};
@@ -54,6 +56,9 @@ pub enum Error {
         "BAR {0} has no address; enable 64-bit PCI decoding in the firmware, or move the device"
     )]
     Unassigned(u8),
+    /// There is no free address for the BAR with this index, of a function that was plugged in.
+    #[error("its bridge has no room for BAR {0}; restart the machine")]
+    NoRoom(u8),
     /// There is no memory for the page tables of the BAR with this index, or it is out of reach.
     #[error("BAR {0} cannot be mapped; give the machine more memory")]
     Unmappable(u8),

@@ -110,6 +110,20 @@ impl Client {
         Ok(())
     }
 
+    /// Gives the groups that remain, as [`get`](Self::get) would.
+    pub fn delete_volume(&self, volume: &str) -> Result<(String, Value)> {
+        let request = self.agent(APPLY_TIMEOUT).delete(self.url("volumes"));
+        let request = request
+            .query("volume", volume)
+            .header("Authorization", self.credentials());
+        let (json, reply) = self.read(
+            request.call(),
+            "see with `pollux volume` whether it is gone",
+        )?;
+        ensure!(reply.get("error").is_none(), complaint(&reply));
+        Ok((json, reply))
+    }
+
     fn request(&self, route: &str) -> Result<Response<Body>, ureq::Error> {
         let request = self.agent(STATUS_TIMEOUT).get(self.url(route));
         request.header("Authorization", self.credentials()).call()
@@ -188,7 +202,7 @@ impl Client {
         let mut reply = reply.map_err(|error| self.explain(error, if_cut_off))?;
         let json = self.body(&mut reply, if_cut_off)?;
         let is_ours = |it: &Value| {
-            ["cure", "applied", "log", "restarting"]
+            ["cure", "applied", "log", "restarting", "groups"]
                 .iter()
                 .any(|key| it.get(key).is_some())
         };

@@ -2,6 +2,7 @@
 
 mod client;
 mod logs;
+mod progress;
 mod report;
 mod tls;
 mod token;
@@ -51,7 +52,12 @@ pub(crate) fn apply(flags: &Apply) -> Result<ExitCode> {
             if_match: reply["etag"].as_str(),
             ..terms
         };
-        reply = client.apply(&file, terms)?;
+        let made = progress::while_zeroing(&client, || client.apply(&file, terms))?;
+        // The real reply has been given up, so the dry run's stands for it.
+        reply = match made["error"] == "unfinished" {
+            true => progress::await_end(&client, &file, terms, reply.clone())?.unwrap_or(made),
+            false => made,
+        };
     }
     if flags.json {
         print(&format!("{reply}\n"))?;
@@ -108,6 +114,19 @@ pub(crate) fn check(remote: &Remote) -> Result<ExitCode> {
         false => _ = print(&(problems.join("\n") + "\n"))?,
     }
     Ok(exit_code(!problems.is_empty()))
+}
+
+pub(crate) fn volumes(remote: &Remote, deleted: Option<&str>, as_json: bool) -> Result<ExitCode> {
+    let client = connect(remote)?;
+    let (json, reply) =
+        deleted.map_or_else(|| client.get("volumes"), |it| client.delete_volume(it))?;
+    deleted.inspect(|it| note(format_args!("{it} is deleted")));
+    print(&if as_json {
+        json
+    } else {
+        report::of_volumes(&reply["groups"])
+    })?;
+    Ok(ExitCode::SUCCESS)
 }
 
 pub(crate) fn config(remote: &Remote) -> Result<ExitCode> {

@@ -109,6 +109,44 @@ pub(super) fn of(status: &Value) -> String {
     lines.join("\n") + "\n"
 }
 
+pub(super) fn of_volumes(groups: &Value) -> String {
+    let mut lines = table(
+        "Groups",
+        ["NAME", "SIZE", "FREE", "PROBLEM"],
+        groups,
+        |it| {
+            [
+                text(&it["name"]),
+                size(&it["bytes"]),
+                size(&it["free_bytes"]),
+                text(&it["problem"]),
+            ]
+        },
+    );
+    for group in items(groups) {
+        let title = format!("Volumes of {}", text(&group["name"]));
+        lines.extend(table(
+            &title,
+            ["NAME", "SIZE", "USE"],
+            &group["volumes"],
+            |it| {
+                let usage = match (&it["problem"], &it["id"]) {
+                    (Value::Null, Value::Null) => "not exported".into(),
+                    (Value::Null, id) => format!("namespace {id} of {}", text(&it["subsystem"])),
+                    (problem, _) => format!("left out: {}", text(problem)),
+                };
+                [text(&it["name"]), size(&it["bytes"]), usage]
+            },
+        ));
+    }
+    lines.join("\n").trim_start().to_owned() + "\n"
+}
+
+pub(super) fn zeroing(configuration: &Value) -> Option<String> {
+    let [done, all] = ["zeroed_bytes", "bytes_to_zero"].map(|key| &configuration[key]);
+    (!all.is_null()).then(|| format!("zeroing new space: {} of {}", size(done), size(all)))
+}
+
 pub(super) fn log_line(line: &Value) -> String {
     let level = match text(&line["level"]) {
         level if level == "info" => String::new(),
@@ -160,6 +198,7 @@ fn summary(status: &Value) -> Vec<String> {
         format!("Configuration: {standing}"),
         format!("  its ETag is {}", text(&config["etag"])),
     ];
+    lines.extend(zeroing(config).map(|it| format!("  {it}")));
     if !config["cannot_save"].is_null() {
         lines.push(format!(
             "  changes cannot be saved: {}",

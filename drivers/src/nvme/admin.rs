@@ -11,8 +11,8 @@ use nvmf::wire::codes::{admin, feature};
 
 use super::Error;
 use super::function::Function;
+use super::inspector;
 use super::ring::{Command, Ring};
-use super::smart;
 use crate::Smart;
 
 const CREATE_SUBMISSION_QUEUE: u8 = 0x01;
@@ -67,11 +67,11 @@ impl<'a, M: Registers> Admin<'a, M> {
     /// The SMART log, unless the drive refuses to give it.
     pub(super) async fn smart(&mut self) -> Result<Option<Smart>, Error> {
         match self
-            .execute("report its health", smart::request(self.ring))
+            .execute("report its health", inspector::request(self.ring))
             .await
         {
             Err(Error::Command(..)) => Ok(None),
-            outcome => outcome.map(|_| Some(smart::answer(self.ring))),
+            outcome => outcome.map(|_| Some(inspector::answer(self.ring))),
         }
     }
 

@@ -16,10 +16,10 @@ use super::Error;
 use super::admin::Admin;
 use super::function::Function;
 use super::identify::Controller;
+use super::inspector::Inspector;
 use super::ring::{Command, Ring};
-use super::smart::SmartReader;
 use crate::recovery::{Device, Fault};
-use crate::{Disk, Smart};
+use crate::{Disk, Monitor};
 
 /// No slot has this id.
 const PROBE_ID: u16 = 0xff;
@@ -42,7 +42,7 @@ pub(super) struct NvmeDevice<M: Registers> {
     pub(super) original: Arc<Original>,
     pub(super) bus_mastering: Box<dyn FnMut(bool) -> bool + Send>,
     pub(super) restart: Option<Restart>,
-    pub(super) smart: SmartReader,
+    pub(super) inspector: Inspector,
 }
 
 impl<M: Registers> Device for NvmeDevice<M> {
@@ -62,8 +62,8 @@ impl<M: Registers> Device for NvmeDevice<M> {
         self.function.fault()
     }
 
-    fn poll_smart(&mut self, now: Duration) -> Option<Smart> {
-        self.smart.poll(now, &self.function.machine)
+    fn report(&mut self, now: Duration, monitor: &Monitor) {
+        (self.inspector).poll(now, &self.function.machine, &self.original.disks, monitor);
     }
 
     fn begin_reset(&mut self) {
@@ -99,7 +99,7 @@ impl<M: Registers> Device for NvmeDevice<M> {
         let restart = self.restart.as_mut().ok_or(Error::Fatal)?;
         let outcome = (restart.as_mut()).poll(&mut Context::from_waker(Waker::noop()));
         self.restart.take_if(|_| outcome.is_ready());
-        outcome.map_ok(|ring| self.smart = SmartReader::new(ring))
+        outcome.map_ok(|ring| self.inspector = Inspector::new(ring))
     }
 
     fn send_probe(&mut self, ring: &mut Ring) {
@@ -130,7 +130,11 @@ async fn restart<M: Registers>(mut admin: Admin<'_, M>, original: &Original) -> 
         return Err(Error::Changed);
     }
     for disk in &original.disks {
-        if controller.disk(&mut admin, disk.id).await? != Some(*disk) {
+        let mut found = controller.disk(&mut admin, disk.id).await?;
+        if let Some(Disk { geometry, .. }) = &mut found {
+            geometry.blocks = geometry.blocks.min(disk.geometry.blocks);
+        }
+        if found != Some(*disk) {
             return Err(Error::Changed);
         }
     }

@@ -3,15 +3,14 @@
 
 use alloc::vec::Vec;
 use core::future::poll_fn;
-use core::hint::spin_loop;
-use core::pin::pin;
-use core::task::{Context, Poll, Waker};
+use core::task::Poll;
 use core::time::Duration;
 
 use bitfield_struct::bitfield;
 use dma::{Frames, PAGE_SIZE, Registers};
 
 use super::{Error, Quirks};
+use crate::block_on;
 use crate::recovery::Fault;
 
 const CAPABILITIES: usize = 0x00;
@@ -65,7 +64,7 @@ pub(super) struct Function<M: Registers> {
 
 impl<M: Registers> Function<M> {
     /// Takes the drive over, in whatever state the boot firmware left it.
-    pub(super) fn reset(machine: M, quirks: Quirks) -> Result<Self, Error> {
+    pub(super) async fn reset(machine: M, quirks: Quirks) -> Result<Self, Error> {
         let [low, high] = [0, 4].map(|half| u64::from(machine.read32(CAPABILITIES + half)));
         let capabilities = Capabilities::from_bits(high << 32 | low);
         let function = Self {
@@ -74,7 +73,7 @@ impl<M: Registers> Function<M> {
             capabilities,
             lent: Vec::new(),
         };
-        function.disable()?;
+        function.disable().await?;
         if !capabilities.nvm_command_set() || capabilities.last_entry() == 0 {
             return Err(Error::Unsupported("the NVM command set"));
         }
@@ -84,25 +83,24 @@ impl<M: Registers> Function<M> {
         Ok(function)
     }
 
-    fn disable(&self) -> Result<(), Error> {
+    async fn disable(&self) -> Result<(), Error> {
         if self.machine.read32(CONFIGURATION) & ENABLE != 0 {
             // Clearing the bit while the drive is still starting is undefined. One that never
             // starts has nothing to lose by it.
-            _ = block_on(self.wait_until_ready());
+            _ = self.wait_until_ready().await;
         }
         self.begin_reset();
         let pause = self.quirks.pause_after_disabling;
         if !pause.is_zero() {
-            _ = block_on(self.wait("pause", pause, || None::<()>));
+            _ = self.wait("pause", pause, || None::<()>).await;
         }
-        block_on(self.wait(
-            "reset",
-            self.state_timeout(),
-            || match self.machine.read32(STATUS) {
+        self.wait("reset", self.state_timeout(), || {
+            match self.machine.read32(STATUS) {
                 ABSENT => Some(Err(Error::Fatal)),
                 status => (status & READY == 0).then_some(Ok(())),
-            },
-        ))?
+            }
+        })
+        .await?
     }
 
     pub(super) fn begin_reset(&self) {
@@ -224,23 +222,11 @@ impl<M: Registers> Function<M> {
 impl<M: Registers> Drop for Function<M> {
     fn drop(&mut self) {
         // A drive that will not stop keeps its frames.
-        if !self.lent.is_empty() && self.disable().is_ok() {
+        if !self.lent.is_empty() && block_on(self.disable()).is_ok() {
             for frames in self.lent.drain(..) {
                 // SAFETY: the drive has stopped, and no ring is used after its function has gone.
                 unsafe { self.machine.release(frames) };
             }
-        }
-    }
-}
-
-/// Spins until `steps` end. They are futures so that recovery can take the same ones between
-/// other work. Nothing wakes them.
-pub(super) fn block_on<T>(steps: impl Future<Output = T>) -> T {
-    let mut steps = pin!(steps);
-    loop {
-        match steps.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
-            Poll::Ready(value) => return value,
-            Poll::Pending => spin_loop(),
         }
     }
 }

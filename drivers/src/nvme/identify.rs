@@ -125,14 +125,9 @@ impl Controller {
     }
 
     fn parse_disk(&self, id: u32, page: &[u8]) -> Result<Option<Disk>, Error> {
-        let blocks = u64::from_le_bytes(field(page, BLOCKS));
-        if blocks == 0 {
+        let Some((blocks, block_shift)) = size(page)? else {
             return Ok(None);
-        }
-        let block_shift = block_shift(page)?;
-        if blocks > u64::MAX >> block_shift {
-            return Err(Error::Capacity);
-        }
+        };
         let max_transfer_blocks = (self.max_transfer_bytes >> block_shift) as u32;
         let geometry = Geometry {
             blocks,
@@ -195,6 +190,18 @@ fn parse_list(page: &[u8]) -> Vec<u32> {
     ids.sort_unstable();
     ids.dedup();
     ids
+}
+
+/// A namespace's blocks and their shift, unless it is inactive.
+pub(super) fn size(namespace: &[u8]) -> Result<Option<(u64, u8)>, Error> {
+    let blocks = u64::from_le_bytes(field(namespace, BLOCKS));
+    if blocks == 0 {
+        return Ok(None);
+    }
+    match block_shift(namespace)? {
+        shift if blocks > u64::MAX >> shift => Err(Error::Capacity),
+        shift => Ok(Some((blocks, shift))),
+    }
 }
 
 fn block_shift(namespace: &[u8]) -> Result<u8, Error> {

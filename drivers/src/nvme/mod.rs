@@ -4,10 +4,10 @@ mod admin;
 mod device;
 mod function;
 mod identify;
+mod inspector;
 mod queue;
 mod quirks;
 mod ring;
-mod smart;
 
 use alloc::boxed::Box;
 use alloc::format;
@@ -22,15 +22,15 @@ use nvmf::wire::Status;
 
 use self::admin::Admin;
 use self::device::{NvmeDevice, Original};
-use self::function::{Function, block_on};
+use self::function::Function;
 #[cfg(feature = "fuzz")]
 pub use self::identify::fuzz_identify;
+use self::inspector::Inspector;
 pub use self::queue::NvmeQueue;
 pub use self::quirks::Quirks;
 use self::ring::Ring;
-use self::smart::SmartReader;
 use super::watch::Watch;
-use super::{Drive, Monitor};
+use super::{Drive, Monitor, block_on};
 
 /// Why a drive could not be brought up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,19 +99,30 @@ pub fn bring_up_with<M: Registers>(
     location: impl fmt::Display,
     quirks: Quirks,
     queues: impl FnOnce(&str) -> usize,
+    bus_mastering: impl FnMut(bool) -> bool + Send + 'static,
+) -> Result<Drive<NvmeQueue<M>>, Error> {
+    block_on(start(machine, location, quirks, queues, bus_mastering))
+}
+
+/// As [`bring_up_with`], a step in each poll.
+pub async fn start<M: Registers>(
+    machine: M,
+    location: impl fmt::Display,
+    quirks: Quirks,
+    queues: impl FnOnce(&str) -> usize,
     mut bus_mastering: impl FnMut(bool) -> bool + Send + 'static,
 ) -> Result<Drive<NvmeQueue<M>>, Error> {
-    let mut function = Function::reset(machine, quirks)?;
+    let mut function = Function::reset(machine, quirks).await?;
     bus_mastering(true);
     let mut admin_ring = Admin::allocate_ring(&mut function)?;
     let mut admin = Admin::new(&function, &mut admin_ring);
-    block_on(admin.start())?;
-    let controller = block_on(identify::Controller::read(&mut admin))?;
+    admin.start().await?;
+    let controller = identify::Controller::read(&mut admin).await?;
     let description = format!("NVMe at {location}, {}", controller.model);
 
     let mut disks = Vec::new();
-    for id in block_on(controller.namespaces(&mut admin))? {
-        match block_on(controller.disk(&mut admin, id)) {
+    for id in controller.namespaces(&mut admin).await? {
+        match controller.disk(&mut admin, id).await {
             Ok(disk) => disks.extend(disk),
             Err(error @ (Error::BlockFormat | Error::Capacity | Error::Command(..))) => {
                 warn!("{description}: skipping namespace {id}: {error}");
@@ -120,9 +131,9 @@ pub fn bring_up_with<M: Registers>(
         }
     }
 
-    let smart = block_on(admin.smart())?;
+    let smart = admin.smart().await?;
     let wanted = u16::try_from(queues(&controller.serial)).unwrap_or(u16::MAX);
-    let rings = create_queues(&mut function, &mut admin_ring, wanted)?;
+    let rings = create_queues(&mut function, &mut admin_ring, wanted).await?;
     let function = Arc::new(function);
     let notice = Box::new(shutdown_notice(&function, &controller.serial));
     let monitor = Arc::new(Monitor::new(
@@ -133,7 +144,7 @@ pub fn bring_up_with<M: Registers>(
     ));
     smart.inspect(|&it| monitor.report_smart(it));
     let mut device = Some(NvmeDevice {
-        smart: SmartReader::new(admin_ring.clone()),
+        inspector: Inspector::new(admin_ring.clone()),
         function: Arc::clone(&function),
         original: Arc::new(Original {
             serial: controller.serial.clone(),
@@ -161,7 +172,7 @@ pub fn bring_up_with<M: Registers>(
 
 /// Creates `wanted` queue pairs, or as many as the drive and the memory allow if that is at least
 /// one.
-fn create_queues<M: Registers>(
+async fn create_queues<M: Registers>(
     function: &mut Function<M>,
     admin: &mut Ring,
     wanted: u16,
@@ -171,12 +182,13 @@ fn create_queues<M: Registers>(
         return Ok(rings);
     }
     let entries = function.max_entries().min(queue::MAX_ENTRIES);
-    for id in 1..=block_on(Admin::new(function, admin).request_queues(wanted))? {
+    for id in 1..=Admin::new(function, admin).request_queues(wanted).await? {
         let ring = Ring::new(function, id, entries, queue::scratch_bytes(entries));
-        let created = ring.and_then(|ring| {
-            block_on(Admin::new(function, admin).create_queue(id, &ring)).map(|()| ring)
-        });
-        match created {
+        let created = async {
+            let ring = ring?;
+            (Admin::new(function, admin).create_queue(id, &ring).await).map(|()| ring)
+        };
+        match created.await {
             Ok(ring) => rings.push(ring),
             Err(Error::Command(..) | Error::OutOfMemory) if !rings.is_empty() => break,
             Err(error) => return Err(error),

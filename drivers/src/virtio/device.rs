@@ -3,13 +3,15 @@
 
 use core::mem::ManuallyDrop;
 use core::task::Poll;
+use core::time::Duration;
 
 use boot::virtio::{Queue, Transport};
 
 use super::Error;
 use super::envelope::{Inquiry, Serial};
 use super::geometry::Limits;
-use crate::recovery::{Device, Fault};
+use crate::Monitor;
+use crate::recovery::{Device, Fault, SIZE_PERIOD};
 
 /// Never freed, since the first queue may be giving it to the drive again on another core.
 pub(super) type Ring = ManuallyDrop<Queue>;
@@ -20,6 +22,7 @@ pub(super) struct VirtioDevice {
     pub(super) inquiry: Inquiry,
     pub(super) limits: Limits,
     pub(super) serial: Serial,
+    pub(super) next_report: Duration,
 }
 
 impl Device for VirtioDevice {
@@ -41,6 +44,14 @@ impl Device for VirtioDevice {
         }
     }
 
+    fn report(&mut self, now: Duration, monitor: &Monitor) {
+        if now >= self.next_report {
+            self.next_report = now + SIZE_PERIOD;
+            let blocks = self.limits.blocks_now(&self.transport);
+            blocks.inspect(|&it| monitor.report_size(1, it));
+        }
+    }
+
     fn begin_reset(&mut self) {
         self.transport.begin_reset();
     }
@@ -56,7 +67,7 @@ impl Device for VirtioDevice {
     unsafe fn begin_restart(&mut self, ring: &mut Ring) -> Result<(), Error> {
         // SAFETY: the rings are as new, and are never dropped.
         unsafe { self.transport.restart() }?;
-        if Limits::read(&self.transport) != self.limits {
+        if !Limits::read(&self.transport).continues(&self.limits) {
             return Err(Error::Changed);
         }
         self.inquiry.ask_serial(ring)

@@ -78,6 +78,18 @@ impl Limits {
         Self::parse(transport.features(), transport)
     }
 
+    /// Whether they are the `old` ones, but perhaps for a larger size.
+    pub(super) fn continues(self, old: &Self) -> bool {
+        let sectors = self.sectors.min(old.sectors);
+        Self { sectors, ..self } == *old
+    }
+
+    /// `None` if the drive has left the bus, since it then reads as all ones.
+    pub(super) fn blocks_now(&self, transport: &Transport) -> Option<u64> {
+        let sectors = u64::from_le_bytes(transport.config(CAPACITY));
+        Some(sectors.checked_mul(1 << SECTOR_SHIFT)? / u64::from(self.block_size))
+    }
+
     fn parse(features: u64, transport: &impl Source) -> Self {
         let features = Features::from_bits_truncate(features);
         let field = |feature, offset| {

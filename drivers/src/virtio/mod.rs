@@ -10,7 +10,7 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 use alloc::{format, vec};
 use core::fmt;
-use core::task::Poll;
+use core::future::poll_fn;
 
 use boot::pci::Function;
 use boot::virtio::{self, Queue, Transport};
@@ -73,12 +73,12 @@ impl fmt::Display for Error {
 
 impl core::error::Error for Error {}
 
-/// Resets the drive and learns its serial number and shape. This blocks, and changes nothing
-/// that the drive stores.
+/// Resets the drive and learns its serial number and shape. This changes nothing that the drive
+/// stores.
 ///
 /// If `exported` is true of the serial number, the drive gets `queues` queues or as many as it
 /// has. Otherwise it is stopped again.
-pub fn bring_up(
+pub async fn start(
     function: Function,
     queues: usize,
     exported: impl FnOnce(&str) -> bool,
@@ -93,12 +93,7 @@ pub fn bring_up(
 
     let mut inquiry = Inquiry::new()?;
     inquiry.ask_serial(&mut rings[0])?;
-    let serial = loop {
-        match inquiry.serial(&mut rings[0])? {
-            Poll::Ready(serial) => break serial,
-            Poll::Pending => core::hint::spin_loop(),
-        }
-    };
+    let serial = poll_fn(|_| inquiry.serial(&mut rings[0])).await?;
     let kind = if transport.is_legacy() {
         "legacy virtio"
     } else {
@@ -127,6 +122,7 @@ pub fn bring_up(
         inquiry,
         limits,
         serial,
+        next_report: Default::default(),
     });
     for (index, ring) in rings.into_iter().enumerate() {
         let watch = |slots| Watch::new(Arc::clone(&monitor), index, slots, device.take());

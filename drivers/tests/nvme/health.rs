@@ -40,6 +40,21 @@ fn smart_figures_follow_the_drive_also_after_a_reset() {
 }
 
 #[test]
+fn a_drive_that_grows_says_so_and_one_that_is_unplugged_is_let_go() {
+    let mut bench = Bench::new(Spec::default());
+    let monitor = bench.drive.queues[0].monitor().unwrap();
+    let blocks = monitor.sizes().next().unwrap();
+    bench.model.controller().spec.namespaces[0].blocks += 1000;
+    bench.pass(5.0);
+    assert_eq!(monitor.sizes().next(), Some(blocks + 1000));
+
+    bench.model.controller().absent = true;
+    bench.submit_read(1).unwrap();
+    monitor.unplug();
+    assert!(bench.pass(1.0)[0].1.is_err() && monitor.is_gone());
+}
+
+#[test]
 fn a_drive_that_fails_every_command_is_not_healthy() {
     let mut bench = Bench::new(Spec::default());
     for (fails, health) in [

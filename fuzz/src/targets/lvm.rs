@@ -24,9 +24,23 @@ pub fn run(bytes: &[u8]) -> bool {
         let sector = new.collect();
         disks[0].write_checked(offset, sector, crc_at);
     }
-    let Ok(group) = finish(lvm::read("vg0", &disks, &NAMES.into())) else {
-        return false;
-    };
+    if let Some(group) = finish(edited(&disks)) {
+        has_sound_volumes(&group, &disks);
+    }
+    finish(lvm::read("vg0", &disks, &NAMES.into())).is_ok_and(|it| has_sound_volumes(&it, &disks))
+}
+
+/// The group as it would be with one volume grown and another made.
+async fn edited(disks: &[Image]) -> Option<lvm::Group<'_, Image>> {
+    let mut ids = (0..).map(|it| lvm::Id::from_random([it; 32]));
+    let mut new_id = || ids.next().expect("few are needed");
+    let mut editor = lvm::Editor::open("vg0", disks, new_id()).await.ok()?;
+    let sizes = [("a", 9 << 20), ("c", 3 << 20)].into();
+    editor.provide(&sizes, &mut new_id).await.ok()?;
+    Some(editor.finish()?.0)
+}
+
+fn has_sound_volumes(group: &lvm::Group<'_, Image>, disks: &[Image]) -> bool {
     let mut runs = Vec::new();
     for lvm::Volume { map, .. } in NAMES.iter().filter_map(|it| group.volume(it).ok()) {
         let last = map.part(map.blocks() - 1, 1, 0).expect("it has blocks");

@@ -4,6 +4,7 @@ use alloc::string::String;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::fmt;
+use core::sync::atomic::{AtomicU32, Ordering};
 
 use drivers::{Channel, Drive, DriveQueue, Geometry, Monitor};
 use labels::Fault;
@@ -19,9 +20,15 @@ pub(crate) struct KnownDrive {
     /// Its place among each core's channels, if it has queues.
     pub channel: Option<usize>,
     pub monitor: Option<Arc<Monitor>>,
+    pub cache_losses: Arc<AtomicU32>,
 }
 
-pub(crate) struct Inventory(pub Vec<KnownDrive>);
+#[derive(Default)]
+pub(crate) struct Inventory {
+    pub drives: Vec<KnownDrive>,
+    /// How many channels each core has. A drive that has left keeps its place.
+    channels: usize,
+}
 
 /// Why a drive, a partition or a volume cannot back a namespace.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -92,45 +99,115 @@ impl Inventory {
         // A core polls its channels only as far as the last that is in use.
         drives.sort_by_cached_key(|drive| !config.names_drive(&drive.serial));
         let mut channels: Vec<Vec<_>> = (0..cores).map(|_| Vec::new()).collect();
-        let record = |drive: Drive<Q>| {
-            let is_wanted = !drive.queues.is_empty() && may_export(config, &drive.serial);
-            let monitor = drive.queues.first().and_then(Q::monitor);
-            if let Some(monitor) = &monitor {
-                monitor.set_timeout(config.drives.timeout);
-            }
-            let channel = is_wanted.then(|| channels[0].len());
-            if let Some(place) = channel {
-                let shares = Channel::share(&drive.disks, drive.queues, cores, place);
-                for (core, channel) in channels.iter_mut().zip(shares) {
-                    core.push(DriveChannel {
-                        channel,
-                        waiting: Default::default(),
-                    });
-                }
-            }
-            KnownDrive {
-                serial: drive.serial,
-                description: drive.description,
-                disks: drive.disks,
-                channel,
-                monitor,
-            }
+        let mut inventory = Self {
+            drives: Vec::new(),
+            channels: 0,
         };
-        (Self(drives.into_iter().map(record).collect()), channels)
+        for drive in drives {
+            let shares = inventory.record(config, drive, cores);
+            (channels.iter_mut().zip(shares)).for_each(|(core, share)| core.push(share));
+        }
+        (inventory, channels)
     }
 
-    /// One of a drive's disks, by its id.
-    pub fn find(&self, serial: &str, disk: Option<u32>) -> Result<(Disk, Geometry), Unusable> {
-        let mut matching = self.0.iter().filter(|drive| drive.serial == serial);
-        let drive = matching.next().ok_or(Unusable::Missing)?;
-        if matching.next().is_some() {
-            return Err(Unusable::Ambiguous);
+    /// Takes a drive that has been plugged in, in the place of any that has left with its serial
+    /// number. Gives each core's channel to it, if it may be exported.
+    pub fn add<Q: DriveQueue>(
+        &mut self,
+        config: &Config,
+        drive: Drive<Q>,
+        cores: usize,
+    ) -> Vec<DriveChannel<Q>> {
+        list(&drive);
+        let is_earlier = |it: &mut KnownDrive| it.serial == drive.serial && it.is_gone();
+        for earlier in self.drives.extract_if(.., is_earlier) {
+            // Hosts have yet to hear of the writes that went with its cache.
+            let losses = earlier.cache_losses.load(Ordering::Acquire);
+            (drive.queues.iter()).for_each(|it| it.cache_losses().store(losses, Ordering::Release));
         }
-        drive.disk(disk.unwrap_or(1))
+        self.record(config, drive, cores)
+    }
+
+    fn record<Q: DriveQueue>(
+        &mut self,
+        config: &Config,
+        drive: Drive<Q>,
+        cores: usize,
+    ) -> Vec<DriveChannel<Q>> {
+        let is_wanted = !drive.queues.is_empty() && may_export(config, &drive.serial);
+        let known = self.drives.push_mut(KnownDrive {
+            monitor: drive
+                .monitor()
+                .inspect(|it| it.set_timeout(config.drives.timeout)),
+            cache_losses: (drive.queues.first()).map_or_else(Arc::default, Q::cache_losses),
+            serial: drive.serial,
+            description: drive.description,
+            disks: drive.disks,
+            channel: is_wanted.then_some(self.channels),
+        });
+        self.channels += usize::from(is_wanted);
+        let shares =
+            (known.channel).map(|place| Channel::share(&known.disks, drive.queues, cores, place));
+        let idle = |channel| DriveChannel {
+            channel,
+            waiting: Default::default(),
+        };
+        shares.into_iter().flatten().map(idle).collect()
+    }
+
+    /// Forgets the drives that have left and that `config` does not name. Returns whether any that
+    /// it names has grown.
+    pub fn follow_drives(&mut self, config: &Config) -> bool {
+        (self.drives).retain(|it| !it.is_gone() || config.names_drive(&it.serial));
+        let mut has_grown = false;
+        for KnownDrive {
+            serial,
+            disks,
+            monitor,
+            ..
+        } in &mut self.drives
+        {
+            let sizes = monitor.iter().flat_map(|it| it.sizes());
+            for (disk, blocks) in disks
+                .iter_mut()
+                .zip(sizes)
+                .filter(|it| it.0.geometry.blocks < it.1)
+            {
+                disk.geometry.blocks = blocks;
+                let size = Size(blocks << disk.geometry.block_shift);
+                log::info!(
+                    "namespace {} of drive {serial:?} has grown to {size}",
+                    disk.id
+                );
+                has_grown |= config.names_drive(serial);
+            }
+        }
+        has_grown
+    }
+
+    pub fn drive(&self, serial: &str) -> Result<&KnownDrive, Unusable> {
+        let mut matching = self.drives.iter().filter(|drive| drive.serial == serial);
+        let drive = matching.next().ok_or(Unusable::Missing)?;
+        matching
+            .next()
+            .map_or(Ok(drive), |_| Err(Unusable::Ambiguous))
+    }
+
+    /// `None` if another drive has taken its place.
+    pub fn drive_of(&self, disk: Disk) -> Option<&KnownDrive> {
+        (self.drives.iter()).find(|it| it.channel == Some(disk.drive as usize))
+    }
+
+    pub fn has_replaced(&self, mut disks: impl Iterator<Item = Disk>) -> bool {
+        disks.any(|it| self.drive_of(it).is_none())
     }
 }
 
 impl KnownDrive {
+    pub fn is_gone(&self) -> bool {
+        self.monitor.as_ref().is_some_and(|it| it.is_gone())
+    }
+
     pub fn disk(&self, id: u32) -> Result<(Disk, Geometry), Unusable> {
         let index = self.disks.iter().position(|it| it.id == id);
         let index = index.ok_or(Unusable::NoSuchDisk)?;

@@ -4,6 +4,7 @@ use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::ops::Range;
+use core::sync::atomic::Ordering::Acquire;
 
 use dma::{Domain, PageTable, Platform};
 use drivers::{Geometry, Monitor, Smart};
@@ -13,8 +14,8 @@ use nvmf::{Namespace, Subsystem, Usage, UsageSource};
 
 use super::writes::SharedWrites;
 use super::{
-    Backing, Counters, Disk, Findings, Inventory, Limit, Located, Unusable, VolumeSpec, identity,
-    ram,
+    Backing, Counters, Disk, Findings, Inventory, Limit, Located, Mapped, Unusable, VolumeSpec,
+    identity, ram,
 };
 use crate::config::{self, Config};
 
@@ -87,6 +88,16 @@ impl<P: Platform> Export<P> {
         whole.into_iter().chain(mapped.into_iter().flatten())
     }
 
+    /// The disk of each of its runs.
+    pub fn disks(&self) -> impl Iterator<Item = Disk> {
+        self.runs().map(|(disk, _)| disk)
+    }
+
+    /// Whether it has just the blocks of `old`, on drives or else in RAM.
+    pub fn has_runs_of(&self, old: &Self) -> bool {
+        self.runs().eq(old.runs())
+    }
+
     fn located(&self) -> Option<Located> {
         let Some(Backing::Mapped(device)) = self.backing.clone() else {
             return None;
@@ -136,6 +147,14 @@ pub(crate) struct LeftOut {
     pub name: Name,
     pub backing: config::Backing,
     pub why: Unusable,
+}
+
+impl LeftOut {
+    pub fn log(&self) {
+        let Self { name, backing, why } = self;
+        let ((nqn, id), cure) = (name, why.cure());
+        log::error!("namespace {id} of {nqn} is not served: {backing} {why}: {cure}");
+    }
 }
 
 /// What one configuration serves, and from where.
@@ -256,9 +275,19 @@ impl<P: Platform> Layout<P> {
         self.disks.get(&disk).copied()
     }
 
-    /// Whether a namespace is served from this partition or volume, named in just this way.
-    pub fn serves(&self, backing: &config::Backing) -> bool {
-        self.by_backing.contains_key(backing)
+    /// The namespace on this partition or volume, named in just this way.
+    pub fn serving(&self, backing: &config::Backing) -> Option<&Export<P>> {
+        self.volume(*self.by_backing.get(backing)?)
+    }
+
+    /// Whether it serves just the blocks that `other` does.
+    pub fn has_storage_of(&self, other: &Self) -> bool {
+        let mut pairs = self.exports().zip(other.exports());
+        self.by_name == other.by_name && pairs.all(|(own, other)| own.1.has_runs_of(other.1))
+    }
+
+    pub fn boot_id(&self) -> u128 {
+        self.boot_id
     }
 
     /// Whether a namespace is served from the drive, partition or volume with this name.
@@ -382,7 +411,7 @@ impl<'a, P: Platform> Builder<'a, P> {
             limit,
         };
         let channels = BTreeSet::from_iter(export.runs().map(|(disk, _)| disk.drive as usize));
-        let drives = self.inventory.0.iter();
+        let drives = self.inventory.drives.iter();
         let own = drives.filter(|it| it.channel.is_some_and(|it| channels.contains(&it)));
         export
             .monitors
@@ -431,15 +460,22 @@ impl<'a, P: Platform> Builder<'a, P> {
     }
 
     fn disk(&self, serial: &str, id: Option<u32>) -> Result<Found<'a, P>, Unusable> {
-        let (disk, geometry) = self.inventory.find(serial, id)?;
+        let drive = self.inventory.drive(serial)?;
+        let (disk, geometry) = drive.disk(id.unwrap_or(1))?;
         if self.new.use_of(disk).is_some() {
             return Err(Unusable::Taken);
         } else if self.old.use_of(disk).is_some_and(|it| it != Use::Whole) {
             return Err(Unusable::InUse);
         }
         let storage = identity::name_of_disk(serial, id.unwrap_or(1));
+        // A drive that returns may have been formatted anew.
+        let kept = (self.old_export(&storage))
+            .filter(|it| it.geometry.block_shift == geometry.block_shift);
+        if kept.is_none() && drive.is_gone() {
+            return Err(Unusable::Missing);
+        }
         Ok(Found {
-            kept: self.old_export(&storage),
+            kept,
             geometry,
             backing: Some(Backing::Disk(disk)),
             storage: Some(storage),
@@ -450,33 +486,51 @@ impl<'a, P: Platform> Builder<'a, P> {
     /// What one survey finds never overlaps. But labels may have changed since an earlier one, and
     /// commands of the old layout run until the change has settled.
     fn mapped(&mut self, config: &config::Namespace) -> Result<Found<'a, P>, Unusable> {
-        let served = self.old.by_backing.get(&config.backing);
-        let served = served.and_then(|&volume| self.old.volume(volume)?.located());
+        let served = self.old.serving(&config.backing).and_then(Export::located);
+        let inventory = self.inventory;
+        let is_same = |new: Disk, old: Disk| {
+            new == old || new.block_shift == old.block_shift && inventory.drive_of(old).is_none()
+        };
+        let extends = |new: &Mapped, old: &Mapped| new.map().extends(old.map(), is_same);
         let located = match (self.findings.get(&config.backing), served) {
-            // It keeps its blocks although it has grown, or its group could gain no drive.
-            (Some(Ok(found)), Some(served)) if found.covers_disks_of(&served) => Some(Ok(served)),
+            // It keeps its blocks although they have moved, or its group could gain no drive.
+            (Some(Ok(found)), Some(served))
+                if found.covers_disks_of(&served) && !extends(&found.device, &served.device) =>
+            {
+                Some(Ok(served))
+            }
             (found, served) => found.cloned().or(served.map(Ok)),
         };
         let unread = || Err(Fault::new("its labels have not been read", "apply again").into());
         let Located { device, name, uuid } = located.unwrap_or_else(unread)?;
-        let is_same = |other: &&Export<P>| other.runs().eq(device.map().runs());
+        let has_same_runs = |other: &&Export<P>| other.runs().eq(device.map().runs());
         if let Some(&volume) = self.new.by_storage.get(&name) {
-            let same = self.new.volume(volume).filter(is_same);
+            let same = self.new.volume(volume).filter(has_same_runs);
             return Err(same.map_or(Unusable::Twin, |_| Unusable::Taken));
         } else if config.uuid.is_none() && config.nguid != Some(uuid) && self.pinned.contains(&uuid)
         {
             return Err(Unusable::Twin);
         }
-        let kept = self.old_export(&name).filter(
-            |old| matches!(&old.backing, Some(Backing::Mapped(it)) if it.map() == device.map()),
-        );
-        if kept.is_none() && device.map().runs().any(|run| self.was_exported(run)) {
-            return Err(Unusable::InUse);
+        let old = self
+            .old_export(&name)
+            .and_then(|it| Some((it, it.located()?.device)));
+        let (kept, old) = old.filter(|(_, old)| extends(&device, old)).unzip();
+        let mut had = old.iter().flat_map(|it| it.map().runs());
+        for (disk, blocks) in device.map().runs() {
+            let start = had.next().map_or(blocks.start, |(_, had)| had.end);
+            if start < blocks.end && self.was_exported((disk, start..blocks.end)) {
+                return Err(Unusable::InUse);
+            }
         }
-        // The poll groups keep the device that they have.
-        let device = kept
-            .and_then(Export::located)
-            .map_or(device, |it| it.device);
+        drop(had);
+        let losses_of =
+            |disk| (self.inventory.drive_of(disk)).map_or(0, |it| it.cache_losses.load(Acquire));
+        let device = match old {
+            // The poll groups keep the device that they have.
+            Some(old) if old.map() == device.map() => old,
+            Some(old) => device.following(&old, losses_of),
+            None => device,
+        };
         Ok(Found {
             kept,
             geometry: device.geometry(),

@@ -16,6 +16,8 @@ use super::{BlockDevice, Devices, Disk, Submission, Submitted};
 #[derive(Clone)]
 pub(crate) struct Mapped {
     shape: Arc<Shape>,
+    /// What drives had lost before the volume grew onto them.
+    earlier_losses: u32,
 }
 
 struct Shape {
@@ -23,7 +25,7 @@ struct Shape {
     first: Disk,
     map: Map<Disk>,
     geometry: Geometry,
-    /// The disks that have a volatile cache.
+    /// The disks that have a volatile cache, in an order that growth keeps, as a flush goes by it.
     cached: Vec<Disk>,
     /// Its drives are among so many of each core's channels.
     reach: usize,
@@ -52,7 +54,11 @@ impl Mapped {
             geometry.force_unit_access &= own.force_unit_access;
             geometry.read_only |= own.read_only;
             geometry.shape = geometry.shape.common(own.shape);
-            cached.extend(own.write_cache.then_some(disk));
+        }
+        for (disk, _) in map.runs() {
+            if geometry_of(disk)?.write_cache && !cached.contains(&disk) {
+                cached.push(disk);
+            }
         }
         // A physical block must stay whole, and a stripe's chunk is at least a page.
         let edges = map.runs().map(|(_, run)| run.start | run.end);
@@ -69,7 +75,20 @@ impl Mapped {
                 cached,
                 reach: disks.last()?.drive as usize + 1,
             }),
+            earlier_losses: 0,
         })
+    }
+
+    /// Makes its count of lost caches go on from that of `old`, which it extends.
+    pub fn following(self, old: &Self, losses_of: impl Fn(Disk) -> u32) -> Self {
+        let gained = self.shape.cached.iter().skip(old.shape.cached.len());
+        let earlier_losses = gained.fold(old.earlier_losses, |sum, &it| {
+            sum.wrapping_add(losses_of(it))
+        });
+        Self {
+            earlier_losses,
+            ..self
+        }
     }
 
     pub fn map(&self) -> &Map<Disk> {
@@ -153,7 +172,7 @@ impl<P: Platform> BlockDevice<P> for Mapped {
     /// A loss on any of its drives counts as a loss of all.
     fn cache_losses(&self, devices: &Devices<P, impl DriveQueue>) -> u32 {
         let losses = self.shape.cached.iter().map(|it| it.cache_losses(devices));
-        losses.fold(0, u32::wrapping_add)
+        losses.fold(self.earlier_losses.wrapping_neg(), u32::wrapping_add)
     }
 
     /// Only copies are lent, so that a request and its submission can live in registers.

@@ -9,6 +9,8 @@ mod cache;
 mod claims;
 mod counters;
 mod drive;
+mod errand;
+mod groups;
 pub(crate) mod identity;
 mod inventory;
 mod job;
@@ -30,6 +32,8 @@ use drivers::{Completion, DriveQueue, Io};
 
 pub(crate) use counters::{Counters, Gauges, Histogram, LATENCY_BOUNDS};
 pub(crate) use drive::{Disk, DriveChannel};
+pub(crate) use errand::{Errand, LabelIo, Step};
+pub(crate) use groups::{Opener, Work};
 pub use inventory::may_export;
 pub(crate) use inventory::{Inventory, KnownDrive, Unusable};
 pub(crate) use job::{Context, Job, Pause};
@@ -37,7 +41,7 @@ pub(crate) use layout::{Export, Layout, LeftOut, Use};
 pub(crate) use limit::{Cost, Limit};
 pub(crate) use mapped::Mapped;
 use ram::Ram;
-pub(crate) use survey::{Findings, LabelRead, Located, Step, Survey};
+pub(crate) use survey::{Findings, Located, Report, survey};
 pub(crate) use volume::{Volume, VolumeSpec};
 
 /// What one core's block devices draw on.
@@ -47,9 +51,11 @@ pub(crate) struct Devices<P: Platform, Q> {
 }
 
 impl<P: Platform, Q> Devices<P, Q> {
-    /// Ends a [`LabelRead`], and gives what it has read unless it has failed.
+    /// Ends a [`LabelIo`], and gives what is in its buffer unless it has failed.
     pub fn take_bytes(&mut self, completion: Completion) -> Option<Vec<u8>> {
-        let buffer = completion.buffer?;
+        let Some(buffer) = completion.buffer else {
+            return completion.result.ok().map(|()| Vec::new());
+        };
         let mut bytes = vec![0; buffer.len()];
         buffer.span().read(0, &mut bytes);
         self.pool.release(buffer);

@@ -1,36 +1,23 @@
 //! Finds a configuration's partitions and volumes, by the labels on its drives.
 //!
-//! A [`Survey`] asks for one read at a time, and whoever steps it has a poll group do that. Only
-//! the disks that the file names for it are read, and none on which a host could write a label.
+//! Only the disks that the file names for it are read. A survey writes nothing: where the file wants
+//! a group changed, it finds the volumes as they will be, and leaves the work for later.
 
-use alloc::boxed::Box;
 use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::format;
-use alloc::rc::Rc;
 use alloc::string::String;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
-use core::cell::Cell;
-use core::fmt;
-use core::future::poll_fn;
-use core::pin::Pin;
-use core::task::{Context, Poll, Waker};
-use core::time::Duration;
 
-use dma::{Platform, Purpose};
-use drivers::{Action, DriveQueue, Extent, Geometry, Io};
-use labels::{Fault, Map, gpt, lvm};
+use dma::Platform;
+use labels::lvm::{self, Group, Listing};
+use labels::{Fault, Map, end_turn, gpt};
 
-use super::{
-    BlockDevice, Devices, Disk, Inventory, Layout, Mapped, Submission, Submitted, Unusable, Use,
-    identity,
-};
-use crate::config::{Backing, Config, Partition, VolumeGroup};
+use super::errand::{Errand, Source};
+use super::groups::{Drives, Wishes};
+use super::{Disk, Mapped, Opener, Unusable, Use, Work, identity};
+use crate::config::{Backing, Config, Partition};
 
-/// How long a read may take. Its disk is then given up, so that a dead drive costs this once.
-const PATIENCE: Duration = Duration::from_secs(10);
-/// How long all the reads of one disk may take.
-const PATIENCE_WITH_DISK: Duration = Duration::from_secs(30);
 /// The most stripes that all volumes together keep in the heap.
 const MOST_STRIPES: usize = lvm::MAX_STRIPES;
 
@@ -54,210 +41,100 @@ impl Located {
 /// What a survey has found for each backing that it looked for.
 pub(crate) type Findings = BTreeMap<Backing, Result<Located, Unusable>>;
 
-/// Blocks of a disk that hold labels.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct LabelRead {
-    pub disk: Disk,
-    pub extent: Extent,
-}
-
-impl LabelRead {
-    /// Returns whether the drive has taken it. It goes ahead of the requests that wait there.
-    pub fn start<P: Platform>(self, tag: u32, devices: &mut Devices<P, impl DriveQueue>) -> bool {
-        let submission = Submission {
-            io: Io {
-                tag,
-                action: Action::Read,
-                extent: self.extent,
-                force_unit_access: false,
-                offset: 0,
-            },
-            purpose: Purpose::Scratch,
-            has_turn: true,
-            cursor: 0,
-        };
-        self.disk.submit(devices, submission, &mut None) == Submitted::Pending(0)
-    }
-}
-
-pub(crate) enum Step {
-    /// Pass the outcome to [`Survey::answer`].
-    Read(LabelRead),
-    Waiting,
-    Working,
-    Done(Findings),
-}
-
-pub(crate) struct Survey {
-    work: Pin<Box<dyn Future<Output = Findings>>>,
-    mailbox: Rc<Mailbox>,
-    /// When the read under way is given up.
-    deadline: Option<Duration>,
-}
-
+/// What an errand among the labels ends with.
 #[derive(Default)]
-struct Mailbox {
-    now: Cell<Duration>,
-    request: Cell<Option<LabelRead>>,
-    answer: Cell<Option<Answer>>,
+pub(crate) struct Report {
+    pub findings: Findings,
+    /// What must be done before the findings are true.
+    pub work: Work,
+    /// By group.
+    pub listings: Vec<(String, Result<Listing, Fault>)>,
+    /// Why a change to a group was not made.
+    pub failure: Option<Fault>,
 }
 
-enum Answer {
-    Read(Option<Vec<u8>>),
-    TimedOut,
+/// What is looked for in one group.
+#[derive(Default)]
+struct Search {
+    wanted: Vec<Backing>,
+    sizes: BTreeMap<String, u64>,
 }
 
-impl Survey {
-    /// Looks for what `new` has, but for what the `layout` of `old` serves already.
-    pub fn new(
-        new: &Config,
-        (old, layout): (&Config, &Layout<impl Platform>),
-        inventory: &Inventory,
-    ) -> Self {
-        let (mut tables, mut groups) = (BTreeMap::new(), BTreeMap::new());
-        for backing in new.namespaces().map(|it| &it.backing) {
-            let is_new = !layout.serves(backing);
-            let list: &mut Vec<_> = match (backing, backing.disk()) {
-                (Backing::Partition { .. }, Some(disk)) if is_new => {
-                    tables.entry(disk).or_default()
-                }
-                (Backing::Volume { group, .. }, _)
-                    if is_new || old.volume_group(group) != new.volume_group(group) =>
-                {
-                    groups.entry(group).or_default()
-                }
-                _ => continue,
-            };
-            list.push(backing.clone());
-        }
-        let mailbox = Rc::<Mailbox>::default();
-        let open = |serial: &str, id, purpose| {
-            let (disk, geometry) = inventory
-                .find(serial, Some(id))
-                .map_err(|why| Fault::new(format_args!("drive {serial:?} {why}"), why.cure()))?;
-            if layout.use_of(disk).is_some_and(|it| it != purpose) {
-                let cause = format_args!("drive {serial:?} is exported in another way now");
-                return Err(Fault::new(cause, Unusable::InUse.cure()));
-            }
-            Ok(Source {
-                serial: serial.into(),
-                disk,
-                geometry,
-                mailbox: mailbox.clone(),
-                given_up_at: Cell::new(None),
-            })
-        };
-        let tables = Vec::from_iter(
-            (tables.into_iter())
-                .map(|((serial, id), wanted)| (open(serial, id, Use::Partitions), wanted)),
+/// Looks for what `new` has, but for what the opener's layout of `old` serves already. It plans
+/// changes to groups only if it `may_change` them.
+pub(crate) fn survey(
+    [old, new]: [&Config; 2],
+    opener: Opener<'_, impl Platform>,
+    may_change: bool,
+) -> Errand<Report> {
+    let (mut tables, mut searches) = (BTreeMap::new(), BTreeMap::<_, Search>::new());
+    let is_changed = |group: &str| old.volume_group(group) != new.volume_group(group);
+    let changed = new.volume_groups.iter().filter(|it| is_changed(&it.name));
+    searches.extend(changed.map(|it| (&it.name, Search::default())));
+    let mut finder = Finder {
+        report: Report::default(),
+        optional: BTreeSet::new(),
+        spare_stripes: MOST_STRIPES.saturating_sub(opener.layout.runs().count()),
+    };
+    for namespace in new.namespaces() {
+        let (backing, served) = (
+            &namespace.backing,
+            opener.layout.serving(&namespace.backing),
         );
-        let groups = Vec::from_iter(groups.into_iter().filter_map(|(name, wanted)| {
-            let VolumeGroup { name, drives } = new.volume_group(name)?;
-            let drives = Vec::from_iter(drives.iter().map(|it| open(it, 1, Use::Volumes)));
-            Some((name.clone(), drives, wanted))
-        }));
-        let mut finder = Finder {
-            findings: Findings::new(),
-            spare_stripes: MOST_STRIPES.saturating_sub(layout.runs().count()),
-        };
-        let work = Box::pin(async move {
-            for (source, wanted) in tables {
-                finder.find_partitions(source, wanted).await;
+        let size =
+            (namespace.size).filter(|&size| may_change && served.is_none_or(|it| it.size() < size));
+        let is_stale = served.is_none_or(|it| opener.inventory.has_replaced(it.disks()));
+        let mut is_asked_for = served.is_none_or(|it| it.config.size != namespace.size);
+        match (backing, backing.disk()) {
+            (Backing::Partition { .. }, Some(disk)) if is_stale => {
+                tables
+                    .entry(disk)
+                    .or_insert_with(Vec::new)
+                    .push(backing.clone());
             }
-            for (name, drives, wanted) in groups {
-                finder.find_volumes(&name, drives, wanted).await;
+            (Backing::Volume { group, name }, _)
+                if is_stale || size.is_some() || is_changed(group) =>
+            {
+                let search = searches.entry(group).or_default();
+                search.wanted.push(backing.clone());
+                search.sizes.extend(size.map(|it| (name.clone(), it)));
+                is_asked_for |= is_changed(group);
             }
-            finder.findings
-        });
-        Self {
-            work,
-            mailbox,
-            deadline: None,
+            _ => continue,
         }
+        // The new map takes the place of the one that is served.
+        finder.spare_stripes += served.map_or(0, |it| it.disks().count());
+        (finder.optional).extend((!is_asked_for).then(|| backing.clone()));
     }
-
-    /// Does a bounded amount of work. It must not be called after [`Step::Done`].
-    pub fn step(&mut self, now: Duration) -> Step {
-        match self.deadline {
-            Some(deadline) if now < deadline => return Step::Waiting,
-            Some(_) => self.mailbox.answer.set(Some(Answer::TimedOut)),
-            None => {}
+    let tables = tables.into_iter();
+    let tables = Vec::from_iter(
+        tables.map(|((serial, id), it)| (opener.disk(serial, id, Use::Partitions), it)),
+    );
+    let groups = Vec::from_iter(searches.into_iter().filter_map(
+        |(name, Search { wanted, sizes })| {
+            let (group, before) = (new.volume_group(name)?, old.volume_group(name));
+            let mut new_drives = group.drives.clone();
+            new_drives.retain(|it| before.is_none_or(|before| !before.drives.contains(it)));
+            let wishes = Wishes { sizes, new_drives };
+            Some((opener.group(group, &[old, new]), wishes, wanted))
+        },
+    ));
+    finder.report.work.mailbox = opener.mailbox.clone();
+    Errand::new(opener.mailbox, async move {
+        for (source, wanted) in tables {
+            finder.find_partitions(source, wanted).await;
         }
-        self.mailbox.now.set(now);
-        let context = &mut Context::from_waker(Waker::noop());
-        if let Poll::Ready(findings) = self.work.as_mut().poll(context) {
-            return Step::Done(findings);
+        for (drives, wishes, wanted) in groups {
+            finder.find_in_group(drives, wishes, wanted).await;
         }
-        let request = self.mailbox.request.take();
-        self.deadline = request.map(|_| now + PATIENCE);
-        request.map_or(Step::Working, Step::Read)
-    }
-
-    /// Takes the bytes of the latest read, unless it has failed.
-    pub fn answer(&mut self, bytes: Option<Vec<u8>>) {
-        if self.deadline.take().is_some() {
-            self.mailbox.answer.set(Some(Answer::Read(bytes)));
-        }
-    }
-}
-
-/// A disk, as the readers of labels see it.
-struct Source {
-    serial: String,
-    disk: Disk,
-    geometry: Geometry,
-    mailbox: Rc<Mailbox>,
-    given_up_at: Cell<Option<Duration>>,
-}
-
-impl fmt::Display for Source {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "drive {:?}", self.serial)
-    }
-}
-
-impl labels::Disk for Source {
-    type Id = Disk;
-
-    fn id(&self) -> Disk {
-        self.disk
-    }
-
-    fn blocks(&self) -> u64 {
-        self.geometry.blocks
-    }
-
-    fn block_shift(&self) -> u8 {
-        self.geometry.block_shift
-    }
-
-    async fn read(&self, start: u64, blocks: u32) -> Option<Vec<u8>> {
-        let now = self.mailbox.now.get();
-        let given_up_at = self.given_up_at.get().unwrap_or(now + PATIENCE_WITH_DISK);
-        self.given_up_at.set(Some(given_up_at));
-        if now >= given_up_at {
-            return None;
-        }
-        let (disk, extent) = (self.disk, Extent { start, blocks });
-        self.mailbox.request.set(Some(LabelRead { disk, extent }));
-        let answer = poll_fn(|_| {
-            self.mailbox
-                .answer
-                .take()
-                .map_or(Poll::Pending, Poll::Ready)
-        });
-        match answer.await {
-            Answer::Read(bytes) => bytes,
-            Answer::TimedOut => {
-                self.given_up_at.set(Some(now));
-                None
-            }
-        }
-    }
+        finder.report
+    })
 }
 
 struct Finder {
-    findings: Findings,
+    report: Report,
+    /// Those that stay as they are served, if they are not found as the file has them.
+    optional: BTreeSet<Backing>,
     spare_stripes: usize,
 }
 
@@ -293,46 +170,86 @@ impl Finder {
                 let name = identity::name_of_partition(uuid);
                 Ok(Located { device, name, uuid })
             });
-            self.findings.insert(backing, found.map_err(Unusable::from));
+            self.record(backing, found);
             end_turn().await;
         }
     }
 
-    async fn find_volumes(
-        &mut self,
-        name: &str,
-        drives: Vec<Result<Source, Fault>>,
-        wanted: Vec<Backing>,
-    ) {
-        let (mut sources, mut faults) = (Vec::new(), Vec::new());
-        for drive in drives {
-            match drive {
-                Ok(source) => sources.push(source),
-                Err(fault) => faults.push(fault),
+    async fn find_in_group(&mut self, drives: Drives, wishes: Wishes, mut wanted: Vec<Backing>) {
+        let Drives { name, sources, .. } = &drives;
+        if !wishes.sizes.is_empty() || !wishes.new_drives.is_empty() {
+            match drives.plan(&wishes).await {
+                Ok(None) => {}
+                Ok(Some((group, plan))) => {
+                    self.find_volumes(&group, sources, None, wanted).await;
+                    drop(group);
+                    return self.report.work.plans.push((drives, plan));
+                }
+                Err(fault) => {
+                    let unmet = self.unmet(&drives, &wishes, &mut wanted).await;
+                    self.fail(unmet, fault);
+                }
             }
         }
         let names = BTreeSet::from_iter(wanted.iter().filter_map(volume_name));
-        let read = lvm::read(name, &sources, &names).await;
-        faults.extend(read.iter().flat_map(|it| &it.warnings).cloned());
-        let group = match read {
-            Ok(group) => group,
-            Err(fault) if faults.is_empty() => return self.fail(wanted, fault),
-            Err(_) if sources.is_empty() => return self.fail(wanted, faults.swap_remove(0)),
-            Err(fault) => return self.fail(wanted, with_context(fault, faults.first())),
-        };
-        for fault in &faults {
-            log::warn!("volume group {name:?}: {fault}");
+        let read = lvm::read(name, sources, &names).await;
+        let warnings = read.iter().flat_map(|it| &it.warnings);
+        let faults = Vec::from_iter(drives.faults.iter().chain(warnings));
+        match (&read, faults.first().copied()) {
+            (Ok(group), first) => {
+                (faults.iter()).for_each(|fault| log::warn!("volume group {name:?}: {fault}"));
+                self.find_volumes(group, sources, first, wanted).await;
+            }
+            (Err(_), Some(first)) if sources.is_empty() => self.fail(wanted, first.clone()),
+            (Err(fault), first) => self.fail(wanted, with_context(fault.clone(), first)),
         }
+    }
+
+    /// Takes the volumes out of `wanted` that are missing or too small, in a group that stays as it is.
+    async fn unmet(
+        &self,
+        drives: &Drives,
+        wishes: &Wishes,
+        wanted: &mut Vec<Backing>,
+    ) -> Vec<Backing> {
+        let names = wishes.sizes.keys().map(String::as_str).collect();
+        let group = lvm::read(&drives.name, &drives.sources, &names).await.ok();
+        let is_unmet = |backing: &mut Backing| {
+            let name = volume_name(backing).unwrap_or_default();
+            let had = group.as_ref().map_or(0, |it| it.bytes_of(name));
+            wishes.sizes.get(name).is_some_and(|&size| had < size)
+        };
+        wanted.extract_if(.., is_unmet).collect()
+    }
+
+    async fn find_volumes(
+        &mut self,
+        group: &Group<'_, Source>,
+        sources: &[Source],
+        of_drive: Option<&Fault>,
+        wanted: Vec<Backing>,
+    ) {
         for backing in wanted {
             let found = group.volume(volume_name(&backing).unwrap_or_default());
             let found = found.and_then(|volume| {
                 let (name, uuid) = identity::of_volume(volume.id);
-                let device = self.device(volume.map, !volume.is_writable, &sources)?;
+                let device = self.device(volume.map, !volume.is_writable, sources)?;
                 Ok(Located { device, name, uuid })
             });
-            let found = found.map_err(|fault| with_context(fault, faults.first()).into());
-            self.findings.insert(backing, found);
+            self.record(
+                backing,
+                found.map_err(|fault| with_context(fault, of_drive)),
+            );
             end_turn().await;
+        }
+    }
+
+    fn record(&mut self, backing: Backing, found: Result<Located, Fault>) {
+        match found {
+            Err(fault) if self.optional.contains(&backing) => {
+                log::warn!("{backing} stays as it is: {fault}");
+            }
+            found => _ = (self.report.findings).insert(backing, found.map_err(Unusable::from)),
         }
     }
 
@@ -353,8 +270,7 @@ impl Finder {
     }
 
     fn fail(&mut self, wanted: Vec<Backing>, fault: Fault) {
-        let why = Unusable::from(fault);
-        (self.findings).extend(wanted.into_iter().map(|it| (it, Err(why.clone()))));
+        (wanted.into_iter()).for_each(|it| self.record(it, Err(fault.clone())));
     }
 }
 
@@ -371,14 +287,4 @@ fn with_context(mut fault: Fault, of_drive: Option<&Fault>) -> Fault {
         fault.cause += &format!(" (and {cause})");
     }
     fault
-}
-
-/// Leaves the rest of the work for the next step.
-async fn end_turn() {
-    let mut has_waited = false;
-    poll_fn(|_| match core::mem::replace(&mut has_waited, true) {
-        true => Poll::Ready(()),
-        false => Poll::Pending,
-    })
-    .await;
 }

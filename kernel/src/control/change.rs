@@ -1,7 +1,7 @@
 //! What is served, and how it changes while hosts are connected: all of it, or nothing.
 //!
-//! Whatever can fail comes first, and changes nothing that hosts see: memory is allocated, and
-//! caches that are to go are emptied. Management saves the file at this point, and abandons the
+//! Whatever can fail comes first, and changes nothing that hosts see: memory is allocated, volumes
+//! are made, and caches that are to go are emptied. Management saves the file at this point, and abandons the
 //! change if it cannot. Then the poll groups get the volumes that are new or larger, the queues get
 //! their new views, and the drives finish what they hold. Only then does anything shrink or go.
 
@@ -21,7 +21,7 @@ use super::force::Proposal;
 use super::labels::Labels;
 use super::machine::Booted;
 use super::reservations::Losses;
-use crate::bdev::{Export, Inventory, Layout, LeftOut, Survey};
+use crate::bdev::{Export, Inventory, Layout, LeftOut, Opener, Work, survey};
 use crate::config::Config;
 use crate::message::{Message, Task};
 
@@ -62,6 +62,12 @@ impl Refusal {
     }
 }
 
+impl From<labels::Fault> for Refusal {
+    fn from(fault: labels::Fault) -> Self {
+        Self::new(RefusalKind::Impossible, fault.cause, fault.cure)
+    }
+}
+
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}; {}", self.cause, self.cure)
@@ -70,6 +76,8 @@ impl fmt::Display for Refusal {
 
 enum Change<M: Machine> {
     Allocating(Box<Plan<M>>),
+    /// Volume groups are being changed.
+    Provisioning(Box<Plan<M>>),
     /// The volumes that lose their cache write through it, and drives finish their older writes.
     Bypassing(Box<Plan<M>>),
     Flushing(Box<Plan<M>>),
@@ -89,6 +97,7 @@ struct Plan<M: Machine> {
     config: Config,
     layout: Layout<M>,
     losses: Losses,
+    work: Work,
     /// The volumes that may hold writes in a cache, which no host will flush after the change.
     uncached: Vec<u32>,
 }
@@ -117,6 +126,7 @@ pub(super) struct Exports<M: Machine> {
     pub inventory: Inventory,
     pub layout: Layout<M>,
     pub labels: Labels,
+    errands: u64,
     change: Option<Change<M>>,
     /// That of a change that has failed, while its memory goes back a piece at a time.
     discarded: Option<Layout<M>>,
@@ -134,6 +144,7 @@ impl<M: Machine> Exports<M> {
             inventory,
             layout,
             labels: Labels::default(),
+            errands: 0,
             change: None,
             discarded: None,
             is_released: false,
@@ -151,20 +162,32 @@ impl<M: Machine> Exports<M> {
         !matches!(self.change, None | Some(Change::Ended(_)))
     }
 
-    /// Starts to look for the partitions and volumes that `config` adds.
+    /// Starts to look for the partitions and volumes that `config` adds, unless a change is under way.
     pub fn read_labels(&mut self, config: &Config) {
-        let survey = Survey::new(config, (&self.config, &self.layout), &self.inventory);
-        self.labels.begin(survey);
+        if !self.is_changing() {
+            self.errands += 1;
+            let opener = Opener::new(&self.layout, &self.inventory, self.errands);
+            (self.labels).begin(survey([&self.config, config], opener, true));
+        }
+    }
+
+    /// Starts to delete a volume, by its group and its name, and then to list the groups.
+    pub fn list_volumes(&mut self, deleted: Option<(String, String)>) {
+        let opener = Opener::new(&self.layout, &self.inventory, self.errands);
+        self.labels.begin(opener.list(&self.config, deleted));
+    }
+
+    /// Whether the drives, or the labels that have just been read, would let it serve other blocks.
+    pub fn has_news(&self) -> bool {
+        let Self { layout, labels, .. } = self;
+        let successor = layout.successor(&self.config, &self.inventory, &labels.report.findings);
+        !labels.report.work.is_empty() || !successor.has_storage_of(layout)
     }
 
     /// Whether the running configuration, applied again, would change what hosts can do.
     pub fn is_outdated(&self, dispatcher: &Dispatcher<M>) -> bool {
-        let Self { config, layout, .. } = self;
-        let losses = Losses::of(config, [layout, layout], &dispatcher.target);
-        let successor = || layout.successor(config, &self.inventory, &self.labels.findings);
-        !losses.reasons.is_empty()
-            || self.labels.findings.values().any(Result::is_ok)
-                && successor().left_out.len() < layout.left_out.len()
+        let losses = Losses::of(&self.config, [&self.layout; 2], &dispatcher.target);
+        !losses.reasons.is_empty() || self.has_news()
     }
 
     /// Says whether [`prepare`](Self::prepare) would start, and changes nothing.
@@ -185,7 +208,7 @@ impl<M: Machine> Exports<M> {
         dispatcher: &Dispatcher<M>,
     ) -> Result<(), Refusal> {
         let (layout, losses) = self.plan(&config, force, dispatcher)?;
-        self.labels = Labels::default();
+        let work = mem::take(&mut self.labels).report.work;
         let cached = self
             .layout
             .exports()
@@ -204,6 +227,7 @@ impl<M: Machine> Exports<M> {
             config,
             layout,
             losses,
+            work,
             uncached,
         })));
         (self.is_released, self.answer) = (false, Some(Status::SUCCESS));
@@ -256,7 +280,7 @@ impl<M: Machine> Exports<M> {
             return Err(Refusal::new(RefusalKind::Busy, cause, "try again"));
         }
         self.machine.check_next_boot(config, 0)?;
-        let layout = (self.layout).successor(config, &self.inventory, &self.labels.findings);
+        let layout = (self.layout).successor(config, &self.inventory, &self.labels.report.findings);
         // A drive that has been missing since the boot must not hold up other changes.
         let is_known = |new: &LeftOut| {
             let mut known = self.layout.left_out.iter();
@@ -270,6 +294,7 @@ impl<M: Machine> Exports<M> {
             let cause = format!("namespace {} of {}: {backing} {why}", name.1, name.0);
             return Err(Refusal::new(RefusalKind::Impossible, cause, why.cure()));
         }
+        check_sizes(config, &self.layout)?;
         let losses = Losses::of(config, [&self.layout, &layout], &dispatcher.target);
         let keeps_storage = |nqn: &str, id| {
             let name = (nqn.into(), id);
@@ -280,6 +305,7 @@ impl<M: Machine> Exports<M> {
             old: &self.config,
             new: config,
             reservations: &losses,
+            work: &self.labels.report.work,
             keeps_storage: &keeps_storage,
         };
         match proposal.refusal().filter(|_| !force) {
@@ -309,14 +335,24 @@ impl<M: Machine> Exports<M> {
             Change::Allocating(mut plan) => match plan.layout.allocate() {
                 Some(false) => (Change::Allocating(plan), None),
                 Some(true) => {
-                    self.set_volumes(plan.uncached.iter().copied(), true, dispatcher);
-                    let tasks = plan.uncached.iter().map(|&it| Task::Quiesce(it)).collect();
-                    (Change::Bypassing(plan), Some(tasks))
+                    self.labels.begin(mem::take(&mut plan.work).start());
+                    (Change::Provisioning(plan), None)
                 }
                 None => {
                     self.discard(*plan, dispatcher);
                     let cause = "too little memory is free for the RAM namespaces";
                     (Change::Ended(Err(Refusal::too_little_memory(cause))), None)
+                }
+            },
+            Change::Provisioning(plan) => match self.labels.report.failure.take() {
+                None => {
+                    self.set_volumes(plan.uncached.iter().copied(), true, dispatcher);
+                    let tasks = plan.uncached.iter().map(|&it| Task::Quiesce(it)).collect();
+                    (Change::Bypassing(plan), Some(tasks))
+                }
+                Some(fault) => {
+                    self.discard(*plan, dispatcher);
+                    (Change::Ended(Err(fault.into())), None)
                 }
             },
             Change::Bypassing(plan) => {
@@ -395,7 +431,9 @@ impl<M: Machine> Exports<M> {
         }
         let is_changed = |new: &&Export<M>| {
             let old = old_layout.volume(new.namespace.volume);
-            old.is_none_or(|old| old.config != new.config && old.size() <= new.size())
+            old.is_none_or(|old| {
+                (old.config != new.config || !new.has_runs_of(old)) && old.size() <= new.size()
+            })
         };
         let changed = self.layout.exports().map(|it| it.1).filter(is_changed);
         self.set_volumes(changed.map(|new| new.namespace.volume), false, dispatcher);
@@ -422,6 +460,25 @@ impl<M: Machine> Exports<M> {
             }
         }
     }
+}
+
+/// A lower `size` would be taken for a volume that shrinks.
+fn check_sizes(config: &Config, layout: &Layout<impl Machine>) -> Result<(), Refusal> {
+    let lowered = config.namespaces().find(|new| {
+        let old = layout.serving(&new.backing).and_then(|it| it.config.size);
+        new.size.zip(old).is_some_and(|(new, old)| new < old)
+    });
+    lowered.map_or(Ok(()), |it| {
+        let cause = format!(
+            "the `size` of {} is lower, but a volume never shrinks",
+            it.backing
+        );
+        Err(Refusal::new(
+            RefusalKind::Impossible,
+            cause,
+            "put it back, or remove `size`",
+        ))
+    })
 }
 
 fn flush_refusal() -> Refusal {

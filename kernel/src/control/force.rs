@@ -9,6 +9,7 @@ use alloc::vec::Vec;
 
 use super::reservations::Losses;
 use super::{Refusal, RefusalKind};
+use crate::bdev::Work;
 use crate::config::{Backing, Config, Host, Namespace, Partition, Size, Subsystem};
 
 /// A change that is asked for, with all that it takes to judge it.
@@ -16,6 +17,7 @@ pub(super) struct Proposal<'a> {
     pub old: &'a Config,
     pub new: &'a Config,
     pub reservations: &'a Losses,
+    pub work: &'a Work,
     /// Whether a subsystem's namespace keeps its blocks, if it is served both before and after.
     pub keeps_storage: &'a dyn Fn(&str, u32) -> Option<bool>,
 }
@@ -27,6 +29,7 @@ impl Proposal<'_> {
             self.removes_subsystem(),
             self.removes_drive(),
             self.replaces_drive(),
+            self.overwrites_drives(),
             self.loses_ram(),
             self.drops_reservations(),
             self.abandons_state_drive(),
@@ -67,6 +70,14 @@ impl Proposal<'_> {
                 )
             })
         })
+    }
+
+    /// It names every one, since each may be another mistake.
+    fn overwrites_drives(&self) -> Option<String> {
+        let drives = self.work.overwritten();
+        let each = drives
+            .map(|it| format!("{it} is not blank, and would be ERASED to join its volume group"));
+        each.reduce(|all, next| format!("{all}; {next}"))
     }
 
     fn loses_ram(&self) -> Option<String> {

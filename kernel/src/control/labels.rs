@@ -1,4 +1,4 @@
-//! Does a [`Survey`]'s reads: by itself at the boot, and later through the first poll group.
+//! Does an [`Errand`]'s I/O: by itself at the boot, and later through the first poll group.
 
 use alloc::vec::Vec;
 use core::time::Duration;
@@ -8,30 +8,35 @@ use erdma::Machine;
 
 use super::Dispatcher;
 use super::broadcasts::Broadcasts;
-use crate::bdev::{Devices, Findings, Step, Survey};
-use crate::message::{Message, Task};
+use crate::bdev::{Devices, Errand, Report, Step};
+use crate::message::Message;
 use crate::tasks::Tasks;
 
 /// The labels that the next change will go by.
 #[derive(Default)]
 pub(super) struct Labels {
-    survey: Option<Survey>,
-    /// That of the latest read. The answer to an earlier one has come too late.
+    errand: Option<Errand<Report>>,
+    /// That of the latest I/O. The answer to an earlier one has come too late.
     ticket: Option<u32>,
-    pub findings: Findings,
+    pub report: Report,
 }
 
 impl Labels {
-    pub fn begin(&mut self, survey: Survey) {
+    pub fn begin(&mut self, errand: Errand<Report>) {
         *self = Self {
-            survey: Some(survey),
+            errand: Some(errand),
             ..Self::default()
         };
     }
 
     #[inline]
     pub fn are_being_read(&self) -> bool {
-        self.survey.is_some()
+        self.errand.is_some()
+    }
+
+    /// The bytes that have been zeroed and are to be, while that goes on.
+    pub fn zeroing(&self) -> Option<(u64, u64)> {
+        self.errand.as_ref()?.zeroing()
     }
 
     /// Takes one bounded turn. Returns whether there was anything to do.
@@ -41,47 +46,49 @@ impl Labels {
         dispatcher: &mut Dispatcher<M>,
         broadcasts: &mut Broadcasts,
     ) -> bool {
-        match self
-            .survey
-            .as_mut()
-            .map_or(Step::Waiting, |it| it.step(now))
-        {
+        let Some(errand) = &mut self.errand else {
+            return false;
+        };
+        if !dispatcher.is_open {
+            errand.cancel();
+        }
+        match errand.step(now) {
             Step::Waiting => return false,
             Step::Working => {}
-            Step::Read(read) => {
+            Step::Io(io) => {
                 // Another group may own the drive's queue, and a reset needs them all.
                 for group in 0..dispatcher.io_groups().len() {
-                    dispatcher.send(group, Message::PollDrive(read.disk.drive));
+                    dispatcher.send(group, Message::PollDrive(io.disk.drive));
                 }
                 let ticket = *self.ticket.insert(broadcasts.new_ticket());
-                dispatcher.send(0, Message::Task(ticket, Task::ReadLabels(read)));
+                dispatcher.send(0, Message::LabelIo(ticket, io.into()));
             }
-            Step::Done(findings) => (self.survey, self.findings) = (None, findings),
+            Step::Done(report) => (self.errand, self.report) = (None, report),
         }
         true
     }
 
     pub fn hear(&mut self, ticket: u32, bytes: Option<Vec<u8>>) {
-        if let Some(survey) = self.survey.as_mut().filter(|_| self.ticket == Some(ticket)) {
-            survey.answer(bytes);
+        if let Some(errand) = self.errand.as_mut().filter(|_| self.ticket == Some(ticket)) {
+            errand.answer(bytes);
         }
     }
 }
 
 /// Runs a survey to its end, before any poll group has its `devices`.
 pub(super) fn read_at_boot<M: Machine, Q: DriveQueue>(
-    mut survey: Survey,
+    mut survey: Errand<Report>,
     machine: &M,
     devices: &mut [Devices<M, Q>],
-) -> Findings {
+) -> Report {
     let (mut unsent, mut completed) = (None, Vec::new());
     // These tickets count down, so a read that outlasts the boot meets no task with its own.
     let mut ticket = Tasks::TICKETS;
     loop {
         let now = machine.now();
         match survey.step(now) {
-            Step::Done(findings) => return findings,
-            Step::Read(read) => (unsent, ticket) = (Some(read), ticket - 1),
+            Step::Done(report) => return report,
+            Step::Io(read) => (unsent, ticket) = (Some(read), ticket - 1),
             Step::Working => continue,
             Step::Waiting => {}
         }

@@ -1,6 +1,7 @@
 //! Joins the management service to the control loop.
 
 use alloc::boxed::Box;
+use alloc::string::String;
 use alloc::vec::Vec;
 use core::time::Duration;
 
@@ -11,7 +12,7 @@ use smoltcp::iface::SocketSet;
 
 use super::reservations;
 use super::{Dispatcher, Exports, Refusal};
-use crate::bdev::{Histogram, KnownDrive, Unusable};
+use crate::bdev::{Histogram, KnownDrive, Report, Unusable};
 use crate::config::Config;
 use crate::mgmt::{Appliance, CoreFacts, NamespaceFacts, Overview, Platform, Service};
 use crate::net::{Card, Network};
@@ -69,6 +70,7 @@ pub(super) struct View<'a, M: Machine, C> {
     pub listeners: &'a Listeners<M>,
     pub dispatcher: &'a mut Dispatcher<M>,
     pub exports: &'a mut Exports<M>,
+    pub is_refreshing: bool,
 }
 
 impl<M: Machine, C: Card> Appliance for View<'_, M, C> {
@@ -90,6 +92,18 @@ impl<M: Machine, C: Card> Appliance for View<'_, M, C> {
 
     fn read_labels(&mut self, config: &Config) {
         self.exports.read_labels(config);
+    }
+
+    fn is_refreshing(&self) -> bool {
+        self.is_refreshing
+    }
+
+    fn list_volumes(&mut self, deleted: Option<(String, String)>) {
+        self.exports.list_volumes(deleted);
+    }
+
+    fn labels(&self) -> &Report {
+        &self.exports.labels.report
     }
 
     fn is_reading_labels(&self) -> bool {
@@ -136,6 +150,7 @@ impl<M: Machine, C: Card> Appliance for View<'_, M, C> {
         Overview {
             addresses: self.network.standing().addresses(),
             mtu: self.network.mtu(),
+            zeroing: self.exports.labels.zeroing(),
             traffic: self.network.traffic(),
             connections: self.dispatcher.connection_count(),
             controllers: self.dispatcher.target.controllers().count(),
@@ -166,7 +181,7 @@ impl<M: Machine, C: Card> Appliance for View<'_, M, C> {
     }
 
     fn drives(&self) -> &[KnownDrive] {
-        &self.exports.inventory.0
+        &self.exports.inventory.drives
     }
 
     fn exports_disk(&self, drive: &KnownDrive, disk: u32) -> bool {

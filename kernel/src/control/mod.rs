@@ -12,13 +12,15 @@ mod labels;
 mod machine;
 mod management;
 mod ports;
+mod refresh;
 mod reservations;
 mod start;
 
+use alloc::boxed::Box;
 use alloc::vec::Vec;
 use core::time::Duration;
 
-use drivers::DriveQueue;
+use drivers::{Drive, DriveQueue};
 use erdma::Machine;
 use nvmf::wire::Status;
 use nvmf::wire::codes::fabrics;
@@ -41,6 +43,7 @@ use connects::HeldConnects;
 use groups::{Groups, Steering};
 use management::{Management, View};
 use ports::Ports;
+use refresh::Refresh;
 use reservations::ReservationSaver;
 
 const TIMER_PERIOD: Duration = Duration::from_millis(100);
@@ -70,6 +73,7 @@ pub struct Control<M: Machine, C, Q> {
     broadcasts: Broadcasts,
     connects: HeldConnects,
     exports: Exports<M>,
+    refresh: Refresh,
     ports: Ports,
     reservations: ReservationSaver<Q>,
     management: Option<Management<Q>>,
@@ -111,6 +115,20 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         }
     }
 
+    /// Takes a drive that has been plugged in. If the configuration names it, it is soon served.
+    pub fn add_drive(&mut self, drive: Drive<Q>) {
+        let Exports {
+            config, inventory, ..
+        } = &mut self.exports;
+        if config.names_drive(&drive.serial) {
+            self.refresh.request();
+        }
+        let channels = inventory.add(config, drive, self.dispatcher.io_groups().len());
+        for (group, channel) in channels.into_iter().enumerate() {
+            (self.dispatcher).send(group, Message::AddDrive(Box::new(channel)));
+        }
+    }
+
     /// Takes one bounded turn. Returns whether there was anything to do.
     pub fn step(&mut self, now: Duration) -> bool {
         self.dispatcher.target.set_time(now);
@@ -133,7 +151,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         }
         busy |= self.reservations.step(&mut self.dispatcher.target, now);
         busy |= self.carry_out_actions();
-        if self.exports.has_work() {
+        if self.exports.has_work() || self.refresh.has_work() {
             busy |= self.continue_change(now);
         }
         if self.state == State::Stopping {
@@ -290,6 +308,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
                     listeners,
                     dispatcher,
                     exports,
+                    is_refreshing: self.refresh.is_under_way(),
                 },
             )
         });
@@ -304,6 +323,10 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             self.shut_down();
         }
         self.dispatcher.target.expire();
+        self.reservations.tend_store(now);
+        if self.exports.inventory.follow_drives(&self.exports.config) {
+            self.refresh.request();
+        }
         self.network.check_link();
         self.ports
             .report(&self.network, &mut self.dispatcher.target);
@@ -312,7 +335,11 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
 
     #[cold]
     fn continue_change(&mut self, now: Duration) -> bool {
-        if self.exports.labels.are_being_read() && !self.exports.is_changing() {
+        if self.refresh.has_work() {
+            let is_ahead = (self.management.as_ref()).is_some_and(Management::is_changing);
+            (self.refresh).step(&mut self.exports, &self.dispatcher, is_ahead);
+        }
+        if self.exports.labels.are_being_read() {
             return (self.exports.labels).step(now, &mut self.dispatcher, &mut self.broadcasts);
         }
         let progress = self
@@ -388,7 +415,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
                     self.end_broadcast(waiter, status);
                 }
             }
-            Event::LabelsRead(ticket, bytes) => self.exports.labels.hear(ticket, bytes),
+            Event::LabelIoDone(ticket, bytes) => self.exports.labels.hear(ticket, bytes),
             Event::Transport(event) => listeners.take_event(event),
         }
     }

@@ -176,6 +176,10 @@ pub(super) struct ReservationSaver<Q> {
 }
 
 impl<Q: DriveQueue> ReservationSaver<Q> {
+    pub fn tend_store(&self, now: Duration) {
+        self.store.iter().for_each(|it| it.tend(now));
+    }
+
     pub fn without_store() -> Self {
         Self {
             store: None,

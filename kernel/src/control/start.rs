@@ -1,5 +1,6 @@
 //! Builds the appliance from a configuration and the machine's devices.
 
+use alloc::collections::BTreeSet;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::fmt;
@@ -15,7 +16,7 @@ use super::labels;
 use super::machine::{Booted, polling_cores};
 use super::{Control, Dispatcher, Exports, Groups, Management, Refusal, ReservationSaver, State};
 use crate::PollGroup;
-use crate::bdev::{Devices, Inventory, Layout, LeftOut, Survey};
+use crate::bdev::{Devices, Inventory, Layout, LeftOut, Opener, survey};
 use crate::channel::Channel;
 use crate::config::{Config, Size};
 use crate::net::{Card, FrameRing, Network};
@@ -134,13 +135,21 @@ pub(super) fn start<M: Machine, C: Card, Q: DriveQueue>(
     let devices = io_pools.into_iter().zip(channels);
     let mut devices = Vec::from_iter(devices.map(|(pool, drives)| Devices { pool, drives }));
     let nothing = Layout::empty(domain, polling, boot_id);
-    let survey = Survey::new(config, (config, &nothing), &inventory);
-    let findings = labels::read_at_boot(survey, &machine, &mut devices);
+    let survey = survey([config; 2], Opener::new(&nothing, &inventory, 0), false);
+    let findings = labels::read_at_boot(survey, &machine, &mut devices).findings;
     let mut layout = nothing.successor(config, &inventory, &findings);
-    for LeftOut { name, backing, why } in &layout.left_out {
-        let ((nqn, id), cure) = (name, why.cure());
-        log::error!("namespace {id} of {nqn} is not served: {backing} {why}: {cure}");
-    }
+    // A volume with a `size` is made once the rest is served, since zeroing it may take long.
+    let sized = config
+        .namespaces()
+        .filter_map(|it| Some((&it.backing, it.size?)));
+    let lacking =
+        sized.filter(|&(backing, size)| layout.serving(backing).is_none_or(|it| it.size() < size));
+    let lacking = BTreeSet::from_iter(lacking.map(|(backing, _)| backing));
+    (layout
+        .left_out
+        .iter()
+        .filter(|it| !lacking.contains(&it.backing)))
+    .for_each(LeftOut::log);
     while !layout.allocate().ok_or(StartError::Memory)? {}
 
     let (mut handles, mut rings, mut groups) = (Vec::new(), Vec::new(), Vec::new());
@@ -185,6 +194,7 @@ pub(super) fn start<M: Machine, C: Card, Q: DriveQueue>(
         broadcasts: Default::default(),
         connects: Default::default(),
         exports: Exports::new(config.clone(), booted, inventory, layout),
+        refresh: Default::default(),
         ports: Default::default(),
         reservations: ReservationSaver::without_store(),
         management: may_manage
@@ -196,6 +206,9 @@ pub(super) fn start<M: Machine, C: Card, Q: DriveQueue>(
         has_drained: false,
         is_restarting: false,
     };
+    if !lacking.is_empty() {
+        control.refresh.request();
+    }
     control.follow_ports();
     Ok((control, groups))
 }

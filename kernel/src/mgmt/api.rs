@@ -2,8 +2,10 @@
 
 use alloc::boxed::Box;
 use alloc::collections::BTreeMap;
+use alloc::string::String;
 use core::time::Duration;
 
+use percent_encoding::percent_decode_str;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
@@ -12,18 +14,19 @@ use super::apply::{Changes, Options};
 use super::http::{Head, Problem, Status};
 use super::tls::Identity;
 use super::wrong_tokens::WrongTokens;
-use crate::config::{Config, MAX_FILE_SIZE, Management, Token};
+use crate::config::{Config, MAX_FILE_SIZE, Management, Token, is_lvm_name};
 
 const HTML: &str = "text/html; charset=utf-8";
 const CSS: &str = "text/css; charset=utf-8";
 const JS: &str = "text/javascript; charset=utf-8";
 
 /// What each path is for. `docs/guide/openapi.json` describes them.
-pub(super) const PATHS: [(&str, Route); 8] = [
+pub(super) const PATHS: [(&str, Route); 9] = [
     ("/api/v1/config", Route::Config),
     ("/api/v1/status", Route::Status),
     ("/api/v1/log", Route::Log(0)),
     ("/api/v1/reboot", Route::Reboot),
+    ("/api/v1/volumes", Route::Volumes),
     ("/metrics", Route::Metrics),
     ("/", Route::Page(HTML, include_str!("page/index.html"))),
     (
@@ -57,9 +60,13 @@ const BAD_LOG_QUERY: Problem = Status::BadRequest.because(
     "the query has an unknown name or value",
     "use only from=NUMBER",
 );
+const BAD_VOLUME_QUERY: Problem = Status::BadRequest.because(
+    "the query does not name one volume",
+    "use only volume=GROUP/NAME",
+);
 const NOT_FOUND: Problem = Status::NotFound.because(
     "there is nothing at this path",
-    "use /metrics, or config, status, log or reboot under /api/v1/",
+    "use /metrics, or config, status, log, volumes or reboot under /api/v1/",
 );
 const NEEDS_LENGTH: Problem = Status::NeedsLength.because(
     "the request does not give the file's length",
@@ -83,6 +90,9 @@ pub(super) enum Route {
     /// From the line with this number on.
     Log(u64),
     Reboot,
+    Volumes,
+    /// The query names it.
+    DeleteVolume,
     Config,
     /// With the length of the file.
     Apply(usize, Options),
@@ -107,7 +117,11 @@ impl Route {
             Err(Status::WrongMethod(allowed).because("this path does not take this method", cure))
         };
         match found.ok_or(NOT_FOUND)? {
-            Self::Config | Self::Reboot if !may_change => Err(FORBIDDEN),
+            Self::Config | Self::Reboot | Self::Volumes if !may_change => Err(FORBIDDEN),
+            Self::Volumes if head.method == "DELETE" => volume_in(head.query)
+                .map(|_| Self::DeleteVolume)
+                .ok_or(BAD_VOLUME_QUERY),
+            Self::Volumes if !reads => wrong_method("DELETE, GET, HEAD"),
             Self::Reboot if head.method != "POST" => wrong_method("POST"),
             // It takes no options, so a `dry_run` must not pass unnoticed.
             Self::Reboot if !head.query.is_empty() => {
@@ -140,6 +154,15 @@ pub(super) fn may_change(head: &Head<'_>, keys: Option<&Management>) -> bool {
 fn is_right(token: &Token, given: &[u8]) -> bool {
     let (expected, given) = (Sha256::digest(token.reveal()), Sha256::digest(given));
     expected.as_slice().ct_eq(given.as_slice()).into()
+}
+
+/// The group and the name in `volume=GROUP/NAME`.
+pub(super) fn volume_in(query: &str) -> Option<(String, String)> {
+    let path = percent_decode_str(query.strip_prefix("volume=")?)
+        .decode_utf8()
+        .ok()?;
+    let (group, name) = path.split_once('/')?;
+    (is_lvm_name(group) && is_lvm_name(name)).then(|| (group.into(), name.into()))
 }
 
 /// An unknown name is refused, lest a misspelt `dry_run` change anything.

@@ -20,7 +20,7 @@ use super::http::{Problem, Status};
 use super::json::{Json, object};
 use super::lasting::Lasting;
 use super::revision::Revision;
-use super::{Appliance, Platform};
+use super::{Appliance, Platform, volumes};
 use crate::config::{self, Config, Host, Purpose};
 use crate::store::{STORE_SIZE, Unsaved};
 use crate::{Refusal, RefusalKind};
@@ -75,6 +75,9 @@ enum Stage {
     /// The save has failed for this reason, and the refusal waits until this time at most.
     Undoing(Unsaved, Duration),
     Changing,
+    /// A request for the volumes, with the group and the name of one to delete.
+    Volumes(Option<(String, String)>),
+    Listing,
 }
 
 struct Failure {
@@ -151,6 +154,10 @@ impl<Q> Changes<Q> {
         (self.stage, self.options, self.outcome) = (Some(Stage::Reading(file)), options, None);
     }
 
+    pub fn begin_listing(&mut self, deleted: Option<(String, String)>, client: Option<IpAddress>) {
+        (self.stage, self.client, self.outcome) = (Some(Stage::Volumes(deleted)), client, None);
+    }
+
     /// The reply, once.
     pub fn take_outcome(&mut self) -> Option<Outcome> {
         self.outcome.take()
@@ -172,6 +179,9 @@ impl<Q: DriveQueue> Changes<Q> {
         let waited = matches!(
             stage,
             Stage::Aside(_)
+                | Stage::Compared(..)
+                | Stage::Volumes(_)
+                | Stage::Listing
                 | Stage::ReadingLabels(_)
                 | Stage::Preparing(_)
                 | Stage::Saving(_)
@@ -183,6 +193,7 @@ impl<Q: DriveQueue> Changes<Q> {
                 self.stage = Some(next);
                 return !waited;
             }
+            Ok(None) if self.outcome.is_some() => {}
             Ok(None) => {
                 if self.lasting.is(appliance.config()) {
                     appliance.note_saved();
@@ -248,6 +259,27 @@ impl<Q: DriveQueue> Changes<Q> {
                     Ok(Stage::Compared(plan, difference))
                 })
             }
+            waiting @ (Stage::Compared(..) | Stage::Volumes(_)) if appliance.is_refreshing() => {
+                waiting
+            }
+            Stage::Volumes(deleted) => {
+                need(SURVEY_MEMORY, platform)?;
+                if let Some((group, name)) = &deleted {
+                    self.check_deletion(group, name, appliance.config())?;
+                }
+                appliance.list_volumes(deleted);
+                Stage::Listing
+            }
+            Stage::Listing if appliance.is_reading_labels() => Stage::Listing,
+            Stage::Listing => {
+                let (report, config) = (appliance.labels(), appliance.config());
+                (report.failure.clone()).map_or(Ok(()), |it| Err(Refusal::from(it)))?;
+                let (mut body, etag) = (String::new(), self.revision.follow(config).etag());
+                volumes::write(&mut body, &report.listings, config);
+                let status = Status::Ok;
+                self.outcome = Some(Outcome { status, body, etag });
+                return Ok(None);
+            }
             Stage::Compared(plan, difference) => {
                 self.difference = difference;
                 self.awaiting_restart = appliance.awaiting_restart(&plan.config);
@@ -261,6 +293,9 @@ impl<Q: DriveQueue> Changes<Q> {
             }
             Stage::ReadingLabels(plan) => Stage::Checking(plan),
             Stage::Checking(plan) => {
+                for (group, details) in appliance.labels().work.summary() {
+                    self.difference.on_drives(group, details);
+                }
                 check_new_keys(appliance.config(), &plan.config, platform)?;
                 check_new_state_drive(&plan.config, appliance)?;
                 let lack = self
@@ -319,6 +354,29 @@ impl<Q: DriveQueue> Changes<Q> {
             ));
         }
         Ok(())
+    }
+
+    fn check_deletion(&self, group: &str, name: &str, running: &Config) -> Result<(), Failure> {
+        let (cause, cure) = match volumes::exports(running).get(&(group, name)) {
+            _ if running.volume_group(group).is_none() => (
+                format!("the configuration has no volume group {group:?}"),
+                "see `pollux volume`",
+            ),
+            Some((nqn, id)) => (
+                format!("the volume is namespace {id} of {nqn}"),
+                "take that out of the file, and apply it first",
+            ),
+            None if !self.lasting.is(running) => (
+                "the configuration is not saved, so a restart may export the volume again".into(),
+                "apply it without --no-save first",
+            ),
+            None => {
+                (self.client)
+                    .inspect(|it| log::info!("management: {it} asks to delete {group}/{name}"));
+                return Ok(());
+            }
+        };
+        Err(Failure::new(Status::Invalid, cause, cure))
     }
 
     fn cannot_save(&self, why: Unsaved) -> Failure {

@@ -11,7 +11,7 @@ use smoltcp::socket::tcp::{Socket, SocketBuffer, State};
 use smoltcp::wire::IpAddress;
 
 use super::Appliance;
-use super::api::{Api, NEEDS_TLS, NO_RANDOM_SOURCE, Route, UNAUTHORIZED, may_change};
+use super::api::{Api, NEEDS_TLS, NO_RANDOM_SOURCE, Route, UNAUTHORIZED, may_change, volume_in};
 use super::apply::{NO_MEMORY, Options, Outcome};
 use super::http::{CONTINUE, Head, MAX_HEAD, Problem, Status};
 use super::reply::{Manner, Reply};
@@ -454,15 +454,25 @@ impl Connection {
         let reply = match route {
             Err(problem) => return Some(refuse(problem, manner)),
             Ok(Route::Page(content_type, content)) => Reply::page(content_type, content, manner),
-            Ok(Route::Apply(..)) if api.restart_at.is_some() => {
+            Ok(Route::Apply(..) | Route::Volumes | Route::DeleteVolume)
+                if api.restart_at.is_some() =>
+            {
                 return Some(refuse(RESTARTING, manner));
             }
-            Ok(Route::Apply(..)) if another_uploads || is_changing => {
+            Ok(Route::Apply(..) | Route::Volumes | Route::DeleteVolume)
+                if another_uploads || is_changing =>
+            {
                 return Some(refuse(BUSY, manner));
             }
             // From here to its outcome, a PUT keeps every other change out.
             Ok(Route::Config | Route::Apply(..)) if is_stale() => {
                 return Some(refuse(STALE, manner));
+            }
+            Ok(route @ (Route::Volumes | Route::DeleteVolume)) => {
+                let deleted =
+                    volume_in(head.query).filter(|_| matches!(route, Route::DeleteVolume));
+                api.changes.begin_listing(deleted, self.peer);
+                return Some(Stage::Applying(manner));
             }
             Ok(Route::Status) => Reply::status(revision.follow(running), &*api.platform, manner),
             Ok(Route::Log(from)) => Reply::log(revision, from, manner),

@@ -103,6 +103,15 @@ impl Difference {
         all
     }
 
+    /// Adds what will be written to the drives of a group.
+    pub fn on_drives(&mut self, group: &str, details: &str) {
+        self.add(
+            "change",
+            format_args!("volume group {group}"),
+            details.into(),
+        );
+    }
+
     /// Logs the first few changes. More would hold up the control core, and push other lines out.
     pub fn log(&self, client: impl Display) {
         const MOST_LINES: usize = 16;

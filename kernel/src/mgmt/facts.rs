@@ -2,12 +2,14 @@
 
 use alloc::string::String;
 use alloc::vec::Vec;
+use drivers::Monitor;
 use erdma::{Counters, Objects, Pending};
 use nvmf::{Addresses, ControllerView, Reservations, Usage};
 use smoltcp::iface::SocketSet;
 
+use super::Platform;
 use crate::Refusal;
-use crate::bdev::{Histogram, KnownDrive, Unusable};
+use crate::bdev::{Histogram, KnownDrive, Report, Unusable};
 use crate::config::{Config, Namespace, Subsystem};
 use crate::net::Flow;
 
@@ -20,7 +22,13 @@ pub(crate) trait Appliance {
     fn check_next_boot(&self, config: &Config, parsing_bytes: u64) -> Result<(), Refusal>;
     /// Starts to look for the partitions and volumes that `config` adds. A change needs that first.
     fn read_labels(&mut self, config: &Config);
+    /// Starts to delete a volume, by its group and its name, and then to list the groups.
+    fn list_volumes(&mut self, deleted: Option<(String, String)>);
     fn is_reading_labels(&self) -> bool;
+    /// What either has ended with.
+    fn labels(&self) -> &Report;
+    /// Whether the appliance is making a change of its own, which must end before any of those.
+    fn is_refreshing(&self) -> bool;
     fn check_change(&self, config: &Config, force: bool) -> Result<(), Refusal>;
     /// Starts on all of a change that can fail. It then waits to be released or abandoned.
     fn prepare_change(&mut self, config: Config, force: bool) -> Result<(), Refusal>;
@@ -49,6 +57,8 @@ pub(crate) trait Appliance {
 pub(crate) struct Overview {
     pub addresses: Addresses,
     pub mtu: u16,
+    /// The bytes of new volumes that have been zeroed and are to be, while that goes on.
+    pub zeroing: Option<(u64, u64)>,
     /// What the card has received, and what it has sent.
     pub traffic: [Flow; 2],
     /// Admin and I/O queues, and those on their way up or down.
@@ -114,5 +124,12 @@ impl NamespaceCursor {
             }
             (self.subsystem, self.namespace) = (self.subsystem + 1, 0);
         }
+    }
+}
+
+impl KnownDrive {
+    /// The store has taken its drive's queues, so only the platform knows that monitor.
+    pub(super) fn monitor<'a>(&'a self, platform: &'a dyn Platform) -> Option<&'a Monitor> {
+        (self.monitor.as_deref()).or_else(|| platform.monitor(&self.description))
     }
 }

@@ -284,7 +284,7 @@ impl Metrics {
                 let (number, serial) = (self.member, escaped(&drive.serial));
                 let labels = &format!("drive=\"{number}\",serial=\"{serial}\"");
                 let mut samples = Samples { out, name, labels };
-                let monitor = platform.monitor(&drive.description);
+                let monitor = drive.monitor(platform);
                 match each {
                     Each::Drive(write) => write(&mut samples, monitor),
                     _ => samples.one(u8::from(

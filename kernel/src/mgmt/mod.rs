@@ -19,6 +19,7 @@ mod server;
 mod status;
 mod stream;
 mod tls;
+mod volumes;
 mod wrong_tokens;
 
 use alloc::boxed::Box;

@@ -159,7 +159,9 @@ fn write_opening<Q>(
         "configuration": object! {
             "etag": etag,
             "booted_from": changes.lasting.saving.source.name(),
-            "changing": changes.is_under_way(),
+            "changing": changes.is_under_way() || appliance.is_refreshing(),
+            "zeroed_bytes": overview.zeroing.map(|it| it.0),
+            "bytes_to_zero": overview.zeroing.map(|it| it.1),
             "unsaved": !changes.lasting.is(config),
             "cannot_save": changes.lasting.obstacle(),
             "awaiting_restart": appliance.awaiting_restart(config).as_slice(),
@@ -252,7 +254,7 @@ fn write_disk<Q>(
     let (drive, disk) = entries.nth(index)?;
     let block_size = disk.map(|disk| 1u64 << disk.geometry.block_shift);
     let blocks = disk.map_or(0, |disk| disk.geometry.blocks);
-    let monitor = api.platform.monitor(&drive.description);
+    let monitor = drive.monitor(&*api.platform);
     let smart = monitor.and_then(Monitor::smart);
     let medium = api.changes.lasting.saving.medium.as_ref().ok();
     object! {

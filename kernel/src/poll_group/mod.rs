@@ -12,7 +12,7 @@ use nvmf::QueueId;
 use smoltcp::phy;
 
 use crate::accounts::Charge;
-use crate::bdev::{Gauges, Volume, VolumeSpec};
+use crate::bdev::{DriveChannel, Gauges, Volume, VolumeSpec};
 use crate::message::{Event, Message, QueueMessage, Tag};
 use crate::net::{FrameRing, Segment};
 use crate::qpair::{Queue, Queues};
@@ -157,6 +157,10 @@ impl<M: Machine, Q: DriveQueue> PollGroup<M, Q> {
             ..
         } = &mut self.shared;
         devices.pool.shrink(*now);
+        // Even a drive that serves nothing tells of its health and size, and may be unplugged.
+        for drive in &mut devices.drives[self.polled_drives..] {
+            drive.channel.poll(*now, &mut self.completed);
+        }
         self.gauges.pool_pages.set(devices.pool.size() as u64);
         self.gauges.pool_pages_in_use.set(accounts.pages_held());
         self.gauges.pool_pages_max.set(accounts.max_pages());
@@ -256,6 +260,9 @@ impl<M: Machine, Q: DriveQueue> PollGroup<M, Q> {
                 self.tasks
                     .start(ticket, task, self.pollers.backlog_turns(), &mut self.shared);
             }
+            Message::LabelIo(ticket, io) => self.tasks.start_io(ticket, *io),
+            Message::AddDrive(channel) => (self.shared.devices.drives)
+                .extend(channel.downcast().map(|it: Box<DriveChannel<Q>>| *it)),
             Message::Transport(message) => {
                 self.pollers
                     .take_message(message, &mut self.queues, &mut self.shared)
@@ -265,11 +272,15 @@ impl<M: Machine, Q: DriveQueue> PollGroup<M, Q> {
 
     pub(crate) fn set_volume(&mut self, index: u32, spec: Option<VolumeSpec<M>>) {
         let Resources {
-            volumes, devices, ..
+            volumes,
+            devices,
+            accounts,
+            ..
         } = &mut self.shared;
         volumes.resize_with(volumes.len().max(index as usize + 1), Volume::vacant);
         let volume = &mut volumes[index as usize];
         volume.set(spec, &mut devices.pool);
+        volume.lane = accounts.lane_for(volume.lane);
         self.polled_drives = self.polled_drives.max(volume.reach());
     }
 

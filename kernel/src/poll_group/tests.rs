@@ -87,7 +87,7 @@ impl Bench {
         );
         let config = Config::parse(file.as_bytes()).unwrap();
         let mut layout =
-            Layout::empty(domain, 1, 0).successor(&config, &Inventory(Vec::new()), &[].into());
+            Layout::empty(domain, 1, 0).successor(&config, &Inventory::default(), &[].into());
         while !layout.allocate().unwrap() {}
         let devices = Devices {
             pool: pools.remove(0),

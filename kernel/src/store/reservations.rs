@@ -78,6 +78,10 @@ impl<Q: DriveQueue> ReservationStore<Q> {
         (self.writer.borrow_mut()).begin(Kind::Reservations, ([0; 32], bytes), mark, now);
     }
 
+    pub fn tend(&self, now: Duration) {
+        self.writer.borrow_mut().tend(now);
+    }
+
     /// Takes the save's next step, and gives its outcome at the end.
     pub fn poll(&mut self, now: Duration) -> Option<Written> {
         let written = self.writer.borrow_mut().poll(Kind::Reservations, now)?;

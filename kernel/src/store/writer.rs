@@ -147,6 +147,13 @@ impl<Q: DriveQueue> Writer<Q> {
         self.outcomes[kind as usize].take()
     }
 
+    /// Lets the driver look after its drive between saves.
+    pub fn tend(&mut self, now: Duration) {
+        if self.saves.is_empty() {
+            self.port.poll(&mut self.queues, now);
+        }
+    }
+
     /// Returns whether the save is complete.
     fn advance(&mut self, save: &mut Save, now: Duration) -> Result<bool, DriveError> {
         let outcome = self.port.poll(&mut self.queues, now);

@@ -522,7 +522,7 @@ fn a_group_gains_a_drive_although_a_served_volume_has_grown_onto_it() {
     }
     apply(&lab, linear, false).unwrap();
     let beyond = LINEAR.read(LINEAR.blocks, 1);
-    assert_eq!(lab.connect().io[0].status(beyond.clone()), OUT_OF_RANGE);
+    lab.connect().io[0].ok(beyond.clone());
     // This `apply` does not save.
     lab.setup.config = file(linear);
     lab.power_cycle().connect().io[0].ok(beyond);

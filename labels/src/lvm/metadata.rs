@@ -22,7 +22,7 @@ pub(super) struct Metadata {
 #[derive(Default, PartialEq, Eq)]
 pub(super) struct PhysicalVolume {
     /// What segments call it, such as `pv0`.
-    name: Vec<u8>,
+    pub name: Vec<u8>,
     pub id: Option<Id>,
     pub first_sector: Option<u64>,
     pub extents: u32,
@@ -34,14 +34,14 @@ pub(super) struct PhysicalVolume {
 pub(super) struct Volume {
     pub id: Option<Id>,
     pub is_writable: bool,
-    is_visible: bool,
+    pub is_visible: bool,
     /// What it is, if not a linear or striped volume.
     pub other_kind: Option<&'static str>,
     /// In order, and without gaps.
     pub segments: Vec<Segment>,
     /// Those of all its segments, in a row.
     pub stripes: Vec<Stripe>,
-    extents: u64,
+    pub extents: u64,
     stated_segments: usize,
 }
 
@@ -319,7 +319,7 @@ impl Listener for Builder<'_> {
     }
 }
 
-fn number<T: FromStr>(value: &[u8]) -> Result<T, Flaw> {
+pub(super) fn number<T: FromStr>(value: &[u8]) -> Result<T, Flaw> {
     let parsed = str::from_utf8(value).ok().and_then(|it| it.parse().ok());
     parsed.ok_or(INCOMPLETE)
 }

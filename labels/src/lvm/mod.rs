@@ -3,8 +3,12 @@
 //! A physical volume is a whole disk, or a GPT partition of the type "Linux LVM". No label is looked
 //! for anywhere else, and no extent may cover one, so what a volume holds is never interpreted.
 
+mod document;
+mod editor;
 mod metadata;
+mod outline;
 pub(crate) mod physical;
+mod plan;
 mod syntax;
 
 use alloc::collections::{BTreeMap, BTreeSet, btree_map::Entry};
@@ -14,14 +18,19 @@ use core::fmt::{self, Display, Write};
 use core::ops::Range;
 
 use crate::{Disk, Fault, Map, gpt, read_bytes, size_of_disk};
+use document::Document;
+pub use editor::Editor;
 use metadata::Metadata;
-use physical::{LABEL_BYTES, Physical, SECTOR};
+use physical::{LABEL_BYTES, Physical, SECTOR, Text};
+pub use plan::Plan;
 
 /// The most physical volumes in a group.
 pub const MAX_PHYSICAL_VOLUMES: usize = 256;
 /// The most stripes in all the segments of a group. A linear segment is one.
 pub const MAX_STRIPES: usize = 16384;
 const MAX_TEXT: u64 = 8 << 20;
+/// The most text that is held whole, to list or change a group. A default area holds half of it.
+const MAX_HELD_TEXT: u64 = 1 << 20;
 
 const MEND: &str = "check the group in Linux with `pvck` and `vgck`, and mend it there";
 const LIST_DRIVES: &str = "attach each of the group's drives, and list it in `drives`";
@@ -31,6 +40,12 @@ const LIST_DRIVES: &str = "attach each of the group's drives, and list it in `dr
 pub struct Id([u8; 32]);
 
 impl Id {
+    /// A new one.
+    pub fn from_random(bytes: [u8; 32]) -> Self {
+        const LETTERS: &[u8] = b"0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ";
+        Self(bytes.map(|it| LETTERS[usize::from(it) % LETTERS.len()]))
+    }
+
     fn parse(text: &[u8]) -> Option<Self> {
         let letters = Vec::from_iter(text.iter().copied().filter(|&it| it != b'-'));
         let is_letter = |it: &u8| it.is_ascii_alphanumeric() || b"!#".contains(it);
@@ -73,7 +88,12 @@ pub struct Group<'a, D> {
 /// What has been learnt from the disks so far.
 struct Search<'a, D> {
     found: Vec<Physical<'a, D>>,
-    newest: Option<Metadata>,
+    /// With the index of the physical volume that has it, and its place there.
+    newest: Option<(Metadata, usize, Text)>,
+    /// The disks that have no physical volume.
+    bare: Vec<&'a D>,
+    /// The first fault of each of the others.
+    damage: Vec<Fault>,
     /// The name of the group in each text that has been read, by its digest.
     seen: BTreeMap<(u64, u32), String>,
     conflict: Option<&'static str>,
@@ -86,25 +106,10 @@ pub async fn read<'a, D: Disk>(
     disks: &'a [D],
     wanted: &BTreeSet<&str>,
 ) -> Result<Group<'a, D>, Fault> {
-    let mut search = Search {
-        found: Vec::new(),
-        newest: None,
-        seen: BTreeMap::new(),
-        conflict: None,
-    };
-    let mut warnings = Vec::new();
-    for disk in disks {
-        warnings.extend(search.add(disk, name, wanted).await.err());
-    }
-    if let Some(conflict) = search.conflict {
-        let cure = "list only the drives of one group, give no other partition of theirs the \
-                    type \"Linux LVM\", and check the group in Linux with `vgck`";
-        return Err(Fault::new(conflict, cure));
-    }
-    let Some(metadata) = search.newest else {
-        let cause = "none of its group's drives that are there has the group's metadata";
-        let first = warnings.into_iter().next();
-        return Err(first.unwrap_or_else(|| Fault::new(cause, LIST_DRIVES)));
+    let search = Search::run(name, disks, wanted).await?;
+    let warnings = search.warnings();
+    let Some((metadata, ..)) = search.newest else {
+        return Err(absent(warnings));
     };
     Ok(Group {
         metadata,
@@ -113,7 +118,93 @@ pub async fn read<'a, D: Disk>(
     })
 }
 
+fn absent(warnings: Vec<Fault>) -> Fault {
+    let cause = "none of its group's drives that are there has the group's metadata";
+    let first = warnings.into_iter().next();
+    first.unwrap_or_else(|| Fault::new(cause, LIST_DRIVES))
+}
+
+/// What a group holds.
+pub struct Listing {
+    /// The bytes of all its extents.
+    pub bytes: u64,
+    /// Those that no volume has.
+    pub free_bytes: u64,
+    /// Each volume's name and bytes, and its kind if it cannot be served.
+    pub volumes: Vec<(String, u64, Option<&'static str>)>,
+}
+
+/// Lists the group called `name`.
+pub async fn list(name: &str, disks: &[impl Disk]) -> Result<Listing, Fault> {
+    let search = Search::run(name, disks, &BTreeSet::new()).await?;
+    let text = search.newest_text().await?;
+    let document = Document::parse(text.ok_or_else(|| absent(search.warnings()))?).await?;
+    let bytes = |extents: u64| extents.saturating_mul(document.extent_bytes());
+    let (group, free) = (&document.metadata, document.free());
+    let visible = group.volumes.iter().filter(|(_, it)| it.is_visible);
+    let entry = |(name, it): (&String, &metadata::Volume)| {
+        (
+            name.clone(),
+            document.bytes_of(name).unwrap_or(0),
+            it.other_kind,
+        )
+    };
+    Ok(Listing {
+        bytes: bytes(
+            group
+                .physical_volumes
+                .iter()
+                .map(|it| u64::from(it.extents))
+                .sum(),
+        ),
+        free_bytes: bytes(free.values().flatten().map(|it| it.len() as u64).sum()),
+        volumes: visible.map(entry).collect(),
+    })
+}
+
 impl<'a, D: Disk> Search<'a, D> {
+    async fn run(name: &str, disks: &'a [D], wanted: &BTreeSet<&str>) -> Result<Self, Fault> {
+        let mut search = Self {
+            found: Vec::new(),
+            newest: None,
+            bare: Vec::new(),
+            damage: Vec::new(),
+            seen: BTreeMap::new(),
+            conflict: None,
+        };
+        for disk in disks {
+            let fault = search.add(disk, name, wanted).await.err();
+            search.damage.extend(fault);
+        }
+        let cure = "list only the drives of one group, give no other partition of theirs the \
+                    type \"Linux LVM\", and check the group in Linux with `vgck`";
+        (search.conflict).map_or(Ok(search), |conflict| Err(Fault::new(conflict, cure)))
+    }
+
+    fn warnings(&self) -> Vec<Fault> {
+        let bare = self.bare.iter().map(|disk| {
+            let cause = format_args!("{disk} has no LVM physical volume");
+            let cure = "list the drives that `pvs` shows in Linux; \
+                        a partition must be in a GPT, and have the type \"Linux LVM\"";
+            Fault::new(cause, cure)
+        });
+        self.damage.iter().cloned().chain(bare).collect()
+    }
+
+    async fn newest_text(&self) -> Result<Option<Vec<u8>>, Fault> {
+        let Some((_, index, text)) = &self.newest else {
+            return Ok(None);
+        };
+        if text.digest.0 > MAX_HELD_TEXT {
+            let cause = "its group's metadata is longer than 1MiB";
+            return Err(Fault::new(cause, "list and change the group in Linux"));
+        }
+        let mut bytes = Vec::with_capacity(text.digest.0 as usize);
+        let take = |piece: &[u8]| bytes.extend(piece);
+        self.found[*index].read_pieces(text, take).await?;
+        Ok(Some(bytes))
+    }
+
     /// Takes all that is whole from the disk, and gives its first fault.
     async fn add(&mut self, disk: &'a D, name: &str, wanted: &BTreeSet<&str>) -> Result<(), Fault> {
         let (mut places, mut fault) = (Vec::new(), None);
@@ -139,10 +230,7 @@ impl<'a, D: Disk> Search<'a, D> {
             self.found.push(physical);
         }
         if fault.is_none() && self.found.len() == before {
-            let cause = format_args!("{disk} has no LVM physical volume");
-            let cure = "list the drives that `pvs` shows in Linux; \
-                        a partition must be in a GPT, and have the type \"Linux LVM\"";
-            return Err(Fault::new(cause, cure));
+            self.bare.push(disk);
         }
         fault.map_or(Ok(()), Err)
     }
@@ -159,10 +247,10 @@ impl<'a, D: Disk> Search<'a, D> {
         };
         let digest = text.digest;
         if let Entry::Vacant(entry) = self.seen.entry(digest) {
-            let copy = physical.read_text(text, wanted).await?;
+            let copy = physical.read_text(&text, wanted).await?;
             entry.insert(copy.name.clone());
             if copy.name == name {
-                self.weigh(copy);
+                self.weigh(copy, text);
             }
         }
         match &self.seen[&digest] {
@@ -175,8 +263,8 @@ impl<'a, D: Disk> Search<'a, D> {
     }
 
     /// A change reaches the disks one by one, so the highest sequence number counts.
-    fn weigh(&mut self, copy: Metadata) {
-        match &self.newest {
+    fn weigh(&mut self, copy: Metadata, text: Text) {
+        match self.newest.as_ref().map(|it| &it.0) {
             Some(newest) if newest.id != copy.id => {
                 self.conflict = Some("its group's drives hold two groups of that name");
             }
@@ -184,17 +272,24 @@ impl<'a, D: Disk> Search<'a, D> {
                 self.conflict = Some("its group's drives disagree about the same change");
             }
             Some(newest) if newest.seqno >= copy.seqno => {}
-            _ => self.newest = Some(copy),
+            _ => self.newest = Some((copy, self.found.len(), text)),
         }
     }
 }
 
 impl<'a, D: Disk> Group<'a, D> {
+    /// The bytes that one of the volumes that were wanted has in linear and striped segments.
+    pub fn bytes_of(&self, name: &str) -> u64 {
+        let extents = self.metadata.volumes.get(name).map_or(0, |it| it.extents);
+        extents.saturating_mul(u64::from(self.metadata.extent_sectors) * SECTOR as u64)
+    }
+
     /// One of the volumes that were wanted, if it is linear or striped, and whole.
     pub fn volume(&self, name: &str) -> Result<Volume<D::Id>, Fault> {
         let volume = self.metadata.volumes.get(name);
         let Some((volume, id)) = volume.and_then(|it| Some((it, it.id?))) else {
-            let cure = "use a name that `lvs` shows in Linux, or make it there with `lvcreate`";
+            let cure =
+                "use a name that `pollux volume` lists, or give the namespace a `size` to make it";
             return Err(Fault::new("its group has no such volume", cure));
         };
         if let Some(kind) = volume.other_kind {
@@ -211,7 +306,12 @@ impl<'a, D: Disk> Group<'a, D> {
             let own = stripes.split_off(..segment.stripes).ok_or_else(unfit)?;
             let (mut starts, mut stripe_blocks, mut chunk_blocks) = (Vec::new(), 0, 0);
             for stripe in own {
-                let (disk, first) = self.extents_of(stripe.physical_volume, extent_bytes)?;
+                let (disk, first) = extents_of(
+                    &self.metadata,
+                    &self.found,
+                    stripe.physical_volume,
+                    extent_bytes,
+                )?;
                 let shift = *shift.get_or_insert(disk.block_shift());
                 let blocks = |bytes: u64| {
                     let fits = shift == disk.block_shift() && bytes.is_multiple_of(1 << shift);
@@ -230,41 +330,46 @@ impl<'a, D: Disk> Group<'a, D> {
             map,
         })
     }
+}
 
-    /// The disk of a physical volume, and the byte at which its extents start. They all fit.
-    fn extents_of(&self, index: u16, extent_bytes: u64) -> Result<(&'a D, u64), Fault> {
-        let listed = &self.metadata.physical_volumes[usize::from(index)];
-        let mut found = self.found.iter().filter(|it| Some(it.id) == listed.id);
-        let physical = match (found.next(), found.next()) {
-            (Some(only), None) => only,
-            (Some(one), Some(other)) => {
-                let (one, other) = (one.disk, other.disk);
-                let cause = format_args!("{one} and {other} hold copies of one physical volume");
-                return Err(Fault::new(cause, "take the copy out of `drives`"));
-            }
-            (None, _) => {
-                let id = fmt::from_fn(|f| listed.id.iter().try_for_each(|it| it.fmt(f)));
-                let cause = format_args!("a part of it is on the missing physical volume {id}");
-                return Err(Fault::new(cause, LIST_DRIVES));
-            }
-        };
-        let (disk, bytes) = (physical.disk, &physical.bytes);
-        if listed.is_marked_missing {
-            let cause = format_args!("a part of it is on {disk}, which LVM has marked as missing");
-            let cure = "bring it back in Linux, with `vgextend --restoremissing`";
-            return Err(Fault::new(cause, cure));
+/// The disk of a physical volume, and the byte at which its extents start. They all fit.
+fn extents_of<'a, D: Disk>(
+    metadata: &Metadata,
+    found: &[Physical<'a, D>],
+    index: u16,
+    extent_bytes: u64,
+) -> Result<(&'a D, u64), Fault> {
+    let listed = &metadata.physical_volumes[usize::from(index)];
+    let mut found = found.iter().filter(|it| Some(it.id) == listed.id);
+    let physical = match (found.next(), found.next()) {
+        (Some(only), None) => only,
+        (Some(one), Some(other)) => {
+            let (one, other) = (one.disk, other.disk);
+            let cause = format_args!("{one} and {other} hold copies of one physical volume");
+            return Err(Fault::new(cause, "take the copy out of `drives`"));
         }
-        let extents = || {
-            let offset = listed.first_sector?.checked_mul(SECTOR as u64)?;
-            let start = bytes.start.checked_add(offset)?;
-            let end = start.checked_add(extent_bytes.checked_mul(listed.extents.into())?)?;
-            let is_clear = (physical.areas.iter()).all(|it| it.end <= start || end <= it.start);
-            (offset >= LABEL_BYTES as u64 && end <= bytes.end && is_clear).then_some(start)
-        };
-        let start = extents().ok_or_else(|| {
-            let cause = format_args!("the extents on {disk} pass its end, or cover its labels");
-            Fault::new(cause, MEND)
-        })?;
-        Ok((disk, start))
+        (None, _) => {
+            let id = fmt::from_fn(|f| listed.id.iter().try_for_each(|it| it.fmt(f)));
+            let cause = format_args!("a part of it is on the missing physical volume {id}");
+            return Err(Fault::new(cause, LIST_DRIVES));
+        }
+    };
+    let (disk, bytes) = (physical.disk, &physical.bytes);
+    if listed.is_marked_missing {
+        let cause = format_args!("a part of it is on {disk}, which LVM has marked as missing");
+        let cure = "bring it back in Linux, with `vgextend --restoremissing`";
+        return Err(Fault::new(cause, cure));
     }
+    let extents = || {
+        let offset = listed.first_sector?.checked_mul(SECTOR as u64)?;
+        let start = bytes.start.checked_add(offset)?;
+        let end = start.checked_add(extent_bytes.checked_mul(listed.extents.into())?)?;
+        let is_clear = (physical.areas.iter()).all(|it| it.end <= start || end <= it.start);
+        (offset >= LABEL_BYTES as u64 && end <= bytes.end && is_clear).then_some(start)
+    };
+    let start = extents().ok_or_else(|| {
+        let cause = format_args!("the extents on {disk} pass its end, or cover its labels");
+        Fault::new(cause, MEND)
+    })?;
+    Ok((disk, start))
 }

@@ -10,7 +10,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::metadata::{Builder, Metadata};
 use super::syntax::Parser;
 use super::{Id, MAX_TEXT, MEND};
-use crate::{Disk, Fault, MOST_BYTES, read_bytes};
+use crate::{Disk, Fault, MOST_BYTES, read_bytes, size_of_disk};
 
 pub(crate) const SECTOR: usize = 512;
 /// The label is in one of the first four sectors.
@@ -21,6 +21,11 @@ pub(crate) const AREA_MAGIC: [u8; 16] = *b" LVM2 x[5A%r0N*>";
 const MOST_AREAS: usize = 2;
 /// `pvchange --metadataignore` has stopped this area from being kept up to date.
 const IGNORED: u32 = 1;
+/// In a `pv_header_extension` of this version, the flag for a physical volume that is in a group.
+const EXTENSION_VERSION: u32 = 2;
+const IS_USED: u32 = 1;
+/// The one metadata area of a physical volume that we make.
+pub(super) const NEW_AREA: Range<u64> = 4096..super::document::FIRST_EXTENT;
 
 /// LVM's `label_header`.
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -76,13 +81,99 @@ pub(super) struct Physical<'a, D> {
     pub id: Id,
     /// Its metadata areas, as bytes of the disk. They lie within `bytes`.
     pub areas: Vec<Range<u64>>,
+    /// Whether its label says that it is in no group.
+    is_unused: bool,
 }
 
 /// Where an area has its text. An area is a ring, so that may be in two pieces.
+#[derive(Clone)]
 pub(super) struct Text {
-    pieces: [Range<u64>; 2],
+    pub pieces: [Range<u64>; 2],
     /// Its length and checksum, by which equal copies are told.
     pub digest: (u64, u32),
+}
+
+impl Text {
+    /// It starts `offset` bytes into the `area`.
+    fn at(area: &Range<u64>, offset: u64, digest @ (length, _): (u64, u32)) -> Self {
+        let (start, ring) = (area.start + offset, area.start + SECTOR as u64);
+        let first = length.min(area.end - start);
+        Self {
+            pieces: [start..start + first, ring..ring + length - first],
+            digest,
+        }
+    }
+
+    /// The place for the text that follows `current`. `None` unless the area has room for two of
+    /// the longer, without which no later change could be made.
+    pub fn after(current: Option<&Self>, area: &Range<u64>, digest: (u64, u32)) -> Option<Self> {
+        let sector = SECTOR as u64;
+        let (ring, offset) = (area.end - area.start - sector, |byte| {
+            byte - area.start - sector
+        });
+        let (start, length) =
+            current.map_or((0, 0), |it| (offset(it.pieces[0].start), it.digest.0));
+        let fits = 2 * (length.max(digest.0) + sector) <= ring && ring.is_multiple_of(sector);
+        fits.then(|| {
+            Self::at(
+                area,
+                sector + (start + length).next_multiple_of(sector) % ring,
+                digest,
+            )
+        })
+    }
+}
+
+/// A sector that has LVM's checksum of what follows it at byte `crc_at`.
+pub(crate) fn checked_sector(mut sector: Vec<u8>, crc_at: usize) -> Vec<u8> {
+    sector.resize(SECTOR, 0);
+    let crc = Crc::of(&sector[crc_at + 4..]);
+    sector[crc_at..][..4].copy_from_slice(&crc.to_le_bytes());
+    sector
+}
+
+/// The first sector of an area, in a physical volume that starts at byte `base`.
+pub(super) fn area_header(base: u64, area: &Range<u64>, text: Option<&Text>) -> Vec<u8> {
+    let (offset, (length, crc)) = text.map_or((0, (0, 0)), |it| {
+        (it.pieces[0].start - area.start, it.digest)
+    });
+    let header = AreaHeader {
+        crc: 0.into(),
+        magic: AREA_MAGIC,
+        version: 1.into(),
+        start: (area.start - base).into(),
+        size: (area.end - area.start).into(),
+        text_offset: offset.into(),
+        text_size: length.into(),
+        text_crc: crc.into(),
+        flags: 0.into(),
+    };
+    checked_sector(header.as_bytes().into(), 0)
+}
+
+/// The second sector of a whole disk of so many `bytes` that is in a group.
+pub(super) fn label(id: Id, bytes: u64) -> Vec<u8> {
+    let header = LabelHeader {
+        id: LABEL_ID,
+        sector: 1.into(),
+        crc: 0.into(),
+        offset: (size_of::<LabelHeader>() as u32).into(),
+        kind: LABEL_TYPE,
+    };
+    let (data, area) = (
+        [NEW_AREA.end, 0],
+        [NEW_AREA.start, NEW_AREA.end - NEW_AREA.start],
+    );
+    let places = [data, [0, 0], area, [0, 0]].map(|it| it.map(U64::new));
+    let extension = [EXTENSION_VERSION, IS_USED].map(U32::new);
+    let parts = [
+        header.as_bytes(),
+        &id.0,
+        &bytes.to_le_bytes(),
+        places.as_bytes(),
+        extension.as_bytes(),
+    ];
+    checked_sector(parts.concat(), core::mem::offset_of!(LabelHeader, crc))
 }
 
 impl<'a, D: Disk> Physical<'a, D> {
@@ -96,7 +187,7 @@ impl<'a, D: Disk> Physical<'a, D> {
         let Some((sector, number)) = sectors.find(|it| it.0.starts_with(&LABEL_ID)) else {
             return Ok(None);
         };
-        let Some((id, areas)) = parse_label(sector, number, &bytes) else {
+        let Some((id, areas, is_unused)) = parse_label(sector, number, &bytes) else {
             let cause = format_args!("the LVM label of {disk} is damaged");
             return Err(Fault::new(cause, MEND));
         };
@@ -105,11 +196,36 @@ impl<'a, D: Disk> Physical<'a, D> {
             bytes,
             id,
             areas,
+            is_unused,
         }))
     }
 
-    /// `None` if the area is not in use.
-    pub async fn locate_text(&self, area: &Range<u64>) -> Result<Option<Text>, Fault> {
+    /// The whole disk, as it is once it has a new [`label`].
+    pub fn new(disk: &'a D, id: Id) -> Self {
+        Self {
+            disk,
+            bytes: 0..size_of_disk(disk),
+            id,
+            areas: [NEW_AREA].into(),
+            is_unused: false,
+        }
+    }
+
+    /// Whether it is a whole disk that `pvcreate` has prepared, and no group has taken.
+    pub async fn is_orphan(&self) -> Result<bool, Fault> {
+        for area in &self.areas {
+            if self.locate_text(area).await?.is_some() {
+                return Ok(false);
+            }
+        }
+        Ok(self.is_unused && self.bytes.start == 0)
+    }
+
+    pub async fn ignores(&self, area: &Range<u64>) -> Result<bool, Fault> {
+        Ok(self.header_of(area).await?.flags.get() & IGNORED != 0)
+    }
+
+    async fn header_of(&self, area: &Range<u64>) -> Result<AreaHeader, Fault> {
         let sector = read_bytes(self.disk, area.start, SECTOR).await?;
         let size = area.end - area.start;
         let header = AreaHeader::read_from_prefix(&sector).map(|it| it.0).ok();
@@ -117,7 +233,12 @@ impl<'a, D: Disk> Physical<'a, D> {
             (it.magic, it.version.get(), it.crc.get()) == (AREA_MAGIC, 1, Crc::of(&sector[4..]))
                 && (it.start.get(), it.size.get()) == (area.start - self.bytes.start, size)
         });
-        let header = header.ok_or_else(|| self.damaged("has a damaged header"))?;
+        header.ok_or_else(|| self.damaged("has a damaged header"))
+    }
+
+    /// `None` if the area is not in use.
+    pub async fn locate_text(&self, area: &Range<u64>) -> Result<Option<Text>, Fault> {
+        let (header, size) = (self.header_of(area).await?, area.end - area.start);
         let (offset, length) = (header.text_offset.get(), header.text_size.get());
         let ring = SECTOR as u64..size;
         if offset == 0 || header.flags.get() & IGNORED != 0 {
@@ -127,31 +248,37 @@ impl<'a, D: Disk> Physical<'a, D> {
         } else if length > MAX_TEXT {
             return Err(self.damaged("is longer than 8MiB"));
         }
-        let first = length.min(size - offset);
-        let piece = |offset, length| area.start + offset..area.start + offset + length;
-        Ok(Some(Text {
-            pieces: [piece(offset, first), piece(ring.start, length - first)],
-            digest: (length, header.text_crc.get()),
-        }))
+        Ok(Some(Text::at(
+            area,
+            offset,
+            (length, header.text_crc.get()),
+        )))
     }
 
-    pub async fn read_text(&self, text: Text, wanted: &BTreeSet<&str>) -> Result<Metadata, Fault> {
+    pub async fn read_text(&self, text: &Text, wanted: &BTreeSet<&str>) -> Result<Metadata, Fault> {
         let (mut parser, mut builder) = (Parser::default(), Builder::new(wanted));
-        let (mut crc, mut parsed) = (Crc::new(), Ok(()));
-        for piece in text.pieces {
+        let mut parsed = Ok(());
+        let feed = |bytes: &[u8]| parsed = parsed.and_then(|()| parser.feed(bytes, &mut builder));
+        // A wrong checksum explains any other flaw, so it is told first.
+        self.read_pieces(text, feed).await?;
+        let parsed = parsed.and_then(|()| parser.finish(&mut builder));
+        (parsed.and_then(|()| builder.finish())).map_err(|flaw| self.damaged(flaw))
+    }
+
+    pub async fn read_pieces(&self, text: &Text, mut take: impl FnMut(&[u8])) -> Result<(), Fault> {
+        let mut crc = Crc::new();
+        for piece in &text.pieces {
             for offset in piece.clone().step_by(MOST_BYTES) {
                 let length = (piece.end - offset).min(MOST_BYTES as u64) as usize;
                 let bytes = read_bytes(self.disk, offset, length).await?;
                 crc.0.update(&bytes);
-                parsed = parsed.and_then(|()| parser.feed(&bytes, &mut builder));
+                take(&bytes);
             }
         }
-        // A wrong checksum explains any other flaw, so it is told first.
-        if crc.finish() != text.digest.1 {
-            return Err(self.damaged("has a wrong checksum"));
-        }
-        let parsed = parsed.and_then(|()| parser.finish(&mut builder));
-        (parsed.and_then(|()| builder.finish())).map_err(|flaw| self.damaged(flaw))
+        let is_whole = crc.finish() == text.digest.1;
+        is_whole
+            .then_some(())
+            .ok_or_else(|| self.damaged("has a wrong checksum"))
     }
 
     fn damaged(&self, what: &str) -> Fault {
@@ -161,7 +288,11 @@ impl<'a, D: Disk> Physical<'a, D> {
 }
 
 /// The label leads to a `pv_header`: the UUID, the size, and two lists that each end with zeroes.
-fn parse_label(sector: &[u8], number: u64, bytes: &Range<u64>) -> Option<(Id, Vec<Range<u64>>)> {
+fn parse_label(
+    sector: &[u8],
+    number: u64,
+    bytes: &Range<u64>,
+) -> Option<(Id, Vec<Range<u64>>, bool)> {
     let (label, _) = LabelHeader::read_from_prefix(sector).ok()?;
     let crc = Crc::of(&sector[core::mem::offset_of!(LabelHeader, offset)..]);
     if (label.kind, label.sector.get(), label.crc.get()) != (LABEL_TYPE, number, crc) {
@@ -176,7 +307,10 @@ fn parse_label(sector: &[u8], number: u64, bytes: &Range<u64>) -> Option<(Id, Ve
     loop {
         let [offset, size] = places.next()?.map(U64::get);
         if offset == 0 {
-            return Some((id, areas));
+            let extension = places
+                .next()
+                .map(|[it, _]| (it.get() as u32, (it.get() >> 32) as u32));
+            return Some((id, areas, extension == Some((EXTENSION_VERSION, 0))));
         }
         let start = bytes.start.checked_add(offset)?;
         let end = start.checked_add(size).filter(|&end| end <= bytes.end)?;

@@ -3,6 +3,7 @@
 //! The text comes in pieces that may end anywhere, and none of it is kept but one key and one token.
 
 use alloc::vec::Vec;
+use core::ops::Range;
 
 /// A longer token is cut to this. Names have at most 127 bytes, so a cut one matches none.
 const MAX_TOKEN: usize = 256;
@@ -12,8 +13,19 @@ pub(super) type Flaw = &'static str;
 
 const MALFORMED: Flaw = "is malformed";
 
+/// Where in the text the parser is.
+#[derive(Clone, Default)]
+pub(super) struct Place {
+    /// Where the last key, or section's name, starts.
+    pub key: usize,
+    /// From the start of the last token to the byte that is being read.
+    pub token: Range<usize>,
+}
+
 /// What the text says, in order.
 pub(super) trait Listener {
+    /// Comes before each of the others.
+    fn is_at(&mut self, _: &Place) {}
     fn open(&mut self, section: &[u8]) -> Result<(), Flaw>;
     fn close(&mut self) -> Result<(), Flaw>;
     /// A list gives each of its items under its key.
@@ -48,6 +60,7 @@ pub(super) struct Parser {
     key: Vec<u8>,
     token: Vec<u8>,
     depth: u32,
+    place: Place,
 }
 
 impl Parser {
@@ -80,10 +93,14 @@ impl Parser {
             }
             (Within::Space, _) => self.punctuate(byte, listener)?,
         };
+        self.place.token.end += 1;
         Ok(())
     }
 
     fn keep(&mut self, byte: u8, within: Within) -> Within {
+        if self.token.is_empty() {
+            self.place.token.start = self.place.token.end;
+        }
         if self.token.len() < MAX_TOKEN {
             self.token.push(byte);
         }
@@ -91,8 +108,10 @@ impl Parser {
     }
 
     fn end_token(&mut self, listener: &mut impl Listener) -> Result<(), Flaw> {
+        listener.is_at(&self.place);
         match self.expected {
             Expected::Key => {
+                self.place.key = self.place.token.start;
                 core::mem::swap(&mut self.key, &mut self.token);
                 self.expected = Expected::EqualsOrBrace;
             }
@@ -108,6 +127,7 @@ impl Parser {
     }
 
     fn punctuate(&mut self, byte: u8, listener: &mut impl Listener) -> Result<Within, Flaw> {
+        listener.is_at(&self.place);
         self.expected = match (self.expected, byte) {
             (_, 0) => return Ok(Within::End),
             (_, b'#') => return Ok(Within::Comment),

@@ -10,7 +10,8 @@ fail() {
 
 usage() {
     fail "usage: appliance cut|start|log|unplug|plug|break|hang|objects [N]
-       appliance slow|stall|fail|heal [N] SERIAL
+       appliance slow|stall|fail|heal|detach [N] SERIAL
+       appliance attach|attach-virtio|grow [N] SERIAL SIZE
        appliance run [N] COMMAND...
        appliance cut-host"
 }
@@ -32,6 +33,11 @@ cut_host() {
     request
 }
 
+request_with_size() {
+    [[ $2 =~ ^([0-9]{1,6})([KMGT])(iB)?$ ]] || fail "give the size as 64M or 2GiB"
+    request "$(numfmt --from=iec "${BASH_REMATCH[1]}${BASH_REMATCH[2]}") $1"
+}
+
 run() {
     local job
     [[ $LAB_TARGET_IS_LINUX == true ]] || fail "only a Linux target runs commands: use --target linux"
@@ -48,7 +54,7 @@ run() {
 verb=$1 number=0
 shift
 # A serial number may be all digits.
-if [[ ${1-} =~ ^[0-9]{1,9}$ && ! $verb:$# =~ ^(slow|stall|fail|heal):1$ ]]; then
+if [[ ${1-} =~ ^[0-9]{1,9}$ && ! $verb:$# =~ ^((slow|stall|fail|heal|detach):1|(attach.*|grow):2)$ ]]; then
     number=$((10#$1))
     shift
 fi
@@ -58,7 +64,8 @@ read -ra addresses <<<"$LAB_APPLIANCES"
 
 case $verb:$# in
 cut:0 | start:0 | unplug:0 | plug:0 | break:0 | hang:0 | objects:0) request ;;
-slow:1 | stall:1 | fail:1 | heal:1) request "$1" ;;
+slow:1 | stall:1 | fail:1 | heal:1 | detach:1) request "$1" ;;
+attach:2 | attach-virtio:2 | grow:2) request_with_size "$@" ;;
 cut-host:0) cut_host ;;
 log:0) tr -d '\r' <"/lab/appliance$number.console" ;;
 run:[1-9]*) run "$@" ;;

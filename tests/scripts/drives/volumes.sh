@@ -6,15 +6,8 @@ declare -A loop
 volumes=([4]=/dev/vg0/linear /dev/vg0/striped /dev/vg0/pieced /dev/vg0/locked)
 readonly SECOND_UUID=0a1b2c3d-0000-4000-8000-000000000002
 
-# No daemon of LVM's runs here, and udev has never heard of these devices.
-export LVM_SYSTEM_DIR=/tmp/lvm LVM_SUPPRESS_FD_WARNINGS=1
-mkdir "$LVM_SYSTEM_DIR"
-cat >"$LVM_SYSTEM_DIR/lvm.conf" <<END
-devices { obtain_device_list_from_udev = 0 use_devicesfile = 0 filter = ["a|loop|", "r|.*|"] }
-activation { udev_sync = 0 udev_rules = 0 monitoring = 0 }
-global { thin_check_executable = "" event_activation = 0 }
-backup { backup = 0 archive = 0 }
-END
+# shellcheck source=tests/scripts/drives/lvm.sh
+source /share/lvm.sh
 
 attach() {
     local name

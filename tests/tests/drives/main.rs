@@ -196,5 +196,22 @@ fn partitions_and_volumes_that_linux_made_are_served_with_their_data() {
         shelf.namespace(&format!("volume = 'vg0/{name}'"));
     }
     shelf.volume_group("vg0", &["pv0", "pv1"]);
-    shelf.host("volumes.sh").run().assert_success();
+    shelf
+        .share("drives/lvm.sh")
+        .host("volumes.sh")
+        .run()
+        .assert_success();
+}
+
+#[test]
+fn twenty_tenants_share_volumes_that_linux_accepts_while_drives_come_grow_and_go() {
+    let mut shelf = Shelf::new();
+    let mut pollux = shelf.manage().share("drives/lvm.sh").host("tenants.sh");
+    for (name, bus) in [("one", "nvme"), ("two", "virtio")] {
+        let file = shelf
+            .create(&format!("{name}.img"), 128 * MIB)
+            .replace(",,", ",");
+        pollux = pollux.args(["--drive", &format!("{file},serial={name},bus={bus}")]);
+    }
+    pollux.run().assert_success();
 }

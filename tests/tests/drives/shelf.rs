@@ -1,9 +1,9 @@
 //! An appliance's drives and its configuration, put together side by side.
 
-use std::fs::File;
-use std::path::PathBuf;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
 
-use end_to_end::{Pollux, TempDir, tempdir};
+use end_to_end::{Pollux, TempDir, pollux_binary, tempdir};
 
 const CONFIG: &str = r#"
 [network]
@@ -84,6 +84,23 @@ impl Shelf {
     pub fn volume_group(&mut self, name: &str, drives: &[&str]) -> &mut Self {
         self.config += &format!("[[volume_group]]\nname = {name:?}\ndrives = {drives:?}\n");
         self
+    }
+
+    /// Puts a file of `tests/scripts` where a script finds it.
+    pub fn share(&mut self, script: &str) -> &mut Self {
+        let from = Path::new(env!("CARGO_MANIFEST_DIR"))
+            .join("scripts")
+            .join(script);
+        fs::copy(&from, self.folder.path().join(from.file_name().unwrap())).unwrap();
+        self
+    }
+
+    /// Turns management on, and shares the command and the configuration, as `base.toml`.
+    pub fn manage(&mut self) -> &mut Self {
+        self.config += "[management]\ntoken = 'the-token-of-the-tests'\n";
+        fs::write(self.path("base.toml"), &self.config).unwrap();
+        fs::copy(pollux_binary(), self.path("pollux")).unwrap();
+        self.share("parts/manage.sh")
     }
 
     /// The command that runs a script of `tests/scripts/drives` against these drives.

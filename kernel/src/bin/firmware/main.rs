@@ -18,7 +18,7 @@ use core::time::Duration;
 
 use boot::erdma::Bar0;
 use boot::{Module, System, clock, fatal, memory, power, random, watchdog};
-use drivers::DriveQueue;
+use drives::{AnyQueue, Bay};
 use erdma::PAGE_SIZE;
 use kernel::mgmt::Platform;
 use kernel::store::Boot;
@@ -46,7 +46,7 @@ fn run(mut system: System) {
     // A state drive may hold the configuration that picks the adapter.
     let is_used =
         |serial: &str| kernel::may_export(&chosen.config, serial) || chosen.may_read(serial);
-    let mut drives = drives::find(&mut system.pci, kernel::polling_cores(cores), is_used);
+    let (bay, mut drives) = Bay::open(&mut system.pci, kernel::polling_cores(cores), is_used);
     let platform = BareMetal::new(&drives, cores);
     let store = chosen.open_store(&Bar0::ABSENT, &mut drives);
     let config = &chosen.config;
@@ -74,7 +74,7 @@ fn run(mut system: System) {
     let (mut control, groups) =
         Control::start(config, hardware).unwrap_or_else(|error| fatal(error));
     control.use_store(store);
-    control.use_platform(platform.clone());
+    control.use_platform(platform);
     boot::finish_booting();
 
     watchdog::start(STUCK_AFTER);
@@ -93,7 +93,7 @@ fn run(mut system: System) {
             }
         });
     }
-    control_until_power_off(control, Pace::new(spin), &platform);
+    control_until_power_off(control, Pace::new(spin), bay);
 }
 
 /// The first module is the boot file, and the last of any others the configuration area. A loader
@@ -107,9 +107,9 @@ fn load_config(modules: &[Module]) -> Boot<'static> {
 }
 
 fn control_until_power_off(
-    mut control: Control<impl erdma::Machine, impl Card, impl DriveQueue>,
+    mut control: Control<impl erdma::Machine, impl Card, AnyQueue>,
     mut pace: Pace,
-    platform: &BareMetal,
+    mut bay: Bay,
 ) -> ! {
     let button = power::Button::enable();
     let mut next_look = Duration::ZERO;
@@ -126,6 +126,9 @@ fn control_until_power_off(
             log::error!("a drive did not finish in time: recent writes to its cache may be lost");
             break;
         }
+        if let Some(drive) = bay.is_due(now).then(|| bay.step(now)).flatten() {
+            control.add_drive(drive);
+        }
         if deadline.is_none() && now >= next_look {
             next_look = now + BUTTON_PERIOD;
             if button.was_pressed() {
@@ -135,7 +138,7 @@ fn control_until_power_off(
             deadline = (control.state() == State::Stopping).then_some(now + SHUTDOWN_TIMEOUT);
         }
     }
-    platform.shut_down_drives();
+    bay.shut_down();
     if control.is_restarting() {
         log::info!("restarting");
         power::restart();

@@ -18,27 +18,18 @@ const HEAP_FLOOR: usize = HEAP_RESERVE / 2;
 
 #[derive(Clone)]
 pub struct BareMetal {
-    /// With each drive's description.
+    /// With the description of each drive that was there at the boot.
     monitors: Vec<(String, Arc<Monitor>)>,
     cores: usize,
 }
 
 impl BareMetal {
     pub fn new(drives: &[Drive<impl DriveQueue>], cores: usize) -> Self {
-        let monitors = drives.iter().filter_map(|drive| {
-            Some((drive.description.clone(), drive.queues.first()?.monitor()?))
-        });
+        let monitors =
+            (drives.iter()).filter_map(|it| Some((it.description.clone(), it.monitor()?)));
         Self {
             monitors: monitors.collect(),
             cores,
-        }
-    }
-
-    /// Tells the drives that the power is about to go.
-    pub fn shut_down_drives(&self) {
-        for (_, monitor) in &self.monitors {
-            boot::watchdog::feed();
-            monitor.shut_down();
         }
     }
 }

@@ -8,6 +8,7 @@ mod identity;
 mod limits;
 mod logs;
 mod openapi;
+mod provisioning;
 mod reading;
 mod reboot;
 mod reservations;

@@ -96,8 +96,12 @@ fn the_document_has_just_the_routes_that_are_served() {
             };
             let is_open = operation.get("security").is_some();
             assert_eq!(ask("", "wrong").code, if is_open { 200 } else { 401 });
-            assert_eq!(ask("", TOKEN).code, 200);
             let parameters = list(&operation["parameters"]).iter().map(follow);
+            if parameters.clone().any(|it| it["required"] == true) {
+                assert_eq!(ask("", TOKEN).code, 400);
+                continue;
+            }
+            assert_eq!(ask("", TOKEN).code, 200);
             for parameter in parameters.filter(|it| it["in"] == "query") {
                 let name = parameter["name"].as_str().unwrap();
                 assert_eq!(ask(&format!("?{name}=1"), TOKEN).code, 200);

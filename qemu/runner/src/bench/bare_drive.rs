@@ -65,7 +65,7 @@ pub(super) fn iops(stage: &Stage, depth: usize) -> Result<f64> {
     command.args(["-nodefaults", "-no-user-config", "-display", "none", "-S"]);
     command.args(["-machine", "q35,memory-backend=memory", "-object", &backend]);
     command.args(["-qtest", &listener, "-qtest-log", "none"]);
-    add_drive(&mut command, 0, &stage.stand.drive(), false);
+    add_drive(&mut command, 0, &stage.stand.drive(), "");
     let mut qemu = (stage.stand.group).spawn("the drive's QEMU", "drive.log", &mut command)?;
     qemu.await_socket(&socket)?;
 

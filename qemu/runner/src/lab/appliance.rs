@@ -10,14 +10,15 @@ use anyhow::{Context, Result, bail};
 use kernel::config::Config;
 use serde_json::Value;
 
+use super::bay::Bay;
 use super::console::{Console, Report};
 use super::faults::{DriveFault, Faults};
 use super::linux::Guest;
 use super::machine::{Assembly, End, Machine};
-use super::{Rack, loader, nvmet, qemu};
+use super::{Rack, loader, nvmet};
 use crate::image::Payload;
 use crate::note;
-use crate::plan::{self, Software, TestKernel};
+use crate::plan::{self, Bus, Software, TestKernel};
 use crate::shell::quote;
 
 /// Far more than any boot takes, even on a busy workstation.
@@ -54,6 +55,7 @@ pub(super) struct Appliance<'a> {
     state: State,
     console: Console,
     faults: Faults,
+    bay: Bay,
 }
 
 impl<'a> Appliance<'a> {
@@ -76,6 +78,7 @@ impl<'a> Appliance<'a> {
             state: State::Off,
             console,
             faults: Faults::default(),
+            bay: Bay::new(plan),
         })
     }
 
@@ -101,10 +104,7 @@ impl<'a> Appliance<'a> {
         let mut machine =
             Assembly::new(rack.qemu(&plan.station, plan.cores, plan.memory, plan.has_adapter));
         machine.add_console(&self.console);
-        for (number, drive) in plan.drives.iter().enumerate() {
-            let is_shared = plan.shared_files.contains(&drive.file);
-            qemu::add_drive(&mut machine.qemu, number, drive, is_shared);
-        }
+        self.bay.install(&mut machine.qemu);
         machine.prelude = self.faults.at_power_on();
         machine.qemu.args(&self.loader);
         match &plan.software {
@@ -136,11 +136,34 @@ impl<'a> Appliance<'a> {
         serial: &str,
         fault: Option<DriveFault>,
     ) -> Result<()> {
-        let plan = self.plan;
-        let drive = plan.drives.iter().position(|drive| drive.serial == serial);
-        let missing = || format!("{} has no --drive with the serial {serial:?}", plan.name);
-        let commands = self.faults.set_drive(drive.with_context(missing)?, fault);
+        let (_, number) = self.bay.find(serial).context(self.plan.name.clone())?;
+        let commands = self.faults.set_drive(number, fault);
         self.execute(commands)
+    }
+
+    pub(super) fn attach(&mut self, rack: &Rack, serial: &str, shape: (u64, Bus)) -> Result<()> {
+        (self.bay).attach(
+            self.machine.as_mut(),
+            serial,
+            shape,
+            &rack.group.path(&self.id),
+        )
+    }
+
+    pub(super) fn detach(&mut self, serial: &str) -> Result<()> {
+        self.set_drive_fault(serial, None)?;
+        self.bay.detach(self.machine.as_mut(), serial)
+    }
+
+    pub(super) fn grow(&mut self, rack: &Rack, serial: &str, bytes: u64) -> Result<()> {
+        if !self
+            .bay
+            .grow_in_place(self.machine.as_mut(), serial, bytes)?
+        {
+            self.detach(serial)?;
+            self.attach(rack, serial, (bytes, Bus::Nvme))?;
+        }
+        Ok(())
     }
 
     pub(super) fn set_unplugged(&mut self, is_unplugged: bool) -> Result<()> {
@@ -156,7 +179,7 @@ impl<'a> Appliance<'a> {
         let Some(machine) = &mut self.machine else {
             return Ok(());
         };
-        (commands.into_iter()).try_for_each(|command| machine.execute(command))
+        (commands.into_iter()).try_for_each(|command| machine.execute(command).map(drop))
     }
 
     /// Gives `echo` the console's new lines. Fails if the machine has.

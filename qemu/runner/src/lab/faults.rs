@@ -57,8 +57,7 @@ impl DriveFault {
             // One byte a second. QEMU lets the first request pass on credit, so that one is ours.
             Self::Stalled => {
                 let read = format!("qemu-io drive{drive} \"aio_read -q 0 512\"");
-                let read = command("human-monitor-command", json!({ "command-line": read }));
-                vec![throttle(drive, 0, 1), read]
+                vec![throttle(drive, 0, 1), human(read)]
             }
             // The layer is there only while it is needed, so that it slows no healthy drive.
             Self::Failing => {
@@ -112,6 +111,10 @@ fn set_link(is_up: bool) -> Value {
     command("set_link", json!({ "name": "card", "up": is_up }))
 }
 
-fn command(name: &str, arguments: Value) -> Value {
+pub(super) fn human(line: String) -> Value {
+    command("human-monitor-command", json!({ "command-line": line }))
+}
+
+pub(super) fn command(name: &str, arguments: Value) -> Value {
     json!({ "execute": name, "arguments": arguments })
 }

@@ -99,7 +99,7 @@ impl Machine {
     }
 
     /// Gives QEMU's monitor a command, and waits until it is carried out.
-    pub(super) fn execute(&mut self, mut command: Value) -> Result<()> {
+    pub(super) fn execute(&mut self, mut command: Value) -> Result<Value> {
         self.commands += 1;
         command["id"] = self.commands.into();
         let monitor = self.qemu.input().context("QEMU has no monitor")?;
@@ -113,7 +113,7 @@ impl Machine {
                 if let Some(cause) = reply["error"]["desc"].as_str() {
                     bail!("QEMU refused {}: {cause}", command["execute"]);
                 }
-                return Ok(());
+                return Ok(reply["return"].clone());
             }
             ensure!(
                 self.qemu.status()?.is_none() && start.elapsed() < REPLY_TIMEOUT,

@@ -2,6 +2,7 @@
 
 mod accelerator;
 mod appliance;
+mod bay;
 mod card;
 mod console;
 mod faults;

@@ -13,6 +13,7 @@ use crate::plan::{Bus, Drive, Station};
 const CARD_SLOT: u8 = 0x1a;
 const ERDMA_SLOT: u8 = 0x1b;
 pub(super) const STATE_SLOT: u8 = 0x1c;
+pub(super) const BAY_SLOT: u8 = 0x1d;
 
 /// QEMU, told only where its firmware is.
 pub(crate) fn program(cache: &Cache) -> Command {
@@ -74,18 +75,30 @@ pub(super) fn attachment(
         .collect()
 }
 
-/// Adds a drive. Its back end has the id `driveN`, and its device `diskN`.
-pub(crate) fn add_drive(qemu: &mut Command, number: usize, drive: &Drive, is_shared: bool) {
+/// Adds a drive. Its back end has the id `driveN`, and its device `diskN`. `options` are more of
+/// the device's, each with a comma after it.
+pub(crate) fn add_drive(qemu: &mut Command, number: usize, drive: &Drive, options: &str) {
+    qemu.arg("-drive").arg(back_end(number, drive));
+    let device = format!(
+        "{},id=disk{number},drive=drive{number},{options}serial=",
+        driver(drive)
+    );
+    qemu.arg("-device").arg(ending_in(device, &drive.serial));
+}
+
+pub(super) fn back_end(number: usize, drive: &Drive) -> OsString {
     let nodes = format!("node-name=raw{number},file.node-name=file{number}");
-    let back_end = format!("if=none,id=drive{number},format=raw,discard=unmap,{nodes},file=");
-    qemu.arg("-drive").arg(ending_in(back_end, &drive.file));
-    let driver = match drive.bus {
+    ending_in(
+        format!("if=none,id=drive{number},format=raw,discard=unmap,{nodes},file="),
+        &drive.file,
+    )
+}
+
+pub(super) fn driver(drive: &Drive) -> &'static str {
+    match drive.bus {
         Bus::Nvme => "nvme",
         Bus::Virtio => "virtio-blk-pci",
-    };
-    let device =
-        format!("{driver},id=disk{number},drive=drive{number},share-rw={is_shared},serial=");
-    qemu.arg("-device").arg(ending_in(device, &drive.serial));
+    }
 }
 
 /// Ends a list of options with a value that may hold commas.

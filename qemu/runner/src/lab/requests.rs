@@ -9,6 +9,7 @@ use anyhow::{Context, Result, bail};
 
 use super::faults::DriveFault;
 use super::{Lab, Rack};
+use crate::plan::Bus;
 
 const REQUESTS: &str = "requests";
 const ANSWERS: &str = "answers";
@@ -57,6 +58,16 @@ impl Lab<'_> {
             "stall" => outcome = appliance.set_drive_fault(serial, Some(DriveFault::Stalled)),
             "fail" => outcome = appliance.set_drive_fault(serial, Some(DriveFault::Failing)),
             "heal" => outcome = appliance.set_drive_fault(serial, None),
+            "detach" => outcome = appliance.detach(serial),
+            "attach" | "attach-virtio" | "grow" => {
+                let (bytes, serial) = serial.split_once(' ').with_context(unknown)?;
+                let bytes = bytes.parse().with_context(unknown)?;
+                outcome = match verb {
+                    "grow" => appliance.grow(&self.rack, serial, bytes),
+                    "attach" => appliance.attach(&self.rack, serial, (bytes, Bus::Nvme)),
+                    _ => appliance.attach(&self.rack, serial, (bytes, Bus::Virtio)),
+                };
+            }
             "break" => outcome = appliance.ask_adapter(&self.rack, "fail").map(drop),
             "hang" => outcome = appliance.ask_adapter(&self.rack, "hang").map(drop),
             "objects" => return Ok(appliance.ask_adapter(&self.rack, "objects")),

@@ -52,7 +52,7 @@ impl Drive {
         Ok(drive)
     }
 
-    fn set(&mut self, key: &str, value: &str) -> Result<()> {
+    pub(crate) fn set(&mut self, key: &str, value: &str) -> Result<()> {
         match (key, value) {
             ("bus", "nvme") => self.bus = Bus::Nvme,
             ("bus", "virtio") => self.bus = Bus::Virtio,
