@@ -13,6 +13,33 @@ const HEAP_REFUSAL: &str = "memory allocation of ";
 static FAILED_CORE: AtomicUsize = AtomicUsize::new(NO_CORE);
 static BOOTING: AtomicBool = AtomicBool::new(true);
 static ACTION: spin::Once<fn() -> !> = spin::Once::new();
+static LISTENER: spin::Once<fn(Failure, &str)> = spin::Once::new();
+
+/// Why the machine stops.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Failure {
+    /// A call of [`fatal`].
+    Fatal,
+    /// A panic or an exception.
+    Panic,
+    /// The [`watchdog`](crate::watchdog) has found a core stuck.
+    Stuck,
+}
+
+/// Has `listener` called after a failure has been printed, with the console's last lines. Only the
+/// first call counts.
+///
+/// It runs on the failing core. The others have been stopped and may hold any lock, so it must not
+/// allocate or free.
+pub fn on_failure(listener: fn(Failure, &str)) {
+    LISTENER.call_once(|| listener);
+}
+
+fn tell_listener(failure: Failure) {
+    if let Some(listener) = LISTENER.get() {
+        console::tail::lend(|lines| listener(failure, lines));
+    }
+}
 
 /// Prints `fatal: ` and the message, and halts every core.
 ///
@@ -24,6 +51,7 @@ static ACTION: spin::Once<fn() -> !> = spin::Once::new();
 pub fn fatal(message: impl Display) -> ! {
     if take_over() {
         console::line(format_args!("fatal: {message}"));
+        tell_listener(Failure::Fatal);
     }
     cpu::halt()
 }
@@ -49,17 +77,22 @@ pub fn panic(info: &PanicInfo) -> ! {
         memory::exhausted("the heap");
     }
     match info.location() {
-        Some(place) => crash(format_args!("{message}, at {place}"), || {}),
-        None => crash(message, || {}),
+        Some(place) => crash(
+            Failure::Panic,
+            format_args!("{message}, at {place}"),
+            cpu::dump::own_callers,
+        ),
+        None => crash(Failure::Panic, message, cpu::dump::own_callers),
     }
 }
 
 /// Stops the other cores, prints the cause and the details, and does what the kernel chose.
-pub(crate) fn crash(cause: impl Display, details: impl FnOnce()) -> ! {
+pub(crate) fn crash(failure: Failure, cause: impl Display, details: impl FnOnce()) -> ! {
     static ACTED: AtomicBool = AtomicBool::new(false);
     if take_over() {
         console::line(format_args!("panic: core {}: {cause}", cpu::current()));
         details();
+        tell_listener(failure);
     }
     match ACTION.get() {
         Some(action) if !ACTED.swap(true, SeqCst) => action(),

@@ -48,7 +48,7 @@ mod platform;
 mod start;
 
 pub use console::on_log;
-pub use failure::{fatal, finish_booting};
+pub use failure::{Failure, fatal, finish_booting, on_failure};
 pub use start::{Module, System, Verdict};
 pub use {log, smoltcp};
 

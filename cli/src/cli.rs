@@ -10,7 +10,7 @@ use nvmet_import::{Address, Mapping};
 ///
 /// Without a command, runs the demo.
 #[derive(Parser)]
-#[command(name = "pollux", version, args_conflicts_with_subcommands = true)]
+#[command(name = "pollux", version = runner::VERSION, args_conflicts_with_subcommands = true)]
 pub(crate) struct Cli {
     #[command(subcommand)]
     command: Option<Command>,
@@ -59,8 +59,14 @@ pub(crate) enum Command {
         #[arg(long, value_name = "FILE")]
         config: Option<PathBuf>,
         /// The image: a CD if the name ends in .iso, else a raw disk
-        #[arg(long, value_name = "FILE")]
-        out: PathBuf,
+        #[arg(long, value_name = "FILE", required_unless_present = "upgrade")]
+        out: Option<PathBuf>,
+        /// Put this command's firmware on a stopped machine's boot disk, and keep all that is saved
+        #[arg(long, value_name = "DISK", conflicts_with_all = ["config", "out"])]
+        upgrade: Option<PathBuf>,
+        /// Keep that firmware without a trial, for a disk that is neither NVMe nor virtio
+        #[arg(long, conflicts_with = "out")]
+        no_trial: bool,
     },
     /// Convert a saved nvmetcli configuration, and print the result
     Import {
@@ -113,6 +119,17 @@ pub(crate) enum Command {
     },
     /// Close a running appliance's connections, flush its drives and restart it
     Reboot(Remote),
+    /// Send a running appliance this command's firmware, which it keeps only if it then serves
+    Upgrade {
+        #[command(flatten)]
+        remote: Remote,
+        /// Go back to the firmware that it ran before
+        #[arg(long)]
+        rollback: bool,
+        /// Send this pollux.elf instead
+        #[arg(long, value_name = "FILE", conflicts_with = "rollback")]
+        firmware: Option<PathBuf>,
+    },
     /// Print the certificate with which curl, Prometheus or a browser verifies an appliance
     Certificate {
         /// A file that holds the token which that client will send, or a configuration that does

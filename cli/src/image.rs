@@ -43,6 +43,22 @@ pub(crate) fn run(config: Option<&Path>, out: &Path) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
+pub(crate) fn upgrade(disk: &Path, is_trial: bool) -> Result<ExitCode> {
+    interrupt::catch()?;
+    let slot = runner::upgrade_disk(disk, runner::FIRMWARE, is_trial);
+    let slot = slot
+        .with_context(|| format!("cannot upgrade {disk:?}"))?
+        .name();
+    note(format_args!(
+        "put {} in slot {slot} of {disk:?}",
+        runner::VERSION
+    ));
+    if is_trial {
+        note("the next boot tries it, and keeps it once it serves");
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
 fn check_replaceable(out: &Path, config: Option<&Path>) -> Result<()> {
     let Ok(existing) = fs::canonicalize(out) else {
         return Ok(());

@@ -28,7 +28,14 @@ fn main() -> ExitCode {
 fn run(command: Command) -> Result<ExitCode> {
     match command {
         Command::Check { file, show_secrets } => check(&file, show_secrets),
-        Command::Image { config, out } => image::run(config.as_deref(), &out),
+        Command::Image {
+            upgrade: Some(disk),
+            no_trial,
+            ..
+        } => image::upgrade(&disk, !no_trial),
+        Command::Image { config, out, .. } => {
+            image::run(config.as_deref(), &out.context("give --out")?)
+        }
         Command::Import { file, map, address } => import::run(&file, &map, address),
         Command::Apply(flags) => manage::apply(&flags),
         Command::Status { remote, check, .. } if check => manage::check(&remote),
@@ -48,6 +55,14 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Config(remote) => manage::config(&remote),
         Command::Logs { remote, follow } => manage::logs(&remote, follow),
         Command::Reboot(remote) => manage::reboot(&remote),
+        Command::Upgrade {
+            remote,
+            rollback: true,
+            ..
+        } => manage::roll_back(&remote),
+        Command::Upgrade {
+            remote, firmware, ..
+        } => manage::upgrade(&remote, firmware.as_deref()),
         Command::Certificate { token_file } => manage::certificate(token_file.as_deref()),
         Command::Lab(command) => runner::run(command),
         Command::Completions { shell } => completions(shell),
@@ -71,7 +86,7 @@ fn completions(shell: clap_complete::Shell) -> Result<ExitCode> {
     // The generators offer hidden commands too, and panic when they cannot write.
     let all = Cli::command();
     let mut offered = clap::Command::new("pollux")
-        .version(env!("CARGO_PKG_VERSION"))
+        .version(runner::VERSION)
         .args(all.get_arguments())
         .subcommands(all.get_subcommands().filter(|each| !each.is_hide_set()));
     let mut script = Vec::new();

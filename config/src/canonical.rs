@@ -4,8 +4,8 @@ use core::fmt::{self, Display, Formatter, Write};
 
 use crate::print::{Keys, Printed, Quoted, list};
 use crate::{
-    AnaGroup, Config, Drives, Host, Management, Namespace, Network, Polling, Pool, Port, Referral,
-    State, Subsystem, UNCHANGED, VolumeGroup,
+    AnaGroup, Config, Drives, Host, Log, Management, Namespace, Network, Polling, Pool, Port,
+    Referral, State, Subsystem, Time, UNCHANGED, VolumeGroup,
 };
 
 /// Whether keys and the token are printed, or [`UNCHANGED`] in their place.
@@ -37,6 +37,8 @@ pub enum Part<'a> {
     Pool(&'a Pool),
     Polling(&'a Polling),
     Drives(&'a Drives),
+    Log(&'a Log),
+    Time(&'a Time),
     Management(&'a Management),
     ManagementNetwork(&'a Network),
     State(&'a State),
@@ -72,6 +74,8 @@ impl Config {
             .chain(self.referrals.iter().map(Part::Referral))
             .chain([Part::Pool(&self.pool), Part::Polling(&self.polling)])
             .chain((self.drives != Drives::DEFAULT).then_some(Part::Drives(&self.drives)))
+            .chain(self.log.iter().map(Part::Log))
+            .chain(self.time.iter().map(Part::Time))
             .chain(self.management.iter().map(Part::Management))
             .chain(self.management_network().map(Part::ManagementNetwork))
             .chain(self.state.iter().map(Part::State))
@@ -102,6 +106,8 @@ impl Part<'_> {
             Self::Pool(_) => "pool",
             Self::Polling(_) => "polling",
             Self::Drives(_) => "drives",
+            Self::Log(_) => "log",
+            Self::Time(_) => "time",
             Self::Management(_) | Self::ManagementNetwork(_) => "management",
             Self::State(_) => "state",
         }
@@ -141,6 +147,8 @@ impl Part<'_> {
             Self::Pool(table) => table,
             Self::Polling(table) => table,
             Self::Drives(table) => table,
+            Self::Log(table) => table,
+            Self::Time(table) => table,
             Self::Management(table) => table,
             Self::State(table) => table,
         };

@@ -48,7 +48,7 @@ pub use canonical::{Part, Secrets};
 pub use certificate::Certificate;
 pub use document::{decode, memory_to_decode, memory_to_parse};
 pub use error::Error;
-pub use machine::{Drives, Polling, Pool, State};
+pub use machine::{Drives, Log, Polling, Pool, State, Time};
 pub use network::{Address, MTUS, Network, Nqns, Port, Referral};
 pub use nvmf::Transport;
 pub use print::Flag;
@@ -86,6 +86,10 @@ schema::table! {
         polling: Polling = Polling::read(key.table(&Polling::SCHEMA)?)?,
         /// How drives are treated.
         drives: Drives = machine::drives(key.table(&Drives::SCHEMA)?, &subsystems)?,
+        /// Where the log is sent.
+        log: Option<Log> = key.optional(|it| Log::read(it.table(&Log::SCHEMA)?))?,
+        /// Where the time comes from, if not from the machine's clock alone.
+        time: Option<Time> = key.optional(|it| Time::read(it.table(&Time::SCHEMA)?))?,
         /// The management service. Without it nothing listens.
         management: Option<Management> = key.optional(|it| access::management(it, &ports, &network, purpose))?,
     }

@@ -1,6 +1,8 @@
-//! How the machine's own parts are used: `[pool]`, `[polling]`, `[drives]` and `[state]`.
+//! How the machine's own parts are used: `[pool]`, `[polling]`, `[drives]`, `[log]`, `[time]`
+//! and `[state]`.
 
 use alloc::{format, string::String};
+use core::net::SocketAddr;
 
 use crate::schema::table;
 use crate::table::Table;
@@ -47,6 +49,24 @@ table! {
 
 impl Drives {
     pub(crate) const DEFAULT: Self = Self { timeout: 20 };
+}
+
+table! {
+    /// The `[log]` table.
+    #[derive(Copy)]
+    pub struct Log in "[log]", read(key) {
+        /// The server that gets each line, over UDP.
+        syslog: SocketAddr = key.required("\"192.0.2.5\"")?.server(514)?,
+    }
+}
+
+table! {
+    /// The `[time]` table.
+    #[derive(Copy)]
+    pub struct Time in "[time]", read(key) {
+        /// The server that is asked for the time.
+        ntp: SocketAddr = key.required("\"192.0.2.5\"")?.server(123)?,
+    }
 }
 
 table! {

@@ -2,6 +2,7 @@
 
 use alloc::{string::String, vec::Vec};
 use core::fmt::{self, Display, Formatter};
+use core::net::SocketAddr;
 use core::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
     ops::RangeInclusive,
@@ -67,7 +68,7 @@ print_as! {
     RangeInclusive<u16> => |it| Printed::Plain(&format_args!("[{}, {}]", it.start(), it.end()));
     String => |it| Printed::Plain(&Quoted(it));
     (Ipv6Addr, u8) => |it| Printed::Plain(&format_args!("\"{}/{}\"", it.0, it.1));
-    Address, IpAddr, Ipv4Addr, Ipv6Addr => |it| Printed::Plain(&format_args!("\"{it}\""));
+    Address, IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr => |it| Printed::Plain(&format_args!("\"{it}\""));
     AnaState, Group, Hash, Transport => |it| Printed::Plain(&Quoted(it.name()));
     [u8; 6] => |it| Printed::Plain(&mac(it));
     [u8; 16] => |it| Printed::Plain(&format_args!("\"{}\"", Uuid::from_bytes(*it)));

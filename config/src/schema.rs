@@ -4,8 +4,8 @@ use alloc::{format, string::String, vec::Vec};
 
 use crate::error::Excerpt;
 use crate::{
-    AnaGroup, Config, Drives, Host, Management, Namespace, Network, Polling, Pool, Port, Referral,
-    State, Subsystem, VolumeGroup,
+    AnaGroup, Config, Drives, Host, Log, Management, Namespace, Network, Polling, Pool, Port,
+    Referral, State, Subsystem, Time, VolumeGroup,
 };
 
 /// Declares a table: its struct, the keys that it takes, how each is read, and how it is printed.
@@ -76,7 +76,7 @@ pub(crate) struct Schema {
     pub fields: &'static [&'static [&'static str]],
 }
 
-const SCHEMAS: [Schema; 13] = [
+const SCHEMAS: [Schema; 15] = [
     Network::SCHEMA,
     Port::SCHEMA,
     VolumeGroup::SCHEMA,
@@ -88,6 +88,8 @@ const SCHEMAS: [Schema; 13] = [
     Pool::SCHEMA,
     Polling::SCHEMA,
     Drives::SCHEMA,
+    Log::SCHEMA,
+    Time::SCHEMA,
     Management::SCHEMA,
     State::SCHEMA,
 ];

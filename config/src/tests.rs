@@ -414,7 +414,7 @@ fn a_short_token_boots_but_is_neither_installed_nor_kept() {
 fn no_suggestion_is_far_off() {
     let namespace = "[[subsystem]]\nnqn = 'a'\nallowed_hosts = []\n[[subsystem.namespace]]";
     for (table, key, cure) in [
-        (namespace, "size", "the keys here are id, drive, "),
+        (namespace, "length", "the keys here are id, drive, "),
         (namespace, "path", "the keys here are id, drive, "),
         (namespace, "ip", "the keys here are id, drive, "),
         (namespace, "readonly", "did you mean `read_only`?"),
@@ -586,11 +586,7 @@ fn storage_that_overlaps_or_cannot_be_found_is_refused() {
         ),
         (LAST, "volume = 'vg1/db'", "no volume group \"vg1\""),
         (LAST, "volume = '/dev/vg0/x'", "such as \"vg0/db\""),
-        (
-            LAST,
-            "volume = 'vg0/x', size = '1GiB'",
-            "lvcreate or lvextend",
-        ),
+        (LAST, "drive = 'D', size = '1GiB'", "remove it"),
         (
             LAST,
             "volume = 'vg0/x', drive = 'D'",

@@ -6,6 +6,7 @@ use alloc::{
     string::{String, ToString},
     vec::Vec,
 };
+use core::net::SocketAddr;
 use core::{fmt::Display, net::IpAddr, ops::RangeInclusive};
 use toml::{Spanned, de::DeValue};
 
@@ -201,6 +202,17 @@ impl<'a> Value<'a> {
             "write a host's address, such as \"192.0.2.1\"",
             parse_unicast,
         )
+    }
+
+    /// An address, with a port unless that is `service`.
+    pub fn server(self, service: u16) -> Result<SocketAddr, Error> {
+        let cure = "write an address, not a name, such as \"192.0.2.5\" or \"192.0.2.5:5000\"";
+        self.parsed(cure, |text| {
+            let (ip, port) = (text.parse::<SocketAddr>()).map_or((text.into(), service), |it| {
+                (format!("{}", it.ip()), it.port())
+            });
+            (port != 0).then_some(SocketAddr::new(parse_unicast(&ip)?, port))
+        })
     }
 
     pub fn mac(self) -> Result<[u8; 6], Error> {

@@ -80,6 +80,13 @@ groups:
           summary: "{{ $labels.instance }} is getting wrong tokens."
           cure: "`pollux logs` has the senders' addresses."
 
+      - alert: PolluxCrashed
+        expr: increase(pollux_boots_total{cause=~"panic|watchdog|failed_boot"}[1h]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} has crashed ({{ $labels.cause }})."
+          cure: "`pollux status` shows the crash."
+
       - alert: PolluxCoreFull
         expr: rate(pollux_core_busy_seconds_total[5m]) > 0.9
         for: 15m

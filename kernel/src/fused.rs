@@ -153,7 +153,7 @@ pub(crate) fn continue_pair<M: Machine, Q: DriveQueue>(
                 false => mem::replace(&mut own.status, Status::FAILED_FUSED),
             };
             (partner.status, partner.partner) = (of_compare, None);
-            partner.conclude(Stage::Execute, shared);
+            partner.conclude(Stage::Execute, &mut queue.qpair.moved, shared);
             request::resume(queue, other, Stage::Reply, shared);
             request::resume(queue, slot, Stage::Reply, shared);
         }

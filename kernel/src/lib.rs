@@ -27,10 +27,14 @@ mod rest;
 pub mod store;
 mod tasks;
 mod transport;
+pub mod upgrade;
+mod wall_clock;
 
 pub use bdev::may_export;
 pub use config;
-pub use control::{Control, Hardware, Refusal, RefusalKind, StartError, State, polling_cores};
+pub use control::{
+    Control, Ending, Hardware, Refusal, RefusalKind, StartError, State, polling_cores,
+};
 pub use net::Card;
 pub use poll_group::PollGroup;
 pub use rest::Rest;

@@ -110,6 +110,8 @@ pub(crate) enum Event<M: Machine> {
     Opened(QueueId),
     Command(TargetCommand),
     Failed(QueueId, Failure),
+    /// Reads and writes of the host with this name.
+    Moved(u64, [crate::qpair::Moved; 2]),
     /// Whether the command was aborted.
     Aborted(u64, bool),
     /// The queue has stopped, as ordered or after a fault, and its connection is to be closed.

@@ -13,12 +13,34 @@ use nvmf::{Binding, Namespace, QueueId, QueuePlan, Responder};
 
 use crate::accounts::{Accounts, Owner};
 use crate::fused::FirstHalf;
-use crate::message::{NewQueue, Tag};
+use crate::message::{Event, NewQueue, Tag};
 use crate::request::{Request, State};
 use crate::transport::{AnyConnection, Connection};
 
 /// How long a host may leave a transfer unfinished, while it keeps another host waiting.
 const STALL_LIMIT: Duration = Duration::from_secs(2);
+
+/// Commands and their bytes in one word, so that counting a command is one addition. It is emptied
+/// ten times a second, long before either part is full.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Moved(u64);
+
+impl Moved {
+    const COUNT_BITS: u32 = 24;
+
+    #[inline(always)]
+    pub fn add(&mut self, bytes: u32) {
+        self.0 = (self.0).wrapping_add(u64::from(bytes) << Self::COUNT_BITS | 1);
+    }
+
+    pub fn commands(self) -> u64 {
+        self.0 % (1 << Self::COUNT_BITS)
+    }
+
+    pub fn bytes(self) -> u64 {
+        self.0 >> Self::COUNT_BITS
+    }
+}
 
 /// The two parts are apart so that a request can change its queue pair.
 pub(crate) struct Queue<M: Machine> {
@@ -38,6 +60,8 @@ pub(crate) struct QueuePair<M: Machine> {
     pub view: Option<Arc<[Namespace]>>,
     pub write_cache: bool,
     pub host_name: u64,
+    /// The reads and the writes that the control core has yet to hear of.
+    pub moved: [Moved; 2],
     /// The first of its owner's accounts.
     pub account: u32,
     pub first_half: Option<FirstHalf>,
@@ -72,6 +96,7 @@ impl<M: Machine> Queue<M> {
             view: None,
             write_cache: true,
             host_name: 0,
+            moved: Default::default(),
             account: accounts.open(Owner::Stranger(plan.origin())),
             first_half: None,
             input: None,
@@ -124,6 +149,12 @@ impl<M: Machine> QueuePair<M> {
         }
         (self.view, self.write_cache) = (binding.namespaces, binding.write_cache);
         self.host_name = binding.host_name;
+    }
+
+    /// What to tell the control core of the reads and writes since the last call.
+    pub fn take_moved(&mut self) -> Option<Event<M>> {
+        let moved = core::mem::take(&mut self.moved);
+        (moved != [Moved::default(); 2]).then_some(Event::Moved(self.host_name, moved))
     }
 
     /// Whether a transfer that was under way two seconds ago still is. Call it now and then.

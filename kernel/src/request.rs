@@ -19,7 +19,7 @@ use crate::accounts::Charge;
 use crate::bdev::{Context, Cost, Job, Pause};
 use crate::fused;
 use crate::message::{Event, Tag, TargetCommand};
-use crate::qpair::{Queue, QueuePair};
+use crate::qpair::{Moved, Queue, QueuePair};
 use crate::resources::Resources;
 use crate::transport::Connection;
 
@@ -314,7 +314,7 @@ impl Request {
                     self.execute(from, slot, qpair, shared)?
                 }
             };
-            self.conclude(from, shared);
+            self.conclude(from, &mut qpair.moved, shared);
             if self.partner.is_some() {
                 return Err(Stop::Fused(fused::Progress::Ended {
                     was_refused: refusal.is_some(),
@@ -559,7 +559,12 @@ impl Request {
 
     /// Counts a request that has its status, and gives back all that its reply does not need.
     #[inline(always)]
-    pub fn conclude<M: Machine, Q>(&mut self, from: Stage, shared: &mut Resources<M, Q>) {
+    pub fn conclude<M: Machine, Q>(
+        &mut self,
+        from: Stage,
+        moved: &mut [Moved; 2],
+        shared: &mut Resources<M, Q>,
+    ) {
         let mut has_payload = false;
         if let Work::Io(Io {
             volume,
@@ -574,8 +579,12 @@ impl Request {
                 Operation::Read(_) | Operation::Compare(_) => {
                     has_payload = matches!(job.operation, Operation::Read(_));
                     volume.counters.count_read(self.data.length(), waited);
+                    moved[0].add(self.data.length());
                 }
-                Operation::Write(_) => volume.counters.count_write(self.data.length(), waited),
+                Operation::Write(_) => {
+                    volume.counters.count_write(self.data.length(), waited);
+                    moved[1].add(self.data.length());
+                }
                 _ => {}
             }
             if !has_payload {

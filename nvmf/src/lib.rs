@@ -26,8 +26,8 @@ pub use address::{Addresses, Origin};
 pub use ana::AnaState;
 pub use catalog::{Access, Catalog, KnownHost, Namespace, Port, Subsystem, Transport};
 pub use controller::{
-    Action, ControllerView, Failure, FlushId, Footprint, Outcome, QueueId, QueuePlan, Target,
-    Usage, UsageSource,
+    Action, ControllerView, Failure, FlushId, Footprint, HostTotals, Outcome, QueueId, QueuePlan,
+    Target, Usage, UsageSource,
 };
 pub use medium::{Shape, Smart};
 pub use queue::{Binding, Responder};

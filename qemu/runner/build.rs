@@ -31,7 +31,10 @@ fn main() {
     let firmware = target.join("image").join(BINARY);
 
     build(&workspace, &target);
-    println!("cargo::rustc-env=POLLUX_FIRMWARE={}", firmware.display());
+    let (version, stamped) = (version(&workspace), folder("OUT_DIR", 0).join(BINARY));
+    stamp(&firmware, &version, &stamped);
+    println!("cargo::rustc-env=POLLUX_FIRMWARE={}", stamped.display());
+    println!("cargo::rustc-env=POLLUX_VERSION={version}");
     watch_sources(&firmware);
     for file in ["Cargo.toml", "Cargo.lock", "linker.ld"] {
         watch(&workspace.join(file));
@@ -39,6 +42,35 @@ fn main() {
     for name in CRATES {
         watch(&workspace.join(name).join("Cargo.toml"));
     }
+}
+
+/// The package's version, with the commit if this is a checkout.
+fn version(workspace: &Path) -> String {
+    let git = |arguments: &str| {
+        let output = Command::new("git")
+            .current_dir(workspace)
+            .args(arguments.split(' '))
+            .output();
+        let output = output
+            .ok()
+            .filter(|it| it.status.success() && workspace.join(".git").exists())?;
+        Some(String::from_utf8_lossy(&output.stdout).trim().to_owned())
+    };
+    let moves = git("rev-parse --git-path logs/HEAD").map(|it| workspace.join(it));
+    moves.filter(|it| it.exists()).inspect(|it| watch(it));
+    let commit = git("describe --always --abbrev=10 --dirty=.edited --exclude=*");
+    let version = env::var("CARGO_PKG_VERSION").expect("Cargo sets it");
+    version + &commit.map_or_else(String::new, |it| format!("+{it}"))
+}
+
+/// Copies the firmware, with `version` in the place that its `record.rs` keeps for it.
+fn stamp(firmware: &Path, version: &str, out: &Path) {
+    const LABEL: &[u8] = b"Pollux firmware, version: ";
+    let mut bytes = fs::read(firmware).expect("it has been built");
+    let place = bytes.windows(LABEL.len()).position(|it| it == LABEL);
+    bytes[place.expect("it has the label") + LABEL.len()..][..version.len()]
+        .copy_from_slice(version.as_bytes());
+    fs::write(out, bytes).expect("OUT_DIR is writable");
 }
 
 /// The folder `levels` above the one that `variable` names.

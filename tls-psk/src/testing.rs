@@ -55,26 +55,68 @@ impl Client {
         }
     }
 
-    /// Takes the server's two records. Gives the session, and the Finished in records of at most
+    /// Takes the server's whole answer. Gives the session, and the Finished in records of at most
     /// `fragment` bytes.
     pub fn finish(self, answer: &[u8], fragment: usize) -> (Session, Vec<u8>) {
-        let [hello, mut flight] = split(answer).0.try_into().unwrap();
+        let mut records = split(answer).0.into_iter();
+        let mut greeted = self.greet(&records.next().unwrap());
+        records
+            .find_map(|mut it| greeted.take(&mut it, fragment))
+            .unwrap()
+    }
+
+    /// Takes the record of the ServerHello.
+    pub fn greet(self, hello: &[u8]) -> Greeted {
         let mut extensions = Reader(&hello[HEADER_SIZE + 42..]);
-        let extensions = Reader(extensions.vector(2).unwrap()).all(read_tagged);
-        let share = UnparsedPublicKey::new(GROUPS[0].1, &extensions.unwrap()[1].1[4..]);
+        let extensions = Reader(extensions.vector(2).unwrap())
+            .all(read_tagged)
+            .unwrap();
+        let share = extensions.iter().find(|it| it.0 == extension::KEY_SHARE);
+        let share = UnparsedPublicKey::new(GROUPS[0].1, &share.unwrap().1[4..]);
         let agreed = agree_ephemeral(self.private, &share, <[u8]>::to_vec).unwrap();
         let secret = self.early.mixed_with(&agreed);
-        let mut transcript = [&self.hello, &hello[HEADER_SIZE..]].concat();
-        let mut writer = Cipher::new(secret.derive("c hs traffic", &transcript));
-        let mut reader = Cipher::new(secret.derive("s hs traffic", &transcript));
-        transcript.extend(reader.open(&mut flight).unwrap().1);
-        let proof = writer.secret().finished(&transcript);
+        let transcript = [&self.hello, &hello[HEADER_SIZE..]].concat();
+        Greeted {
+            writer: Cipher::new(secret.derive("c hs traffic", &transcript)),
+            reader: Cipher::new(secret.derive("s hs traffic", &transcript)),
+            secret,
+            transcript,
+        }
+    }
+}
+
+/// A client that waits for the server's Finished. It does not check that.
+pub struct Greeted {
+    secret: Secret,
+    transcript: Vec<u8>,
+    reader: Cipher,
+    writer: Cipher,
+}
+
+impl Greeted {
+    /// Takes a record. After the last one it gives what [`Client::finish`] does.
+    pub fn take(&mut self, record: &mut [u8], fragment: usize) -> Option<(Session, Vec<u8>)> {
+        let Self {
+            secret,
+            transcript,
+            reader,
+            writer,
+        } = self;
+        if record[0] == content::CHANGE_CIPHER_SPEC {
+            return None;
+        }
+        transcript.extend(reader.open(record).unwrap().1);
+        let proof = writer.secret().finished(transcript);
         let finished = handshake_message(message::FINISHED, proof.as_ref());
-        let records =
-            (finished.chunks(fragment)).flat_map(|it| writer.sealed(content::HANDSHAKE, it));
-        let [theirs, ours] =
-            ["s ap traffic", "c ap traffic"].map(|it| secret.master().derive(it, &transcript));
-        (Session::new(theirs, ours), records.collect())
+        transcript[transcript.len() - finished.len()..]
+            .starts_with(&finished[..4])
+            .then(|| {
+                let records = (finished.chunks(fragment))
+                    .flat_map(|it| writer.sealed(content::HANDSHAKE, it));
+                let [theirs, ours] = ["s ap traffic", "c ap traffic"]
+                    .map(|it| secret.master().derive(it, transcript));
+                (Session::new(theirs, ours), records.collect())
+            })
     }
 }
 

@@ -12,6 +12,7 @@
 #![allow(unsafe_code)]
 
 pub(crate) mod pit;
+mod rtc;
 
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use core::time::Duration;
@@ -19,6 +20,7 @@ use core::time::Duration;
 use x86_64::instructions::port::Port;
 
 use crate::cpu::{self, apic};
+pub use rtc::unix_time;
 
 /// Rates are fixed-point numbers with this many bits after the point.
 const FRACTION_BITS: u32 = 32;

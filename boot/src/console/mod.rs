@@ -1,9 +1,10 @@
-//! The console: the first serial port, or the screen if there is none. It is `log`'s backend.
+//! The console: the first serial port and the screen. It is `log`'s backend.
 #![allow(unsafe_code)]
 
 mod format;
 mod screen;
 mod serial;
+pub(crate) mod tail;
 
 use core::fmt::{self, Display, Write};
 
@@ -16,67 +17,74 @@ use screen::Screen;
 use serial::Serial;
 
 static CONSOLE: SpinMutex<Console> = SpinMutex::new(Console {
-    device: Device::Absent,
+    serial: None,
+    screen: None,
     in_line: false,
+    is_kept: true,
 });
 
 static LISTENER: spin::Once<fn(&Record)> = spin::Once::new();
 
 struct Console {
-    device: Device,
+    serial: Option<Serial>,
+    screen: Option<Screen>,
     /// Whether a line has been begun and not ended.
     in_line: bool,
+    /// Whether that line goes to the tail too.
+    is_kept: bool,
 }
 
-enum Device {
-    Absent,
-    Serial(Serial),
-    Screen(Screen),
-}
-
-impl Write for Device {
+impl Write for Console {
     fn write_str(&mut self, text: &str) -> fmt::Result {
-        match self {
-            Self::Absent => {}
-            Self::Serial(port) => port.send(text.as_bytes()),
-            Self::Screen(screen) => text.chars().for_each(|character| screen.put(character)),
+        if let Some(port) = &mut self.serial {
+            port.send(text.as_bytes());
+        }
+        if let Some(screen) = &mut self.screen {
+            text.chars().for_each(|character| screen.put(character));
+        }
+        if self.is_kept {
+            tail::add(text);
         }
         Ok(())
     }
 }
 
 pub(crate) fn init() {
-    if let Some(port) = Serial::open() {
-        CONSOLE.lock().device = Device::Serial(port);
-    }
+    let serial = Serial::open();
+    CONSOLE.lock().serial = serial;
     if log::set_logger(&Logger).is_ok() {
         log::set_max_level(LevelFilter::Info);
     }
 }
 
-/// Without a serial port, uses the loader's framebuffer, or else VGA text. It needs the heap.
-pub(crate) fn fall_back_to_screen(framebuffer: Option<Framebuffer>) {
-    let absent = matches!(CONSOLE.lock().device, Device::Absent);
-    if let Some(screen) = absent.then(|| Screen::open(framebuffer)).flatten() {
-        CONSOLE.lock().device = Device::Screen(screen);
-    }
+/// Adds the loader's framebuffer, or else VGA text. It needs the heap.
+pub(crate) fn add_screen(framebuffer: Option<Framebuffer>) {
+    let screen = Screen::open(framebuffer);
+    CONSOLE.lock().screen = screen;
 }
 
 /// Prints one line, with the time before it and its control characters escaped.
 pub(crate) fn line(text: impl Display) {
-    let mut console = CONSOLE.lock();
+    print(text, true);
+}
+
+/// The same for a line that may hold a secret, and so is in no record of a failure.
+pub(crate) fn private_line(text: impl Display) {
+    print(text, false);
+}
+
+fn print(text: impl Display, is_kept: bool) {
+    let console = &mut *CONSOLE.lock();
     if core::mem::replace(&mut console.in_line, true) {
-        let _cannot_fail = console.device.write_str(format::LINE_END);
+        let _cannot_fail = console.write_str(format::LINE_END);
     }
-    console.in_line = format::line(&mut console.device, clock::now(), text).is_err();
+    console.is_kept = is_kept;
+    console.in_line = format::line(console, clock::now(), text).is_err();
 }
 
 /// Waits until the serial port has sent all that it holds.
 pub(crate) fn flush() {
-    let is_idle = |console: &mut Console| match &mut console.device {
-        Device::Serial(serial) => serial.is_idle(),
-        _ => true,
-    };
+    let is_idle = |console: &mut Console| console.serial.as_mut().is_none_or(|it| it.is_idle());
     clock::spin_until(|| {
         CONSOLE
             .try_lock()

@@ -9,38 +9,50 @@ use x86_64::structures::idt::{ExceptionVector, PageFaultErrorCode as Fault};
 use super::traps::Trap;
 use super::{Stacks, current};
 use crate::memory::{FRAME_SIZE, image};
-use crate::{console, failure};
+use crate::{Failure, console, failure};
 
 const REGISTERS_IN_A_LINE: usize = 3;
-const MOST_CALLERS: usize = 6;
+const MOST_CALLERS: usize = 12;
 
 pub(super) fn exception(trap: &Trap) -> ! {
-    report(trap, fmt::from_fn(|f| describe(trap, f)))
+    report(Failure::Panic, trap, fmt::from_fn(|f| describe(trap, f)))
 }
 
 pub(super) fn stuck(trap: &Trap, time: Duration) -> ! {
-    report(trap, format_args!("stuck for {:.1} s", time.as_secs_f32()))
+    report(
+        Failure::Stuck,
+        trap,
+        format_args!("stuck for {:.1} s", time.as_secs_f32()),
+    )
 }
 
-fn report(trap: &Trap, cause: impl Display) -> ! {
-    failure::crash(format_args!("{cause}, at {:#x}", trap.rip), || {
+fn report(failure: Failure, trap: &Trap, cause: impl Display) -> ! {
+    failure::crash(failure, format_args!("{cause}, at {:#x}", trap.rip), || {
         let general = Trap::REGISTER_NAMES.into_iter().zip(trap.registers);
         let special = [("rsp", trap.rsp), ("rip", trap.rip), ("flg", trap.rflags)];
         let all: heapless::Vec<_, 18> = general.chain(special).collect();
         for row in all.chunks(REGISTERS_IN_A_LINE) {
-            console::line(fmt::from_fn(|f| {
+            console::private_line(fmt::from_fn(|f| {
                 (row.iter()).try_for_each(|(name, value)| write!(f, "  {name:>3} {value:016x}"))
             }));
         }
-        console::line(fmt::from_fn(|f| callers(trap, f)));
+        console::line(fmt::from_fn(|f| callers(trap.rsp, f)));
     })
 }
 
+/// Prints the callers of the calling function.
+pub(crate) fn own_callers() {
+    let on_stack = 0u8;
+    let stack = core::hint::black_box(&raw const on_stack).addr() as u64;
+    console::line(fmt::from_fn(|f| callers(stack, f)));
+}
+
 /// There are no frame pointers, so this lists the stack's words that point into the code.
-fn callers(trap: &Trap, f: &mut Formatter) -> fmt::Result {
+fn callers(stack: u64, f: &mut Formatter) -> fmt::Result {
     f.write_str("  likely callers:")?;
-    let words = Stacks::for_core(current()).main.words_above(trap.rsp);
-    let addresses = words.filter(|word| image::code().contains(word));
+    let words = Stacks::for_core(current()).main.words_above(stack);
+    // The code's first address is a round number, which stacks often hold.
+    let addresses = words.filter(|word| image::code().contains(&word.wrapping_sub(1)));
     (addresses.take(MOST_CALLERS)).try_for_each(|address| write!(f, " {address:#x}"))
 }
 

@@ -27,7 +27,7 @@
 #![allow(unsafe_code)]
 
 pub(crate) mod apic;
-mod dump;
+pub(crate) mod dump;
 pub(crate) mod interrupts;
 pub(crate) mod smp;
 mod tables;

@@ -91,7 +91,7 @@ pub unsafe extern "C" fn start(magic: u32, information: u32, kernel: &'static Ke
     let handover = unsafe { Handover::read(magic, information) };
     // SAFETY: this is the only call, and the entry code's page tables are still in use.
     unsafe { memory::init(&handover) };
-    console::fall_back_to_screen(handover.framebuffer);
+    console::add_screen(handover.framebuffer);
 
     let stacks = cpu::Stacks::for_core(0);
     let top = stacks.main.top();

@@ -1,12 +1,13 @@
 //! Requests to an appliance, and what their failures mean.
 
+use std::io::Read;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result, bail, ensure};
 use kernel::config::{Scheme, Token};
 use serde_json::Value;
 use ureq::http::{Response, Uri};
-use ureq::{Agent, Body};
+use ureq::{Agent, Body, SendBody};
 
 use super::report::text;
 use super::tls::{self, Verifier};
@@ -17,6 +18,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const STATUS_TIMEOUT: Duration = Duration::from_secs(20);
 /// The appliance answers within a minute of having the file.
 const APPLY_TIMEOUT: Duration = Duration::from_secs(90);
+const UPGRADE_TIMEOUT: Duration = Duration::from_secs(900);
 /// How long to wait for another operator's change to end.
 const BUSY_PATIENCE: Duration = Duration::from_secs(10);
 const MAX_REPLY: u64 = 64 << 20;
@@ -101,13 +103,32 @@ impl Client {
         bail!(complaint(&self.read(reply, "try again")?.1))
     }
 
-    pub fn reboot(&self) -> Result<()> {
-        let request = self.agent(STATUS_TIMEOUT).post(self.url("reboot"));
-        let request = request.header("Authorization", self.credentials());
-        let if_cut_off = "see with `pollux status` whether it has restarted";
-        let (_, reply) = self.read(request.send(&[][..]), if_cut_off)?;
+    /// Asks for `reboot` or `rollback`, and gives the reply.
+    pub fn restart(&self, route: &str) -> Result<Value> {
+        let request = self.agent(APPLY_TIMEOUT).post(self.url(route));
+        self.expect_restart(
+            request
+                .header("Authorization", self.credentials())
+                .send(&[][..]),
+        )
+    }
+
+    /// Sends a firmware of this length and SHA-256, and gives the reply.
+    pub fn upgrade(&self, mut firmware: impl Read, length: usize, sha256: &str) -> Result<Value> {
+        let request = self.agent(UPGRADE_TIMEOUT).put(self.url("firmware"));
+        let request = request
+            .query("sha256", sha256)
+            .header("Content-Length", length);
+        let request = request
+            .header("Expect", "100-continue")
+            .header("Authorization", self.credentials());
+        self.expect_restart(request.send(SendBody::from_reader(&mut firmware)))
+    }
+
+    fn expect_restart(&self, reply: Result<Response<Body>, ureq::Error>) -> Result<Value> {
+        let (_, reply) = self.read(reply, "see with `pollux status` whether it has restarted")?;
         ensure!(reply["restarting"] == true, complaint(&reply));
-        Ok(())
+        Ok(reply)
     }
 
     /// Gives the groups that remain, as [`get`](Self::get) would.

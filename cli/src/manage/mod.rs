@@ -1,11 +1,13 @@
 //! The commands that reach a running appliance: the management API from a terminal.
 
 mod client;
+mod crash;
 mod logs;
 mod progress;
 mod report;
 mod tls;
 mod token;
+mod upgrade;
 
 use std::fmt::Write as _;
 use std::io::{self, Write};
@@ -22,6 +24,7 @@ use client::{Client, Terms};
 pub(crate) use logs::logs;
 use report::{items, text};
 use token::Access;
+pub(crate) use upgrade::{roll_back, upgrade};
 
 /// The exit status for a finding. 1 is a failure to find out, and 2 a mistake in the command line.
 const FINDING: u8 = 3;
@@ -139,7 +142,7 @@ pub(crate) fn config(remote: &Remote) -> Result<ExitCode> {
 }
 
 pub(crate) fn reboot(remote: &Remote) -> Result<ExitCode> {
-    connect(remote)?.reboot()?;
+    connect(remote)?.restart("reboot")?;
     note("the appliance is flushing its drives, and then restarts");
     Ok(ExitCode::SUCCESS)
 }

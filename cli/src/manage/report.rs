@@ -5,6 +5,7 @@ use serde_json::Value;
 
 const LOG_LINES: usize = 10;
 const UNSAVED: &str = "UNSAVED changes, which a restart undoes";
+const FELL_BACK: &str = "the last upgrade FAILED its trial, so this is the firmware of before";
 const NOTHING_SERVED: &str =
     "the saved configuration cannot be read, so NOTHING IS SERVED: apply it again";
 
@@ -31,6 +32,29 @@ pub(super) fn of(status: &Value) -> String {
                 "authenticated",
             ]
             .map(|key| text(&host[key]))
+        },
+    ));
+    lines.extend(table(
+        "Totals of each host",
+        [
+            "NQN",
+            "READS",
+            "WRITES",
+            "ERRORS",
+            "REFUSALS",
+            "FAILED AUTHENTICATIONS",
+        ],
+        &status["host_totals"],
+        |it| {
+            [
+                "nqn",
+                "reads",
+                "writes",
+                "errors",
+                "refusals",
+                "failed_authentications",
+            ]
+            .map(|key| text(&it[key]))
         },
     ));
     lines.extend(table(
@@ -102,6 +126,7 @@ pub(super) fn of(status: &Value) -> String {
             ]
         },
     ));
+    lines.extend(super::crash::lines(&status["boot"]["last_crash"]));
     lines.push("\nRecent log".into());
     let log = items(&status["log"]);
     let recent = &log[log.len().saturating_sub(LOG_LINES)..];
@@ -153,7 +178,12 @@ pub(super) fn log_line(line: &Value) -> String {
         level => level + ": ",
     };
     let seconds = line["seconds"].as_f64().unwrap_or(0.0);
-    format!("[{seconds:12.6}] {level}{}", text(&line["text"]))
+    let time = (line["time"].is_string()).then(|| text(&line["time"]) + " ");
+    format!(
+        "{}[{seconds:12.6}] {level}{}",
+        time.unwrap_or_default(),
+        text(&line["text"])
+    )
 }
 
 /// What an operator should see to, a line each.
@@ -165,6 +195,9 @@ pub(super) fn problems(status: &Value) -> Vec<String> {
     }
     if config["unsaved"] == true && config["changing"] == false {
         lines.push(UNSAVED.into());
+    }
+    if status["boot"]["fell_back"] == true {
+        lines.push(FELL_BACK.into());
     }
     let unserved = (items(&status["namespaces"]).iter()).filter(|it| it["served"] == false);
     lines.extend(unserved.map(|it| {
@@ -208,6 +241,18 @@ fn summary(status: &Value) -> Vec<String> {
     let waiting = items(&config["awaiting_restart"]).iter();
     lines
         .extend(waiting.map(|part| format!("  [{}] takes effect at the next restart", text(part))));
+    let boot = &status["boot"];
+    let [time, cause, slot] = ["time", "cause", "slot"].map(|key| text(&boot[key]));
+    let source = if status["has_ntp_time"] == true {
+        "NTP"
+    } else {
+        "its own clock"
+    };
+    lines.push(format!(
+        "Boot: at {time} by {source}; cause {cause}; slot {slot}"
+    ));
+    lines.extend((boot["on_trial"] == true).then(|| "  this firmware is on trial".into()));
+    lines.extend((boot["fell_back"] == true).then(|| format!("  {FELL_BACK}")));
     let [free, pool, most] = ["/memory/free_bytes", "/pool/bytes", "/pool/max_bytes"]
         .map(|path| size(status.pointer(path).unwrap_or(&Value::Null)));
     lines.push(format!(

@@ -25,8 +25,9 @@ mod store;
 mod tcp;
 mod tls;
 mod tls_psk;
+mod upkeep;
 
 targets!(
     adapter, config, gpt, host, import, lvm, management, network, platform, roce, store, tcp, tls,
-    tls_psk
+    tls_psk, upkeep
 );

@@ -1,13 +1,14 @@
 //! Joins the management service to the control loop.
 
 use alloc::boxed::Box;
+use alloc::rc::Rc;
 use alloc::string::String;
 use alloc::vec::Vec;
 use core::time::Duration;
 
 use drivers::DriveQueue;
 use erdma::{Counters, Device, Machine, PAGE_SIZE, Pending};
-use nvmf::ControllerView;
+use nvmf::{ControllerView, HostTotals};
 use smoltcp::iface::SocketSet;
 
 use super::reservations;
@@ -18,6 +19,7 @@ use crate::mgmt::{Appliance, CoreFacts, NamespaceFacts, Overview, Platform, Serv
 use crate::net::{Card, Network};
 use crate::store::Saving;
 use crate::transport::Listeners;
+use crate::upgrade::Slots;
 
 pub(super) struct Management<Q>(Box<Service<Q>>);
 
@@ -41,8 +43,8 @@ impl<Q: DriveQueue> Management<Q> {
         self.0.save_to(saving);
     }
 
-    pub fn use_platform(&mut self, platform: impl Platform + 'static) {
-        self.0.use_platform(Box::new(platform));
+    pub fn use_platform(&mut self, platform: Rc<dyn Platform>) {
+        self.0.use_platform(platform);
     }
 
     pub fn is_changing(&self) -> bool {
@@ -71,6 +73,8 @@ pub(super) struct View<'a, M: Machine, C> {
     pub dispatcher: &'a mut Dispatcher<M>,
     pub exports: &'a mut Exports<M>,
     pub is_refreshing: bool,
+    pub slots: &'a mut Slots,
+    pub has_ntp_time: bool,
 }
 
 impl<M: Machine, C: Card> Appliance for View<'_, M, C> {
@@ -146,8 +150,22 @@ impl<M: Machine, C: Card> Appliance for View<'_, M, C> {
         self.exports.machine.awaiting_restart(config)
     }
 
+    fn slots(&self) -> &Slots {
+        self.slots
+    }
+
+    fn slots_mut(&mut self) -> &mut Slots {
+        self.slots
+    }
+
+    fn host_totals(&self, from: u64) -> Option<(u64, &HostTotals)> {
+        self.dispatcher.target.host_totals(from)
+    }
+
     fn overview(&self) -> Overview {
         Overview {
+            has_ntp_time: self.has_ntp_time,
+            unserved: self.exports.layout.left_out.len(),
             addresses: self.network.standing().addresses(),
             mtu: self.network.mtu(),
             zeroing: self.exports.labels.zeroing(),

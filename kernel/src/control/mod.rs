@@ -17,6 +17,7 @@ mod reservations;
 mod start;
 
 use alloc::boxed::Box;
+use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::time::Duration;
 
@@ -34,9 +35,11 @@ pub use start::{Hardware, StartError};
 use crate::config::Config;
 use crate::message::{Event, Message, QueueMessage, TargetCommand, Task};
 use crate::mgmt::Platform;
-use crate::net::{Card, Network};
+use crate::net::{Card, Network, Servers, Standing};
+use crate::qpair::Moved;
 use crate::store;
 use crate::transport::Listeners;
+use crate::upgrade::{Service, Slots};
 use broadcasts::{Broadcasts, Waiter};
 use change::Exports;
 use connects::HeldConnects;
@@ -63,6 +66,19 @@ pub enum State {
     Failed(erdma::Error),
 }
 
+/// Why the appliance stops.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// It is to be powered off.
+    Shutdown,
+    /// Management has asked for a restart.
+    Reboot,
+    /// It is to restart into another firmware.
+    Upgrade,
+    /// It is on trial, and gives way to the old firmware for this reason.
+    FailedTrial(&'static str),
+}
+
 /// The control core's loop.
 pub struct Control<M: Machine, C, Q> {
     // First, so that a dropped appliance resets the adapter before anything else goes.
@@ -81,7 +97,10 @@ pub struct Control<M: Machine, C, Q> {
     state: State,
     /// Whether the last connection has closed, on the way down.
     has_drained: bool,
-    is_restarting: bool,
+    ending: Ending,
+    platform: Rc<dyn Platform>,
+    servers: Servers,
+    slots: Slots,
 }
 
 impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
@@ -108,11 +127,22 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         }
     }
 
-    /// Gives the management service the machine's memory figures and log.
+    /// Gives the appliance the machine's memory figures, log and clock.
     pub fn use_platform(&mut self, platform: impl Platform + 'static) {
+        self.platform = Rc::new(platform);
         if let Some(management) = &mut self.management {
-            management.use_platform(platform);
+            management.use_platform(self.platform.clone());
         }
+    }
+
+    /// Lets management upgrade the firmware, and has one that is on trial judged.
+    pub fn use_slots(&mut self, slots: Slots) {
+        self.slots = slots;
+    }
+
+    /// The boot disk's slots.
+    pub fn slots(&self) -> &Slots {
+        &self.slots
     }
 
     /// Takes a drive that has been plugged in. If the configuration names it, it is soon served.
@@ -154,6 +184,10 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         if self.exports.has_work() || self.refresh.has_work() {
             busy |= self.continue_change(now);
         }
+        if self.slots.has_job() {
+            self.slots.step(now);
+            busy = true;
+        }
         if self.state == State::Stopping {
             self.continue_stopping();
         }
@@ -169,9 +203,9 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
             .map_or(self.state, State::Failed)
     }
 
-    /// Whether it stops because management has asked for a restart, and not to be powered off.
-    pub fn is_restarting(&self) -> bool {
-        self.is_restarting
+    /// Why it stops, once it does.
+    pub fn ending(&self) -> Ending {
+        self.ending
     }
 
     /// How many I/O queues each polling core has.
@@ -294,6 +328,9 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         if has_polled {
             listeners.tcp.mtu = network.mtu();
             self.ports.report(network, &mut dispatcher.target);
+            if self.servers.awaits_answer() {
+                self.servers.hear(now, network.sockets(), &*self.platform);
+            }
         }
         let management = self
             .management
@@ -309,6 +346,8 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
                     dispatcher,
                     exports,
                     is_refreshing: self.refresh.is_under_way(),
+                    slots: &mut self.slots,
+                    has_ntp_time: self.servers.has_ntp_time,
                 },
             )
         });
@@ -317,11 +356,18 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
 
     #[cold]
     fn run_timers(&mut self, now: Duration) {
-        let management = self.management.as_ref();
-        if self.state == State::Running && management.is_some_and(|it| it.wants_restart(now)) {
-            self.is_restarting = true;
+        if self.state == State::Running
+            && let Some(ending) = self.reason_to_restart(now)
+        {
+            self.ending = ending;
             self.shut_down();
         }
+        (self.servers).send(
+            now,
+            &self.exports.config,
+            &mut self.network,
+            &*self.platform,
+        );
         self.dispatcher.target.expire();
         self.reservations.tend_store(now);
         if self.exports.inventory.follow_drives(&self.exports.config) {
@@ -331,6 +377,20 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         self.ports
             .report(&self.network, &mut self.dispatcher.target);
         self.listeners.rdma.check_adapter(&mut self.dispatcher);
+    }
+
+    fn reason_to_restart(&mut self, now: Duration) -> Option<Ending> {
+        let standings = [Some(self.network.standing()), self.network.standing_apart()];
+        let service = Service {
+            is_reachable: (standings.into_iter().flatten()).all(|it| matches!(it, Standing::Up(_))),
+            unserved: self.exports.layout.left_out.len(),
+        };
+        match (self.slots.judge(service, now), &self.management) {
+            (Err(why), _) => Some(Ending::FailedTrial(why)),
+            _ if self.slots.wants_restart(now) => Some(Ending::Upgrade),
+            (_, Some(it)) if it.wants_restart(now) => Some(Ending::Reboot),
+            _ => None,
+        }
     }
 
     #[cold]
@@ -394,6 +454,13 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
                 }
             }
             Event::Failed(id, failure) => dispatcher.target.record_failure(id, failure),
+            Event::Moved(host, moved) => {
+                (dispatcher.target).count_io(
+                    host,
+                    moved.map(Moved::commands),
+                    moved.map(Moved::bytes),
+                );
+            }
             Event::Aborted(ticket, was_aborted) => dispatcher.target.aborted(ticket, was_aborted),
             Event::Opened(id) => listeners.opened(id, dispatcher),
             Event::Stalled(id) => {

@@ -204,7 +204,10 @@ pub(super) fn start<M: Machine, C: Card, Q: DriveQueue>(
         next_timer: Duration::ZERO,
         state: State::Running,
         has_drained: false,
-        is_restarting: false,
+        ending: super::Ending::Shutdown,
+        platform: alloc::rc::Rc::new(crate::mgmt::NoPlatform),
+        servers: crate::net::Servers::new((boot_id >> 16) as u64 ^ (boot_id >> 80) as u64),
+        slots: crate::upgrade::Slots::none(),
     };
     if !lacking.is_empty() {
         control.refresh.request();

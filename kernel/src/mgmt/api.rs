@@ -1,7 +1,7 @@
 //! The routes, and who may use them.
 
-use alloc::boxed::Box;
 use alloc::collections::BTreeMap;
+use alloc::rc::Rc;
 use alloc::string::String;
 use core::time::Duration;
 
@@ -21,12 +21,14 @@ const CSS: &str = "text/css; charset=utf-8";
 const JS: &str = "text/javascript; charset=utf-8";
 
 /// What each path is for. `docs/guide/openapi.json` describes them.
-pub(super) const PATHS: [(&str, Route); 9] = [
+pub(super) const PATHS: [(&str, Route); 11] = [
     ("/api/v1/config", Route::Config),
     ("/api/v1/status", Route::Status),
     ("/api/v1/log", Route::Log(0)),
     ("/api/v1/reboot", Route::Reboot),
     ("/api/v1/volumes", Route::Volumes),
+    ("/api/v1/firmware", Route::Upgrade(0, [0; 32])),
+    ("/api/v1/rollback", Route::Rollback),
     ("/metrics", Route::Metrics),
     ("/", Route::Page(HTML, include_str!("page/index.html"))),
     (
@@ -66,7 +68,7 @@ const BAD_VOLUME_QUERY: Problem = Status::BadRequest.because(
 );
 const NOT_FOUND: Problem = Status::NotFound.because(
     "there is nothing at this path",
-    "use /metrics, or config, status, log, volumes or reboot under /api/v1/",
+    "use /metrics, or config, status, log, volumes, firmware, rollback or reboot under /api/v1/",
 );
 const NEEDS_LENGTH: Problem = Status::NeedsLength.because(
     "the request does not give the file's length",
@@ -90,6 +92,9 @@ pub(super) enum Route {
     /// From the line with this number on.
     Log(u64),
     Reboot,
+    /// With the length and the SHA-256 of the firmware.
+    Upgrade(usize, [u8; 32]),
+    Rollback,
     Volumes,
     /// The query names it.
     DeleteVolume,
@@ -99,6 +104,18 @@ pub(super) enum Route {
 }
 
 impl Route {
+    /// Whether it may write to a drive, and so is refused during any other one that may.
+    pub fn runs_alone(self) -> bool {
+        matches!(
+            self,
+            Self::Apply(..)
+                | Self::Volumes
+                | Self::DeleteVolume
+                | Self::Upgrade(..)
+                | Self::Rollback
+        )
+    }
+
     pub fn of(head: &Head<'_>, keys: Option<&Management>) -> Result<Self, Problem> {
         let reads = matches!(head.method, "GET" | "HEAD");
         let found = PATHS.into_iter().find(|(path, _)| *path == head.path);
@@ -117,17 +134,25 @@ impl Route {
             Err(Status::WrongMethod(allowed).because("this path does not take this method", cure))
         };
         match found.ok_or(NOT_FOUND)? {
-            Self::Config | Self::Reboot | Self::Volumes if !may_change => Err(FORBIDDEN),
+            Self::Config | Self::Reboot | Self::Volumes | Self::Upgrade(..) | Self::Rollback
+                if !may_change =>
+            {
+                Err(FORBIDDEN)
+            }
+            Self::Upgrade(..) if head.method != "PUT" => wrong_method("PUT"),
+            Self::Upgrade(..) => {
+                super::firmware::upgrade_route(head.length.ok_or(NEEDS_LENGTH)?, head.query)
+            }
             Self::Volumes if head.method == "DELETE" => volume_in(head.query)
                 .map(|_| Self::DeleteVolume)
                 .ok_or(BAD_VOLUME_QUERY),
             Self::Volumes if !reads => wrong_method("DELETE, GET, HEAD"),
-            Self::Reboot if head.method != "POST" => wrong_method("POST"),
+            Self::Reboot | Self::Rollback if head.method != "POST" => wrong_method("POST"),
             // It takes no options, so a `dry_run` must not pass unnoticed.
-            Self::Reboot if !head.query.is_empty() => {
+            Self::Reboot | Self::Rollback if !head.query.is_empty() => {
                 Err(Status::BadRequest.because("a restart has no options", "remove the query"))
             }
-            Self::Reboot => Ok(Self::Reboot),
+            route @ (Self::Reboot | Self::Rollback) => Ok(route),
             Self::Log(_) if reads && !head.query.is_empty() => {
                 let from = head.query.strip_prefix("from=").map(str::parse);
                 from.and_then(Result::ok)
@@ -187,7 +212,7 @@ fn options(query: &str) -> Result<Options, Problem> {
 
 /// What outlasts a connection.
 pub(super) struct Api<Q> {
-    pub platform: Box<dyn Platform>,
+    pub platform: Rc<dyn Platform>,
     pub changes: Changes<Q>,
     /// How many replies have had each status code.
     pub replies: BTreeMap<u16, u64>,
@@ -198,7 +223,7 @@ pub(super) struct Api<Q> {
 }
 
 impl<Q> Api<Q> {
-    pub fn new(config: &Config, boot_id: u128, platform: Box<dyn Platform>) -> Self {
+    pub fn new(config: &Config, boot_id: u128, platform: Rc<dyn Platform>) -> Self {
         Self {
             platform,
             changes: Changes::new(config, boot_id),

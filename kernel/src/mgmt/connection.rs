@@ -13,6 +13,7 @@ use smoltcp::wire::IpAddress;
 use super::Appliance;
 use super::api::{Api, NEEDS_TLS, NO_RANDOM_SOURCE, Route, UNAUTHORIZED, may_change, volume_in};
 use super::apply::{NO_MEMORY, Options, Outcome};
+use super::firmware;
 use super::http::{CONTINUE, Head, MAX_HEAD, Problem, Status};
 use super::reply::{Manner, Reply};
 use super::stream::Stream;
@@ -49,6 +50,8 @@ const CUT_SHORT: Problem =
 const BUSY: Problem = Status::Busy.because("another change is under way", "try again");
 const RESTARTING: Problem =
     Status::Busy.because("the appliance is restarting", "try again when it is back");
+const UPGRADING: Problem =
+    Status::Busy.because("an upgrade is under way", "try again when it has ended");
 const UNFINISHED: Problem = Status::Unfinished.because(
     "the change still waits for commands or drives",
     "watch `configuration` in the status to see how it ends",
@@ -72,6 +75,8 @@ enum Stage {
     Paced,
     Body(Upload),
     Applying(Manner),
+    /// It sends a firmware or has asked for the last one, and waits for the outcome.
+    Upgrading(Manner),
     Replying(Reply),
     /// The socket holds the last of the reply.
     Closing,
@@ -146,7 +151,10 @@ impl Connection {
 
     /// Whether it has the one place for a file, from the head to the outcome.
     pub fn is_uploading(&self) -> bool {
-        matches!(self.stage, Stage::Body(_) | Stage::Applying(_))
+        matches!(
+            self.stage,
+            Stage::Body(_) | Stage::Applying(_) | Stage::Upgrading(_)
+        )
     }
 
     pub fn awaits_adapter(&self) -> bool {
@@ -311,6 +319,19 @@ impl Connection {
             Stage::Paced if now < self.since + PACE => None,
             Stage::Paced => self.read_head(now, appliance, api, another_uploads),
             Stage::Body(_) => return self.read_body(now, appliance, api),
+            &mut Stage::Upgrading(manner) => {
+                has_moved = self.pass_firmware_on(now, appliance);
+                match appliance.slots_mut().take_outcome() {
+                    Some(Ok(slot)) => Some(Stage::Replying(Reply::json(
+                        Status::Ok,
+                        firmware::accepted(slot),
+                        None,
+                        manner,
+                    ))),
+                    Some(Err(fault)) => Some(refuse(fault.into(), manner)),
+                    None => (!appliance.slots().has_job()).then(|| refuse(CUT_SHORT, manner)),
+                }
+            }
             &mut Stage::Penalised(manner) => {
                 (now >= self.since + PENALTY).then(|| refuse(UNAUTHORIZED, manner))
             }
@@ -454,15 +475,34 @@ impl Connection {
         let reply = match route {
             Err(problem) => return Some(refuse(problem, manner)),
             Ok(Route::Page(content_type, content)) => Reply::page(content_type, content, manner),
-            Ok(Route::Apply(..) | Route::Volumes | Route::DeleteVolume)
-                if api.restart_at.is_some() =>
-            {
+            Ok(route) if route.runs_alone() && api.restart_at.is_some() => {
                 return Some(refuse(RESTARTING, manner));
             }
-            Ok(Route::Apply(..) | Route::Volumes | Route::DeleteVolume)
-                if another_uploads || is_changing =>
-            {
+            Ok(route) if route.runs_alone() && appliance.slots().is_busy() => {
+                return Some(refuse(UPGRADING, manner));
+            }
+            Ok(route) if route.runs_alone() && (another_uploads || is_changing) => {
                 return Some(refuse(BUSY, manner));
+            }
+            Ok(Route::Upgrade(..) | Route::Rollback) if !api.changes.lasting.is(running) => {
+                return Some(refuse(firmware::UNSAVED, manner));
+            }
+            Ok(route @ (Route::Upgrade(..) | Route::Rollback)) => {
+                log::info!("management: {} asks for another firmware", self.peer?);
+                let (unserved, slots) = (appliance.overview().unserved, appliance.slots_mut());
+                let begun = match route {
+                    Route::Upgrade(length, digest) => {
+                        slots.begin_upgrade((length, digest), unserved, now)
+                    }
+                    _ => slots.begin_rollback(unserved),
+                };
+                if begun.is_ok() && head.expects_continue {
+                    (self.stream).send(appliance.sockets().get_mut(self.socket), CONTINUE);
+                }
+                return Some(begun.map_or_else(
+                    |it| refuse(it.into(), manner),
+                    |()| Stage::Upgrading(manner),
+                ));
             }
             // From here to its outcome, a PUT keeps every other change out.
             Ok(Route::Config | Route::Apply(..)) if is_stale() => {
@@ -503,6 +543,20 @@ impl Connection {
             }
         };
         Some(Stage::Replying(reply))
+    }
+
+    /// Returns whether there is work, which a job always is.
+    fn pass_firmware_on(&mut self, now: Duration, appliance: &mut dyn Appliance) -> bool {
+        let room = appliance.slots().room();
+        let socket: &mut Socket = appliance.sockets().get_mut(self.socket);
+        let has_pulled = room > 0 && self.stream.pull(socket);
+        let arrived = self.stream.peek(socket);
+        let bytes = arrived[..arrived.len().min(room)].to_vec();
+        if !bytes.is_empty() {
+            self.stream.consume(socket, bytes.len());
+            appliance.slots_mut().take(&bytes, now);
+        }
+        has_pulled || appliance.slots().has_job()
     }
 
     fn read_body<Q>(

@@ -96,6 +96,16 @@ impl Difference {
         );
         let [old_drives, new_drives] = [old, new].map(|it| Some(Part::Drives(&it.drives)));
         all.table("drives", old_drives, new_drives);
+        all.table(
+            "log",
+            old.log.as_ref().map(Part::Log),
+            new.log.as_ref().map(Part::Log),
+        );
+        all.table(
+            "time",
+            old.time.as_ref().map(Part::Time),
+            new.time.as_ref().map(Part::Time),
+        );
         let [old_state, new_state] = [old, new].map(|it| it.state.as_ref().map(Part::State));
         let [old, new] = [old, new].map(|it| it.management.as_ref().map(Part::Management));
         all.table("management", old, new);

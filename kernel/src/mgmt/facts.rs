@@ -4,7 +4,7 @@ use alloc::string::String;
 use alloc::vec::Vec;
 use drivers::Monitor;
 use erdma::{Counters, Objects, Pending};
-use nvmf::{Addresses, ControllerView, Reservations, Usage};
+use nvmf::{Addresses, ControllerView, HostTotals, Reservations, Usage};
 use smoltcp::iface::SocketSet;
 
 use super::Platform;
@@ -12,6 +12,7 @@ use crate::Refusal;
 use crate::bdev::{Histogram, KnownDrive, Report, Unusable};
 use crate::config::{Config, Namespace, Subsystem};
 use crate::net::Flow;
+use crate::upgrade::Slots;
 
 pub(crate) trait Appliance {
     fn sockets(&mut self) -> &mut SocketSet<'static>;
@@ -42,6 +43,11 @@ pub(crate) trait Appliance {
     fn note_saved(&mut self);
     fn awaiting_restart(&self, config: &Config) -> Vec<&'static str>;
 
+    fn slots(&self) -> &Slots;
+    fn slots_mut(&mut self) -> &mut Slots;
+
+    /// See [`nvmf::Target::host_totals`].
+    fn host_totals(&self, from: u64) -> Option<(u64, &HostTotals)>;
     fn overview(&self) -> Overview;
     /// A polling core.
     fn core(&self, index: usize) -> Option<CoreFacts>;
@@ -57,6 +63,9 @@ pub(crate) trait Appliance {
 pub(crate) struct Overview {
     pub addresses: Addresses,
     pub mtu: u16,
+    pub has_ntp_time: bool,
+    /// How many namespaces lack their storage.
+    pub unserved: usize,
     /// The bytes of new volumes that have been zeroed and are to be, while that goes on.
     pub zeroing: Option<(u64, u64)>,
     /// What the card has received, and what it has sent.
@@ -107,6 +116,19 @@ impl dyn Appliance + '_ {
     }
 }
 
+/// A place among the hosts' totals, which come and go between turns. `None` is the end.
+pub(super) struct HostCursor(Option<u64>);
+
+impl HostCursor {
+    pub const START: Self = Self(Some(0));
+
+    pub fn next<'a>(&mut self, appliance: &'a dyn Appliance) -> Option<&'a HostTotals> {
+        let (key, totals) = appliance.host_totals(self.0?)?;
+        self.0 = key.checked_add(1);
+        Some(totals)
+    }
+}
+
 /// A place among a configuration's namespaces, to come back to in a later turn.
 #[derive(Default)]
 pub(super) struct NamespaceCursor {
@@ -132,4 +154,9 @@ impl KnownDrive {
     pub(super) fn monitor<'a>(&'a self, platform: &'a dyn Platform) -> Option<&'a Monitor> {
         (self.monitor.as_deref()).or_else(|| platform.monitor(&self.description))
     }
+}
+
+pub(super) fn ana_state(subsystem: &Subsystem, namespace: &Namespace) -> &'static str {
+    let group = (subsystem.ana_groups.iter()).find(|it| it.id == namespace.ana_group);
+    group.map(|it| it.state).unwrap_or_default().name()
 }

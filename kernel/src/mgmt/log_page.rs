@@ -1,10 +1,11 @@
 //! The console's lines, as the status and `GET /api/v1/log` give them.
 
-use alloc::string::String;
+use alloc::string::{String, ToString};
 use core::time::Duration;
 
 use super::Platform;
 use super::json::{Json, Seconds, object};
+use crate::wall_clock::Timestamp;
 
 /// The most lines in a reply, which so ends although lines keep coming.
 const MAX_LINES: usize = 200;
@@ -44,6 +45,7 @@ impl LogPage {
         object! {
             "number": line.number,
             "seconds": Seconds::from(line.time),
+            "time": platform.boot_time().map(|it| Timestamp(it + line.time).to_string()),
             "level": match line.level {
                 log::Level::Error => "error",
                 log::Level::Warn => "warning",

@@ -11,11 +11,13 @@ use erdma::{Counters, Pending, Traffic};
 
 use super::Platform;
 use super::api::Api;
-use super::facts::{Appliance, CoreFacts, NamespaceCursor, NamespaceFacts};
+use super::facts::{Appliance, CoreFacts, HostCursor, NamespaceCursor, NamespaceFacts, ana_state};
 use super::json::{Seconds, append};
 use crate::bdev::{Histogram, LATENCY_BOUNDS};
 use crate::config::Config;
+use crate::store::Cause;
 use drivers::{Health, Monitor, Smart};
+use nvmf::HostTotals;
 
 /// After this long, the reply goes without the adapter's own counters.
 const ADAPTER_PATIENCE: Duration = Duration::from_millis(500);
@@ -90,10 +92,49 @@ enum Each {
     Health,
     Drive(fn(&mut Samples<'_>, Option<&Monitor>)),
     Namespace(fn(&mut Samples<'_>, &NamespaceFacts)),
+    /// Each configured namespace, by the state of its ANA group.
+    AnaState,
+    Host(fn(&mut Samples<'_>, &HostTotals)),
 }
 
 /// The families whose length depends on the machine or the configuration: name, type and help.
-const LONG_FAMILIES: [(&str, &str, &str, Each); 15] = [
+const LONG_FAMILIES: [(&str, &str, &str, Each); 21] = [
+    (
+        "host_operations_total",
+        "counter",
+        "A host's reads and writes.",
+        Each::Host(|to, it| to.by_operation(it.operations[0], it.operations[1])),
+    ),
+    (
+        "host_bytes_total",
+        "counter",
+        "The bytes that a host has read and written.",
+        Each::Host(|to, it| to.by_operation(it.bytes[0], it.bytes[1])),
+    ),
+    (
+        "host_errors_total",
+        "counter",
+        "A host's commands that ended with an error.",
+        Each::Host(|to, it| to.one(it.errors)),
+    ),
+    (
+        "host_refusals_total",
+        "counter",
+        "Connects in a host's name that were refused.",
+        Each::Host(|to, it| to.one(it.refusals)),
+    ),
+    (
+        "host_failed_authentications_total",
+        "counter",
+        "Authentications in a host's name that failed.",
+        Each::Host(|to, it| to.one(it.failed_authentications)),
+    ),
+    (
+        "namespace_ana_state",
+        "gauge",
+        "1 for the ANA state that a namespace has.",
+        Each::AnaState,
+    ),
     (
         "core_queues",
         "gauge",
@@ -202,6 +243,7 @@ pub(super) struct Metrics {
     families: usize,
     member: usize,
     namespaces: NamespaceCursor,
+    hosts: HostCursor,
     /// The missing drives that have no sample yet.
     missing: BTreeSet<String>,
 }
@@ -220,6 +262,7 @@ impl Metrics {
             families: 0,
             member: 0,
             namespaces: NamespaceCursor::default(),
+            hosts: HostCursor::START,
         }
     }
 
@@ -255,7 +298,7 @@ impl Metrics {
             return false;
         };
         family(out, name, kind, help);
-        self.families += 1;
+        (self.families, self.hosts) = (self.families + 1, HostCursor::START);
         (self.member, self.namespaces) = (0, NamespaceCursor::default());
         true
     }
@@ -293,13 +336,25 @@ impl Metrics {
                 }
                 self.member += 1;
             }
-            Each::Namespace(write) => {
+            Each::Namespace(_) | Each::AnaState => {
                 let (subsystem, namespace) = self.namespaces.next(&self.config)?;
-                if let Ok(facts) = appliance.namespace(&subsystem.nqn, namespace.id) {
-                    let nqn = escaped(&subsystem.nqn);
-                    let labels = &format!("subsystem=\"{nqn}\",nsid=\"{}\"", namespace.id);
-                    write(&mut Samples { out, name, labels }, &facts);
+                let nqn = escaped(&subsystem.nqn);
+                let labels = &format!("subsystem=\"{nqn}\",nsid=\"{}\"", namespace.id);
+                let mut samples = Samples { out, name, labels };
+                if let Each::Namespace(write) = each {
+                    let facts = appliance.namespace(&subsystem.nqn, namespace.id);
+                    facts.iter().for_each(|it| write(&mut samples, it));
+                } else {
+                    let state = ana_state(subsystem, namespace);
+                    samples.labelled(&format!("state=\"{state}\""), 1);
                 }
+            }
+            Each::Host(write) => {
+                let totals = self.hosts.next(appliance)?;
+                let labels = &totals.nqn.as_ref().map_or("others=\"true\"".into(), |it| {
+                    format!("host=\"{}\"", escaped(it))
+                });
+                write(&mut Samples { out, name, labels }, totals);
             }
         }
         Some(())
@@ -340,9 +395,29 @@ fn write_appliance<Q>(
     api: &Api<Q>,
 ) {
     let (overview, cores) = (appliance.overview(), appliance.all_cores());
-    let version = concat!("version=\"", env!("CARGO_PKG_VERSION"), "\"");
+    let version = &format!("version=\"{}\"", escaped(api.platform.version()));
     family(out, "build_info", "gauge", "The firmware's version.").labelled(version, 1);
     family(out, "uptime_seconds", "gauge", "Time since the boot.").one(Seconds::from(now));
+    if let Some(past) = api.platform.past() {
+        let mut boots = family(
+            out,
+            "boots_total",
+            "counter",
+            "Boots, by how the run before ended.",
+        );
+        for ((_, cause), count) in Cause::ALL.into_iter().zip(past.boots) {
+            boots.labelled(&format!("cause=\"{cause}\""), count);
+        }
+    }
+    if let Some(time) = api.platform.boot_time() {
+        family(
+            out,
+            "time_seconds",
+            "gauge",
+            "The appliance's time since 1970.",
+        )
+        .one(Seconds::from(time + now));
+    }
     let namespaces = config
         .subsystems
         .iter()
@@ -352,6 +427,16 @@ fn write_appliance<Q>(
             "config_unsaved",
             "1 if a restart would undo changes.",
             (!api.changes.lasting.is(config)).into(),
+        ),
+        (
+            "config_awaiting_restart",
+            "Tables whose changes take effect at the next restart.",
+            appliance.awaiting_restart(config).len() as u64,
+        ),
+        (
+            "firmware_fell_back",
+            "1 if the last upgrade failed its trial.",
+            appliance.slots().has_fallen_back().into(),
         ),
         (
             "namespaces",

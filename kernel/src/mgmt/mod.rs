@@ -8,6 +8,7 @@ mod apply;
 mod connection;
 mod difference;
 mod facts;
+mod firmware;
 mod http;
 mod json;
 mod lasting;
@@ -23,6 +24,7 @@ mod volumes;
 mod wrong_tokens;
 
 use alloc::boxed::Box;
+use alloc::rc::Rc;
 use core::time::Duration;
 
 pub(crate) use facts::{Appliance, CoreFacts, NamespaceFacts, Overview};
@@ -30,13 +32,13 @@ pub use log_page::LogLine;
 pub use tls::{Authority, provider as tls_provider};
 
 use crate::config::{Config, Scheme};
-use crate::store::Saving;
+use crate::store::{Past, Saving};
 use api::Api;
 use drivers::{DriveQueue, Monitor};
 use http::Problem;
 use server::Server;
 
-/// What the management service needs from the machine, beyond [`Hardware`](crate::Hardware).
+/// What management, NTP and syslog need from the machine, beyond [`Hardware`](crate::Hardware).
 pub trait Platform {
     /// The bytes of memory that nothing uses.
     fn free_memory(&self) -> u64;
@@ -58,6 +60,20 @@ pub trait Platform {
     fn has_random_source(&self) -> bool {
         true
     }
+    /// The firmware's version.
+    fn version(&self) -> &str {
+        env!("CARGO_PKG_VERSION")
+    }
+    /// The time from 1970 to the boot, if it is known.
+    fn boot_time(&self) -> Option<Duration> {
+        None
+    }
+    /// Corrects that.
+    fn set_boot_time(&self, _time: Duration) {}
+    /// What the store knows of earlier runs.
+    fn past(&self) -> Option<&Past> {
+        None
+    }
     /// What watches the drive with this [`description`](drivers::Drive::description).
     fn monitor(&self, _description: &str) -> Option<&Monitor> {
         None
@@ -65,7 +81,7 @@ pub trait Platform {
 }
 
 /// Stands in until the appliance is given a platform.
-struct NoPlatform;
+pub(crate) struct NoPlatform;
 
 impl Platform for NoPlatform {
     fn free_memory(&self) -> u64 {
@@ -96,12 +112,12 @@ impl<Q: DriveQueue> Service<Q> {
     ) -> Self {
         Self {
             server: Server::new(sockets),
-            api: Api::new(config, boot_id, Box::new(NoPlatform)),
+            api: Api::new(config, boot_id, Rc::new(NoPlatform)),
             due: Duration::ZERO,
         }
     }
 
-    pub fn use_platform(&mut self, platform: Box<dyn Platform>) {
+    pub fn use_platform(&mut self, platform: Rc<dyn Platform>) {
         let Problem { cause, cure, .. } = api::NO_RANDOM_SOURCE;
         let config = self.api.changes.revision.config();
         let has_tls = (config.management.as_ref()).is_some_and(|it| it.scheme == Scheme::Https);
@@ -167,6 +183,11 @@ pub mod testing {
 
     #[cfg(feature = "fuzz")]
     pub use super::tls::fuzz::TlsServer;
+
+    /// The time in an NTP server's answer to a request with this nonce.
+    pub fn ntp_time(bytes: &[u8], nonce: u64) -> Option<core::time::Duration> {
+        crate::net::servers::server_time(bytes, nonce)
+    }
 
     /// Every path that is served.
     pub fn paths() -> impl Iterator<Item = &'static str> {

@@ -11,7 +11,8 @@ use uuid::Uuid;
 
 use super::Platform;
 use super::api::Api;
-use super::facts::{Appliance, NamespaceCursor};
+use super::facts::{Appliance, HostCursor, NamespaceCursor, ana_state};
+use super::firmware::BootFacts;
 use super::json::{Json, Seconds, object};
 use super::log_page::LogPage;
 use super::revision::Revision;
@@ -22,15 +23,17 @@ use drivers::{Health, Monitor};
 enum List {
     Cores,
     Hosts,
+    HostTotals,
     Subsystems,
     Namespaces,
     Drives,
     Log,
 }
 
-const LISTS: [(&str, List); 6] = [
+const LISTS: [(&str, List); 7] = [
     ("cores", List::Cores),
     ("hosts", List::Hosts),
+    ("host_totals", List::HostTotals),
     ("subsystems", List::Subsystems),
     ("namespaces", List::Namespaces),
     ("drives", List::Drives),
@@ -45,6 +48,7 @@ pub(super) struct Report {
     lists: usize,
     items: usize,
     namespaces: NamespaceCursor,
+    hosts: HostCursor,
     log: LogPage,
 }
 
@@ -56,6 +60,7 @@ impl Report {
             lists: 0,
             items: 0,
             namespaces: NamespaceCursor::default(),
+            hosts: HostCursor::START,
             log: LogPage::from(platform.log_length().saturating_sub(RECENT_LINES)),
         }
     }
@@ -119,6 +124,20 @@ impl Report {
                 }
                 .write(out);
             }
+            List::HostTotals => {
+                let it = self.hosts.next(appliance)?;
+                object! {
+                    "nqn": it.nqn.as_deref(),
+                    "reads": it.operations[0],
+                    "writes": it.operations[1],
+                    "bytes_read": it.bytes[0],
+                    "bytes_written": it.bytes[1],
+                    "errors": it.errors,
+                    "refusals": it.refusals,
+                    "failed_authentications": it.failed_authentications,
+                }
+                .write(out);
+            }
             List::Subsystems => {
                 let subsystem = self.config.subsystems.get(self.items)?;
                 object! {
@@ -151,7 +170,9 @@ fn write_opening<Q>(
     let (changes, objects) = (&api.changes, overview.adapter_objects);
     let free_bytes = api.platform.free_memory();
     object! {
-        "version": env!("CARGO_PKG_VERSION"),
+        "version": api.platform.version(),
+        "boot": BootFacts(appliance.slots(), &*api.platform),
+        "has_ntp_time": overview.has_ntp_time,
         "uptime_seconds": Seconds::from(now),
         "address": overview.addresses.v4.map(|address| address.to_string()),
         "address6": overview.addresses.v6.map(|address| address.to_string()),
@@ -202,10 +223,6 @@ fn write_namespace(
     });
     let served = found.is_ok();
     let facts = found.unwrap_or_default();
-    let group = subsystem
-        .ana_groups
-        .iter()
-        .find(|it| it.id == config.ana_group);
     object! {
         "subsystem": subsystem.nqn,
         "id": config.id,
@@ -220,7 +237,7 @@ fn write_namespace(
         "read_only": config.read_only || facts.namespace.read_only,
         "write_back": facts.namespace.write_back,
         "ana_group": config.ana_group,
-        "ana_state": group.map(|it| it.state).unwrap_or_default().name(),
+        "ana_state": ana_state(subsystem, config),
         "reservations": object! {
             "type": facts.reservations.type_name(),
             "holder": facts.reservations.holder(),

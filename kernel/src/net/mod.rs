@@ -5,6 +5,7 @@ mod frame;
 mod lease;
 mod link;
 mod ring;
+pub(crate) mod servers;
 
 use alloc::boxed::Box;
 use alloc::vec;
@@ -25,6 +26,7 @@ pub(crate) use frame::{Ends, Segment, Taken};
 pub(crate) use link::Flow;
 use link::{Link, Sender};
 pub(crate) use ring::FrameRing;
+pub(crate) use servers::Servers;
 
 /// Where the vendor's driver sends its connection requests when it poses as RoCEv2.
 const COMPATIBILITY_PORT: u16 = 4791;

@@ -150,6 +150,13 @@ impl<M: Machine, Q: DriveQueue> PollGroup<M, Q> {
     #[cold]
     fn review(&mut self) {
         self.stop_stalled();
+        for event in self
+            .queues
+            .iter_mut()
+            .filter_map(|it| it.qpair.take_moved())
+        {
+            self.shared.control.offer(event);
+        }
         let Resources {
             devices,
             accounts,
@@ -434,6 +441,9 @@ impl<M: Machine, Q: DriveQueue> PollGroup<M, Q> {
         let mut connection = mem::replace(&mut queue.qpair.connection, AnyConnection::Closed);
         connection.for_each_payload(|payload| self.shared.devices.pool.hold_for_good(payload));
         cancel::drop_all(queue, &mut self.shared);
+        if let Some(event) = queue.qpair.take_moved() {
+            self.shared.control.offer(event);
+        }
         self.shared
             .control
             .send(Event::Stopped(id, Box::new(connection)));

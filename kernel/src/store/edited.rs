@@ -18,7 +18,7 @@ const LINEAGE: &str = "# pollux.toml had:";
 /// Lays an edited table of the boot file over the saved configuration.
 type Overlay = fn(saved: &mut Config, file: &Config);
 
-const TABLES: [(&str, Overlay); 10] = [
+const TABLES: [(&str, Overlay); 12] = [
     ("network", |saved, file| saved.network = file.network),
     ("port", replace_ports),
     ("subsystem", narrow_access),
@@ -30,6 +30,8 @@ const TABLES: [(&str, Overlay); 10] = [
     ("pool", |saved, file| saved.pool = file.pool),
     ("polling", |saved, file| saved.polling = file.polling),
     ("drives", |saved, file| saved.drives = file.drives),
+    ("log", |saved, file| saved.log = file.log),
+    ("time", |saved, file| saved.time = file.time),
     ("management", |saved, file| {
         if let (Some(saved), Some(file)) = (&mut saved.management, &file.management) {
             (saved.service, saved.scheme, saved.network) =

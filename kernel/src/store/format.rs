@@ -24,7 +24,9 @@ pub(super) const RESERVATIONS: Slots = Slots {
     first: AREA_SIZE,
     size: 504 << 10,
 };
-const _: () = assert!(RESERVATIONS.end() <= STORE_SIZE);
+/// Two blocks, each for a copy of the history.
+pub(super) const HISTORY_OFFSET: usize = RESERVATIONS.end();
+const _: () = assert!(HISTORY_OFFSET + 2 * BLOCK <= STORE_SIZE);
 const _: () = assert!(size_of::<Header>() + MAX_SAVED_BYTES <= RESERVATIONS.size);
 
 /// The area's last block starts with [`MARK`] while reservations are saved. So even a boot that

@@ -14,6 +14,8 @@ pub(crate) struct Medium<Q> {
     pub description: String,
     pub(super) writer: Rc<RefCell<Writer<Q>>>,
     pub(super) ancestor: [u8; 32],
+    /// The store's place on the disk.
+    pub(super) start: u64,
 }
 
 impl<Q: DriveQueue> Medium<Q> {

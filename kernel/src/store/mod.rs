@@ -4,8 +4,10 @@
 //! The loader reads the boot file, and a boot disk's configuration area. [`Boot::choose`] picks the
 //! configuration from those, and [`Boot::open_store`] finds the drive to save to.
 
+mod direct;
 mod edited;
 mod format;
+mod history;
 mod medium;
 mod port;
 mod reader;
@@ -20,13 +22,16 @@ use alloc::rc::Rc;
 use alloc::string::String;
 use alloc::vec::Vec;
 use core::cell::RefCell;
+use core::time::Duration;
 use core::{fmt, mem};
 
 use erdma::Machine;
 use sha2::{Digest, Sha256};
 
+pub(crate) use direct::Direct;
 pub(crate) use format::MAX_TEXT;
 pub use format::{AREA_SIZE, STORE_SIZE, label};
+pub use history::{Cause, History, Past};
 #[cfg(feature = "fuzz")]
 pub use reservations::reservations_in;
 pub(crate) use reservations::{Found, ReservationStore};
@@ -132,6 +137,25 @@ pub struct Store<Q> {
     pub(crate) reservations: Result<ReservationStore<Q>, Unsaved>,
     pub(crate) found: Found,
     pub(crate) is_on_state_drive: bool,
+    /// Even if the store in use is on a state drive.
+    boot_disk: Option<Rc<RefCell<Writer<Q>>>>,
+}
+
+impl<Q: DriveQueue + 'static> Store<Q> {
+    /// Counts this boot, and gives what is known of the earlier ones. It waits for the drive.
+    pub fn open_history(&self, clock: &dyn Fn() -> Duration) -> Option<(History, Past)> {
+        let medium = self.saving.medium.as_ref().ok()?;
+        History::open(Direct(medium.writer.clone()), medium.start, clock)
+    }
+
+    pub(crate) fn boot_disk(&self) -> Option<Direct> {
+        self.boot_disk.clone().map(|it| Direct(it))
+    }
+
+    /// Whether all that was saved could be read.
+    pub(crate) fn is_whole(&self) -> bool {
+        self.saving.source != Source::Rescue && self.found.saved.is_some()
+    }
 }
 
 /// The configuration to boot with.
@@ -150,6 +174,8 @@ pub struct Boot<'a> {
     /// Whether the loader's area is marked as having reservations, or cannot be read.
     area_may_have_reservations: bool,
     state_drive: Option<String>,
+    /// Whether the boot disk must be found even if nothing is ever saved.
+    pub needs_boot_disk: bool,
 }
 
 impl<'a> Boot<'a> {
@@ -167,6 +193,7 @@ impl<'a> Boot<'a> {
             area: parsed,
             area_may_have_reservations: area.is_some() && parsed.is_none_or(|it| it.is_marked()),
             state_drive: None,
+            needs_boot_disk: false,
         };
         match parsed {
             Some(area) => boot.pick(area.copies),
@@ -192,7 +219,8 @@ impl<'a> Boot<'a> {
     /// No drive is touched for an appliance that will never save.
     fn searched_area(&self) -> Option<Area<'a>> {
         let has_drives = (self.config.namespaces()).any(|it| it.backing.ram_size().is_none());
-        (self.area).filter(|_| has_drives || self.config.management.is_some())
+        (self.area)
+            .filter(|_| has_drives || self.needs_boot_disk || self.config.management.is_some())
     }
 
     fn pick(&mut self, found: Copies<'_>) {
@@ -271,6 +299,7 @@ impl<'a> Boot<'a> {
             (found, position) = Found::read(&mut reader, area.is_marked());
             self.take(reader, area.copies, position)
         });
+        let boot_disk = on_boot_disk.as_ref().ok().map(|it| it.0.writer.clone());
         let (mut way_back, mut unopened) = (None, None);
         let opened = match self.state_drive.clone() {
             None => on_boot_disk,
@@ -322,6 +351,7 @@ impl<'a> Boot<'a> {
             },
             reservations,
             found,
+            boot_disk,
         }
     }
 
@@ -386,6 +416,7 @@ impl<'a> Boot<'a> {
             description: drive.description.clone(),
             writer: writer.clone(),
             ancestor: self.ancestor,
+            start,
         };
         let may_mark = !configurations.covers_mark();
         Ok((medium, ReservationStore::new(writer, may_mark)))

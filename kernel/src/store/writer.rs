@@ -8,9 +8,11 @@
 use alloc::collections::VecDeque;
 use alloc::vec;
 use alloc::vec::Vec;
+use core::cell::RefCell;
 use core::mem;
 use core::time::Duration;
 
+use super::direct::Transfers;
 use super::format::{CONFIGURATION, MARK, MARK_OFFSET, Position, RESERVATIONS, Slots};
 use super::port::Port;
 use drivers::{Action, Disk, DriveError, DriveQueue};
@@ -68,6 +70,13 @@ struct Save {
     deadline: Duration,
 }
 
+/// A request that is no part of a save.
+enum Transfer {
+    /// With the bytes that it reads.
+    UnderWay(usize),
+    Ended(Option<Result<Vec<u8>, DriveError>>),
+}
+
 pub(super) struct Writer<Q> {
     queues: Vec<Q>,
     disk: Disk,
@@ -79,6 +88,7 @@ pub(super) struct Writer<Q> {
     outcomes: [Option<Written>; 2],
     /// At most one of each kind. Only the first is under way.
     saves: VecDeque<Save>,
+    transfer: Transfer,
 }
 
 impl<Q: DriveQueue> Writer<Q> {
@@ -97,6 +107,7 @@ impl<Q: DriveQueue> Writer<Q> {
             positions,
             outcomes: [None; 2],
             saves: VecDeque::new(),
+            transfer: Transfer::Ended(None),
         }
     }
 
@@ -150,13 +161,25 @@ impl<Q: DriveQueue> Writer<Q> {
     /// Lets the driver look after its drive between saves.
     pub fn tend(&mut self, now: Duration) {
         if self.saves.is_empty() {
-            self.port.poll(&mut self.queues, now);
+            self.poll_port(now);
         }
+    }
+
+    /// Gives the outcome of a save's request, and keeps that of a transfer.
+    fn poll_port(&mut self, now: Duration) -> Option<Result<(), DriveError>> {
+        let outcome = self.port.poll(&mut self.queues, now)?;
+        let Transfer::UnderWay(length) = self.transfer else {
+            return Some(outcome);
+        };
+        let mut bytes = vec![0; length];
+        self.port.read(&mut bytes);
+        self.transfer = Transfer::Ended(Some(outcome.map(|()| bytes)));
+        None
     }
 
     /// Returns whether the save is complete.
     fn advance(&mut self, save: &mut Save, now: Duration) -> Result<bool, DriveError> {
-        let outcome = self.port.poll(&mut self.queues, now);
+        let outcome = self.poll_port(now);
         if self.port.is_busy() {
             return Ok(false);
         }
@@ -210,5 +233,51 @@ impl<Q: DriveQueue> Writer<Q> {
             place,
             bytes.len(),
         )
+    }
+}
+
+impl<Q: DriveQueue> Transfers for RefCell<Writer<Q>> {
+    fn reach(&self) -> usize {
+        Port::reach(&self.borrow().disk)
+    }
+
+    fn begin(&self, action: Action, place: u64, length: usize, data: &[u8]) -> bool {
+        let it = &mut *self.borrow_mut();
+        if !it.saves.is_empty() || it.port.is_busy() {
+            return false;
+        }
+        it.port.write(data);
+        let begun = match action {
+            Action::Flush if !it.disk.geometry.write_cache => Err(Ok(Vec::new())),
+            _ => (it
+                .port
+                .submit(&mut it.queues, &it.disk, action, place, length))
+            .map_err(Err),
+        };
+        let read = if action == Action::Read { length } else { 0 };
+        it.transfer = begun.map_or_else(
+            |end| Transfer::Ended(Some(end)),
+            |()| Transfer::UnderWay(read),
+        );
+        true
+    }
+
+    fn outcome(&self) -> Option<Result<Vec<u8>, DriveError>> {
+        match &mut self.borrow_mut().transfer {
+            Transfer::Ended(outcome) => outcome.take(),
+            Transfer::UnderWay(_) => None,
+        }
+    }
+
+    fn tend(&self, now: Duration) {
+        self.borrow_mut().tend(now);
+    }
+
+    fn seize(&self) -> bool {
+        self.try_borrow_mut().is_ok_and(|mut it| {
+            mem::forget(mem::take(&mut it.saves));
+            mem::forget(mem::replace(&mut it.transfer, Transfer::Ended(None)));
+            true
+        })
     }
 }

@@ -16,8 +16,7 @@ pub(crate) use exchange::{Exchange, Parties};
 pub use group::Group;
 pub use hash::Hash;
 pub use key::{Key, KeyError, KeyFault, KeyKind};
-pub(crate) use tls::Identity;
-pub use tls::TlsProof;
+pub use tls::{Identity, TlsProof};
 
 /// Fills its argument with bytes that nobody can predict, or returns false.
 pub type Random = fn(&mut [u8]) -> bool;

@@ -18,10 +18,10 @@ pub struct TlsProof {
 }
 
 /// `NVMe0Rhh HOST SUBSYSTEM`, or `NVMe1Rhh HOST SUBSYSTEM DIGEST`.
-pub(crate) struct Identity<'a> {
+pub struct Identity<'a> {
     text: &'a str,
     hash: Hash,
-    pub host: &'a str,
+    pub(crate) host: &'a str,
     subsystem: &'a str,
     digest: Option<&'a str>,
 }
@@ -52,6 +52,7 @@ impl Form {
 }
 
 impl<'a> Identity<'a> {
+    /// `None` if it is of neither version.
     pub fn parse(bytes: &'a [u8]) -> Option<Self> {
         // Some clients send a C string's last byte too.
         let text = str::from_utf8(bytes.strip_suffix(&[0]).unwrap_or(bytes)).ok()?;
@@ -72,7 +73,8 @@ impl<'a> Identity<'a> {
         })
     }
 
-    /// The TLS keys that it may stand for if its host has `key`: one for each form.
+    /// The TLS keys that it may stand for if its host has `key`: in the standard form, and then in the
+    /// old one.
     pub fn tls_keys(&self, key: &Key) -> impl Iterator<Item = (Vec<u8>, TlsProof)> {
         let forms = [Form::Standard, Form::Old].into_iter();
         forms.filter_map(move |form| {

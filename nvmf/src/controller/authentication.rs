@@ -141,6 +141,9 @@ impl Target {
             Some(Err(refusal)) => {
                 self.deadlines.set(id, now + FAREWELL);
                 let controller = &self.controllers[&key];
+                self.totals
+                    .claimed(&controller.host.nqn)
+                    .failed_authentications += 1;
                 let line = format_args!("{controller}: authentication failed: {refusal}");
                 self.stranger_journal.write(now, Level::Warn, line);
             }

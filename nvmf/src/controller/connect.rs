@@ -46,9 +46,12 @@ impl Target {
         let peer = queue.plan.peer;
         let data = ConnectData::ref_from_bytes(&submission.data).ok();
         match data.and_then(|it| it.host().zip(it.subsystem())) {
-            Some((host, nqn)) => self.warn_of_connection(format_args!(
-                "host {host:?} at {peer} may not use {nqn:?}: {refusal}"
-            )),
+            Some((host, nqn)) => {
+                self.totals.claimed(host).refusals += 1;
+                self.warn_of_connection(format_args!(
+                    "host {host:?} at {peer} may not use {nqn:?}: {refusal}"
+                ));
+            }
             None => {
                 self.warn_of_connection(format_args!("refused a Connect from {peer}: {refusal}"));
             }
@@ -104,6 +107,7 @@ impl Target {
         if let Some(subsystem) = key.subsystem {
             let (controller, served) = (&self.controllers[&key], &self.subsystems[&subsystem]);
             self.hosts.add_controller(&controller.host.nqn, key);
+            (self.totals).admit(&controller.host.nqn, |it| self.hosts.has(it));
             self.controller_ids.authenticated(key);
             self.joinable.insert(controller);
             let line = format_args!("{controller}: connected to {}", served.offer.nqn);

@@ -47,6 +47,10 @@ impl Hosts {
         self.capacity - self.total
     }
 
+    pub fn has(&self, nqn: &str) -> bool {
+        self.by_nqn.contains_key(nqn)
+    }
+
     pub fn affords(&self, nqn: &str, address: Origin, load: Load) -> bool {
         let most = (self.free() - load).scaled(SHARE, 1);
         let held = [

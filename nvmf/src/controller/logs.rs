@@ -171,6 +171,10 @@ impl Target {
         let (Some(member), queue_id) = (queue.member, queue.plan.queue_id) else {
             return;
         };
+        if member.controller.subsystem.is_some() {
+            let name = self.controller(member.controller).host_name;
+            self.totals.of(name).errors += 1;
+        }
         let errors = &mut self.controller(member.controller).errors;
         errors.count += 1;
         errors.recent.truncate(ErrorLog::ENTRIES - 1);

@@ -33,6 +33,7 @@ mod strangers;
 mod tests;
 mod timers;
 mod tls;
+mod totals;
 mod views;
 
 use alloc::boxed::Box;
@@ -47,6 +48,7 @@ pub use action::{Action, FlushId, Outcome};
 pub use admission::QueuePlan;
 pub use logs::{Failure, Usage, UsageSource};
 pub use state::ControllerView;
+pub use totals::HostTotals;
 
 use crate::auth::{Exchange, Random, TlsProof};
 use crate::io::RESERVATION_COMMANDS;
@@ -147,6 +149,7 @@ pub struct Target {
     controllers: BTreeMap<ControllerKey, Controller>,
     controller_ids: ControllerIds,
     hosts: Hosts,
+    totals: totals::Totals,
     /// Discovery controllers, and connections that have yet to connect or authenticate.
     strangers: StrangerPool,
     /// Of the latter, the I/O connections from an address that has a controller.
@@ -190,6 +193,7 @@ impl Target {
             controllers: BTreeMap::new(),
             controller_ids: ControllerIds::default(),
             hosts: Hosts::default(),
+            totals: Default::default(),
             strangers: StrangerPool::default(),
             joining: StrangerPool::default(),
             joinable: Joinable::default(),

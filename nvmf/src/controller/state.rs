@@ -40,8 +40,7 @@ pub(super) struct Host {
 impl Host {
     /// A digest of its NQN, which no other host can choose to share.
     fn name(&self) -> u64 {
-        let digest = Sha256::digest(self.nqn.as_bytes());
-        u64::from_le_bytes(core::array::from_fn(|index| digest[index]))
+        name_of(&self.nqn)
     }
 
     pub fn identity(&self) -> HostIdentity {
@@ -232,4 +231,10 @@ impl fmt::Display for Controller {
             self.id, self.host.nqn, self.host.address
         )
     }
+}
+
+/// See [`Binding::host_name`](crate::Binding::host_name).
+pub(super) fn name_of(nqn: &str) -> u64 {
+    let digest = Sha256::digest(nqn.as_bytes());
+    u64::from_le_bytes(core::array::from_fn(|index| digest[index]))
 }

@@ -19,7 +19,7 @@ use std::io::Write;
 
 pub use cli::{Appliances, Command};
 pub use commands::run;
-pub use image::{FirmwareImage, Medium};
+pub use image::{FIRMWARE, FirmwareImage, Medium, VERSION, upgrade_disk};
 pub use plan::{ConfigFile, read_file};
 
 /// Tells the user something. Standard output is kept for what the user asked for.

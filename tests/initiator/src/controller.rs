@@ -46,6 +46,8 @@ pub struct ControllerOptions {
     pub flow_control: bool,
     /// If set, it connects over TCP and asks for these. Default: RDMA.
     pub tcp: Option<Settings>,
+    /// If set too, it uses TLS.
+    pub psk: Option<crate::Psk>,
 }
 
 impl ControllerOptions {
@@ -61,6 +63,7 @@ impl ControllerOptions {
             io_entries: 32,
             flow_control: true,
             tcp: None,
+            psk: None,
         }
     }
 
@@ -68,6 +71,7 @@ impl ControllerOptions {
     pub fn queue(&self, queue_id: u16, entries: u16, controller_id: u16) -> QueueOptions {
         QueueOptions {
             tcp: self.tcp,
+            psk: self.psk.clone(),
             ..QueueOptions::new(queue_id, entries, controller_id)
         }
     }

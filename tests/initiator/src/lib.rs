@@ -33,9 +33,11 @@ mod queue;
 mod rdma;
 mod request;
 mod tcp;
+mod tls;
 
 pub use controller::{Controller, ControllerOptions};
 pub use error::{Error, Result};
 pub use host::Host;
 pub use queue::{Queue, QueueOptions, State};
 pub use request::{Carriage, Reply, Request};
+pub use tls::Psk;

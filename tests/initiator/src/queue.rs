@@ -28,6 +28,8 @@ pub struct QueueOptions {
     pub private_data: Vec<u8>,
     /// If set, it connects over TCP and asks for these.
     pub tcp: Option<Settings>,
+    /// If set too, it uses TLS.
+    pub psk: Option<crate::Psk>,
 }
 
 impl QueueOptions {
@@ -44,6 +46,7 @@ impl QueueOptions {
             entries,
             private_data: request.as_bytes().into(),
             tcp: None,
+            psk: None,
         }
     }
 }
@@ -96,7 +99,12 @@ impl<M: Machine, C: phy::Device> Queue<M, C> {
             host: host.clone(),
             way: match options.tcp {
                 None => Way::Rdma(Box::new(rdma::Way::dial(host, target, options)?)),
-                Some(settings) => Way::Tcp(tcp::Way::dial(host, target, settings)?),
+                Some(settings) => Way::Tcp(tcp::Way::dial(
+                    host,
+                    target,
+                    settings,
+                    options.psk.as_ref(),
+                )?),
             },
             entries: options.entries.into(),
             buffers: Buffers::default(),

@@ -15,7 +15,8 @@ use rustc_hash::FxHashMap;
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::queue::Outstanding;
-use crate::{Error, Host, Result, State};
+use crate::tls::Tls;
+use crate::{Error, Host, Psk, Result, State};
 
 /// Less than the largest transfer, so that one R2T gets several PDUs.
 const MOST_DATA_IN_A_PDU: usize = 128 << 10;
@@ -23,6 +24,7 @@ const MOST_DATA_IN_A_PDU: usize = 128 << 10;
 pub(crate) struct Way {
     pub socket: SocketHandle,
     settings: Settings,
+    tls: Option<Box<Tls>>,
     /// What has been posted, and the socket has yet to take.
     outbox: VecDeque<u8>,
     /// What has come, of which the first `taken` bytes have been dealt with.
@@ -35,6 +37,7 @@ impl Way {
         host: &Host<M, C>,
         target: SocketAddrV4,
         settings: Settings,
+        psk: Option<&Psk>,
     ) -> Result<Self> {
         let fields = Initialisation {
             version: 0.into(),
@@ -46,6 +49,7 @@ impl Way {
             socket: host.dial_socket(target)?,
             settings,
             outbox: (Settings::initialisation(kind::IC_REQUEST, fields).to_vec()).into(),
+            tls: psk.map(|it| Tls::new(it).into()),
             inbox: Vec::new(),
             taken: 0,
         })
@@ -86,15 +90,22 @@ impl Way {
     /// Trades bytes with the socket. Returns whether any came.
     pub fn exchange<M: Machine, C>(&mut self, host: &Host<M, C>) -> bool {
         host.with_socket(self.socket, |socket| {
-            while let Ok(sent @ 1..) = socket.send_slice(self.outbox.as_slices().0) {
-                self.outbox.drain(..sent);
+            let outbox = match &mut self.tls {
+                Some(tls) => tls.seal(&mut self.outbox),
+                None => &mut self.outbox,
+            };
+            while let Ok(sent @ 1..) = socket.send_slice(outbox.as_slices().0) {
+                outbox.drain(..sent);
             }
             let has_news = socket.can_recv();
             if has_news {
                 self.inbox.drain(..std::mem::take(&mut self.taken));
             }
             while socket.can_recv() {
-                _ = socket.recv(|bytes| (bytes.len(), self.inbox.extend_from_slice(bytes)));
+                _ = socket.recv(|bytes| match &mut self.tls {
+                    Some(tls) => (bytes.len(), tls.open(bytes, &mut self.inbox)),
+                    None => (bytes.len(), self.inbox.extend_from_slice(bytes)),
+                });
             }
             has_news
         })

@@ -1,12 +1,13 @@
 # shellcheck shell=bash disable=SC1090
 # The tasks of docs/guide/operations.md that need one appliance.
-for file in parts live-changes saving watching crowding authentication reservations limits; do
+for file in parts live-changes saving upgrading watching crowding authentication reservations limits; do
     source "/share/$file.sh"
 done
 
 {
     part live_changes 0
     part saving 0
+    part upgrading 0
 } &
 lane=$!
 part watching 1

@@ -53,10 +53,20 @@ failover() {
         set_state 0 optimized
         expect_served_by 0
     done
+    upgrade_without_pause
     stop_verify "$disk"
     expect "the I/O errors" "$(dmesg | grep -iE 'I/O error|no available path' || true)" ""
     controller=${controllers[1]} expect_quiet
     echo "$rounds failovers by a power cut and $rounds by ANA state, each with its way back"
+}
+
+upgrade_without_pause() {
+    set_state 0 inaccessible
+    unit=0 apply >/dev/null
+    pollux upgrade --to "$(unit=0 address)"
+    expect_served_by 1
+    set_state 0 optimized
+    expect_served_by 0
 }
 
 expect_nothing_that_needs_one_appliance() {

@@ -1,6 +1,8 @@
 # shellcheck shell=bash disable=SC2154 # `part` sets $unit.
 # The management service of appliance $unit.
 export POLLUX_TOKEN=the-token-of-the-tests
+# Linux's RDMA picks ports with no regard for TCP's, and fails on one that a request left waiting.
+echo 0 >/proc/sys/net/ipv4/tcp_max_tw_buckets
 
 # Programs in /share are not cached, so this one would be read anew at each start.
 pollux() {

@@ -115,3 +115,13 @@ tests:
         eval_time: 25m
         exp_samples:
           - { labels: '{alertname="PolluxCoreFull",instance="a"}', value: 1 }
+
+  - name: a crash is not a reboot
+    input_series:
+      - { series: 'pollux_boots_total{instance="a",cause="panic"}', values: 0x4 1x5 }
+      - { series: 'pollux_boots_total{instance="b",cause="reboot"}', values: 0x4 1x5 }
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 10m
+        exp_samples:
+          - { labels: '{alertname="PolluxCrashed",instance="a"}', value: 1 }

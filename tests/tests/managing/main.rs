@@ -5,6 +5,7 @@ mod monitoring;
 mod page;
 mod saving;
 mod tls;
+mod upgrading;
 
 use std::process::Command;
 

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::{KEY, TOKEN, assert_no_secret, get, pollux, url};
 
-fn config(hosts: &str, more: &str) -> String {
+pub fn config(hosts: &str, more: &str) -> String {
     format!(
         "network.address = '192.0.2.10/24'
         management.token = '{TOKEN}'
@@ -21,7 +21,7 @@ fn config(hosts: &str, more: &str) -> String {
 }
 
 /// `--boot` brings a disk of its own, which is another image. Ours comes first in the boot order.
-fn boot(firmware: &str, device: &str, image: &Path, more: &[&str]) -> (Running, String) {
+pub fn boot(firmware: &str, device: &str, image: &Path, more: &[&str]) -> (Running, String) {
     let drive = format!("if=none,id=image,format=raw,file={}", image.display());
     let device = format!("{device},serial=image,drive=image,bootindex=0");
     let mut lab = Pollux::new("up")

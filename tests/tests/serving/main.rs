@@ -8,6 +8,10 @@ use suite::{Form, Suite};
 const ROCE: [&str; 2] = ["--fabric", "roce"];
 
 /// Two polling cores enforce reservations and limits together, and a boot disk takes the changes.
+fn pairs() -> Suite {
+    Suite::new("pairs").flags(&["--boot", "bios"])
+}
+
 fn operations() -> Suite {
     Suite::new("operations").flags(&["--cores", "3", "--boot", "bios"])
 }
@@ -41,13 +45,13 @@ fn networks_may_have_tls_ipv6_vlans_and_odd_leases() {
 
 #[test]
 fn pairs_of_appliances_fail_over_mirror_and_refer() {
-    Suite::new("pairs").run(Form::Short);
+    pairs().run(Form::Short);
 }
 
 #[test]
 #[ignore = "takes four minutes"]
 fn pairs_fail_over_again_and_again() {
-    Suite::new("pairs").run(Form::Full);
+    pairs().run(Form::Full);
 }
 
 #[test]

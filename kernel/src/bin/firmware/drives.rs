@@ -111,6 +111,7 @@ impl Bay {
 
     /// Takes one bounded turn. Gives a drive that has been plugged in, once it is ready.
     #[cold]
+    #[inline(never)]
     pub fn step(&mut self, now: Duration) -> Option<Drive<AnyQueue>> {
         if let Some((address, starting)) = &mut self.starting {
             let Poll::Ready(drive) = starting

@@ -11,9 +11,11 @@ mod getrandom;
 mod pace;
 mod platform;
 mod recent;
+mod record;
 mod unknown;
 
 use alloc::boxed::Box;
+use core::sync::atomic::Ordering::Relaxed;
 use core::time::Duration;
 
 use boot::erdma::Bar0;
@@ -21,8 +23,9 @@ use boot::{Module, System, clock, fatal, memory, power, random, watchdog};
 use drives::{AnyQueue, Bay};
 use erdma::PAGE_SIZE;
 use kernel::mgmt::Platform;
-use kernel::store::Boot;
-use kernel::{Card, Control, Hardware, State};
+use kernel::store::{Boot, Cause};
+use kernel::upgrade::{Slot, Slots, TRIAL_TIME};
+use kernel::{Card, Control, Ending, Hardware, State};
 use pace::Pace;
 use platform::{BareMetal, HEAP_RESERVE};
 
@@ -36,9 +39,22 @@ const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(60);
 
 fn run(mut system: System) {
     boot::on_log(recent::record);
-    log::info!("Pollux {}", env!("CARGO_PKG_VERSION"));
+    boot::on_failure(record::on_failure);
+    let is_on_trial = system.argument("trial") == Some("yes");
+    record::IS_ON_TRIAL.store(is_on_trial, Relaxed);
+    if is_on_trial {
+        watchdog::start(TRIAL_TIME);
+        watchdog::feed();
+    }
+    log::info!("Pollux {}", record::version());
+    record::set_boot_time(
+        clock::unix_time()
+            .unwrap_or_default()
+            .saturating_sub(clock::now()),
+    );
     memory::set_heap_reserve(HEAP_RESERVE);
     let mut chosen = load_config(&system.modules);
+    chosen.needs_boot_disk = is_on_trial;
     if let Some(serial) = system.argument("state") {
         chosen.default_to_state_drive(serial);
     }
@@ -47,8 +63,14 @@ fn run(mut system: System) {
     let is_used =
         |serial: &str| kernel::may_export(&chosen.config, serial) || chosen.may_read(serial);
     let (bay, mut drives) = Bay::open(&mut system.pci, kernel::polling_cores(cores), is_used);
-    let platform = BareMetal::new(&drives, cores);
+    let mut platform = BareMetal::new(&drives, cores);
     let store = chosen.open_store(&Bar0::ABSENT, &mut drives);
+    if let Some((history, past)) = store.open_history(&clock::now) {
+        record::keep(history);
+        platform.past = Some(past);
+    }
+    let slot = system.argument("slot").and_then(Slot::named);
+    let slots = slot.map(|it| Slots::open(&store, it, is_on_trial, &clock::now));
     let config = &chosen.config;
     if (config.named_drives()).any(|serial| drives.iter().all(|it| it.serial != serial)) {
         unknown::list_drive_controllers(&system.pci);
@@ -75,6 +97,9 @@ fn run(mut system: System) {
         Control::start(config, hardware).unwrap_or_else(|error| fatal(error));
     control.use_store(store);
     control.use_platform(platform);
+    if let Some(slots) = slots {
+        control.use_slots(slots);
+    }
     boot::finish_booting();
 
     watchdog::start(STUCK_AFTER);
@@ -131,6 +156,7 @@ fn control_until_power_off(
         }
         if deadline.is_none() && now >= next_look {
             next_look = now + BUTTON_PERIOD;
+            record::IS_ON_TRIAL.store(control.slots().is_on_trial(), Relaxed);
             if button.was_pressed() {
                 log::info!("power button: closing connections and flushing drives");
                 control.shut_down();
@@ -138,8 +164,17 @@ fn control_until_power_off(
             deadline = (control.state() == State::Stopping).then_some(now + SHUTDOWN_TIMEOUT);
         }
     }
+    let cause = match control.ending() {
+        Ending::Shutdown => Cause::Shutdown,
+        Ending::Reboot => Cause::Reboot,
+        Ending::Upgrade => Cause::Upgrade,
+        Ending::FailedTrial(why) => {
+            fatal(format_args!("this firmware has failed its trial: {why}"))
+        }
+    };
+    record::end(cause);
     bay.shut_down();
-    if control.is_restarting() {
+    if cause != Cause::Shutdown {
         log::info!("restarting");
         power::restart();
     }

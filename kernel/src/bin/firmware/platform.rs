@@ -1,14 +1,16 @@
-//! The machine's memory, console and drives, as the management service sees them.
+//! The machine's memory, console, clock and drives, as the appliance sees them.
 
 use alloc::string::String;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
+use core::time::Duration;
 
 use boot::memory::{self, FRAME_SIZE};
 use drivers::{Drive, DriveQueue, Monitor};
 use kernel::mgmt::{LogLine, Platform};
+use kernel::store::Past;
 
-use crate::aside;
+use crate::{aside, record};
 
 /// The frames that queues and buffers leave to the heap. A connection that finds no frames is
 /// refused, whereas an exhausted heap would restart the machine.
@@ -21,6 +23,7 @@ pub struct BareMetal {
     /// With the description of each drive that was there at the boot.
     monitors: Vec<(String, Arc<Monitor>)>,
     cores: usize,
+    pub past: Option<Past>,
 }
 
 impl BareMetal {
@@ -30,6 +33,7 @@ impl BareMetal {
         Self {
             monitors: monitors.collect(),
             cores,
+            past: None,
         }
     }
 }
@@ -67,6 +71,22 @@ impl Platform for BareMetal {
 
     fn has_random_source(&self) -> bool {
         boot::random::fill_secret(&mut [0; 16]).is_ok()
+    }
+
+    fn version(&self) -> &str {
+        record::version()
+    }
+
+    fn boot_time(&self) -> Option<Duration> {
+        record::boot_time()
+    }
+
+    fn set_boot_time(&self, time: Duration) {
+        record::set_boot_time(time);
+    }
+
+    fn past(&self) -> Option<&Past> {
+        self.past.as_ref()
     }
 
     fn monitor(&self, description: &str) -> Option<&Monitor> {

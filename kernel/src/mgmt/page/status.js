@@ -94,6 +94,11 @@ function showSummary(status) {
   if (config.booted_from === "rescue" && !status.subsystems.length) {
     notices.push(["error", "The saved configuration cannot be read, so nothing is served: apply it again."]);
   }
+  if (status.boot.on_trial) notices.push(["warning", "This firmware is on trial."]);
+  if (status.boot.fell_back) notices.push(["error", "The last upgrade failed its trial, so this is the firmware of before."]);
+  if (config.bytes_to_zero !== null) {
+    notices.push(["warning", `Zeroing new space: ${size(config.zeroed_bytes)} of ${size(config.bytes_to_zero)}.`]);
+  }
   replace($("#notices"), notices.map(([level, text]) => element("li", level, text)));
   const figures = {
     "Controllers": status.hosts.length,
@@ -125,7 +130,7 @@ function showTables(status) {
   table("#hosts", status.hosts, "No host is connected.", [
     ["NQN", "name", (it) => it.nqn],
     ["Address", "", (it) => it.address],
-    ["Transport", "", (it) => it.transport],
+    ["Transport", "", (it) => it.transport + (it.tls ? ", TLS" : "")],
     ["Subsystem", "name", (it) => it.subsystem],
     ["Controller", "number", (it) => it.controller],
     ["I/O queues", "number", (it) => it.io_queues],
@@ -161,6 +166,13 @@ function showLog(lines) {
   if (follows) log.scrollTop = log.scrollHeight;
 }
 
+function showCrash(crash) {
+  $("#crash").hidden = !crash;
+  if (!crash) return;
+  $("#crash p").textContent = plain(`${crash.cause} at ${crash.time}, in ${crash.version}. pollux status names the functions.`);
+  replace($("#crash ol"), crash.console.trimEnd().split("\n").slice(-8).map((line) => element("li", "", line)));
+}
+
 function show(status) {
   measure(status);
   $("main").hidden = false;
@@ -172,6 +184,7 @@ function show(status) {
   });
   showSummary(status);
   showTables(status);
+  showCrash(status.boot.last_crash);
   showLog(status.log);
 }
 

@@ -101,7 +101,9 @@ fn the_document_has_just_the_routes_that_are_served() {
                 assert_eq!(ask("", TOKEN).code, 400);
                 continue;
             }
-            assert_eq!(ask("", TOKEN).code, 200);
+            // This lab has no slots for firmware.
+            let expected = if path.ends_with("rollback") { 422 } else { 200 };
+            assert_eq!(ask("", TOKEN).code, expected);
             for parameter in parameters.filter(|it| it["in"] == "query") {
                 let name = parameter["name"].as_str().unwrap();
                 assert_eq!(ask(&format!("?{name}=1"), TOKEN).code, 200);

@@ -98,7 +98,7 @@ fn the_status_shows_hosts_namespaces_drives_and_the_log() {
     assert!(drives.iter().any(|it| it["serial"] == "BASIC"));
     assert_eq!(
         status["log"][1],
-        json!({"number": 6, "seconds": 6.0, "level": "warning", "text": "line \"6\"\n\x1b"})
+        json!({"number": 6, "seconds": 6.0, "time": null, "level": "warning", "text": "line \"6\"\n\x1b"})
     );
     assert_eq!(status["configuration"]["unsaved"], false);
 }

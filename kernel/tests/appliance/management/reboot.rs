@@ -17,12 +17,12 @@ fn a_restart_is_answered_and_then_flushes_what_was_acknowledged() {
     let ask = |query| client.ask(&head(&format!("POST /api/v1/reboot{query}"), TOKEN, ""));
     assert_eq!(ask("?dry_run=true").code, 400);
     lab.pass(seconds(1));
-    assert!(!lab.control().is_restarting());
+    assert_eq!(lab.control().ending(), kernel::Ending::Shutdown);
 
     assert_eq!(ask("").code, 200);
     assert_eq!(client.put("", &file(&config)).0, 503);
     lab.until(|| lab.control().state() == kernel::State::Down);
-    assert!(lab.control().is_restarting());
+    assert_eq!(lab.control().ending(), kernel::Ending::Reboot);
     assert!(console().contains("192.0.2.50 asks for a restart"));
     drop((host, client));
     let lab = lab.power_cycle();

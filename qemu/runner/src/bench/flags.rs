@@ -40,6 +40,8 @@ pub(super) enum Topic {
     Boot,
     /// Reads and writes of RAM over NVMe/TCP, against nvmet-tcp
     Tcp,
+    /// The same with TLS
+    Tls,
     /// Reads and writes of RAM in RoCEv2 mode, against iWARP mode
     Roce,
     /// A stock Linux host with fio

@@ -132,15 +132,18 @@ fn measure(flags: &Flags, figures: &mut Figures) -> Result<()> {
     };
     let is_native = Topic::NATIVE.iter().any(|&topic| stage.wants(topic));
     let (native, fio) = (rounds(effort.native_rounds), rounds(effort.fio_rounds));
-    let [tcp, roce] = [Topic::Tcp, Topic::Roce].map(|it| stage.wants(it));
-    let parts: [(bool, &str, usize, Part); 5] = [
+    let [tcp, tls, roce] = [Topic::Tcp, Topic::Tls, Topic::Roce].map(|it| stage.wants(it));
+    let parts: [(bool, &str, usize, Part); 6] = [
         (is_native, "the native initiator", native, round::run),
         (
             tcp,
             "the native initiator over TCP",
             native,
-            round::run_over_tcp,
+            |stage, figures| round::run_over_tcp(stage, false, figures),
         ),
+        (tls, "the same with TLS", native, |stage, figures| {
+            round::run_over_tcp(stage, true, figures)
+        }),
         (roce, "RoCEv2 beside iWARP", native, modes::run),
         (
             stage.wants(Topic::Fio),

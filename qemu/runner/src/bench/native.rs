@@ -6,10 +6,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use erdma_model::{Fabric, Function};
-use initiator::{Controller, ControllerOptions, Host, Queue, Request};
+use initiator::{Controller, ControllerOptions, Host, Psk, Queue, Request};
+use nvmf::auth::{Identity, Key, KeyKind};
 use nvmf::wire::{Command, codes::identify};
 
-use super::stand::{ADDRESS, NQN, TCP_ADDRESS};
+use super::stand::{ADDRESS, NQN, TCP_ADDRESS, TLS_HOST, TLS_KEY};
 use crate::lab::{Card, Lab, State};
 use crate::plan::{Model, Plan, Station};
 
@@ -80,9 +81,10 @@ impl Session<'_, '_> {
     }
 
     /// Without digests, as Linux connects unless told otherwise.
-    pub(super) fn connect_over_tcp(&self) -> Result<Link> {
+    pub(super) fn connect_over_tcp(&self, has_tls: bool) -> Result<Link> {
         let mut options = ControllerOptions::new(TCP_ADDRESS, NQN);
         options.tcp = Some(nvmf::tcp::Settings::default());
+        (options.host, options.psk) = (TLS_HOST.into(), has_tls.then(psk).transpose()?);
         self.connect_with(options)
     }
 
@@ -106,6 +108,18 @@ impl Session<'_, '_> {
     pub(super) fn process_id(&self) -> Result<u32> {
         (self.lab.process_ids().next()).context("the appliance has no power")
     }
+}
+
+/// In the old form, which Debian's nvme-cli gives nvmet.
+fn psk() -> Result<Psk> {
+    let identity = format!("NVMe0R01 {TLS_HOST} {NQN}");
+    let key = Key::parse(TLS_KEY, KeyKind::Tls)
+        .ok()
+        .zip(Identity::parse(identity.as_bytes()));
+    let (key, _) = key
+        .and_then(|(key, it)| it.tls_keys(&key).last())
+        .context("the TLS key is malformed")?;
+    Ok(Psk { identity, key })
 }
 
 fn open_host(fabric: Fabric, card: Card) -> Result<Host<Function, Card>> {

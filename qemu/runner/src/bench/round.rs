@@ -48,15 +48,16 @@ pub(super) fn run(stage: &Stage, figures: &mut Figures) -> Result<()> {
 }
 
 /// Each read follows a write, and so checks it.
-pub(super) fn run_over_tcp(stage: &Stage, figures: &mut Figures) -> Result<()> {
-    let plan = |target| stage.stand.tcp_plan(target);
-    let connect = |session: &Session| session.connect_over_tcp();
+pub(super) fn run_over_tcp(stage: &Stage, has_tls: bool, figures: &mut Figures) -> Result<()> {
+    let plan = |target| stage.stand.tcp_plan(target, has_tls);
+    let connect = |session: &Session| session.connect_over_tcp(has_tls);
+    let name = |rest| format!("{}_{rest}", if has_tls { "tls" } else { "tcp" });
     Round::run(stage, figures, plan, connect, |round| {
-        for (name, access) in [("tcp_write_4k_iops", Write), ("tcp_read_4k_iops", Read)] {
+        for (rest, access) in [("write_4k_iops", Write), ("read_4k_iops", Read)] {
             let task = Task::OnRam(Workload::small(access, DEPTH));
-            round.throughput(name, &task, Outcome::iops)?;
+            round.throughput(&name(rest), &task, Outcome::iops)?;
         }
-        round.large(["tcp_write_128k_mib_s", "tcp_read_128k_mib_s"])
+        round.large([&name("write_128k_mib_s"), &name("read_128k_mib_s")])
     })
 }
 

@@ -14,6 +14,9 @@ use crate::process::Group;
 pub(crate) const NQN: &str = "nqn.2026-12.example.pollux:bench";
 pub(crate) const ADDRESS: SocketAddrV4 = SocketAddrV4::new(Station::appliance(0).ip, 4420);
 pub(super) const TCP_ADDRESS: SocketAddrV4 = SocketAddrV4::new(*ADDRESS.ip(), 4421);
+pub(super) const TLS_HOST: &str = "nqn.2026-12.example.pollux:bench-host";
+pub(super) const TLS_KEY: &str =
+    "NVMeTLSkey-1:01:AAECAwQFBgcICQoLDA0ODxAREhMUFRYXGBkaGxwdHh+KfiaR:";
 pub(crate) const RAM_NAMESPACE: u32 = 1;
 pub(crate) const DRIVE_NAMESPACE: u32 = 2;
 
@@ -67,12 +70,18 @@ impl Stand {
     }
 
     /// The same with a port for TCP too.
-    pub(super) fn tcp_plan(&self, target: Target) -> Result<Plan> {
+    pub(super) fn tcp_plan(&self, target: Target, has_tls: bool) -> Result<Plan> {
         let port = format!(
             "[[port]]\ntransport = 'tcp'\nservice = {}\n",
             TCP_ADDRESS.port()
         );
-        self.plan_and(target, MEMORY, &format!("\n{port}"))
+        let tls = has_tls
+            .then(|| format!("tls = true\n[[host]]\nnqn = {TLS_HOST:?}\ntls_key = {TLS_KEY:?}\n"));
+        self.plan_and(
+            target,
+            MEMORY,
+            &format!("\n{port}{}", tls.unwrap_or_default()),
+        )
     }
 
     /// An appliance that serves only the drive.

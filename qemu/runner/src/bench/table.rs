@@ -28,6 +28,9 @@ impl Goal {
             "drive_read_4k_instructions" => &[Self::AtMost(750.0)],
             "tcp_read_4k_iops" | "tcp_write_4k_iops" => &[Self::Times(2.0)],
             "tcp_read_128k_mib_s" | "tcp_write_128k_mib_s" => &[Self::Times(1.0)],
+            _ if measure.starts_with("tls_") && !measure.ends_with("_percent") => {
+                &[Self::Times(1.5)]
+            }
             _ if measure.starts_with("roce_") => &[Self::AtLeast(90.0)],
             _ if measure.starts_with("fio_") => &[Self::Times(1.0)],
             _ => &[],

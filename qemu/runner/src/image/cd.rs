@@ -15,7 +15,7 @@ const UEFI_SIZE: u64 = 4 * MIB;
 
 pub(super) fn build(workshop: &Workshop, payload: &Payload, image: &Path) -> Result<()> {
     let (root, uefi) = (workshop.path("root"), workshop.path("uefi"));
-    payload.write_boot_files(&root, "", "", "")?;
+    payload.write_boot_files(&root, payload.load_kernel(), "", "")?;
     payload.write_config(&root)?;
     workshop.grub_for_bios("i386-pc-eltorito", PREFIX, &root.join(BIOS_FILE))?;
     workshop.grub_for_uefi(PREFIX, &uefi)?;

@@ -7,13 +7,14 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use kernel::store::{self, AREA_SIZE, STORE_SIZE};
+use kernel::upgrade::{PARTITION_START, SLOT_SIZE};
 
-use super::{BIOS_MODULES, CONFIG_FILE, MIB, Payload, SECTOR, Workshop};
+use super::{BIOS_MODULES, CONFIG_FILE, MIB, Payload, SECTOR, Workshop, slots};
 
-struct Partition {
-    name: &'static str,
+pub(super) struct Partition {
+    pub name: &'static str,
     type_guid: &'static str,
-    start: u64,
+    pub start: u64,
     size: u64,
 }
 
@@ -23,17 +24,24 @@ const BIOS: Partition = Partition {
     start: MIB,
     size: MIB,
 };
-const SYSTEM: Partition = Partition {
+pub(super) const SYSTEM: Partition = Partition {
     name: "pollux-system",
     type_guid: "C12A7328-F81F-11D2-BA4B-00A0C93EC93B",
     start: BIOS.start + BIOS.size,
-    size: 50 * MIB,
+    size: PARTITION_START - 2 * MIB,
+};
+/// The choice of a firmware, and the two slots. It has no file system.
+pub(super) const SLOTS: Partition = Partition {
+    name: "pollux-firmware",
+    type_guid: "6F1D3B54-9C47-4E0A-B8D5-706F6C6C7578",
+    start: PARTITION_START,
+    size: 2 * MIB + 2 * SLOT_SIZE,
 };
 /// Where the firmware saves what is applied, and reservations. It has no file system.
-const SAVED: Partition = Partition {
+pub(super) const SAVED: Partition = Partition {
     name: "pollux-saved",
     type_guid: "6F1D3B53-9C47-4E0A-B8D5-706F6C6C7578",
-    start: SYSTEM.start + SYSTEM.size,
+    start: SLOTS.start + SLOTS.size,
     size: STORE_SIZE as u64,
 };
 /// Apart from all that boots the machine, so that rewriting it can harm none of that.
@@ -63,21 +71,43 @@ const CORE_LINK: u64 = 0x1f4;
 pub(super) fn build(workshop: &Workshop, payload: &Payload, image: &Path) -> Result<()> {
     let disk = File::create(image)?;
     disk.set_len(DISK_SIZE)?;
-    write_table(workshop, image)?;
-    install_for_bios(workshop, &disk)?;
+    let entries = [BIOS, SYSTEM, CONFIG, SAVED, SLOTS].map(|it| it.entry());
+    edit_table(
+        workshop,
+        image,
+        &[],
+        &format!("label: gpt\n{}", entries.concat()),
+    )?;
     disk.write_all_at(&store::label(medium_id()?, SAVED.start), SAVED.start)?;
+    install_loader(workshop, payload, &disk)?;
+    slots::write_first_choice(&disk)?;
 
-    let (system, config) = (workshop.path("system"), workshop.path("config"));
+    let config = workshop.path("config");
+    payload.write_config(&config)?;
+    CONFIG.fill(&disk, &workshop.fat(&config, "POLLUX-CONF", CONFIG.size)?)
+}
+
+/// Writes GRUB for BIOS and UEFI, its script, and the kernel.
+pub(super) fn install_loader(workshop: &Workshop, payload: &Payload, disk: &File) -> Result<()> {
     // A module without a label tells the firmware that the area could not be read.
     let area = format!(
         "if ! module2 --nounzip {SAVED_DEVICE}0+{}; then module2 {CONFIG_DEVICE}/{CONFIG_FILE}; fi\n",
         AREA_SIZE as u64 / SECTOR
     );
-    payload.write_boot_files(&system, FIND_OWN_DISK, CONFIG_DEVICE, &area)?;
+    let load_kernel = payload
+        .config
+        .map_or_else(|| payload.load_kernel(), |_| slots::load_firmware());
+    let system = workshop.path("system");
+    payload.write_boot_files(
+        &system,
+        format!("{FIND_OWN_DISK}{load_kernel}"),
+        CONFIG_DEVICE,
+        &area,
+    )?;
     workshop.grub_for_uefi(PREFIX, &system)?;
-    SYSTEM.fill(&disk, &workshop.fat(&system, "POLLUX", SYSTEM.size)?)?;
-    payload.write_config(&config)?;
-    CONFIG.fill(&disk, &workshop.fat(&config, "POLLUX-CONF", CONFIG.size)?)
+    let system = workshop.fat(&system, "POLLUX", SYSTEM.size)?;
+    install_for_bios(workshop, disk)?;
+    SYSTEM.fill(disk, &system)
 }
 
 /// A host that could guess it could make an exported drive pose as the boot medium.
@@ -87,26 +117,19 @@ fn medium_id() -> Result<[u8; 16]> {
     Ok(id)
 }
 
-fn write_table(workshop: &Workshop, image: &Path) -> Result<()> {
-    let entries = [BIOS, SYSTEM, CONFIG, SAVED].map(
-        |Partition {
-             name,
-             type_guid,
-             start,
-             size,
-         }| {
-            let (start, size) = (start / SECTOR, size / SECTOR);
-            format!("start={start}, size={size}, type={type_guid}, name={name}\n")
-        },
-    );
+/// Gives `sfdisk` these `options` and `entries`.
+pub(super) fn edit_table(
+    workshop: &Workshop,
+    image: &Path,
+    options: &[&str],
+    entries: &str,
+) -> Result<()> {
     let script = workshop.path("table");
-    fs::write(&script, format!("label: gpt\n{}", entries.concat()))?;
+    fs::write(&script, entries)?;
     let script = File::open(script)?;
     workshop.run("usr/sbin/sfdisk", |sfdisk| {
-        sfdisk
-            .args(["--quiet", "--no-reread", "--no-tell-kernel"])
-            .arg(image)
-            .stdin(script)
+        sfdisk.args(["--quiet", "--no-reread", "--no-tell-kernel"]);
+        sfdisk.args(options).arg(image).stdin(script)
     })
 }
 
@@ -124,6 +147,15 @@ fn install_for_bios(workshop: &Workshop, disk: &File) -> Result<()> {
 }
 
 impl Partition {
+    /// Its line for `sfdisk`.
+    pub fn entry(&self) -> String {
+        let (start, size) = (self.start / SECTOR, self.size / SECTOR);
+        format!(
+            "start={start}, size={size}, type={}, name={}\n",
+            self.type_guid, self.name
+        )
+    }
+
     fn fill(&self, disk: &File, contents: &Path) -> Result<()> {
         let bytes = fs::read(contents)?;
         ensure!(

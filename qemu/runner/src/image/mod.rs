@@ -2,6 +2,7 @@
 
 mod cd;
 mod disk;
+mod slots;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -12,15 +13,18 @@ use anyhow::Result;
 use crate::cache::Cache;
 use crate::process::Group;
 use crate::shell::quote;
+pub use slots::upgrade_disk;
 
 /// The firmware's ELF file, which `build.rs` builds.
-pub(crate) static FIRMWARE: &[u8] = include_bytes!(env!("POLLUX_FIRMWARE"));
+pub static FIRMWARE: &[u8] = include_bytes!(env!("POLLUX_FIRMWARE"));
+/// Its version, which names the commit.
+pub const VERSION: &str = env!("POLLUX_VERSION");
 const KERNEL_FILE: &str = "pollux.elf";
 const CONFIG_FILE: &str = "pollux.toml";
 const BIOS_MODULES: &str = "usr/lib/grub/i386-pc";
 const UEFI_MODULES: &str = "usr/lib/grub/x86_64-efi";
 /// Built into GRUB, so that it loads nothing but its script.
-const MODULES: &str = "normal multiboot2 all_video regexp part_gpt fat iso9660";
+const MODULES: &str = "normal multiboot2 all_video regexp part_gpt fat iso9660 loadenv tar test";
 const SECTOR: u64 = 512;
 const MIB: u64 = 1 << 20;
 
@@ -71,12 +75,7 @@ pub(crate) fn build(
     medium: Medium,
     payload: &Payload,
 ) -> Result<PathBuf> {
-    let workshop = Workshop {
-        cache,
-        group,
-        folder: group.path(name),
-    };
-    fs::create_dir(&workshop.folder)?;
+    let workshop = Workshop::new(cache, group, name)?;
     let image = workshop.path("image");
     match medium {
         Medium::Disk => disk::build(&workshop, payload, &image)?,
@@ -96,18 +95,23 @@ impl<'a> Payload<'a> {
         }
     }
 
-    /// Writes the kernel and GRUB's script. `config_device` is where GRUB finds the configuration,
-    /// and `load_area` the command that loads what has been saved.
+    /// GRUB's command that loads the kernel from its file.
+    fn load_kernel(&self) -> String {
+        let words = self.command_line.split_whitespace();
+        let arguments: String = words.map(|word| format!(" {}", quote(word))).collect();
+        format!("multiboot2 /{KERNEL_FILE}{arguments}\n")
+    }
+
+    /// Writes the kernel and GRUB's script, which starts with `load_kernel`. `config_device` is
+    /// where GRUB finds the configuration, and `load_area` the command that loads what is saved.
     fn write_boot_files(
         &self,
         folder: &Path,
-        preamble: &str,
+        load_kernel: String,
         config_device: &str,
         load_area: &str,
     ) -> Result<()> {
-        let words = self.command_line.split_whitespace();
-        let arguments: String = words.map(|word| format!(" {}", quote(word))).collect();
-        let mut script = format!("{preamble}multiboot2 /{KERNEL_FILE}{arguments}\n");
+        let mut script = load_kernel;
         if self.config.is_some() {
             script += &format!("module2 {config_device}/{CONFIG_FILE}\n{load_area}");
         }
@@ -130,7 +134,17 @@ struct Workshop<'a> {
     folder: PathBuf,
 }
 
-impl Workshop<'_> {
+impl<'a> Workshop<'a> {
+    fn new(cache: &'a Cache, group: &'a Group, name: &str) -> Result<Self> {
+        let folder = group.path(name);
+        fs::create_dir(&folder)?;
+        Ok(Self {
+            cache,
+            group,
+            folder,
+        })
+    }
+
     fn path(&self, name: &str) -> PathBuf {
         self.folder.join(name)
     }

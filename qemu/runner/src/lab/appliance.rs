@@ -56,6 +56,7 @@ pub(super) struct Appliance<'a> {
     console: Console,
     faults: Faults,
     bay: Bay,
+    is_on_trial: bool,
 }
 
 impl<'a> Appliance<'a> {
@@ -79,6 +80,7 @@ impl<'a> Appliance<'a> {
             console,
             faults: Faults::default(),
             bay: Bay::new(plan),
+            is_on_trial: false,
         })
     }
 
@@ -210,7 +212,7 @@ impl<'a> Appliance<'a> {
                 End::Exited(status) if is_test_kernel && let Some(verdict) = verdict(status) => {
                     State::Finished(verdict)
                 }
-                End::Reset if self.state == State::Restarting => {
+                End::Reset if self.state == State::Restarting || self.is_on_trial => {
                     drop(machine);
                     return self.power_on(rack);
                 }
@@ -227,6 +229,8 @@ impl<'a> Appliance<'a> {
     fn read_reports(&mut self, lines: &[String]) -> Result<()> {
         for line in lines {
             match (Report::parse(line), self.state) {
+                (Some(Report::Trial(is_on)), _) => self.is_on_trial = is_on,
+                (Some(Report::Fatal(_) | Report::Panic), _) if self.is_on_trial => {}
                 // Linux gives the cause on the lines before.
                 (Some(Report::Fatal(_)), _) if matches!(self.plan.software, Software::Linux(_)) => {
                     return Err(self.console.failure(&self.plan.name, "stopped"));

@@ -16,6 +16,8 @@ pub(super) enum Report<'a> {
     Panic,
     /// It restarts on purpose.
     Restarting,
+    /// Whether another firmware is on trial from now on, which may crash and restart.
+    Trial(bool),
 }
 
 impl<'a> Report<'a> {
@@ -28,6 +30,12 @@ impl<'a> Report<'a> {
             Some(Self::Panic)
         } else if text.trim_end() == "restarting" {
             Some(Self::Restarting)
+        } else if text.starts_with("firmware: trying slot") {
+            Some(Self::Trial(true))
+        } else if text.starts_with("firmware: kept")
+            || text.starts_with("warning: firmware: gave up")
+        {
+            Some(Self::Trial(false))
         } else {
             text.strip_prefix("fatal: ").map(Self::Fatal)
         }

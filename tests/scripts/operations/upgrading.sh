@@ -1,0 +1,52 @@
+# shellcheck shell=bash disable=SC2154 # See parts/ for the variables.
+# A host sees only a pause when the firmware changes, and a power cut leaves a machine that boots.
+
+boot_fact() {
+    api /api/v1/status | jq -r ".boot.$1"
+}
+
+# cut_upgrade_at TEXT: cuts the power as soon as the console has that once more.
+cut_upgrade_at() {
+    local seen boots upgrade
+    seen=$(console_count "$1")
+    /tmp/pollux upgrade --to "$(address)" &>/dev/null &
+    upgrade=$!
+    eventually console_has "$1" $((seen + 1))
+    appliance cut "$unit"
+    kill $upgrade 2>/dev/null || true
+    boots=$(console_count "] serving on ")
+    appliance start "$unit"
+    eventually console_has "] serving on " $((boots + 1))
+    eventually is_settled
+    has_sample "$disk"
+    pollux apply /tmp/before.toml --to "$(address)" --dry-run --exit-code
+}
+
+is_settled() {
+    [[ $(boot_fact on_trial) == false ]]
+}
+
+upgrading() {
+    appliance attach "$unit" upgraded 16M
+    eventually console_has 'drive "upgraded"'
+    add upgrading <<END
+[[subsystem]]
+nqn = "$PREFIX:upgraded"
+allow_any_host = true
+namespace = [{ id = 1, drive = "upgraded" }]
+END
+    apply >/dev/null
+    attach upgraded --reconnect-delay 1
+    find_disk 1
+    start_gentle_verify "$disk"
+    pollux upgrade --to "$(address)"
+    stop_verify "$disk"
+    expect "the slot" "$(boot_fact slot)" a
+
+    write_sample "$disk"
+    pollux config --to "$(address)" >/tmp/before.toml
+    cut_upgrade_at "asks for another firmware"
+    cut_upgrade_at "] serving on "
+    expect "the slot after a cut in a trial" "$(boot_fact slot)" a
+    cut_upgrade_at "firmware: trying slot"
+}
