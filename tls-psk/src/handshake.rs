@@ -231,10 +231,9 @@ fn choose_key<T>(
 }
 
 /// The server's random value, its share, and the secret that both sides then have.
-fn exchange(
-    algorithm: &'static Algorithm,
-    theirs: &[u8],
-) -> Result<([u8; 32], Vec<u8>, Vec<u8>), Error> {
+type Exchanged = ([u8; 32], Vec<u8>, Vec<u8>);
+
+fn exchange(algorithm: &'static Algorithm, theirs: &[u8]) -> Result<Exchanged, Error> {
     let (source, mut random) = (SystemRandom::new(), [0; 32]);
     let private = (source.fill(&mut random))
         .and_then(|()| EphemeralPrivateKey::generate(algorithm, &source))

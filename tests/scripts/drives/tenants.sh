@@ -96,7 +96,7 @@ done
 appliance detach two
 reads 1 && whole=1 || whole=0
 reads 2 && whole=$((whole + 1))
-expect "how many of two tenants on different drives are served" $whole 1
+expect "how many of two tenants on different drives are served" "$whole" 1
 appliance attach two 128M
 eventually reads 1
 eventually reads 2
@@ -123,7 +123,7 @@ sync
 appliance start
 eventually has_drive one
 tenants 24
-edit '$s/4MiB/12MiB/'
+edit '/t24/,+1 s/4MiB/12MiB/'
 apply >/dev/null
 appliance cut
 for name in one two; do losetup --find /share/$name.img; done

@@ -32,6 +32,7 @@ ipv6() {
 
 # As some clouds do it: a /32, with the router and the MTU in options.
 leases() {
+    # shellcheck disable=SC2317 # The helpers call it.
     address() { echo 10.5.0.77; }
     dnsmasq --port=0 --no-ping --user=root --leasefile-ro --pid-file=/tmp/dhcp.pid --interface eth0.5 \
         --dhcp-range=10.5.0.77,10.5.0.77,2m --dhcp-option=option:netmask,255.255.255.255 \

@@ -5,6 +5,7 @@
 //! back to be closed.
 
 mod budget;
+mod checksum;
 mod connection;
 mod listener;
 mod poller;

@@ -9,10 +9,11 @@ use core::time::Duration;
 use dma::Platform;
 use nvmf::Addresses;
 use smoltcp::iface::{Config, Interface};
-use smoltcp::phy::{self, DeviceCapabilities, Medium};
+use smoltcp::phy::{self, Checksum, DeviceCapabilities, Medium};
 use smoltcp::time::Instant;
 use smoltcp::wire::{ETHERNET_HEADER_LEN, EthernetProtocol, HardwareAddress, IpCidr};
 
+use super::checksum;
 use super::stream::Stream;
 use crate::net::{Segment, Taken};
 
@@ -33,6 +34,7 @@ pub(crate) struct Stack {
 fn interface(mtu: u16, seed: u64) -> Interface {
     let mut capabilities = DeviceCapabilities::default();
     (capabilities.medium, capabilities.max_transmission_unit) = (Medium::Ip, mtu.into());
+    capabilities.checksum.tcp = Checksum::None;
     let mut config = Config::new(HardwareAddress::Ip);
     config.random_seed = seed;
     let mut device = Single::<Nowhere>(None, capabilities);
@@ -95,12 +97,13 @@ impl Stack {
         if segment.opens && !stream.socket.with(|socket| socket.is_open()) {
             return;
         }
+        let packet = &frame[segment.packet_offset..];
+        if !checksum::is_right(packet) {
+            return;
+        }
         stream.next_hop = segment.last_hop;
         let answer = Framed(answer, self.prepare(stream));
-        let mut device = Single(
-            Some((&frame[segment.packet_offset..], answer)),
-            DeviceCapabilities::default(),
-        );
+        let mut device = Single(Some((packet, answer)), DeviceCapabilities::default());
         stream
             .socket
             .take_packet(now, &mut self.interface, &mut device);
@@ -133,7 +136,9 @@ impl<T: phy::TxToken> phy::TxToken for Framed<T> {
         self.0.consume(ETHERNET_HEADER_LEN + len, |frame| {
             let (header, packet) = frame.split_at_mut(ETHERNET_HEADER_LEN);
             header.copy_from_slice(&self.1);
-            fill(packet)
+            let result = fill(packet);
+            checksum::fill(packet);
+            result
         })
     }
 }

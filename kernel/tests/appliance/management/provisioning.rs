@@ -110,7 +110,7 @@ fn sample(controller: &mut Controller, id: u32, size: u64) -> Vec<u8> {
 
 fn mark(controller: &mut Controller, id: u32, size: u64) {
     let namespace = Namespace::new(id, 4096, size * MIB);
-    (0..size).for_each(|it| _ = controller.io[0].ok(namespace.write(it * 256, &[id as u8; 4096])));
+    (0..size).for_each(|it| controller.io[0].ok(namespace.write(it * 256, &[id as u8; 4096])));
 }
 
 #[test]

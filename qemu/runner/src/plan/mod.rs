@@ -305,7 +305,7 @@ fn check_suits_nvmet(config: &Config, boot: Boot) -> Result<()> {
     );
     for subsystem in &config.subsystems {
         ensure!(
-            config.hosts.iter().all(|it| it.key.first().is_none()) || !subsystem.allow_any_host,
+            config.hosts.iter().all(|it| it.key.is_empty()) || !subsystem.allow_any_host,
             "Linux's nvmet asks for no key where any host is allowed: \
              use allowed_hosts for --target linux"
         );
