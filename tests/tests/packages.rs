@@ -34,7 +34,11 @@ fn the_package_holds_a_command_that_works_anywhere() {
     build.arg(pollux_binary()).arg(".");
     build.env("DPKG_DEB_COMPRESSOR_TYPE", "none");
     let package = output(folder.path(), &mut build);
-    assert_eq!(package, format!("./pollux_{VERSION}_amd64.deb"));
+    // In a checkout the version ends in its commit.
+    let full = package
+        .trim_start_matches("./pollux_")
+        .trim_end_matches("_amd64.deb");
+    assert_eq!(full.split('+').next(), Some(VERSION), "{package}");
 
     let depends = shell("dpkg-deb --field *.deb Depends");
     for needed in ["libc6 (>= ", "apt,", "debian-archive-keyring"] {
@@ -55,7 +59,7 @@ fn the_package_holds_a_command_that_works_anywhere() {
     shell("grep -q '^complete -c pollux' tree/usr/share/fish/vendor_completions.d/pollux.fish");
 
     let version = shell("tree/usr/bin/pollux --version");
-    assert_eq!(version, format!("pollux {VERSION}"));
+    assert_eq!(version, format!("pollux {full}"));
     // One of the firmware's own texts.
     shell("tree/usr/bin/pollux image --out pollux.img; grep -q 'serving on' pollux.img");
 }

@@ -94,6 +94,11 @@ impl Controller {
         self.store.cached.clear();
     }
 
+    /// Stores one block durably.
+    pub fn preload(&mut self, namespace: u32, block: u64, bytes: &[u8]) {
+        self.store.write((namespace, block), bytes, true);
+    }
+
     fn namespace(&self, id: u32) -> Namespace {
         let found = self.spec.namespaces.iter().find(|it| it.id == id);
         *found.expect("a command names an inactive namespace")

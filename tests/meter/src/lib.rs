@@ -41,6 +41,10 @@ pub fn measure(rerun: impl Fn() -> Command) -> Result<Vec<(&'static str, f64)>> 
     let (tcp_read, tcp_write) = (run("tcp-read")?, run("tcp-write")?);
     let (cores_write, cores_drive_write) = (run("cores-write")?, run("cores-drive-write")?);
 
+    let volumes = run("volume")?
+        .instructions
+        .max(run("volumes")?.instructions);
+
     let shared = |name| Scenario::named(name)?.shared_lines(8);
     let (shared_lines, write_shared_lines) = (shared("read")? + shared("drive")?, shared("write")?);
 
@@ -87,6 +91,7 @@ pub fn measure(rerun: impl Fn() -> Command) -> Result<Vec<(&'static str, f64)>> 
             "namespaces_cost_ratio",
             namespaces.instructions / read.instructions,
         ),
+        ("volumes_cost_ratio", volumes / drive.instructions),
         ("idle_queue_kib", idle_queues.tally.queue_bytes / 1024.0),
         ("cores_cost_ratio", most(cores.iter().map(cores_ratio))),
         ("cores_write_locks", cores_write.locks),

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 
 /// The most that each figure may be. The limits on instructions keep the counts from growing, and
 /// some are above the goals in `docs/internals/counts.md`.
-const LIMITS: [(&str, f64); 25] = [
+const LIMITS: [(&str, f64); 26] = [
     ("read_4k_instructions", 640.0),
     ("drive_read_4k_instructions", 1240.0),
     ("drive_write_4k_instructions", 2100.0),
@@ -29,6 +29,7 @@ const LIMITS: [(&str, f64); 25] = [
     ("allocations_per_io", 0.0),
     ("idle_queues_cost_ratio", 1.1),
     ("namespaces_cost_ratio", 1.1),
+    ("volumes_cost_ratio", 1.05),
     ("idle_queue_kib", 96.0),
     ("cores_cost_ratio", 1.02),
     ("cores_queue_spread", 1.0),

@@ -14,6 +14,7 @@ use erdma_model::{Fabric, Function, Port};
 use initiator::{ControllerOptions, Host, Request};
 use kernel::config::Config;
 use kernel::{Control, Hardware, PollGroup};
+use labels::testing::{Image, group, volume};
 
 use crate::account::{self, charged};
 use crate::hardware::{Card, Exempt, SharedFrames};
@@ -25,6 +26,7 @@ const TARGET: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(192, 0, 2, 10), 442
 const HOST: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 const PREFIX_LENGTH: u8 = 24;
 const MEMORY: usize = 1 << 30;
+const DRIVE_BYTES: u64 = 8 << 30;
 const QUEUE_DEPTH: u16 = 128;
 const IDENTIFY_CONTROLLER: u8 = 1;
 /// How far the clock moves in a turn. It is long, so that a short run pays for the timers too.
@@ -89,9 +91,20 @@ fn mac(address: Ipv4Addr) -> [u8; 6] {
     [0x52, 0x54, a, b, c, d]
 }
 
+/// The group `vg0`, with linear volumes of 4 MiB from `v1` on.
+fn write_group(drive: &NvmeModel, volumes: usize) {
+    let volumes = (1..=volumes as u32).map(|it| volume(&format!("v{it}"), &[(4, &[(0, 4 * it)])]));
+    let text = group(1, 1, &Vec::from_iter(volumes)).replace("pe_count = 60", "pe_count = 8000");
+    let mut image = Image::new(0, DRIVE_BYTES, 9);
+    image.write_physical_volume(0, text.as_bytes(), 512);
+    for (block, bytes) in image.written {
+        drive.controller().preload(1, block, &bytes);
+    }
+}
+
 impl Rig {
     /// `config` is the configuration file, less the address.
-    pub fn start(config: &str, cores: usize) -> Result<Self> {
+    pub fn start(config: &str, cores: usize, volumes: usize) -> Result<Self> {
         let config = format!(
             "network.address = '{}/{PREFIX_LENGTH}'\n{config}",
             TARGET.ip()
@@ -100,12 +113,15 @@ impl Rig {
         let fabric = Fabric::new();
         fabric.configure(|settings| settings.defer_work_requests = true);
         let adapter = fabric.add_function(mac(*TARGET.ip()), MEMORY);
-        let spec = Spec {
+        let mut spec = Spec {
             serial: DRIVE,
             ..Spec::default()
         };
+        spec.namespaces[0].blocks = DRIVE_BYTES >> 9;
         let drive = NvmeModel::new(spec, Arc::new(SharedFrames(adapter.clone())));
-        drive.controller().hold = true;
+        if volumes > 0 {
+            write_group(&drive, volumes);
+        }
         let queues = |_: &str| kernel::polling_cores(cores);
         let hardware = Hardware {
             adapter: Exempt(adapter.clone()),
@@ -119,6 +135,7 @@ impl Rig {
             random: |_| false,
         };
         let (control, workers) = charged(|| Control::start(&config, hardware))?;
+        drive.controller().hold = true;
 
         let host_adapter = fabric.add_function(mac(HOST), MEMORY);
         let host = Host::open(host_adapter, fabric.port(mac(HOST)), HOST, PREFIX_LENGTH)?;

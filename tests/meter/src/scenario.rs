@@ -57,6 +57,8 @@ pub(crate) struct Scenario {
     /// Whether the namespace has a limit, too high to hold anything back.
     is_limited: bool,
     namespaces: usize,
+    /// None, or one on the drive for each namespace.
+    volumes: usize,
     idle_queues: usize,
     /// With the control core.
     cores: usize,
@@ -72,6 +74,7 @@ impl Scenario {
             over_tcp: false,
             is_limited: false,
             namespaces: 1,
+            volumes: 0,
             idle_queues: 0,
             cores: 1,
         };
@@ -87,6 +90,8 @@ impl Scenario {
                 (scenario.cores, scenario.on_drive) = (5, true);
                 scenario.direction = Direction::Write;
             }
+            "volume" => scenario.volumes = 1,
+            "volumes" => (scenario.volumes, scenario.namespaces) = (1000, 1000),
             "limited" => scenario.is_limited = true,
             "idle-queues" => scenario.idle_queues = 1000,
             "namespaces" => scenario.namespaces = 1000,
@@ -114,7 +119,11 @@ impl Scenario {
             ""
         };
         let namespaces: String = (1..=self.namespaces)
-            .map(|id| format!("[[subsystem.namespace]]\nid = {id}\n{backing}\n{limit}"))
+            .map(|id| {
+                let volume = (self.volumes > 0).then(|| format!("volume = 'vg0/v{id}'"));
+                let backing = volume.as_ref().unwrap_or(&backing);
+                format!("[[subsystem.namespace]]\nid = {id}\n{backing}\n{limit}")
+            })
             .collect();
         let pool = match self.idle_queues {
             0 => "",
@@ -125,11 +134,14 @@ impl Scenario {
             false => "",
         };
         let subsystem = format!("[[subsystem]]\nnqn = '{SUBSYSTEM}'\nallow_any_host = true\n");
-        format!("{pool}{port}{subsystem}{namespaces}")
+        let group = (self.volumes > 0)
+            .then(|| format!("volume_group = [{{ name = 'vg0', drives = ['{DRIVE}'] }}]\n"));
+        let group = group.unwrap_or_default();
+        format!("{group}{pool}{port}{subsystem}{namespaces}")
     }
 
     pub fn run(self) -> Result<Tally> {
-        let rig = Rig::start(&self.config(), self.cores)?;
+        let rig = Rig::start(&self.config(), self.cores, self.volumes)?;
         let polling_cores = kernel::polling_cores(self.cores);
         let queues = match self.cores {
             1 => 1,
@@ -164,7 +176,7 @@ impl Scenario {
     pub fn shared_lines(mut self, polling_cores: usize) -> Result<usize> {
         lines::track();
         self.cores = 1 + polling_cores;
-        let rig = Rig::start(&self.config(), self.cores)?;
+        let rig = Rig::start(&self.config(), self.cores, self.volumes)?;
         let mut controller = rig.connect(polling_cores as u16, false)?;
         let busy = &mut controller.io[..];
         if self.direction == Direction::Read {

@@ -105,6 +105,7 @@ refuse_wrong_keys() {
     turned_away "its secret differs" 1 guarded --dhchap-secret "${keys[2]}"
     turned_away "it refused our answer" 1 guarded --dhchap-secret "${keys[1]}" \
         --dhchap-ctrl-secret "${controller_keys[STANDING_HOST]}"
+    api /metrics | grep -E "^pollux_host_failed_authentications_total.*:host1\"\} [1-9]" >/dev/null
 }
 
 # The host then authenticates again.

@@ -168,14 +168,25 @@ fn grub_boots_it_on_bios_and_on_uefi() {
     }
 }
 
-/// Boots with a screen and no first serial port. Waits until what `capture` saves `shows` the
-/// kernel's last line, and presses the power button.
-fn read_the_screen(firmware: &str, capture: (&str, &str), shows: impl Fn(&[u8]) -> bool) {
+/// Boots with a screen, and the first serial port if it `has_serial`. Waits until what `capture`
+/// saves `shows` the kernel's last line, and presses the power button.
+fn read_the_screen(
+    firmware: &str,
+    has_serial: bool,
+    capture: (&str, &str),
+    shows: impl Fn(&[u8]) -> bool,
+) {
     let folder = end_to_end::tempdir().unwrap();
     let file = folder.path().join("screen");
+    let port = if has_serial { 0x3f8 } else { 0x2f8 };
     let run = lab("scroll,button")
         .args(["--boot", firmware])
-        .qemu_args(["-device", "VGA", "-global", "isa-serial.iobase=0x2f8"])
+        .qemu_args([
+            "-device",
+            "VGA",
+            "-global",
+            &format!("isa-serial.iobase={port:#x}"),
+        ])
         .with_monitor()
         .start();
     let mut monitor = run.monitor();
@@ -188,15 +199,17 @@ fn read_the_screen(firmware: &str, capture: (&str, &str), shows: impl Fn(&[u8]) 
         shows(&fs::read(&file).unwrap())
     });
     monitor.execute("system_powerdown", "{}");
-    run.finish().assert_failure("powered off");
+    let outcome = run.finish();
+    outcome.assert_failure("powered off");
+    assert_eq!(outcome.stdout.contains(LAST_LINE), has_serial);
 }
 
 const LAST_LINE: &str = "] waiting for the button";
 
 #[test]
-fn vga_text_is_the_console_without_a_serial_port() {
+fn vga_text_and_the_serial_port_both_show_the_console() {
     let text_memory = ("pmemsave", r#""val":753664,"size":4000,"#);
-    read_the_screen("pvh", text_memory, |cells| {
+    read_the_screen("pvh", true, text_memory, |cells| {
         let text: String = cells.iter().step_by(2).map(|&byte| byte as char).collect();
         let last_rows = ["] line 98 ", "] line 99 ", LAST_LINE];
         let rows = last_rows.map(|line| text.find(line).map(|at| at / 80));
@@ -206,7 +219,7 @@ fn vga_text_is_the_console_without_a_serial_port() {
 
 #[test]
 fn the_uefi_framebuffer_is_the_console_without_a_serial_port() {
-    read_the_screen("uefi", ("screendump", ""), |picture| {
+    read_the_screen("uefi", false, ("screendump", ""), |picture| {
         read_text(picture).contains(LAST_LINE)
     });
 }

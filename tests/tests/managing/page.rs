@@ -185,7 +185,7 @@ fn lint(metrics: &str, folder: &TempDir) {
     let size = r#"namespace_size_bytes{subsystem="</td><script>alert(2)</script>\"}\\n",nsid="1"}"#;
     assert_eq!(value(metrics, size), f64::from(16 << 20));
     assert_eq!(
-        value(metrics, r#"drive_healthy{drive="1",serial="<b>\"x\\</b>"}"#),
+        value(metrics, r#"drive_healthy{drive="2",serial="<b>\"x\\</b>"}"#),
         1.0
     );
 }

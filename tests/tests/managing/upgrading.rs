@@ -155,7 +155,24 @@ fn a_disk_of_the_first_release_gets_slots_and_keeps_what_it_saved() {
     // A firmware that is cut short does not even load.
     upgrade_image(&image);
     disk.write_all_at(&[0; 4096], 35 * MIB).unwrap();
-    let (_lab, url) = boot("bios", "nvme", &image, &[]);
-    let boot = &status(&url)["boot"];
-    assert!(boot["slot"] == "a" && boot["fell_back"] == true, "{boot}");
+    let (lab, url) = boot("bios", "nvme", &image, &[]);
+    let facts = &status(&url)["boot"];
+    assert!(
+        facts["slot"] == "a" && facts["fell_back"] == true,
+        "{facts}"
+    );
+    drop(lab);
+
+    upgrade_image(&image);
+    for slot in [0, 1] {
+        disk.write_all_at(&[0xff; 512], (52 + slot) * MIB + 4096)
+            .unwrap();
+    }
+    let (mut lab, url) = boot("bios", "nvme", &image, &[]);
+    lab.await_output("firmware: gave up slot b");
+    end_to_end::wait_until("it answers", || pollux(&url, &["status"]).status.success());
+    let shown = pollux(&url, &["status"]);
+    shown
+        .assert_printed("Last crash: failed_boot")
+        .assert_printed("it cannot read what is saved");
 }

@@ -47,6 +47,12 @@ fn run(mut system: System) {
         watchdog::feed();
     }
     log::info!("Pollux {}", record::version());
+    if is_on_trial {
+        log::info!(
+            "firmware: trying slot {}",
+            system.argument("slot").unwrap_or_default()
+        );
+    }
     record::set_boot_time(
         clock::unix_time()
             .unwrap_or_default()
