@@ -112,8 +112,11 @@ impl<'a, D: Disk<Id: PartialEq>> Editor<'a, D> {
         may_overwrite: impl Fn(&D) -> bool,
         new_id: &mut impl FnMut() -> Id,
     ) -> Result<(), Fault> {
+        let is_new = !self.exists();
         for (disk, is_unused) in core::mem::take(&mut self.outsiders) {
-            match is_unused || is_blank(disk).await? {
+            let is_free = is_unused || is_blank(disk).await?;
+            // A group whose only label is lost looks like a change that was interrupted.
+            match is_free && (is_unused || !is_new || !describes_volumes(disk).await?) {
                 true => {}
                 false if may_overwrite(disk) => self.plan.overwritten.push(disk.to_string()),
                 false => continue,
@@ -313,4 +316,18 @@ async fn is_blank(disk: &impl Disk) -> Result<bool, Fault> {
         }
     }
     Ok(true)
+}
+
+/// Whether the place of a metadata area has the text of a volume's segment.
+async fn describes_volumes(disk: &impl Disk) -> Result<bool, Fault> {
+    const KEY: &[u8] = b"start_extent";
+    let end = NEW_AREA.end.min(size_of_disk(disk));
+    // The pieces overlap, so that none cuts the key in two.
+    for offset in (NEW_AREA.start..end).step_by(MOST_BYTES - SECTOR) {
+        let piece = read_bytes(disk, offset, MOST_BYTES.min((end - offset) as usize)).await?;
+        if piece.windows(KEY.len()).any(|it| it == KEY) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }

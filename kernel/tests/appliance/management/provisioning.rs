@@ -179,6 +179,17 @@ fn a_drive_with_data_joins_only_by_force_and_a_shared_group_never_changes() {
 }
 
 #[test]
+fn a_group_that_has_lost_its_label_is_not_taken_for_blank() {
+    let drives = vec![blank("A")];
+    drop(boot(drives.clone(), &wish(1, &[4])));
+    drives[0].preload(1, 0, &[0; 4096]);
+    let before = writes(&drives);
+    let lab = boot(drives.clone(), &wish(1, &[4]));
+    assert_eq!(client(&lab).status()["namespaces"][0]["served"], false);
+    assert!(before > 0 && writes(&drives) == before);
+}
+
+#[test]
 fn a_drive_that_is_plugged_in_serves_what_the_file_puts_on_it() {
     let lab = boot(vec![blank("A")], &wish(2, &[4]));
     lab.control().add_drive(blank("B").attach(2));
