@@ -149,10 +149,11 @@ impl<'a, D: Disk<Id: PartialEq>> Editor<'a, D> {
             bytes: NEW_AREA,
             text: None,
         }];
-        self.plan.commit(&mut own, &text)?;
         self.plan.write(on, SECTOR as u64, &label(id, bytes));
         self.plan.steps.push(Step::Flush);
+        // The new drive comes last, so that it never has a text that the others lack.
         self.plan.commit(&mut self.areas, &text)?;
+        self.plan.commit(&mut own, &text)?;
         self.areas.extend(own);
         self.found.push(Physical::new(disk, id));
         self.plan.summary.push(format!("{disk} joins"));

@@ -2,7 +2,7 @@
 //!
 //! New extents are zeroed before any text names them. A text goes beside the one in force, and
 //! counts once the header of one area points to it, since the highest sequence number wins. A drive
-//! joins with its label, which is written after its area is whole.
+//! gets its label first, as a physical volume in no group, and its own text last.
 
 use alloc::rc::Rc;
 use alloc::string::String;
