@@ -17,10 +17,15 @@ const SHORT_PDU: usize = 28;
 const TRANSIENT_TRANSPORT_ERROR: u16 = 0x022;
 
 fn request() -> Vec<u8> {
+    request_with(3)
+}
+
+/// An ICReq with these flags for digests.
+pub fn request_with(digests: u8) -> Vec<u8> {
     let fields = Initialisation {
         version: 0.into(),
         alignment: 0,
-        digests: 3,
+        digests,
         limit: 0.into(),
     };
     Settings::initialisation(kind::IC_REQUEST, fields).to_vec()

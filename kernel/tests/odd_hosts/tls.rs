@@ -2,13 +2,14 @@
 
 use base64ct::{Base64, Encoding};
 use nvmf::tcp::Settings;
-use nvmf::tcp::pdu::{Initialisation, kind};
+use nvmf::tcp::pdu::kind;
 use nvmf::wire::{Command, Sgl};
 use tls_psk::testing::{Client, records, split};
 use tls_psk::{HEADER_SIZE, Session};
 use zerocopy::IntoBytes;
 
 use crate::harness::*;
+use crate::streams::request_with;
 
 const HOST: &str = "nqn.2026-12.example.pollux:host";
 const TLS_PORT: u16 = 4422;
@@ -46,16 +47,6 @@ fn shake_hands(stream: &TcpStream, subsystem: &str, fragment: usize) -> Session 
     session
 }
 
-fn request() -> Vec<u8> {
-    let fields = Initialisation {
-        version: 0.into(),
-        alignment: 0,
-        digests: 0,
-        limit: 0.into(),
-    };
-    Settings::initialisation(kind::IC_REQUEST, fields).to_vec()
-}
-
 /// The status of an admin queue's Connect, sent with its ICReq in records of `fragment` bytes.
 fn connect(stream: &TcpStream, session: &mut Session, names: [&str; 2], fragment: usize) -> u16 {
     let options = ControllerOptions::new(TCP_TARGET, SUBSYSTEM);
@@ -68,7 +59,9 @@ fn connect(stream: &TcpStream, session: &mut Session, names: [&str; 2], fragment
         ..options.connect_command(0, 32, 0xffff).command
     };
     let header = Settings::default().header(kind::COMMAND, 0, command.as_bytes(), data.len());
-    assert!(stream.send(&session.protect(&[&request(), &header[..], &data].concat(), fragment)));
+    assert!(
+        stream.send(&session.protect(&[&request_with(0), &header[..], &data].concat(), fragment))
+    );
     let (mut records, _) = split(&stream.receive_until(|bytes| split(bytes).0.len() == 2));
     let lengths = Vec::from_iter(records.iter_mut().map(|it| session.open(it).unwrap()));
     assert_eq!(lengths, [128, 24]);
@@ -149,13 +142,13 @@ fn a_host_at_the_wrong_kind_of_port_is_told_of_in_the_log() {
     let lab = start();
     let machine = TcpClient::new(&lab, 50);
     for (service, bytes, cure) in [
-        (TLS_PORT, request(), "connect with --tls"),
+        (TLS_PORT, request_with(0), "connect with --tls"),
         (
             4421,
             records(&client(SUBSYSTEM).hello, 999),
             "connect without --tls",
         ),
-        (4420, request(), "connect with -t rdma"),
+        (4420, request_with(0), "connect with -t rdma"),
     ] {
         let stream = machine.connect(service).unwrap();
         stream.send(&bytes);
