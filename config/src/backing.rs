@@ -234,7 +234,8 @@ impl<'a> Backings<'a> {
     }
 
     fn volume(&mut self, value: Value<'a>) -> Result<Backing, Error> {
-        let cure = "write the names of the group and the volume, such as \"vg0/db\"";
+        let cure = "write the names of the group and the volume, such as \"vg0/db\"; \
+                    each has up to 127 letters, digits and characters of `+_.-`";
         let (path, (group, name)) = value.parsed(cure, |path| {
             let names = path.split_once('/')?;
             (is_lvm_name(names.0) && is_lvm_name(names.1)).then_some((path, names))

@@ -49,7 +49,7 @@ pub(crate) struct Taken<'a> {
 
 impl<'a> Taken<'a> {
     fn name(&mut self, value: Value<'a>) -> Result<String, Error> {
-        let cure = "write the name that `vgs` shows in Linux";
+        let cure = "write up to 127 letters, digits and characters of `+_.-`, such as \"vg0\"";
         let name = value.parsed(cure, |name| is_lvm_name(name).then_some(name))?;
         self.names.insert(name, value.place, "volume group")?;
         Ok(name.into())

@@ -19,7 +19,7 @@ use alloc::string::String;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::ops::RangeInclusive;
-use core::pin::pin;
+use core::pin::{Pin, pin};
 use core::sync::atomic::AtomicU32;
 use core::task::{Context, Poll, Waker};
 use core::time::Duration;
@@ -227,12 +227,17 @@ pub fn set_bus_mastering(function: &mut boot::pci::Function, on: bool) -> bool {
     }
 }
 
-/// Spins until `steps` end. They are futures so that a drive can also be started between
-/// other work. Nothing wakes them.
+/// Takes the next of some `steps`. They are futures so that they can be taken between other work.
+/// Nothing wakes them.
+pub fn poll_once<F: Future + ?Sized>(steps: Pin<&mut F>) -> Poll<F::Output> {
+    steps.poll(&mut Context::from_waker(Waker::noop()))
+}
+
+/// Spins until `steps` end.
 pub fn block_on<T>(steps: impl Future<Output = T>) -> T {
     let mut steps = pin!(steps);
     loop {
-        match steps.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+        match poll_once(steps.as_mut()) {
             Poll::Ready(value) => return value,
             Poll::Pending => core::hint::spin_loop(),
         }

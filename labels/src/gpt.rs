@@ -89,7 +89,11 @@ impl Partition {
 /// Whether a disk that starts with these 512 bytes says that it has a GPT.
 pub(crate) fn is_protective_mbr(sector: &[u8]) -> bool {
     let mut records = sector[MBR_RECORDS..510].chunks_exact(16);
-    sector[510..512] == MBR_SIGNATURE && records.any(|record| record[4] == PROTECTIVE)
+    has_mbr_signature(sector) && records.any(|record| record[4] == PROTECTIVE)
+}
+
+pub(crate) fn has_mbr_signature(sector: &[u8]) -> bool {
+    sector[510..512] == MBR_SIGNATURE
 }
 
 /// Reads and checks both of a disk's tables.

@@ -89,6 +89,27 @@ impl fmt::Display for Fault {
     }
 }
 
+/// The bytes that must be zero for a disk of this `size` to count as blank, in pieces of at most
+/// `most`. Partition tables, file systems and volume managers all keep something in the first 8 MiB
+/// or the last MiB. Samples between those are for data that has no format.
+pub fn places_of_blankness(size: u64, most: usize) -> impl Iterator<Item = Range<u64>> {
+    const HEAD: u64 = 8 << 20;
+    const SAMPLE: u64 = 4096;
+    let samples = (1..64).map(move |number| size / 64 * number / SAMPLE * SAMPLE);
+    let samples = samples.filter(|&it| it >= HEAD).map(|it| it..it + SAMPLE);
+    let ends = [
+        0..HEAD.min(size),
+        size.saturating_sub(1 << 20).max(HEAD)..size,
+    ];
+    ends.into_iter()
+        .chain(samples)
+        .flat_map(move |Range { start, end }| {
+            (start..end)
+                .step_by(most)
+                .map(move |it| it..end.min(it + most as u64))
+        })
+}
+
 fn size_of_disk(disk: &impl Disk) -> u64 {
     disk.blocks().saturating_mul(1 << disk.block_shift())
 }

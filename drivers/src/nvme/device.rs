@@ -6,7 +6,7 @@ use alloc::string::String;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::pin::Pin;
-use core::task::{Context, Poll, Waker};
+use core::task::Poll;
 use core::time::Duration;
 
 use dma::Registers;
@@ -97,7 +97,7 @@ impl<M: Registers> Device for NvmeDevice<M> {
 
     fn poll_restart(&mut self, _: &mut Ring) -> Poll<Result<(), Error>> {
         let restart = self.restart.as_mut().ok_or(Error::Fatal)?;
-        let outcome = (restart.as_mut()).poll(&mut Context::from_waker(Waker::noop()));
+        let outcome = crate::poll_once(restart.as_mut());
         self.restart.take_if(|_| outcome.is_ready());
         outcome.map_ok(|ring| self.inspector = Inspector::new(ring))
     }

@@ -13,7 +13,7 @@ use core::future::poll_fn;
 use core::ops::Range;
 use core::pin::Pin;
 use core::sync::atomic::{AtomicU32, Ordering::Acquire};
-use core::task::{Context, Poll, Waker};
+use core::task::Poll;
 use core::time::Duration;
 
 use dma::{Platform, Purpose};
@@ -118,8 +118,7 @@ impl<T> Errand<T> {
             None => {}
         }
         self.mailbox.now.set(now);
-        let context = &mut Context::from_waker(Waker::noop());
-        if let Poll::Ready(outcome) = self.work.as_mut().poll(context) {
+        if let Poll::Ready(outcome) = drivers::poll_once(self.work.as_mut()) {
             return Step::Done(outcome);
         }
         let request = self.mailbox.request.take();

@@ -105,6 +105,14 @@ pub(super) struct Wishes {
     pub sizes: BTreeMap<String, u64>,
     /// The drives that were not listed before. Only these are taken although they are not blank.
     pub new_drives: BTreeSet<String>,
+    /// Whether a change that was interrupted, or that lacked a drive, is to be completed.
+    pub completes: bool,
+}
+
+impl Wishes {
+    pub fn are_none(&self) -> bool {
+        self.sizes.is_empty() && self.new_drives.is_empty() && !self.completes
+    }
 }
 
 /// The drives of one group.
@@ -148,6 +156,7 @@ impl Drives {
     ) -> Result<Option<(Group<'_, Source>, Plan<Disk>)>, Fault> {
         let mut new_id = self.new_ids();
         let mut editor = self.editor(new_id()).await?;
+        editor.complete_copies()?;
         let is_new = !editor.exists();
         let may_overwrite = |it: &Source| is_new || wishes.new_drives.contains(&it.serial);
         editor.add_disks(may_overwrite, &mut new_id).await?;
@@ -175,8 +184,11 @@ impl Drives {
     }
 
     async fn list(&self) -> Result<Listing, Fault> {
+        let first = || self.faults.first().cloned();
         let listing = lvm::list(&self.name, &self.sources).await;
-        listing.map_err(|fault| self.faults.first().cloned().unwrap_or(fault))
+        let mut listing = listing.map_err(|fault| first().unwrap_or(fault))?;
+        listing.problem = first().or(listing.problem);
+        Ok(listing)
     }
 }
 
@@ -198,7 +210,7 @@ impl Work {
             .flat_map(|(drives, plan)| plan.summary.iter().map(|it| (&*drives.name, &**it)))
     }
 
-    /// The drives that are not blank, and would join a group.
+    /// The drives that are not blank and would join a group, each with what it holds.
     pub fn overwritten(&self) -> impl Iterator<Item = &String> {
         self.plans.iter().flat_map(|(_, plan)| &plan.overwritten)
     }

@@ -58,10 +58,12 @@ pub(crate) struct Report {
 struct Search {
     wanted: Vec<Backing>,
     sizes: BTreeMap<String, u64>,
+    completes: bool,
 }
 
 /// Looks for what `new` has, but for what the opener's layout of `old` serves already. It plans
-/// changes to groups only if it `may_change` them.
+/// changes to groups only if it `may_change` them. If both files are the same, it also completes
+/// the changes to groups in which the file sizes a volume.
 pub(crate) fn survey(
     [old, new]: [&Config; 2],
     opener: Opener<'_, impl Platform>,
@@ -76,6 +78,12 @@ pub(crate) fn survey(
         optional: BTreeSet::new(),
         spare_stripes: MOST_STRIPES.saturating_sub(opener.layout.runs().count()),
     };
+    let completes = may_change && old == new;
+    for namespace in new.namespaces().filter(|it| completes && it.size.is_some()) {
+        if let Backing::Volume { group, .. } = &namespace.backing {
+            searches.entry(group).or_default().completes = true;
+        }
+    }
     for namespace in new.namespaces() {
         let (backing, served) = (
             &namespace.backing,
@@ -111,11 +119,22 @@ pub(crate) fn survey(
         tables.map(|((serial, id), it)| (opener.disk(serial, id, Use::Partitions), it)),
     );
     let groups = Vec::from_iter(searches.into_iter().filter_map(
-        |(name, Search { wanted, sizes })| {
+        |(
+            name,
+            Search {
+                wanted,
+                sizes,
+                completes,
+            },
+        )| {
             let (group, before) = (new.volume_group(name)?, old.volume_group(name));
             let mut new_drives = group.drives.clone();
             new_drives.retain(|it| before.is_none_or(|before| !before.drives.contains(it)));
-            let wishes = Wishes { sizes, new_drives };
+            let wishes = Wishes {
+                sizes,
+                new_drives,
+                completes,
+            };
             Some((opener.group(group, &[old, new]), wishes, wanted))
         },
     ));
@@ -177,7 +196,7 @@ impl Finder {
 
     async fn find_in_group(&mut self, drives: Drives, wishes: Wishes, mut wanted: Vec<Backing>) {
         let Drives { name, sources, .. } = &drives;
-        if !wishes.sizes.is_empty() || !wishes.new_drives.is_empty() {
+        if !wishes.are_none() {
             match drives.plan(&wishes).await {
                 Ok(None) => {}
                 Ok(Some((group, plan))) => {
@@ -186,8 +205,8 @@ impl Finder {
                     return self.report.work.plans.push((drives, plan));
                 }
                 Err(fault) => {
-                    let unmet = self.unmet(&drives, &wishes, &mut wanted).await;
-                    self.fail(unmet, fault);
+                    self.refuse_unmet(&drives, &wishes, &mut wanted, fault)
+                        .await;
                 }
             }
         }
@@ -205,13 +224,15 @@ impl Finder {
         }
     }
 
-    /// Takes the volumes out of `wanted` that are missing or too small, in a group that stays as it is.
-    async fn unmet(
-        &self,
+    /// For a group that stays as it is because of `fault`. Fails the volumes that are missing or too
+    /// small, and takes them out of `wanted`. A new drive that is no member fails the whole change.
+    async fn refuse_unmet(
+        &mut self,
         drives: &Drives,
         wishes: &Wishes,
         wanted: &mut Vec<Backing>,
-    ) -> Vec<Backing> {
+        fault: Fault,
+    ) {
         let names = wishes.sizes.keys().map(String::as_str).collect();
         let group = lvm::read(&drives.name, &drives.sources, &names).await.ok();
         let is_unmet = |backing: &mut Backing| {
@@ -219,7 +240,13 @@ impl Finder {
             let had = group.as_ref().map_or(0, |it| it.bytes_of(name));
             wishes.sizes.get(name).is_some_and(|&size| had < size)
         };
-        wanted.extract_if(.., is_unmet).collect()
+        self.fail(wanted.extract_if(.., is_unmet).collect(), fault.clone());
+        let members = Vec::from_iter(group.iter().flat_map(Group::disks).map(|it| &it.serial));
+        if let Some(serial) = wishes.new_drives.iter().find(|it| !members.contains(it)) {
+            let (name, Fault { cause, cure }) = (&drives.name, fault);
+            let cause = format_args!("drive {serial:?} cannot join volume group {name:?}: {cause}");
+            self.report.failure = Some(Fault::new(cause, cure));
+        }
     }
 
     async fn find_volumes(

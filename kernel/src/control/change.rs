@@ -294,6 +294,7 @@ impl<M: Machine> Exports<M> {
             let cause = format!("namespace {} of {}: {backing} {why}", name.1, name.0);
             return Err(Refusal::new(RefusalKind::Impossible, cause, why.cure()));
         }
+        (self.labels.report.failure.clone()).map_or(Ok(()), Err)?;
         check_sizes(config, &self.layout)?;
         let losses = Losses::of(config, [&self.layout, &layout], &dispatcher.target);
         let keeps_storage = |nqn: &str, id| {

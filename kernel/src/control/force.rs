@@ -30,6 +30,7 @@ impl Proposal<'_> {
             self.removes_drive(),
             self.replaces_drive(),
             self.overwrites_drives(),
+            self.unlists_drive(),
             self.loses_ram(),
             self.drops_reservations(),
             self.abandons_state_drive(),
@@ -75,9 +76,22 @@ impl Proposal<'_> {
     /// It names every one, since each may be another mistake.
     fn overwrites_drives(&self) -> Option<String> {
         let drives = self.work.overwritten();
-        let each = drives
-            .map(|it| format!("{it} is not blank, and would be ERASED to join its volume group"));
+        let each = drives.map(|it| format!("{it}, and would be ERASED to join its volume group"));
         each.reduce(|all, next| format!("{all}; {next}"))
+    }
+
+    fn unlists_drive(&self) -> Option<String> {
+        let groups = self.old.volume_groups.iter();
+        let kept = groups.filter_map(|old| Some((old, self.new.volume_group(&old.name)?)));
+        first(kept.flat_map(|(old, new)| {
+            old.drives.difference(&new.drives).map(|serial| {
+                format!(
+                    "drive {serial:?} would no longer be listed for volume group {}, \
+                     which cannot be changed without it until `vgreduce` in Linux takes it out",
+                    old.name
+                )
+            })
+        }))
     }
 
     fn loses_ram(&self) -> Option<String> {

@@ -209,7 +209,7 @@ pub(super) fn start<M: Machine, C: Card, Q: DriveQueue>(
         servers: crate::net::Servers::new((boot_id >> 16) as u64 ^ (boot_id >> 80) as u64),
         slots: crate::upgrade::Slots::none(),
     };
-    if !lacking.is_empty() {
+    if config.namespaces().any(|it| it.size.is_some()) {
         control.refresh.request();
     }
     control.follow_ports();

@@ -46,7 +46,8 @@ pub(super) fn write(
 ) {
     let exports = exports(config);
     let groups = groups.iter().map(|(group, listing)| {
-        let (problem, listing) = (listing.as_ref().err(), listing.as_ref().ok());
+        let problem = listing.as_ref().map_or_else(Some, |it| it.problem.as_ref());
+        let listing = listing.as_ref().ok();
         let volumes = listing.into_iter().flat_map(|it| &it.volumes);
         let volumes = volumes.map(|(name, bytes, kind)| {
             let export = exports.get(&(group, name));

@@ -3,7 +3,7 @@
 use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::future::poll_fn;
-use core::task::{Context, Poll, Waker};
+use core::task::Poll;
 use core::time::Duration;
 
 use drivers::{Action, DriveError};
@@ -84,9 +84,7 @@ impl Direct {
         let (mut work, deadline) = (core::pin::pin!(work), clock() + PATIENCE);
         while clock() < deadline {
             self.tend(clock());
-            if let Poll::Ready(outcome) =
-                work.as_mut().poll(&mut Context::from_waker(Waker::noop()))
-            {
+            if let Poll::Ready(outcome) = drivers::poll_once(work.as_mut()) {
                 return outcome.ok();
             }
         }

@@ -3,17 +3,10 @@
 use erdma::Machine;
 
 use super::Unsaved;
-use super::format::{self, BLOCK, MAGICS};
+use super::format::{self, MAGICS};
 use super::port::BUFFER_SIZE;
 use super::reader::Reader;
 use drivers::{Drive, DriveQueue};
-
-/// Partition tables, file systems and volume managers all keep something within these distances
-/// of a drive's start or end.
-const HEAD: u64 = 8 << 20;
-const TAIL: u64 = 1 << 20;
-/// The places between those that are read too, for data that has no format.
-const SAMPLES: u64 = 64;
 
 /// Opens the store on the drive with this serial number. A blank drive gets one.
 pub(super) fn open<'a, M: Machine, Q: DriveQueue>(
@@ -54,12 +47,9 @@ pub(super) fn open<'a, M: Machine, Q: DriveQueue>(
 fn is_blank(reader: &mut Reader<'_, impl Machine, impl DriveQueue>) -> Option<bool> {
     let geometry = reader.disk.geometry;
     let size = geometry.blocks.saturating_mul(1 << geometry.block_shift);
-    let head = (0..HEAD.min(size)).step_by(BUFFER_SIZE);
-    let tail = (HEAD.max(size - TAIL)..size).step_by(BUFFER_SIZE);
-    let stride = size / SAMPLES / BLOCK as u64 * BLOCK as u64;
-    for offset in head.chain(tail).chain((1..SAMPLES).map(|it| it * stride)) {
-        let length = (size - offset).min(BUFFER_SIZE as u64) as usize;
-        if reader.read(offset, length)?.iter().any(|&byte| byte != 0) {
+    for place in labels::places_of_blankness(size, BUFFER_SIZE) {
+        let bytes = reader.read(place.start, (place.end - place.start) as usize)?;
+        if bytes.iter().any(|&byte| byte != 0) {
             return Some(false);
         }
     }

@@ -8,7 +8,7 @@ use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::cell::RefCell;
 use core::pin::Pin;
-use core::task::{Context, Poll, Waker};
+use core::task::Poll;
 use core::time::Duration;
 
 use drivers::DriveQueue;
@@ -193,8 +193,8 @@ impl Slots {
             (self.job, self.awaited) = (None, 0);
         }
         self.disk.iter().for_each(|it| it.tend(now));
-        let mut context = Context::from_waker(Waker::noop());
-        let Some(Poll::Ready(outcome)) = self.job.as_mut().map(|it| it.as_mut().poll(&mut context))
+        let Some(Poll::Ready(outcome)) =
+            self.job.as_mut().map(|it| drivers::poll_once(it.as_mut()))
         else {
             return;
         };

@@ -3,16 +3,18 @@
 use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::format;
 use alloc::rc::Rc;
-use alloc::string::{String, ToString};
+use alloc::string::String;
 use alloc::vec::Vec;
 use core::ops::Range;
 
 use super::document::{Document, FIRST_EXTENT};
 use super::metadata::Stripe;
-use super::physical::{AREA_MAGIC, NEW_AREA, Physical, SECTOR, area_header, label};
+use super::physical::{AREA_MAGIC, Crc, NEW_AREA, Physical, SECTOR, area_header, label};
 use super::plan::{Area, Plan, Step};
-use super::{Group, Id, LIST_DRIVES, Search};
-use crate::{Disk, Fault, MOST_BYTES, end_turn, read_bytes, size_of_disk};
+use super::{Group, Id, Search, incomplete};
+use crate::{
+    Disk, Fault, MOST_BYTES, end_turn, gpt, places_of_blankness, read_bytes, size_of_disk,
+};
 
 const MIB: u64 = 1 << 20;
 /// The most bytes of text that one plan holds.
@@ -62,8 +64,7 @@ impl<'a, D: Disk<Id: PartialEq>> Editor<'a, D> {
             outsiders.extend(other.is_orphan().await?.then_some((other.disk, true)));
         }
         if found.len() != listed.len() {
-            let cause = "its group has a physical volume that is missing, or there twice";
-            return Err(Fault::new(cause, LIST_DRIVES));
+            return Err(incomplete());
         }
         for physical in &found {
             for bytes in &physical.areas {
@@ -106,20 +107,38 @@ impl<'a, D: Disk<Id: PartialEq>> Editor<'a, D> {
         !self.found.is_empty()
     }
 
+    /// Brings the copies of the metadata up to date that an interrupted change has not reached.
+    pub fn complete_copies(&mut self) -> Result<(), Fault> {
+        let text: Rc<[u8]> = self.document()?.text[..].into();
+        let digest = Some((text.len() as u64, Crc::of(&text)));
+        let is_old = |it: &mut Area<_>| it.text.as_ref().map(|it| it.digest) != digest;
+        let mut old = Vec::from_iter(self.areas.extract_if(.., is_old));
+        if !old.is_empty() {
+            self.plan.commit(&mut old, &text)?;
+            let summary = "older copies of its metadata are brought up to date";
+            self.plan.summary.push(summary.into());
+        }
+        self.areas.extend(old);
+        Ok(())
+    }
+
     /// Adds the disks that are blank, and those others that `may_overwrite` picks.
     pub async fn add_disks(
         &mut self,
         may_overwrite: impl Fn(&D) -> bool,
         new_id: &mut impl FnMut() -> Id,
     ) -> Result<(), Fault> {
-        let is_new = !self.exists();
         for (disk, is_unused) in core::mem::take(&mut self.outsiders) {
-            let is_free = is_unused || is_blank(disk).await?;
-            // A group whose only label is lost looks like a change that was interrupted.
-            match is_free && (is_unused || !is_new || !describes_volumes(disk).await?) {
-                true => {}
-                false if may_overwrite(disk) => self.plan.overwritten.push(disk.to_string()),
-                false => continue,
+            match if is_unused {
+                None
+            } else {
+                contents(disk).await?
+            } {
+                None => {}
+                Some(what) if may_overwrite(disk) => {
+                    self.plan.overwritten.push(format!("{disk} {what}"));
+                }
+                Some(_) => continue,
             }
             self.add_disk(disk, new_id()).await?;
         }
@@ -274,61 +293,41 @@ fn allocate(
 }
 
 fn check_name(group: &str, volume: &str) -> Result<(), Fault> {
-    let is_reserved = group.starts_with(['-', '.'])
-        || RESERVED_STARTS.split(' ').any(|it| volume.starts_with(it))
-        || RESERVED_PARTS.split(' ').any(|it| volume.contains(it));
-    let dashes = [group, volume].map(|it| it.matches('-').count());
-    if is_reserved || group.len() + volume.len() + dashes[0] + dashes[1] > MAX_NAMES {
-        let name = String::from(format!("{group}/{volume}").trim_end_matches('/'));
-        let cause = format_args!("LVM reserves the name {name:?}, or finds it too long");
-        return Err(Fault::new(cause, "choose another"));
-    }
-    Ok(())
+    let name = String::from(format!("{group}/{volume}").trim_end_matches('/'));
+    let group_start = ["-", "."].into_iter().find(|it| group.starts_with(it));
+    let start =
+        group_start.or_else(|| RESERVED_STARTS.split(' ').find(|it| volume.starts_with(it)));
+    let part = RESERVED_PARTS.split(' ').find(|it| volume.contains(it));
+    let length = group.len() + volume.len() + name.matches('-').count();
+    let rule = match (start, part) {
+        (Some(start), _) => format!("starts with {start:?}"),
+        (_, Some(part)) => format!("has {part:?} in it"),
+        _ if length > MAX_NAMES => {
+            format!("has over {MAX_NAMES} characters with its group's, where a hyphen counts twice")
+        }
+        _ => return Ok(()),
+    };
+    let cause = format_args!("LVM allows no name that {rule}, such as {name:?}");
+    Err(Fault::new(cause, "choose another"))
 }
 
-/// Whether it has zeroes in its first 8 MiB, its last MiB and 63 samples between. A metadata area
-/// without a label does not count, since an interrupted change leaves one.
-async fn is_blank(disk: &impl Disk) -> Result<bool, Fault> {
-    const PIECE: u64 = 4096;
-    let size = size_of_disk(disk);
-    let has_area = size > NEW_AREA.end
-        && read_bytes(disk, NEW_AREA.start + 4, AREA_MAGIC.len()).await? == AREA_MAGIC;
-    let resumes = if has_area {
-        NEW_AREA.end
-    } else {
-        NEW_AREA.start
-    };
-    let samples = (1..64).map(|number| size / 64 * number / PIECE * PIECE);
-    let samples = samples.filter(|&it| it >= 8 * MIB).map(|it| it..it + PIECE);
-    let ends = [
-        0..NEW_AREA.start,
-        resumes..8 * MIB,
-        size.saturating_sub(MIB).max(resumes)..size,
-    ];
-    for Range { start, end } in ends.into_iter().chain(samples) {
-        for offset in (start..end.min(size)).step_by(MOST_BYTES) {
-            let length = (end.min(size) - offset).min(MOST_BYTES as u64) as usize;
-            if (read_bytes(disk, offset, length).await?)
-                .iter()
-                .any(|&it| it != 0)
-            {
-                return Ok(false);
+/// What it holds, unless it is blank. An interrupted change may leave the header of a metadata area.
+async fn contents(disk: &impl Disk) -> Result<Option<&'static str>, Fault> {
+    let header = NEW_AREA.start as usize..NEW_AREA.start as usize + SECTOR;
+    let mut what = "is not blank";
+    for place in places_of_blankness(size_of_disk(disk), MOST_BYTES) {
+        let mut bytes = read_bytes(disk, place.start, (place.end - place.start) as usize).await?;
+        if place.start == 0 && bytes.len() >= header.end {
+            if gpt::has_mbr_signature(&bytes) {
+                what = "is not blank: it has a partition table or a boot sector";
+            } else if bytes[header.start + 4..].starts_with(&AREA_MAGIC) {
+                bytes[header.clone()].fill(0);
+                what = "is not blank: it has LVM metadata whose label is gone";
             }
         }
-    }
-    Ok(true)
-}
-
-/// Whether the place of a metadata area has the text of a volume's segment.
-async fn describes_volumes(disk: &impl Disk) -> Result<bool, Fault> {
-    const KEY: &[u8] = b"start_extent";
-    let end = NEW_AREA.end.min(size_of_disk(disk));
-    // The pieces overlap, so that none cuts the key in two.
-    for offset in (NEW_AREA.start..end).step_by(MOST_BYTES - SECTOR) {
-        let piece = read_bytes(disk, offset, MOST_BYTES.min((end - offset) as usize)).await?;
-        if piece.windows(KEY.len()).any(|it| it == KEY) {
-            return Ok(true);
+        if bytes.iter().any(|&it| it != 0) {
+            return Ok(Some(what));
         }
     }
-    Ok(false)
+    Ok(None)
 }

@@ -124,6 +124,11 @@ fn absent(warnings: Vec<Fault>) -> Fault {
     first.unwrap_or_else(|| Fault::new(cause, LIST_DRIVES))
 }
 
+fn incomplete() -> Fault {
+    let cause = "its group has a physical volume that is missing, or there twice";
+    Fault::new(cause, LIST_DRIVES)
+}
+
 /// What a group holds.
 pub struct Listing {
     /// The bytes of all its extents.
@@ -132,6 +137,8 @@ pub struct Listing {
     pub free_bytes: u64,
     /// Each volume's name and bytes, and its kind if it cannot be served.
     pub volumes: Vec<(String, u64, Option<&'static str>)>,
+    /// The first thing that is wrong with its drives.
+    pub problem: Option<Fault>,
 }
 
 /// Lists the group called `name`.
@@ -149,7 +156,11 @@ pub async fn list(name: &str, disks: &[impl Disk]) -> Result<Listing, Fault> {
             it.other_kind,
         )
     };
+    let is_found = |id| search.found.iter().any(|it| Some(it.id) == id);
+    let is_whole = group.physical_volumes.iter().all(|it| is_found(it.id));
+    let warning = search.warnings().into_iter().next();
     Ok(Listing {
+        problem: warning.or_else(|| (!is_whole).then(incomplete)),
         bytes: bytes(
             group
                 .physical_volumes
@@ -278,6 +289,13 @@ impl<'a, D: Disk> Search<'a, D> {
 }
 
 impl<'a, D: Disk> Group<'a, D> {
+    /// The disks that have one of its physical volumes.
+    pub fn disks(&self) -> impl Iterator<Item = &'a D> {
+        let listed = &self.metadata.physical_volumes;
+        let own = (self.found.iter()).filter(|it| listed.iter().any(|own| own.id == Some(it.id)));
+        own.map(|it| it.disk)
+    }
+
     /// The bytes that one of the volumes that were wanted has in linear and striped segments.
     pub fn bytes_of(&self, name: &str) -> u64 {
         let extents = self.metadata.volumes.get(name).map_or(0, |it| it.extents);

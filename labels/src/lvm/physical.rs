@@ -211,14 +211,17 @@ impl<'a, D: Disk> Physical<'a, D> {
         }
     }
 
-    /// Whether it is a whole disk that `pvcreate` has prepared, and no group has taken.
+    /// Whether it is a whole disk that `pvcreate` or an interrupted change has prepared, and no
+    /// group has taken. A group's member has a text in each area that is kept up to date.
     pub async fn is_orphan(&self) -> Result<bool, Fault> {
+        let mut is_unused = self.is_unused;
         for area in &self.areas {
             if self.locate_text(area).await?.is_some() {
                 return Ok(false);
             }
+            is_unused |= !self.ignores(area).await?;
         }
-        Ok(self.is_unused && self.bytes.start == 0)
+        Ok(is_unused && self.bytes.start == 0)
     }
 
     pub async fn ignores(&self, area: &Range<u64>) -> Result<bool, Fault> {

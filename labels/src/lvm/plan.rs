@@ -2,7 +2,7 @@
 //!
 //! New extents are zeroed before any text names them. A text goes beside the one in force, and
 //! counts once the header of one area points to it, since the highest sequence number wins. A drive
-//! gets its label first, as a physical volume in no group, and its own text last.
+//! gets its label first, and its own text last.
 
 use alloc::rc::Rc;
 use alloc::string::String;
@@ -26,7 +26,7 @@ pub struct Plan<D> {
     pub(super) steps: Vec<Step<D>>,
     /// What it does, in sentences for the operator.
     pub summary: Vec<String>,
-    /// The disks that it takes although they are not blank.
+    /// Each disk that it takes although it is not blank, and what that holds.
     pub overwritten: Vec<String>,
 }
 

@@ -6,7 +6,7 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::fmt::Display;
 use core::pin::Pin;
-use core::task::{Context, Poll, Waker};
+use core::task::Poll;
 use core::time::Duration;
 
 use boot::erdma::Bar0;
@@ -114,10 +114,7 @@ impl Bay {
     #[inline(never)]
     pub fn step(&mut self, now: Duration) -> Option<Drive<AnyQueue>> {
         if let Some((address, starting)) = &mut self.starting {
-            let Poll::Ready(drive) = starting
-                .as_mut()
-                .poll(&mut Context::from_waker(Waker::noop()))
-            else {
+            let Poll::Ready(drive) = drivers::poll_once(starting.as_mut()) else {
                 return None;
             };
             let monitor = drive.as_ref().and_then(Drive::monitor);

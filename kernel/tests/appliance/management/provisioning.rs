@@ -187,13 +187,35 @@ fn a_group_that_has_lost_its_label_is_not_taken_for_blank() {
     let lab = boot(drives.clone(), &wish(1, &[4]));
     assert_eq!(client(&lab).status()["namespaces"][0]["served"], false);
     assert!(before > 0 && writes(&drives) == before);
+    drop(lab);
+    let lab = boot(drives, &wish(0, &[]));
+    refuse(&lab, &wish(1, &[4]), "LVM metadata whose label is gone");
+}
+
+#[test]
+fn a_drive_never_fails_to_join_or_leaves_the_list_unnoticed() {
+    let lab = boot(vec![blank("A"), blank("B")], &wish(2, &[4]));
+    let problem = || client(&lab).get("/api/v1/volumes").json()["groups"][0]["problem"].clone();
+    assert_eq!(problem(), Value::Null);
+    refuse(&lab, &wish(3, &[4]), r#"drive "C" cannot join"#);
+    refuse(&lab, &wish(1, &[4]), "no longer be listed");
+    apply(&lab, "?force=1", &wish(1, &[4]));
+    assert!(problem().to_string().contains("missing"));
+    apply(&lab, "", &wish(2, &[4]));
+    for (name, rule) in [("-v", "starts with \"-\""), ("a_tdata", "has \"_tdata\"")] {
+        refuse(&lab, &wish(2, &[4, 4]).replace("v2", name), rule);
+    }
 }
 
 #[test]
 fn a_drive_that_is_plugged_in_serves_what_the_file_puts_on_it() {
-    let lab = boot(vec![blank("A")], &wish(2, &[4]));
+    let drives = vec![blank("A")];
+    drop(boot(drives.clone(), &wish(1, &[4])));
+    let lab = boot(drives, &wish(2, &[4]));
     lab.control().add_drive(blank("B").attach(2));
     settle(&lab);
+    let listing = client(&lab).get("/api/v1/volumes").json();
+    assert_eq!(listing["groups"][0]["bytes"], 56 * MIB);
     apply(&lab, "", &wish(2, &[48]));
     let mut controller = lab.connect();
     mark(&mut controller, 1, 48);
@@ -231,6 +253,14 @@ fn a_power_cut_at_any_write_leaves_the_old_volumes_or_the_new() {
             found == json!({"v1": 12, "v2": 4}) || !has_ended && found == json!({"v1": 8}),
             "cut {cut}: {found}"
         );
+        drop(lab);
+
+        // That boot has completed the change, so the second drive alone knows all of it.
+        let lab = boot(drives[1..].into(), &wish(2, &[8]));
+        assert_eq!(json!(volumes(&lab)), found, "cut {cut}");
+        drop(lab);
+
+        let lab = boot(drives.clone(), &wish(2, &[8]));
         apply(&lab, "", &wish(2, &[12, 4]));
         let mut controller = lab.connect();
         assert_eq!(
@@ -239,6 +269,8 @@ fn a_power_cut_at_any_write_leaves_the_old_volumes_or_the_new() {
             "cut {cut}"
         );
         assert_eq!(sample(&mut controller, 2, 4), [0; 4], "cut {cut}");
+        // This fits only if the second drive has joined.
+        apply(&lab, "", &wish(2, &[12, 40]));
         if has_ended {
             assert!(cut > 20);
             break;
