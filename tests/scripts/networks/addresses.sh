@@ -40,7 +40,7 @@ leases() {
         --dhcp-option=option:classless-static-route,10.5.0.1/32,0.0.0.0,0.0.0.0/0,10.5.0.1
     eventually console_has "serving on 10.5.0.77:4420"
     expect "the MTU" "$(api /api/v1/status | jq .mtu)" 1400
-    attach open
+    attach leased
     find_disk 1
     write_sample "$disk"
     has_sample "$disk"
