@@ -153,7 +153,9 @@ impl Spares {
         let list = parts.pages.as_mut_ptr();
         // SAFETY: a buffer's length is a `u32`, so its class gives the list room for all its pages.
         unsafe {
-            (0..count).for_each(|nth| list.add(nth).write(page(nth)));
+            for nth in 0..count {
+                list.add(nth).write(page(nth));
+            }
             parts.pages.set_len(count);
         }
         parts
