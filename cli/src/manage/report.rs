@@ -5,7 +5,8 @@ use serde_json::Value;
 
 const LOG_LINES: usize = 10;
 const UNSAVED: &str = "UNSAVED changes, which a restart undoes";
-const FELL_BACK: &str = "the last upgrade FAILED its trial, so this is the firmware of before";
+const FELL_BACK: &str =
+    "the chosen firmware FAILED its trial or did not load, so an earlier one runs";
 const NOTHING_SERVED: &str =
     "the saved configuration cannot be read, so NOTHING IS SERVED: apply it again";
 

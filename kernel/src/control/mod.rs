@@ -381,9 +381,11 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
 
     fn reason_to_restart(&mut self, now: Duration) -> Option<Ending> {
         let standings = [Some(self.network.standing()), self.network.standing_apart()];
+        let layout = &self.exports.layout;
         let service = Service {
             is_reachable: (standings.into_iter().flatten()).all(|it| matches!(it, Standing::Up(_))),
-            unserved: self.exports.layout.left_out.len(),
+            unserved: layout.left_out.len(),
+            serves_nothing: !layout.left_out.is_empty() && layout.exports().next().is_none(),
         };
         match (self.slots.judge(service, now), &self.management) {
             (Err(why), _) => Some(Ending::FailedTrial(why)),

@@ -173,7 +173,10 @@ impl<Q: DriveQueue> Changes<Q> {
         platform: &dyn Platform,
     ) -> bool {
         let Some(stage) = self.stage.take() else {
-            self.lasting.undo(now, platform);
+            // The firmware of before may yet have to read what is saved.
+            if !appliance.slots().is_on_trial() {
+                self.lasting.undo(now, platform);
+            }
             return false;
         };
         let waited = matches!(

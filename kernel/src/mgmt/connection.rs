@@ -487,6 +487,12 @@ impl Connection {
             Ok(Route::Upgrade(..) | Route::Rollback) if !api.changes.lasting.is(running) => {
                 return Some(refuse(firmware::UNSAVED, manner));
             }
+            Ok(Route::Upgrade(..) | Route::Rollback)
+                if (appliance.awaiting_restart(running).iter())
+                    .any(|it| it.ends_with("network")) =>
+            {
+                return Some(refuse(firmware::MOVING, manner));
+            }
             Ok(route @ (Route::Upgrade(..) | Route::Rollback)) => {
                 log::info!("management: {} asks for another firmware", self.peer?);
                 let (unserved, slots) = (appliance.overview().unserved, appliance.slots_mut());

@@ -15,6 +15,10 @@ pub(super) const UNSAVED: Problem = Status::Invalid.because(
     "the configuration is not saved, so the restart would undo it",
     "apply it without --no-save first",
 );
+pub(super) const MOVING: Problem = Status::Invalid.because(
+    "a change of the network waits for the restart, so the trial could not be followed",
+    "run `pollux reboot` first",
+);
 const BAD_QUERY: Problem = Status::BadRequest.because(
     "the query does not give the firmware's digest",
     "use only sha256=HEX",

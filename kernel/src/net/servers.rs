@@ -131,12 +131,14 @@ impl Servers {
         ) {
             (self.next_question, self.asked_at) = (now, None);
         }
-        Outlet::follow(
+        if Outlet::follow(
             &mut self.syslog,
             config.log.map(|it| it.syslog),
             self.first_port + 1,
             sockets,
-        );
+        ) {
+            self.next_line = 0;
+        }
         let mut has_sent = false;
         let reachable = |it: &&Outlet| own.like(it.server.ip()).is_some();
         if let Some(ntp) = self

@@ -58,6 +58,9 @@ pub struct Choice {
     pub tried: Option<Slot>,
     /// How many namespaces the kept firmware could not serve, if that is known.
     pub unserved: Option<usize>,
+    /// Whether the base is older than the slots. It may not know what later ones save, such as
+    /// reservations, so no rollback leads to it.
+    pub has_old_base: bool,
 }
 
 impl Choice {
@@ -75,6 +78,7 @@ impl Choice {
             trial: slot("trial"),
             tried: slot("tried"),
             unserved: value("unserved").and_then(|it| it.parse().ok()),
+            has_old_base: value("base") == Some("old"),
         })
     }
 
@@ -87,8 +91,9 @@ impl Choice {
             self.unserved.map(|it| format!("unserved={it}\n")),
         );
         let unserved = unserved.unwrap_or_default();
+        let base = if self.has_old_base { "base=old\n" } else { "" };
         let text = format!(
-            "{SIGNATURE}kept={kept}\nprevious={previous}\ntrial={trial}\ntried={tried}\n{unserved}"
+            "{SIGNATURE}kept={kept}\nprevious={previous}\ntrial={trial}\ntried={tried}\n{unserved}{base}"
         );
         let mut block = text.into_bytes();
         block.resize(CHOICE_SIZE, b'#');
@@ -97,16 +102,11 @@ impl Choice {
 
     /// The slot that an upgrade fills, with its place, and the choice that must hold meanwhile.
     pub fn vacate(self) -> (Slot, u64, Self) {
-        let spare = if self.kept == Slot::A {
-            Slot::B
-        } else {
-            Slot::A
+        let spare = match (self.kept, self.previous) {
+            (Slot::A, _) | (Slot::Base, Some(Slot::A)) => Slot::B,
+            _ => Slot::A,
         };
-        let meanwhile = Self {
-            kept: self.kept,
-            previous: self.previous.filter(|&it| it != spare),
-            ..Self::default()
-        };
+        let meanwhile = self.settled(self.kept, self.previous.filter(|&it| it != spare));
         (spare, spare.start().expect("it is not the base"), meanwhile)
     }
 
@@ -122,10 +122,40 @@ impl Choice {
 
     /// The choice that boots `slot` from now on.
     pub fn keeping(self, slot: Slot) -> Self {
+        self.settled(slot, Some(self.kept))
+    }
+
+    /// What holds if the loader has booted `slot` because the kept one did not load.
+    pub fn fallen_to(self, slot: Slot) -> Self {
         Self {
-            kept: slot,
-            previous: Some(self.kept).filter(|&it| it != slot),
+            tried: Some(self.kept),
+            ..self.settled(slot, self.previous)
+        }
+    }
+
+    fn settled(self, kept: Slot, previous: Option<Slot>) -> Self {
+        Self {
+            kept,
+            previous: previous.filter(|&it| it != kept && !(it == Slot::Base && self.has_old_base)),
+            has_old_base: self.has_old_base,
             ..Self::default()
         }
     }
+}
+
+#[test]
+fn an_upgrade_spares_the_rollback_while_it_can_and_none_leads_to_an_old_base() {
+    use Slot::{A, B, Base};
+    let rolled_back = Choice::default().keeping(A).keeping(Base);
+    let (spare, _, meanwhile) = rolled_back.vacate();
+    assert_eq!((spare, meanwhile.previous), (B, Some(A)));
+
+    let old = Choice {
+        has_old_base: true,
+        ..Choice::default()
+    };
+    let kept = Choice::parse(&old.keeping(A).to_bytes()).unwrap();
+    assert_eq!(kept.previous, None);
+    assert_eq!(kept.fallen_to(Base).keeping(B).previous, None);
+    assert_eq!(kept.keeping(B).previous, Some(A));
 }

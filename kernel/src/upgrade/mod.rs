@@ -35,6 +35,8 @@ type Job = Pin<Box<dyn Future<Output = Result<Choice, Fault>>>>;
 pub(crate) struct Service {
     pub is_reachable: bool,
     pub unserved: usize,
+    /// Whether there are namespaces, and all are unserved.
+    pub serves_nothing: bool,
 }
 
 struct Trial {
@@ -88,23 +90,18 @@ impl Slots {
             slots.choice = Choice::parse(&block.ok_or(Fault::Drive)?).ok_or(Fault::NoSlots)?;
             Ok(disk)
         });
-        match (&slots.disk, slots.choice.tried) {
-            (Err(fault), _) if is_on_trial => {
-                let (cause, cure) = fault.cause_and_cure();
-                log::error!("firmware: the next boot runs the old one, since {cause}: {cure}");
-            }
-            _ if is_on_trial => {
-                slots.trial = Some(Trial {
-                    has_read_store: store.is_whole(),
-                    began: None,
-                    serves_since: None,
-                });
-            }
-            (_, Some(tried)) => log::warn!(
-                "firmware: gave up slot {}, which failed its trial",
-                tried.name()
-            ),
-            _ => {}
+        if is_on_trial {
+            slots.trial = Some(Trial {
+                has_read_store: store.is_whole(),
+                began: None,
+                serves_since: None,
+            });
+        } else if slots.disk.is_ok() && running != slots.choice.kept {
+            let kept = slots.choice.kept.name();
+            log::error!("firmware: slot {kept} did not load: run `pollux upgrade`");
+            slots.choice = slots.choice.fallen_to(running);
+        } else if let Some(tried) = slots.choice.tried.map(Slot::name) {
+            log::warn!("firmware: gave up slot {tried}, which failed its trial");
         }
         slots
     }
@@ -219,7 +216,9 @@ impl Slots {
     /// Keeps a firmware that has served for a while. An error says why it has failed its trial.
     pub(crate) fn judge(&mut self, service: Service, now: Duration) -> Result<(), &'static str> {
         let Ok(disk) = &self.disk else {
-            return Ok(());
+            let why = "it cannot write its boot disk, which must be on NVMe or virtio; \
+                       for any other, run `pollux image --upgrade DISK --no-trial`";
+            return self.trial.as_ref().map_or(Ok(()), |_| Err(why));
         };
         disk.tend(now);
         let (Some(trial), Some(running), None) = (&mut self.trial, self.running, &self.job) else {
@@ -230,6 +229,9 @@ impl Slots {
             _ if !service.is_reachable => Some("its network has not come up"),
             _ if self.choice.unserved.is_some_and(|it| service.unserved > it) => {
                 Some("it serves fewer namespaces")
+            }
+            _ if self.choice.unserved.is_none() && service.serves_nothing => {
+                Some("it serves none of its namespaces")
             }
             _ => None,
         };

@@ -19,7 +19,13 @@ cut_upgrade_at() {
     eventually console_has "] serving on " $((boots + 1))
     eventually is_settled
     has_sample "$disk"
+    expect "the reservation" "$(nvme resv-report "$disk" --eds -o json | jq -c '[.rtype, .regctl]')" "[1,1]"
     pollux apply /tmp/before.toml --to "$(address)" --dry-run --exit-code
+}
+
+# send_firmware SHA256 [CURL_OPTION...]
+send_firmware() {
+    printf '\177ELF' | api "/api/v1/firmware?sha256=$1" --request PUT --data-binary @- "${@:2}"
 }
 
 is_settled() {
@@ -38,7 +44,12 @@ END
     apply >/dev/null
     attach upgraded --reconnect-delay 1
     find_disk 1
+    nvme resv-register "$disk" --rrega 0 --nrkey 7 >/dev/null
+    nvme resv-acquire "$disk" --racqa 0 --crkey 7 --rtype 1 >/dev/null
     start_gentle_verify "$disk"
+    refused "another SHA-256" send_firmware "$(printf %064d 0)"
+    refused "" send_firmware "$(printf %064d 0)" --header "Content-Length: 99999" --max-time 3
+    eventually console_has "its sender has gone"
     pollux upgrade --to "$(address)"
     stop_verify "$disk"
     expect "the slot" "$(boot_fact slot)" a

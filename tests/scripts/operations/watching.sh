@@ -20,6 +20,8 @@ watching() {
     expect "the errors" "$(metric errors_total)" 1
     eventually has_metric "pollux_host_bytes_total{host=\"$HOST_NQN\",$write} $((25 * 8192))"
     has_metric "pollux_namespace_ana_state{subsystem=\"$PREFIX:watched\",nsid=\"1\",state=\"optimized\"} 1"
+    has_metric "pollux_config_awaiting_restart 0"
+    grep -qE '^pollux_card_frames_total\{direction="[a-z]+"\} [1-9]' /tmp/metrics || complain "the card has no frames"
     # shellcheck disable=SC2046 # The options are two words.
     refused "" dial absent $(as_host 9)
     has_metric "pollux_host_refusals_total{host=\"$PREFIX:host9\"} 1"

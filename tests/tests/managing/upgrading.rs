@@ -25,18 +25,16 @@ fn write_image(image: &Path) {
     writing.arg("--out").arg(image).run().assert_success();
 }
 
-fn upgrade_image(image: &Path) {
-    run(Command::new(pollux_binary())
-        .args(["image", "--upgrade"])
-        .arg(image))
-    .assert_success();
+fn upgrade_image(image: &Path, flags: &[&str]) {
+    let mut command = Command::new(pollux_binary());
+    run(command.args(["image", "--upgrade"]).arg(image).args(flags)).assert_success();
 }
 
 /// The firmware, with `code` at the start of a function that the control core calls as it serves.
 fn spoilt(folder: &Path, code: [u8; 2]) -> String {
     let (image, file) = (folder.join("other"), folder.join("spoilt.elf"));
     write_image(&image);
-    upgrade_image(&image);
+    upgrade_image(&image, &[]);
     let mut bytes = fs::read(image).unwrap()[19 * MIB as usize..][..8 * MIB as usize].to_vec();
     let elf = elf::ElfBytes::<elf::endian::LittleEndian>::minimal_parse(&bytes).unwrap();
     let (symbols, names) = elf.symbol_table().unwrap().unwrap();
@@ -143,17 +141,29 @@ fn a_disk_of_the_first_release_gets_slots_and_keeps_what_it_saved() {
     disk.write_all_at(&[0; 1024], 18 * MIB).unwrap();
     let saved = || fs::read(&image).unwrap()[52 * MIB as usize..63 * MIB as usize].to_vec();
     let before = saved();
-    upgrade_image(&image);
+    upgrade_image(&image, &[]);
     assert!(saved() == before);
     assert_eq!(places(table()), expected);
 
     let (mut lab, url) = boot("uefi", "nvme", &image, &[]);
     lab.await_output("firmware: kept slot a");
     assert!(!get(&format!("{url}api/v1/config")).contains("db2"));
+    pollux(&url, &["upgrade", "--rollback"]).assert_failure("no earlier firmware");
+    drop(lab);
+
+    // One that was kept without a trial gives way to the base.
+    let copy = folder.path().join("copy");
+    fs::copy(&image, &copy).unwrap();
+    upgrade_image(&copy, &["--no-trial"]);
+    let copied = File::options().write(true).open(&copy).unwrap();
+    copied.write_all_at(&[0; 4096], 35 * MIB).unwrap();
+    let (lab, url) = boot("uefi", "nvme", &copy, &[]);
+    assert_eq!(status(&url)["boot"]["slot"], "base");
+    pollux(&url, &["status", "--check"]).assert_status(3);
     drop(lab);
 
     // A firmware that is cut short does not even load.
-    upgrade_image(&image);
+    upgrade_image(&image, &[]);
     disk.write_all_at(&[0; 4096], 35 * MIB).unwrap();
     let (lab, url) = boot("bios", "nvme", &image, &[]);
     let facts = &status(&url)["boot"];
@@ -163,7 +173,7 @@ fn a_disk_of_the_first_release_gets_slots_and_keeps_what_it_saved() {
     );
     drop(lab);
 
-    upgrade_image(&image);
+    upgrade_image(&image, &[]);
     for slot in [0, 1] {
         disk.write_all_at(&[0xff; 512], (52 + slot) * MIB + 4096)
             .unwrap();

@@ -103,3 +103,20 @@ fn bad_flags_are_refused_before_the_lab_is_set_up() {
         assert!(!folder.path().join("cache").exists(), "{outcome}");
     }
 }
+
+#[test]
+fn the_help_lists_the_commands_of_the_lab_apart() {
+    let help = Pollux::new("--help").run().stdout;
+    let part = |name: &str| {
+        help.split("\n\n")
+            .position(|it| it.contains(&format!("  {name} ")))
+    };
+    assert!(
+        part("apply").is_some() && part("apply") == part("upgrade"),
+        "{help}"
+    );
+    assert!(
+        part("bench") > part("apply") && part("bench") == part("up"),
+        "{help}"
+    );
+}

@@ -3,19 +3,19 @@
 use std::fs::{self, File};
 use std::io::Read;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use kernel::store::{self, AREA_SIZE, STORE_SIZE};
-use kernel::upgrade::{PARTITION_START, SLOT_SIZE};
+use kernel::upgrade::{Choice, PARTITION_START, SLOT_SIZE};
 
 use super::{BIOS_MODULES, CONFIG_FILE, MIB, Payload, SECTOR, Workshop, slots};
 
 pub(super) struct Partition {
     pub name: &'static str,
-    type_guid: &'static str,
+    pub type_guid: &'static str,
     pub start: u64,
-    size: u64,
+    pub size: u64,
 }
 
 const BIOS: Partition = Partition {
@@ -64,7 +64,7 @@ const SAVED_DEVICE: &str = "($disk,gpt4)";
 /// The boot sector's code ends where the disk's own data begins.
 const BOOT_CODE_LENGTH: usize = 440;
 /// Where GRUB's boot sector keeps the address of the core's first sector.
-const BOOT_LINK: u64 = 0x5c;
+const BOOT_LINK: usize = 0x5c;
 /// Where that first sector keeps the address of the rest.
 const CORE_LINK: u64 = 0x1f4;
 
@@ -79,16 +79,17 @@ pub(super) fn build(workshop: &Workshop, payload: &Payload, image: &Path) -> Res
         &format!("label: gpt\n{}", entries.concat()),
     )?;
     disk.write_all_at(&store::label(medium_id()?, SAVED.start), SAVED.start)?;
-    install_loader(workshop, payload, &disk)?;
-    slots::write_first_choice(&disk)?;
+    SYSTEM.fill(&disk, &build_system(workshop, payload)?)?;
+    install_for_bios(workshop, &disk)?;
+    slots::write_first_choice(&disk, Choice::default())?;
 
     let config = workshop.path("config");
     payload.write_config(&config)?;
     CONFIG.fill(&disk, &workshop.fat(&config, "POLLUX-CONF", CONFIG.size)?)
 }
 
-/// Writes GRUB for BIOS and UEFI, its script, and the kernel.
-pub(super) fn install_loader(workshop: &Workshop, payload: &Payload, disk: &File) -> Result<()> {
+/// The contents of the system partition: GRUB for UEFI, its script, and the kernel.
+pub(super) fn build_system(workshop: &Workshop, payload: &Payload) -> Result<PathBuf> {
     // A module without a label tells the firmware that the area could not be read.
     let area = format!(
         "if ! module2 --nounzip {SAVED_DEVICE}0+{}; then module2 {CONFIG_DEVICE}/{CONFIG_FILE}; fi\n",
@@ -105,9 +106,7 @@ pub(super) fn install_loader(workshop: &Workshop, payload: &Payload, disk: &File
         &area,
     )?;
     workshop.grub_for_uefi(PREFIX, &system)?;
-    let system = workshop.fat(&system, "POLLUX", SYSTEM.size)?;
-    install_for_bios(workshop, disk)?;
-    SYSTEM.fill(disk, &system)
+    workshop.fat(&system, "POLLUX", SYSTEM.size)
 }
 
 /// A host that could guess it could make an exported drive pose as the boot medium.
@@ -133,17 +132,27 @@ pub(super) fn edit_table(
     })
 }
 
-/// Does what `grub-install` would, which wants a real disk and root.
-fn install_for_bios(workshop: &Workshop, disk: &File) -> Result<()> {
+/// Does what `grub-install` would, which wants a real disk and root. The core goes in the half of
+/// its partition that is not in use, so that the one write of the boot sector changes the loader.
+pub(super) fn install_for_bios(workshop: &Workshop, disk: &File) -> Result<()> {
     let core = workshop.path("core.img");
     workshop.grub_for_bios("i386-pc", PREFIX, &core)?;
-    BIOS.fill(disk, &core)?;
-    let boot_sector = fs::read(workshop.cache.tool_file(BIOS_MODULES).join("boot.img"))?;
-    disk.write_all_at(&boot_sector[..BOOT_CODE_LENGTH], 0)?;
+    let mut link = [0; 8];
+    disk.read_exact_at(&mut link, BOOT_LINK as u64)?;
+    let (size, is_first_used) = (BIOS.size / 2, link == (BIOS.start / SECTOR).to_le_bytes());
+    let start = BIOS.start + u64::from(is_first_used) * size;
+    Partition {
+        start,
+        size,
+        ..BIOS
+    }
+    .fill(disk, &core)?;
+    disk.write_all_at(&(start / SECTOR + 1).to_le_bytes(), start + CORE_LINK)?;
+    disk.sync_all()?;
 
-    let first_sector = BIOS.start / SECTOR;
-    disk.write_all_at(&first_sector.to_le_bytes(), BOOT_LINK)?;
-    Ok(disk.write_all_at(&(first_sector + 1).to_le_bytes(), BIOS.start + CORE_LINK)?)
+    let mut boot_sector = fs::read(workshop.cache.tool_file(BIOS_MODULES).join("boot.img"))?;
+    boot_sector[BOOT_LINK..][..link.len()].copy_from_slice(&(start / SECTOR).to_le_bytes());
+    Ok(disk.write_all_at(&boot_sector[..BOOT_CODE_LENGTH], 0)?)
 }
 
 impl Partition {
@@ -156,7 +165,7 @@ impl Partition {
         )
     }
 
-    fn fill(&self, disk: &File, contents: &Path) -> Result<()> {
+    pub fn fill(&self, disk: &File, contents: &Path) -> Result<()> {
         let bytes = fs::read(contents)?;
         ensure!(
             bytes.len() as u64 <= self.size,

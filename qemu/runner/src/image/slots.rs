@@ -7,21 +7,23 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use kernel::store;
 use kernel::upgrade::{CHOICE_SIZE, CHOICE_START, Choice, SLOT_SIZE, Slot};
+use serde_json::Value;
 
-use super::disk::{SAVED, SLOTS, SYSTEM, edit_table, install_loader};
+use super::disk::{Partition, SAVED, SLOTS, SYSTEM, build_system, edit_table, install_for_bios};
 use super::{KERNEL_FILE, Payload, SECTOR, Workshop};
 use crate::cache::Cache;
 use crate::process::Group;
 
 /// The partition's, in the table.
 const NUMBER: &str = "5";
+const SYSTEM_NUMBER: &str = "2";
 const CHOICE_FILE: &str = "grubenv";
 
 /// Starts the partition with an archive of one file, the choice.
-pub(super) fn write_first_choice(disk: &File) -> Result<()> {
+pub(super) fn write_first_choice(disk: &File, choice: Choice) -> Result<()> {
     let (mut archive, mut header) = (tar::Builder::new(Vec::new()), tar::Header::new_ustar());
     header.set_size(CHOICE_SIZE as u64);
-    archive.append_data(&mut header, CHOICE_FILE, &Choice::default().to_bytes()[..])?;
+    archive.append_data(&mut header, CHOICE_FILE, &choice.to_bytes()[..])?;
     Ok(disk.write_all_at(&archive.into_inner()?, SLOTS.start)?)
 }
 
@@ -73,7 +75,7 @@ pub fn upgrade_disk(path: &Path, firmware: &[u8], is_trial: bool) -> Result<Slot
     disk.read_exact_at(&mut block, CHOICE_START)?;
     let choice = match Choice::parse(&block) {
         Some(choice) => choice,
-        None => add_slots(path, &disk, firmware).context("cannot add the slots")?,
+        None => add_slots(path, &disk).context("cannot add the slots")?,
     };
     let (spare, start, meanwhile) = choice.vacate();
     let last = match is_trial {
@@ -91,45 +93,55 @@ pub fn upgrade_disk(path: &Path, firmware: &[u8], is_trial: bool) -> Result<Slot
     Ok(spare)
 }
 
-/// Takes the slots out of the system partition. The old firmware stays as the base, unless an
-/// earlier attempt was cut off and has lost it.
-fn add_slots(path: &Path, disk: &File, firmware: &[u8]) -> Result<Choice> {
+/// Takes the slots out of the system partition. The old firmware stays as the base.
+///
+/// The disk boots after a cut at any step: the new system partition is first written where slot b
+/// will be, and the table names only one that is whole.
+fn add_slots(path: &Path, disk: &File) -> Result<Choice> {
     let (cache, group) = (Cache::open_tools()?, Group::new()?);
     let workshop = Workshop::new(&cache, &group, "upgrade")?;
     // mtools would misread a name with `@@` or `:` in it.
     let (link, old) = (workshop.path("disk"), workshop.path("old"));
     std::os::unix::fs::symlink(fs::canonicalize(path)?, &link)?;
-    let table = cache
-        .tool("usr/sbin/sfdisk")
-        .arg("--dump")
-        .arg(&link)
-        .output()?;
-    let (table, name) = (
-        String::from_utf8_lossy(&table.stdout),
-        format!("name={:?}", SLOTS.name),
-    );
-    let mut entries = table.lines().filter_map(|it| it.split_once(" : "));
-    let is_taken = entries.any(|(device, entry)| {
-        device == format!("{}{NUMBER}", link.display()) && !entry.contains(&name)
-    });
+    let mut sfdisk = cache.tool("usr/sbin/sfdisk");
+    let table: Value = serde_json::from_slice(&sfdisk.arg("--json").arg(&link).output()?.stdout)
+        .context("its partition table is damaged: mend it with `sfdisk`")?;
+    let entry = |number: &str| {
+        let mut entries = table["partitiontable"]["partitions"].as_array()?.iter();
+        entries.find(|it| it["node"] == format!("{}{number}", link.display()))
+    };
     ensure!(
-        !is_taken,
+        entry(NUMBER).is_none_or(|it| it["name"] == SLOTS.name),
         "they need partition number {NUMBER}, so give that partition another"
     );
-    let system = format!("{}@@{}", link.display(), SYSTEM.start);
-    let copied = workshop.run("usr/bin/mcopy", |it| {
+    let start = entry(SYSTEM_NUMBER).and_then(|it| it["start"].as_u64());
+    let start = SECTOR * start.context("it has no system partition")?;
+    workshop.run("usr/bin/mcopy", |it| {
+        let system = format!("{}@@{start}", link.display());
         it.args(["-i", &system, &format!("::{KERNEL_FILE}")])
             .arg(&old)
-    });
-    let old = copied.and_then(|()| Ok(fs::read(old)?)).ok();
+    })?;
     let payload = Payload {
-        kernel: old.as_deref().unwrap_or(firmware),
+        kernel: &fs::read(old)?,
         ..Payload::firmware(b"")
     };
-    install_loader(&workshop, &payload, disk)?;
-    disk.sync_all()?;
-    edit_table(&workshop, &link, &["-N", "2"], &SYSTEM.entry())?;
+    let system = build_system(&workshop, &payload)?;
+
+    install_for_bios(&workshop, disk)?;
+    let interim = Partition {
+        start: Slot::B.start().expect("it is not the base"),
+        ..SYSTEM
+    };
+    for place in [interim, SYSTEM].iter().skip_while(|it| it.start == start) {
+        place.fill(disk, &system)?;
+        disk.sync_all()?;
+        edit_table(&workshop, &link, &["-N", SYSTEM_NUMBER], &place.entry())?;
+    }
     edit_table(&workshop, &link, &["-N", NUMBER], &SLOTS.entry())?;
-    write_first_choice(disk)?;
-    Ok(Choice::default())
+    let choice = Choice {
+        has_old_base: true,
+        ..Choice::default()
+    };
+    write_first_choice(disk, choice)?;
+    Ok(choice)
 }
