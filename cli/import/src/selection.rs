@@ -116,8 +116,9 @@ impl<'a> Selection<'a> {
         } = port.endpoint;
         if let Some(other) = self.ports.iter().find(|it| it.endpoint.service == service) {
             return Some(format!(
-                "{} already has the number {service}, which no two ports of Pollux can share; to \
-                 keep it, add a [[port]] with transport = {:?} and another service",
+                "{} already has the number {service}, which two ports can share only if one is \
+                 TCP and the other RDMA in RoCEv2 mode; to keep it, add a [[port]] with \
+                 transport = {:?} and another service",
                 other.title(),
                 transport.name()
             ));

@@ -10,7 +10,7 @@ use alloc::vec::Vec;
 use super::reservations::Losses;
 use super::{Refusal, RefusalKind};
 use crate::bdev::Work;
-use crate::config::{Backing, Config, Host, Namespace, Partition, Size, Subsystem};
+use crate::config::{Backing, Config, Host, Namespace, Partition, Port, Size, Subsystem};
 
 /// A change that is asked for, with all that it takes to judge it.
 pub(super) struct Proposal<'a> {
@@ -36,6 +36,7 @@ impl Proposal<'_> {
             self.abandons_state_drive(),
             self.drops_key(),
             self.drops_tls(),
+            self.opens_port(),
             self.ends_management(),
             self.forgets_card(),
         ];
@@ -143,6 +144,17 @@ impl Proposal<'_> {
             (self.new.hosts.iter()).filter(|it| it.tls_key.is_empty() && had_key.contains(&it.nqn));
         first(exposed.map(|Host { nqn, .. }| {
             format!("host {nqn} would lose its tls_key, so its data could travel in the clear")
+        }))
+    }
+
+    fn opens_port(&self) -> Option<String> {
+        let had_tls = |new: &&Port| {
+            let mut old = self.old.ports.iter();
+            old.any(|it| it.tls.0 && (it.transport, it.service) == (new.transport, new.service))
+        };
+        let opened = self.new.ports.iter().filter(|it| !it.tls.0).filter(had_tls);
+        first(opened.map(|Port { service, .. }| {
+            format!("port {service} would lose its TLS, so hosts without a key could use it")
         }))
     }
 

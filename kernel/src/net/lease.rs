@@ -58,13 +58,14 @@ impl Lease {
         };
         let mut routes = (option(CLASSLESS_ROUTES).and_then(classless_routes))
             .unwrap_or_else(|| Vec::from_iter(offer.router.map(|it| (EVERYWHERE, it))));
+        let address = with_on_link_routes(offer.address, &routes);
         routes.retain(|&(_, router)| is_host(router));
         // The widest matter most.
         routes.sort_by_key(|(to, _)| to.prefix_len());
         routes.truncate(MAX_ROUTES);
         let mtu = option(INTERFACE_MTU).and_then(|it| it.try_into().ok());
         Self {
-            address: Some(offer.address).filter(|it| is_host(it.address())),
+            address: Some(address).filter(|it| is_host(it.address())),
             routes,
             mtu: mtu.map(u16::from_be_bytes).filter(|it| MTUS.contains(it)),
         }
@@ -76,6 +77,16 @@ impl Lease {
         let mut routers = self.routes.iter().map(|&(_, router)| router);
         routers.find(|it| !subnet.contains_addr(it))
     }
+}
+
+/// A route without a router is on the link. smoltcp has no such routes, so the subnet widens to it.
+fn with_on_link_routes(own: Ipv4Cidr, routes: &[(Ipv4Cidr, Ipv4Addr)]) -> Ipv4Cidr {
+    let on_link = routes.iter().filter(|(_, router)| router.is_unspecified());
+    let around = on_link.filter(|(to, _)| to.contains_addr(&own.address()));
+    let prefix_len = around.fold(own.prefix_len(), |least, (to, _)| {
+        least.min(to.prefix_len())
+    });
+    Ipv4Cidr::new(own.address(), prefix_len)
 }
 
 /// smoltcp panics on an address that is not a host's, and a DHCP server may offer any.
@@ -106,4 +117,14 @@ fn classless_routes_are_read_whole_or_not_at_all() {
     assert_eq!(classless_routes(&bytes).unwrap(), both);
     assert_eq!(classless_routes(&bytes[..11]), None);
     assert_eq!(classless_routes(&[33, 1, 2, 3, 4, 5, 10, 0, 0, 1]), None);
+}
+
+#[test]
+fn only_an_on_link_route_around_the_address_widens_its_subnet() {
+    let own = Ipv4Cidr::new([10, 5, 0, 77].into(), 32);
+    let (routed, elsewhere) = ([8, 10, 10, 5, 0, 1], [16, 10, 6, 0, 0, 0, 0]);
+    let bytes = [&routed[..], &elsewhere, &[24, 10, 5, 0, 0, 0, 0, 0]].concat();
+    let routes = classless_routes(&bytes).unwrap();
+    assert_eq!(with_on_link_routes(own, &routes[..2]), own);
+    assert_eq!(with_on_link_routes(own, &routes).prefix_len(), 24);
 }

@@ -11,7 +11,7 @@ use alloc::vec::Vec;
 
 use sha2::{Digest, Sha256};
 
-use crate::config::{self, Config, Secrets};
+use crate::config::{self, Config, Port, Secrets};
 
 const LINEAGE: &str = "# pollux.toml had:";
 
@@ -34,6 +34,12 @@ const TABLES: [(&str, Overlay); 12] = [
     ("time", |saved, file| saved.time = file.time),
     ("management", |saved, file| {
         if let (Some(saved), Some(file)) = (&mut saved.management, &file.management) {
+            if (saved.scheme, saved.network) != (file.scheme, file.network) {
+                log::warn!(
+                    "management has pollux.toml's `tls` and `network`, which differ from the \
+                     saved ones: apply those again if you still want them"
+                );
+            }
             (saved.service, saved.scheme, saved.network) =
                 (file.service, file.scheme, file.network);
         }
@@ -150,15 +156,19 @@ fn keep_what_both_serve(saved: &mut Config, file: &Config) {
     saved.hosts.extend(added.cloned());
 }
 
-/// A port that is in both serves only the subsystems that both give it. A new one without a list
-/// may be any saved port under another number, so it serves only what they all do.
+/// A port that is in both keeps its TLS, and serves only the subsystems that both give it. A new one
+/// without a list may be any saved port under another number, so it serves only what they all do.
 fn replace_ports(saved: &mut Config, file: &Config) {
     let old = core::mem::replace(&mut saved.ports, file.ports.clone());
     let lists = old.iter().filter_map(|it| it.subsystems.clone());
     let everywhere = lists.reduce(|all, listed| &all & &listed);
     for new in &mut saved.ports {
-        let most = match old.iter().find(|it| it.service == new.service) {
-            Some(same) => same.subsystems.clone(),
+        let is_same = |it: &&Port| (it.transport, it.service) == (new.transport, new.service);
+        let most = match old.iter().find(is_same) {
+            Some(same) => {
+                new.tls.0 |= same.tls.0;
+                same.subsystems.clone()
+            }
             None => everywhere.clone().filter(|_| new.subsystems.is_none()),
         };
         if let Some(mut listed) = most {
@@ -270,6 +280,14 @@ mod tests {
         let renumbered = format!("{FILE}\nport = [{{ service = 4 }}]");
         let after = saved("{ service = 4, subsystems = ['b'] }");
         assert_eq!(boot(&before, &renumbered), Ok(parse(&after)));
+    }
+
+    #[test]
+    fn an_edited_port_keeps_its_tls_and_is_not_taken_for_its_namesake() {
+        let saved = |ports| SAVED.replace("{ transport = 'tcp' }", ports);
+        let before = "{}, { transport = 'tcp', tls = true, subsystems = ['b'] }";
+        let edited = format!("{FILE}\nport = [{{}}, {{ transport = 'tcp' }}]");
+        assert_eq!(boot(&saved(before), &edited), Ok(parse(&saved(before))));
     }
 
     #[test]

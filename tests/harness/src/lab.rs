@@ -46,6 +46,8 @@ pub struct Setup {
     /// What is done to the adapter before the boot.
     pub prepare: fn(&Function),
     pub link_is_up: bool,
+    /// The number in the MAC address of a second card.
+    pub other_card: Option<u8>,
     /// Picks the order in which cores and the adapter take their turns.
     pub seed: u64,
 }
@@ -63,6 +65,7 @@ impl Setup {
             is_roce: false,
             prepare: |_| {},
             link_is_up: true,
+            other_card: None,
             seed: std::env::var("POLLUX_SEED").map_or(1, |seed| seed.parse().unwrap()),
         }
     }
@@ -103,6 +106,7 @@ impl Setup {
         drives.truncate(self.drives.len());
         let hardware = Hardware {
             has_adapter: self.has_adapter,
+            other_cards: Vec::from_iter(self.other_card.map(|it| Card::new(fabric.port(mac(it))))),
             cores: self.cores,
             boot_id: self.seed.into(),
             ..hardware(&adapter, self.memory, card.clone(), drives)

@@ -30,6 +30,23 @@ ipv6() {
     ping -c 1 -w 30 -I 2001:db8:99::1 "$(address)" >/dev/null
 }
 
+port_subsystems() {
+    local service=4421
+    printf '[[subsystem]]\nnqn = "%s"\nallow_any_host = true\n' "$PREFIX:apart" | add apart
+    apply >/dev/null
+    expect "the ports of the second subsystem" "$(nvme discover -t tcp -a "$(address)" -o json |
+        jq -r ".records[] | select(.subnqn == \"$PREFIX:apart\") | .trsvcid")" 4420
+    refused "" dial apart
+
+    # The other port has TLS, and this host no key.
+    nvme connect-all -t tcp -a "$(address)" "${AS_OURSELVES[@]}" --queue-size 32 &>/dev/null || true
+    expect "what connect-all reaches" \
+        "$(api /api/v1/status | jq -r '.. | .subsystem? | strings' | sort -u | xargs)" "$PREFIX:open"
+    expect "what it leaves" "$(nvme disconnect -n "$PREFIX:open")" "NQN:$PREFIX:open disconnected 1 controller(s)"
+    remove apart
+    apply --force >/dev/null
+}
+
 # As some clouds do it: a /32, with the router and the MTU in options.
 leases() {
     # shellcheck disable=SC2317 # The helpers call it.

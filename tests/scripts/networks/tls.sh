@@ -61,6 +61,27 @@ tls_with_linux() {
     load_key 1 "$new" 1
     service=4421 refused "" dial open $(as_host 1) --tls
     eventually console_has "the port has no TLS"
+    attach open $(as_host 1) --tls
+    find_disk 1
+    detach
+    # A key for one subsystem opens no other.
+    refused "" nvme discover -t tcp -a "$(address)" -s 4420 $(as_host 1) --tls
+    nvme check-tls-key --keydata "$new" --hostnqn "$PREFIX:host1" --identity 1 --insert \
+        --subsysnqn nqn.2014-08.org.nvmexpress.discovery >/dev/null
+    nvme discover -t tcp -a "$(address)" -s 4420 $(as_host 1) --tls | grep -F "$PREFIX:open" >/dev/null
+}
+
+own_certificate() {
+    local url=https://shelf.example:8080/ route
+    route=(--silent --show-error --fail --connect-to "::$(management_address):" --cacert /tmp/own.pem)
+    openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -subj /CN=shelf \
+        -addext subjectAltName=DNS:shelf.example -keyout /tmp/own.key -out /tmp/own.pem 2>/dev/null
+    refused "(60)" curl "${route[@]}" $url
+    printf 'certificate = """\n%s\n"""\nprivate_key = """\n%s\n"""\n' "$(</tmp/own.pem)" "$(</tmp/own.key)" |
+        sed '/^token = /r /dev/stdin' "/share/$unit.toml" >/tmp/own.toml
+    pollux apply /tmp/own.toml --to "$(management_address)" >/dev/null
+    curl "${route[@]}" $url >/dev/null
+    apply >/dev/null
 }
 
 # expand DIGEST BYTES KEY LABEL CONTEXT: HKDF in TLS's own form, in hexadecimal.

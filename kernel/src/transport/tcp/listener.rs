@@ -349,7 +349,8 @@ fn report<M: Machine>(ends: Ends, end: End, dispatcher: &mut Dispatcher<M>) {
         End::UnwantedTls => &"the port has no TLS: connect without --tls, or set tls = true",
         End::Tls(NotTls) => &"the port needs TLS: connect with --tls",
         End::Tls(UnknownIdentity) => {
-            &"its TLS identity names no host with such a tls_key: add a [[host]] for it"
+            &"its TLS identity names no host with such a tls_key: check the host's NQN, and give \
+              its [[host]] that key"
         }
         End::Tls(WrongKey) => &"its TLS key is not its host's tls_key: give both the same",
         End::Tls(error) => error,

@@ -283,3 +283,14 @@ fn dropping_the_key_of_a_host_that_is_still_admitted_needs_force() {
         200
     );
 }
+
+#[test]
+fn taking_tls_off_a_port_needs_force() {
+    let plain = format!("{MANAGEMENT}[[port]]\ntransport = 'tcp'\n");
+    let (lab, _) = start(Setup::new(&format!("{plain}tls = true\n")));
+    let (code, reply) = Client::new(&lab, 50).put("", &file(&plain));
+    assert!(
+        code == 409 && reply.to_string().contains("port 4420 would lose its TLS"),
+        "{reply}"
+    );
+}

@@ -1,5 +1,6 @@
 //! The management API, as an HTTPS client sees it.
 
+mod apart;
 mod aside;
 mod changes;
 mod client;
