@@ -34,11 +34,14 @@ mod tables;
 mod traps;
 
 use core::arch::asm;
+use core::arch::x86_64::__cpuid;
 use core::mem::offset_of;
 use core::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 
 use x86_64::VirtAddr;
+use x86_64::registers::control::{Cr4, Cr4Flags};
 use x86_64::registers::model_specific::GsBase;
+use x86_64::registers::xcontrol::{XCr0, XCr0Flags};
 
 pub use interrupts::{sleep, wake};
 pub use smp::Core;
@@ -102,10 +105,24 @@ pub(crate) fn apic_id(core: usize) -> Option<u32> {
     (core < count()).then(|| slot(core).apic_id.load(Ordering::Relaxed))
 }
 
-/// Gives the calling core its number.
+/// Gives the calling core its number, and all its registers.
 pub(crate) fn adopt_slot(core: usize) {
+    enable_avx();
     slot(core).index.store(core, Ordering::Relaxed);
     GsBase::write(VirtAddr::from_ptr(slot(core)));
+}
+
+/// Lets the calling core run AVX, which libraries such as ciphers then find and use. The only trap
+/// that returns into such code is the watchdog's, and that leaves the wide registers alone.
+fn enable_avx() {
+    const XSAVE_AND_AVX: u32 = 1 << 26 | 1 << 28;
+    if __cpuid(1).ecx & XSAVE_AND_AVX == XSAVE_AND_AVX {
+        // SAFETY: the core has both features, and no code depends on their being off.
+        unsafe {
+            Cr4::update(|it| it.insert(Cr4Flags::OSXSAVE));
+            XCr0::write(XCr0Flags::X87 | XCr0Flags::SSE | XCr0Flags::AVX);
+        }
+    }
 }
 
 /// Sends a non-maskable interrupt to every other running core.
