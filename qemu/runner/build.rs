@@ -6,8 +6,17 @@ use std::{env, fs};
 
 const BINARY: &str = "pollux-firmware";
 /// The crates of the firmware, whose manifests Cargo's list of sources leaves out.
-const CRATES: [&str; 9] = [
-    "boot", "config", "dma", "drivers", "erdma", "kernel", "labels", "nvmf", "tls-psk",
+const CRATES: [&str; 10] = [
+    "boot",
+    "config",
+    "dma",
+    "drivers",
+    "erdma",
+    "kernel",
+    "labels",
+    "nvmf",
+    "nvmf/castagnoli",
+    "tls-psk",
 ];
 /// What Cargo sets for this build, such as clippy or coverage, and a freestanding image must not get.
 const INHERITED: [&str; 7] = [

@@ -3,7 +3,6 @@
 use core::fmt;
 use core::ops::Deref;
 
-use crc::{CRC_32_ISCSI, Crc, Table};
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -85,32 +84,24 @@ pub struct Transfer {
     pub reserved: U32,
 }
 
-static CRC32C: Crc<u32, Table<16>> = Crc::<u32, Table<16>>::new(&CRC_32_ISCSI);
-
 /// A digest of bytes that come in pieces (TCP, section 3.3.1.1).
-#[derive(Clone)]
-pub struct Digest(crc::Digest<'static, u32, Table<16>>);
-
-impl Default for Digest {
-    fn default() -> Self {
-        Self(CRC32C.digest())
-    }
-}
+#[derive(Clone, Default)]
+pub struct Digest(u32);
 
 impl Digest {
     /// The digest of `bytes`, as it is sent.
     pub fn of(bytes: &[u8]) -> [u8; DIGEST_SIZE] {
-        CRC32C.checksum(bytes).to_le_bytes()
+        castagnoli::append(0, bytes).to_le_bytes()
     }
 
     /// Adds the next piece.
     pub fn update(&mut self, bytes: &[u8]) {
-        self.0.update(bytes);
+        self.0 = castagnoli::append(self.0, bytes);
     }
 
     /// The digest, as it is sent.
     pub fn finish(self) -> [u8; DIGEST_SIZE] {
-        self.0.finalize().to_le_bytes()
+        self.0.to_le_bytes()
     }
 }
 

@@ -9,7 +9,7 @@ use nvmf::Origin;
 const MAX_UNBOUND: usize = 1024;
 const MAX_UNBOUND_PER_ADDRESS: usize = 512;
 /// The frames of a socket's two buffers while half of the budget is left, and after that.
-const LARGE_SOCKET: usize = 48;
+const LARGE_SOCKET: usize = 64;
 const SMALL_SOCKET: usize = 8;
 
 #[derive(Clone, Copy, Default)]

@@ -10,9 +10,9 @@ use smoltcp::phy;
 use smoltcp::socket::tcp::{CongestionControl, Socket, SocketBuffer};
 use smoltcp::time::Instant;
 
-/// With more, smoltcp scales its window, takes bytes past the buffer's end just after the
-/// handshake, and then panics.
-const MAX_RECEIVE_BYTES: usize = u16::MAX as usize;
+/// A window of 64 KiB held large writes back. smoltcp scales the window that it gave in the
+/// handshake, and panics if the buffer is less than that, so this is the largest for its scale.
+const MAX_RECEIVE_BYTES: usize = 2 * u16::MAX as usize;
 /// A host may ask for no keep-alive timer. Once it has died, a write that waits for its data would
 /// hold its buffers for good.
 const PROBE_EVERY: Duration = Duration::from_secs(5);
