@@ -141,7 +141,7 @@ impl Session {
     /// `data` in records of at most `fragment` bytes.
     pub fn protect(&mut self, data: &[u8], fragment: usize) -> Vec<u8> {
         let parts = data.chunks(fragment.min(MAX_PLAINTEXT));
-        (parts.flat_map(|it| self.forge(content::APPLICATION_DATA, it))).collect()
+        Vec::from_iter(parts.map(|it| self.forge(content::APPLICATION_DATA, it))).concat()
     }
 
     /// One record with any content.

@@ -1,5 +1,6 @@
 //! The runner: its command line, its lab and its images.
 
+mod bench;
 mod command_line;
 mod failures;
 mod image;

@@ -13,11 +13,11 @@ use anyhow::{Context, Result, ensure};
 use nvmf::wire::codes::nvm;
 use zerocopy::IntoBytes;
 
-use super::Stage;
 use super::contents::{Contents, PAGE, PAGES};
 use super::load::{BLOCKS_PER_PAGE, PATIENCE, SEED};
 use super::placement::Placement;
 use super::stand::DRIVE_NAMESPACE;
+use super::{Racer, Stage};
 use crate::cache::Cache;
 use crate::lab::{add_drive, qemu_program};
 
@@ -26,6 +26,7 @@ const MEMORY: &str = "16M";
 const RINGS: u64 = 1 << 20;
 const BUFFERS: u64 = 2 << 20;
 const ENTRIES: u32 = 64;
+const REPORT_EVERY: u32 = 16;
 const COMMAND_SIZE: u64 = 64;
 const COMPLETION_SIZE: u64 = 16;
 
@@ -65,7 +66,7 @@ pub(super) fn iops(stage: &Stage, depth: usize) -> Result<f64> {
     command.args(["-nodefaults", "-no-user-config", "-display", "none", "-S"]);
     command.args(["-machine", "q35,memory-backend=memory", "-object", &backend]);
     command.args(["-qtest", &listener, "-qtest-log", "none"]);
-    add_drive(&mut command, 0, &stage.stand.drive(), "");
+    add_drive(&mut command, 0, &stage.stand.drive(Racer::Pollux)?, "");
     let mut qemu = (stage.stand.group).spawn("the drive's QEMU", "drive.log", &mut command)?;
     qemu.await_socket(&socket)?;
 
@@ -80,6 +81,7 @@ pub(super) fn iops(stage: &Stage, depth: usize) -> Result<f64> {
         id: 0,
         posted: 0,
         taken: 0,
+        reported: 0,
     };
     queue.become_io_queue()?;
     let _placement = Placement::separate_self(qemu.id())?;
@@ -89,8 +91,13 @@ pub(super) fn iops(stage: &Stage, depth: usize) -> Result<f64> {
         pages: vec![0; depth],
     };
     (0..depth).try_for_each(|slot| reader.post(slot))?;
-    reader.run(stage.timing.warm_up)?;
-    reader.run(stage.timing.measured)
+    reader.run(stage.timing.warm_up, depth)?;
+    // Each doorbell costs QEMU a message, so the best size of a batch depends on the workstation.
+    [depth / 4, depth / 2, depth]
+        .into_iter()
+        .try_fold(0.0, |best: f64, batch| {
+            Ok(best.max(reader.run(stage.timing.measured, batch)?))
+        })
 }
 
 struct Monitor(BufReader<UnixStream>);
@@ -134,6 +141,8 @@ struct Queue {
     id: u32,
     posted: u32,
     taken: u32,
+    /// What the drive knows of `taken`.
+    reported: u32,
 }
 
 impl Queue {
@@ -148,7 +157,7 @@ impl Queue {
             self.ring()?;
             self.wait()?;
         }
-        (self.id, self.posted, self.taken) = (id, 0, 0);
+        (self.id, self.posted, self.taken, self.reported) = (id, 0, 0, 0);
         Ok(())
     }
 
@@ -165,8 +174,12 @@ impl Queue {
 
     fn ring(&mut self) -> Result<()> {
         let doorbells = DOORBELLS + self.id * 8;
-        self.monitor.set(doorbells, self.posted % ENTRIES)?;
-        self.monitor.set(doorbells + 4, self.taken % ENTRIES)
+        // QEMU reads its socket on the thread that runs the drive, so each write costs the drive.
+        if self.taken >= self.reported + REPORT_EVERY || self.id == 0 {
+            self.monitor.set(doorbells + 4, self.taken % ENTRIES)?;
+            self.reported = self.taken;
+        }
+        self.monitor.set(doorbells, self.posted % ENTRIES)
     }
 
     /// The tag of the next command that has ended.
@@ -210,19 +223,18 @@ impl Reader {
         (self.queue).post(nvm::READ, slot, buffer(slot), blocks.map(|n| n as u32))
     }
 
-    /// Gives the rate over `time`.
-    fn run(&mut self, time: Duration) -> Result<f64> {
+    /// Gives the rate over `time`, with one doorbell for each `batch` of commands.
+    fn run(&mut self, time: Duration, batch: usize) -> Result<f64> {
         let (contents, mut data) = (Contents::new(DRIVE_NAMESPACE), [0; PAGE]);
         let (start, before) = (Instant::now(), self.queue.taken);
         while start.elapsed() < time {
             self.queue.ring()?;
-            let mut ended = Some(self.queue.wait()?);
-            while let Some(slot) = ended {
+            for _ in 0..batch {
+                let slot = self.queue.wait()?;
                 let page = *self.pages.get(slot).context("a reply to no command")?;
                 self.queue.memory.read_exact_at(&mut data, buffer(slot))?;
                 contents.check(page, &data)?;
                 self.post(slot)?;
-                ended = self.queue.poll()?;
             }
         }
         Ok(f64::from(self.queue.taken - before) / start.elapsed().as_secs_f64())

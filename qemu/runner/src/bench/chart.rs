@@ -1,32 +1,34 @@
-//! The main figures as an SVG: a pair of bars for each.
+//! The main figures as an SVG: a bar for each target.
 
 use std::fmt;
 
+use super::Racer;
 use super::figures::{Figures, Measure, readable};
-use super::{TARGETS, name};
 
-const ROWS: [(&str, &str); 9] = [
+const ROWS: [(&str, &str); 11] = [
     ("read_4k_iops", "4 KiB random read, IOPS"),
     ("write_4k_iops", "4 KiB random write, IOPS"),
     ("read_128k_mib_s", "128 KiB read, MiB/s"),
     ("write_128k_mib_s", "128 KiB write, MiB/s"),
     ("drive_read_4k_iops", "4 KiB read from a drive, IOPS"),
+    ("tcp_read_4k_iops", "4 KiB read over TCP, IOPS"),
+    ("tcp_write_128k_mib_s", "128 KiB write over TCP, MiB/s"),
     ("fio_read_4k_iops", "4 KiB read by Linux and fio, IOPS"),
     ("read_4k_latency_us", "4 KiB read latency, µs"),
     ("boot_ms", "Power-on to first connect, ms"),
     ("smallest_machine_mib", "Smallest machine, MiB"),
 ];
-const TITLE: &str = "Pollux and Linux nvmet on one core, in QEMU, on a model of the adapter";
+const TITLE: &str = "Each target on one core, in QEMU, on a model of the adapter";
 const SUBTITLE: &str =
     "Bars are medians, and lines span the rounds. No real hardware was measured.";
-const COLOURS: [&str; 2] = ["#2f7de1", "#b4bac2"];
+const COLOURS: [&str; 3] = ["#2f7de1", "#b4bac2", "#e0a458"];
 
-const WIDTH: usize = 760;
+const WIDTH: usize = 780;
 const MARGIN: usize = 16;
 const HEADER: usize = 68;
-const ROW: usize = 46;
+const ROW: usize = 63;
 const BAR: usize = 17;
-const BARS_AT: f64 = 250.0;
+const BARS_AT: f64 = 270.0;
 const LONGEST_BAR: f64 = 380.0;
 
 pub(super) struct Chart<'a>(pub(super) &'a Figures);
@@ -56,8 +58,14 @@ impl fmt::Display for Chart<'_> {
 
 fn caption(f: &mut fmt::Formatter<'_>, measure: &Measure, title: &str) -> fmt::Result {
     let better = if measure.is_rate() { "more" } else { "less" };
-    let advantage = measure.advantage().map(|times| format!("{times:.1}×; "));
-    let advantage = advantage.unwrap_or_default();
+    let times = |&peer: &Racer| {
+        Some(format!(
+            "{:.1}× {}; ",
+            measure.advantage(peer)?,
+            peer.name()
+        ))
+    };
+    let advantage = String::from_iter(Racer::ALL[1..].iter().filter_map(times));
     writeln!(
         f,
         r##"<text x="{MARGIN}" y="13">{title}</text>
@@ -66,12 +74,12 @@ fn caption(f: &mut fmt::Formatter<'_>, measure: &Measure, title: &str) -> fmt::R
 }
 
 fn bars(f: &mut fmt::Formatter<'_>, measure: &Measure) -> fmt::Result {
-    let spreads = TARGETS.map(|target| measure.spread(target));
+    let spreads = Racer::ALL.map(|target| measure.spread(target));
     let highest = spreads.iter().flatten().map(|spread| spread.highest);
     let scale = LONGEST_BAR / highest.fold(f64::MIN_POSITIVE, f64::max);
     for (index, spread) in spreads.into_iter().enumerate() {
         let Some(spread) = spread else { continue };
-        let (top, colour, target) = (index * BAR, COLOURS[index], name(TARGETS[index]));
+        let (top, colour, target) = (index * BAR, COLOURS[index], Racer::ALL[index].name());
         let (length, value) = (spread.median * scale, readable(spread.median));
         let [from, to] = [spread.lowest, spread.highest].map(|end| end * scale);
         writeln!(
@@ -91,7 +99,10 @@ mod tests {
         let svg = super::Chart(&sample()).to_string();
         let bars = svg.split(r#")"><rect width=""#).skip(1);
         let lengths = Vec::from_iter(bars.map(|rest| rest.split('"').next().unwrap()));
-        assert_eq!(lengths, ["253.3", "16.9", "47.5", "380.0"]);
-        assert!(svg.contains("15.0×; more is better") && svg.contains("8.0×; less is better"));
+        assert_eq!(lengths, ["253.3", "16.9", "63.3", "47.5", "380.0"]);
+        assert!(
+            svg.contains("15.0× nvmet; 4.0× SPDK; more is better")
+                && svg.contains("8.0× nvmet; less is better")
+        );
     }
 }

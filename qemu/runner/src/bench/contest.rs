@@ -1,7 +1,7 @@
-//! Two appliances that take short turns at each workload.
+//! Appliances that take short turns at each workload.
 //!
-//! A workstation's speed may halve from one second to the next, and short turns let that hit both
-//! alike. The one whose turn it is not is stopped, so that it takes nothing from the other.
+//! A workstation's speed may halve from one second to the next, and short turns let that hit all
+//! alike. Those whose turn it is not are stopped, so that they take nothing from it.
 
 use std::thread;
 use std::time::Duration;
@@ -51,6 +51,8 @@ pub(super) struct Score {
 
 pub(super) struct Contender {
     pub(super) qemu: u32,
+    /// From power-on to the first Connect's response.
+    pub(super) boot: Duration,
     pub(super) link: Link,
     pub(super) second_host: Option<Link>,
     pub(super) ram: Contents,
@@ -64,6 +66,7 @@ impl Contender {
         sweep(&mut link, Write, &mut ram)?;
         Ok(Self {
             qemu: session.process_id()?,
+            boot: link.accepted - session.powered_on,
             link,
             second_host: None,
             ram,
@@ -108,19 +111,20 @@ impl Contender {
     }
 }
 
-pub(super) fn compete(
-    pair: &mut [Contender; 2],
-    task: &Task,
-    timing: Timing,
-) -> Result<[Score; 2]> {
-    let mut scores: [Score; 2] = Default::default();
+pub(super) fn compete(all: &mut [Contender], task: &Task, timing: Timing) -> Result<Vec<Score>> {
+    let mut scores = Vec::from_iter(all.iter().map(|_| Score::default()));
     for turn in 0..TURNS {
         for (index, score) in scores.iter_mut().enumerate() {
-            let _rival = Stopped::new(pair[1 - index].qemu)?;
-            pair[index].take_turn(task.clone(), turn, timing, score)?;
+            let _rivals = stop_all_but(all, all[index].qemu)?;
+            all[index].take_turn(task.clone(), turn, timing, score)?;
         }
     }
     Ok(scores)
+}
+
+pub(super) fn stop_all_but(all: &[Contender], qemu: u32) -> Result<Vec<Stopped>> {
+    let others = all.iter().filter(|it| it.qemu != qemu);
+    others.map(|it| Stopped::new(it.qemu)).collect()
 }
 
 /// An appliance's QEMU, which goes on when this is dropped.

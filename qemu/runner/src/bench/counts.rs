@@ -8,9 +8,9 @@ use std::process::{Command, Stdio};
 
 use anyhow::Result;
 
+use super::Racer;
 use super::Stage;
 use super::figures::Figures;
-use crate::cli::Target;
 
 const OUTPUT: &str = "meter.out";
 
@@ -29,7 +29,7 @@ pub(super) fn run(stage: &Stage, figures: &mut Figures) -> Result<()> {
 
     let output = fs::read_to_string(stage.stand.path(OUTPUT))?;
     for (name, value) in output.lines().filter_map(figure) {
-        figures.add(name, Target::Pollux, value);
+        figures.add(name, Racer::Pollux, value);
     }
     // It also fails when a figure that it has printed is over its limit.
     if output.is_empty() { outcome } else { Ok(()) }

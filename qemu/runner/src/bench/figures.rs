@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use crate::cli::Target;
+use super::Racer;
 
 /// The value that `percent` of the samples do not exceed, by nearest rank.
 pub(super) fn percentile(samples: &[f64], percent: usize) -> Option<f64> {
@@ -23,11 +23,11 @@ pub(super) struct Spread {
 pub(super) struct Measure {
     pub(super) name: String,
     /// One for each round, by target.
-    samples: [Vec<f64>; 2],
+    samples: [Vec<f64>; Racer::ALL.len()],
 }
 
 impl Measure {
-    pub(super) fn spread(&self, target: Target) -> Option<Spread> {
+    pub(super) fn spread(&self, target: Racer) -> Option<Spread> {
         let at = |percent| percentile(&self.samples[target as usize], percent);
         Some(Spread {
             lowest: at(0)?,
@@ -40,15 +40,15 @@ impl Measure {
         self.name.ends_with("_iops") || self.name.ends_with("_mib_s")
     }
 
-    /// How many times better Pollux's median is than its peer's.
-    pub(super) fn advantage(&self) -> Option<f64> {
-        let ratio = self.spread(Target::Pollux)?.median / self.spread(Target::Linux)?.median;
+    /// How many times better Pollux's median is than the `peer`'s.
+    pub(super) fn advantage(&self, peer: Racer) -> Option<f64> {
+        let ratio = self.spread(Racer::Pollux)?.median / self.spread(peer)?.median;
         Some(if self.is_rate() { ratio } else { ratio.recip() }).filter(|times| times.is_finite())
     }
 
     fn to_json(&self) -> Value {
         let mut object = Map::new();
-        for (key, target) in [("pollux", Target::Pollux), ("peer", Target::Linux)] {
+        for (key, target) in Racer::ALL.map(|it| (it.key(), it)) {
             let Some(spread) = self.spread(target) else {
                 continue;
             };
@@ -67,7 +67,7 @@ impl Measure {
 pub(super) struct Figures(pub(super) Vec<Measure>);
 
 impl Figures {
-    pub(super) fn add(&mut self, name: &str, target: Target, sample: f64) {
+    pub(super) fn add(&mut self, name: &str, target: Racer, sample: f64) {
         let known = self.0.iter().position(|measure| measure.name == name);
         let index = known.unwrap_or_else(|| {
             self.0.push(Measure {
@@ -77,6 +77,13 @@ impl Figures {
             self.0.len() - 1
         });
         self.0[index].samples[target as usize].push(sample);
+    }
+
+    /// Those that have any sample, and always Pollux.
+    pub(super) fn racers(&self) -> Vec<Racer> {
+        let has_raced = |&racer: &Racer| self.0.iter().any(|it| it.spread(racer).is_some());
+        let peers = Racer::ALL[1..].iter().copied().filter(has_raced);
+        [Racer::Pollux].into_iter().chain(peers).collect()
     }
 
     pub(super) fn get(&self, name: &str) -> Option<&Measure> {
@@ -117,12 +124,13 @@ pub(super) mod tests {
     pub(in crate::bench) fn sample() -> Figures {
         let mut figures = Figures::default();
         for (pollux, peer) in [(9000.0, 500.0), (1000.0, 400.0), (6000.0, 300.0)] {
-            figures.add("read_4k_iops", Target::Pollux, pollux);
-            figures.add("read_4k_iops", Target::Linux, peer);
+            figures.add("read_4k_iops", Racer::Pollux, pollux);
+            figures.add("read_4k_iops", Racer::Nvmet, peer);
         }
-        figures.add("boot_ms", Target::Pollux, 500.0);
-        figures.add("boot_ms", Target::Linux, 4000.0);
-        figures.add("firmware_kib", Target::Pollux, 700.5);
+        figures.add("read_4k_iops", Racer::Spdk, 1500.0);
+        figures.add("boot_ms", Racer::Pollux, 500.0);
+        figures.add("boot_ms", Racer::Nvmet, 4000.0);
+        figures.add("firmware_kib", Racer::Pollux, 700.5);
         figures
     }
 
@@ -132,6 +140,7 @@ pub(super) mod tests {
             "read_4k_iops": {
                 "pollux": 6000.0, "pollux_range": [1000.0, 9000.0],
                 "peer": 400.0, "peer_range": [300.0, 500.0],
+                "spdk": 1500.0,
             },
             "boot_ms": {"pollux": 500.0, "peer": 4000.0},
             "firmware_kib": {"pollux": 700.5},

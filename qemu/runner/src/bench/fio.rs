@@ -5,10 +5,10 @@ use std::fs;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
+use super::Racer;
 use super::Stage;
 use super::figures::Figures;
 use super::stand::{DRIVE_NAMESPACE, RAM_NAMESPACE};
-use crate::cli::Target;
 use crate::lab::Lab;
 use crate::plan::Host;
 
@@ -16,7 +16,7 @@ const SCRIPT: &str = include_str!("../../guest/bench.sh");
 /// Where the script leaves fio's report, in the shared folder.
 const REPORT: &str = "fio.json";
 
-pub(super) fn run(stage: &Stage, target: Target, figures: &mut Figures) -> Result<()> {
+pub(super) fn run(stage: &Stage, target: Racer, figures: &mut Figures) -> Result<()> {
     let share = stage.stand.path("share");
     fs::create_dir_all(&share)?;
     let (warm_up, measured) = (stage.timing.warm_up, stage.timing.measured);

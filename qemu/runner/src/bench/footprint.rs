@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
+use super::Racer;
 use super::Stage;
 use super::contents::Contents;
 use super::figures::Figures;
@@ -13,7 +14,6 @@ use super::load::Access;
 use super::load::sweep;
 use super::native::{BOOT_PATIENCE, Session};
 use super::stand::DRIVE_NAMESPACE;
-use crate::cli::Target;
 use crate::image::FIRMWARE;
 use crate::interrupt;
 
@@ -27,7 +27,7 @@ const BOOTS_OF_PATIENCE: f64 = 2.0;
 const EXTRA_PATIENCE: Duration = Duration::from_secs(2);
 
 /// A machine serves if a host can connect to it and read the whole drive.
-pub(super) fn smallest_machine(stage: &Stage, target: Target, figures: &mut Figures) -> Result<()> {
+pub(super) fn smallest_machine(stage: &Stage, target: Racer, figures: &mut Figures) -> Result<()> {
     let serve = |mebibytes: u64, patience| {
         interrupt::check()?;
         let plan = stage.stand.small_plan(target, mebibytes << 20)?;
@@ -54,6 +54,6 @@ pub(super) fn firmware(stage: &Stage, figures: &mut Figures) -> Result<()> {
     let status = status.context("cannot run strip: install binutils")?;
     ensure!(status.success(), "strip failed ({status})");
     let kibibytes = fs::metadata(file)?.len() as f64 / 1024.0;
-    figures.add("firmware_kib", Target::Pollux, kibibytes);
+    figures.add("firmware_kib", Racer::Pollux, kibibytes);
     Ok(())
 }

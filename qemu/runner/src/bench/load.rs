@@ -19,6 +19,8 @@ pub(super) const LARGE_DEPTH: usize = 8;
 const BLOCK: usize = 512;
 pub(super) const BLOCKS_PER_PAGE: usize = PAGE / BLOCK;
 const LARGE_PAGES: usize = (128 << 10) / PAGE;
+const MIXED_READS_PERCENT: u8 = 70;
+const FORCE_UNIT_ACCESS: u32 = 1 << 30;
 /// A doorbell follows this much at the latest, so that the target works while the host does.
 const BATCH_PAGES: usize = 8;
 /// How long a target may leave every command unanswered.
@@ -29,6 +31,18 @@ pub(super) const SEED: u64 = 0x706f_6c6c_7578;
 pub(super) enum Access {
     Read,
     Write,
+    /// A write with Force Unit Access.
+    DurableWrite,
+    /// A read under a key of its own, which the response invalidates, as Linux's host sends it.
+    KeyedRead,
+    /// Reads of the first half of the area, so that they know what to find, and writes to the other.
+    Mixed,
+}
+
+impl Access {
+    fn writes(self) -> bool {
+        matches!(self, Self::Write | Self::DurableWrite)
+    }
 }
 
 #[derive(Clone)]
@@ -62,6 +76,14 @@ impl Workload {
         }
     }
 
+    /// 1 MiB at a time, in order.
+    pub(super) fn huge(access: Access) -> Self {
+        Self {
+            pages: (1 << 20) / PAGE,
+            ..Self::large(access, 4)
+        }
+    }
+
     pub(super) fn within(self, area: Range<usize>) -> Self {
         Self { area, ..self }
     }
@@ -82,8 +104,8 @@ pub(super) struct Stream<'a> {
     posted: usize,
     /// How many commands it may post in all.
     limit: usize,
-    /// The first page of each.
-    outstanding: FxHashMap<u16, usize>,
+    /// The first page of each, and what is done there.
+    outstanding: FxHashMap<u16, (usize, Access)>,
     completed: usize,
     /// When the command was posted, at depth 1. Deeper queues are spared the clock.
     posted_at: Option<Instant>,
@@ -138,9 +160,9 @@ impl<'a> Stream<'a> {
                 self.latencies_us.push(posted.elapsed().as_secs_f64() * 1e6);
             }
             let first = self.outstanding.remove(&reply.ok()?.id());
-            let (first, buffer) = first.zip(buffer).context("a reply to no command")?;
+            let ((first, access), buffer) = first.zip(buffer).context("a reply to no command")?;
             self.completed += 1;
-            if self.workload.access == Access::Read {
+            if !access.writes() {
                 for page in 0..self.workload.pages {
                     buffer.read(page * PAGE, &mut *self.page)?;
                     contents.check(first + page, &self.page)?;
@@ -155,11 +177,11 @@ impl<'a> Stream<'a> {
         if self.outstanding.len() == self.workload.depth || self.posted == self.limit {
             return Ok(false);
         }
-        let first = self.next_page();
-        let request = self.request(contents.namespace, first);
+        let (first, access) = self.next_command();
+        let request = self.request(contents.namespace, first, access);
         self.posted_at = (self.workload.depth == 1).then(Instant::now);
         let id = self.link.queue().post_in_place(request, |buffer, start| {
-            if self.workload.access == Access::Write {
+            if access.writes() {
                 for page in 0..self.workload.pages {
                     contents.rewrite(first + page, &mut self.page);
                     buffer.write(start + page * PAGE, &*self.page)?;
@@ -167,9 +189,21 @@ impl<'a> Stream<'a> {
             }
             Ok(())
         })?;
-        self.outstanding.insert(id, first);
+        self.outstanding.insert(id, (first, access));
         self.posted += 1;
         Ok(true)
+    }
+
+    fn next_command(&mut self) -> (usize, Access) {
+        let (page, Range { start, end }) = (self.next_page(), self.workload.area.clone());
+        let offset = (page - start) / 2;
+        match self.workload.access {
+            Access::Mixed if self.random.u8(..100) < MIXED_READS_PERCENT => {
+                (start + offset, Access::Read)
+            }
+            Access::Mixed => (end - 1 - offset, Access::Write),
+            access => (page, access),
+        }
     }
 
     /// Each pass in order lies one page off the last. At one alignment in 32, a target's buffers
@@ -185,19 +219,26 @@ impl<'a> Stream<'a> {
         workload.area.start + offset
     }
 
-    fn request(&self, namespace: u32, page: usize) -> Request {
+    fn request(&self, namespace: u32, page: usize, access: Access) -> Request {
         let (first, bytes) = ((page * BLOCKS_PER_PAGE) as u64, self.workload.pages * PAGE);
         let request = |opcode| {
             Request::on_blocks(opcode, namespace, first, (bytes / BLOCK) as u32).scratch(bytes)
         };
-        match self.workload.access {
-            Access::Read => request(nvm::READ).carried(Carriage::LastingKey),
+        let carriage = match access {
+            Access::KeyedRead => Carriage::KeyedInvalidate,
             // As Linux's host chooses.
-            Access::Write if bytes <= self.link.in_capsule => {
-                request(nvm::WRITE).carried(Carriage::InCapsule)
-            }
-            Access::Write => request(nvm::WRITE).carried(Carriage::LastingKey),
+            _ if access.writes() && bytes <= self.link.in_capsule => Carriage::InCapsule,
+            _ => Carriage::LastingKey,
+        };
+        let mut request = request(if access.writes() {
+            nvm::WRITE
+        } else {
+            nvm::READ
+        });
+        if access == Access::DurableWrite {
+            request = request.dword::<12>(FORCE_UNIT_ACCESS | ((bytes / BLOCK) as u32 - 1));
         }
+        request.carried(carriage)
     }
 
     fn is_done(&self) -> bool {

@@ -1,4 +1,4 @@
-//! `pollux bench`: Pollux against Linux's nvmet. `docs/guide/performance.md` gives the method.
+//! `pollux bench`: Pollux against Linux's nvmet and SPDK. `docs/guide/performance.md` gives the method.
 
 mod bare_drive;
 mod chart;
@@ -15,6 +15,7 @@ mod modes;
 mod native;
 mod placement;
 mod progress;
+mod racer;
 mod round;
 mod stand;
 mod table;
@@ -34,12 +35,10 @@ pub(crate) use self::flags::Flags;
 use self::flags::Topic;
 pub(crate) use self::native::{BOOT_PATIENCE, Session};
 use self::progress::Progress;
+pub(crate) use self::racer::Racer;
 pub(crate) use self::stand::{ADDRESS, DRIVE_NAMESPACE, NQN, RAM_NAMESPACE, Stand};
 use crate::cache::{Cache, Linux};
-use crate::cli::Target;
 use crate::{interrupt, note};
-
-const TARGETS: [Target; 2] = [Target::Pollux, Target::Linux];
 
 /// How long one workload runs.
 #[derive(Clone, Copy)]
@@ -79,6 +78,9 @@ struct Stage {
     timing: Timing,
     /// What to measure. None means all.
     topics: Vec<Topic>,
+    /// Who races with the native initiator.
+    over_rdma: &'static [Racer],
+    over_tcp: &'static [Racer],
 }
 
 impl Stage {
@@ -91,13 +93,13 @@ impl Stage {
 type Part = fn(&Stage, &mut Figures) -> Result<()>;
 
 fn one_by_one(
-    measure: fn(&Stage, Target, &mut Figures) -> Result<()>,
+    measure: fn(&Stage, Racer, &mut Figures) -> Result<()>,
     stage: &Stage,
     figures: &mut Figures,
 ) -> Result<()> {
-    TARGETS
+    Racer::BUILT_IN
         .into_iter()
-        .try_for_each(|it| measure(stage, it, figures).context(name(it)))
+        .try_for_each(|it| measure(stage, it, figures).context(it.name()))
 }
 
 pub(crate) fn run(flags: &Flags) -> Result<ExitCode> {
@@ -125,12 +127,28 @@ pub(crate) fn run(flags: &Flags) -> Result<ExitCode> {
 fn measure(flags: &Flags, figures: &mut Figures) -> Result<()> {
     let effort = if flags.quick { &QUICK } else { &FULL };
     let rounds = |usual| flags.rounds.map_or(usual, usize::from);
-    let stage = Stage {
-        stand: Stand::new()?,
+    let racers: &[Racer] = match flags.spdk {
+        Some(_) => &Racer::ALL,
+        None => &Racer::BUILT_IN,
+    };
+    let mut stage = Stage {
+        stand: Stand::new(flags.spdk.clone())?,
         timing: effort.timing,
         topics: flags.only.clone(),
+        over_rdma: racers,
+        over_tcp: racers,
     };
     let is_native = Topic::NATIVE.iter().any(|&topic| stage.wants(topic));
+    if is_native
+        && flags.spdk.is_some()
+        && let Err(error) = try_spdk_over_rdma(&stage.stand)
+    {
+        interrupt::check()?;
+        note(format_args!(
+            "this SPDK does not serve erdma, as no stock one does, so it races over TCP alone: {error:#}"
+        ));
+        stage.over_rdma = &Racer::BUILT_IN;
+    }
     let (native, fio) = (rounds(effort.native_rounds), rounds(effort.fio_rounds));
     let [tcp, tls, roce] = [Topic::Tcp, Topic::Tls, Topic::Roce].map(|it| stage.wants(it));
     let parts: [(bool, &str, usize, Part); 6] = [
@@ -182,11 +200,9 @@ fn measure(flags: &Flags, figures: &mut Figures) -> Result<()> {
     progress.finish()
 }
 
-pub(crate) fn name(target: Target) -> &'static str {
-    match target {
-        Target::Pollux => "Pollux",
-        Target::Linux => "nvmet",
-    }
+fn try_spdk_over_rdma(stand: &Stand) -> Result<()> {
+    let plan = stand.plan(Racer::Spdk, None)?;
+    Session::run(plan, BOOT_PATIENCE, |it| it.connect("first").map(drop))
 }
 
 /// The chart's file. Finds out now, and not after minutes of work, whether both can be written.

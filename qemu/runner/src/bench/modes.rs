@@ -2,17 +2,22 @@
 
 use anyhow::Result;
 
+use super::Racer::Pollux;
 use super::Stage;
 use super::contest::{Contender, Task, compete};
 use super::figures::Figures;
 use super::load::Access::{Read, Write};
 use super::load::{DEPTH, LARGE_DEPTH, Workload};
 use super::native::{BOOT_PATIENCE, Session};
-use crate::cli::Target::Pollux;
 use crate::plan::Plan;
 
 pub(super) fn run(stage: &Stage, figures: &mut Figures) -> Result<()> {
-    let plan = |is_roce| (stage.stand.plan(Pollux, None)).map(|plan| Plan { is_roce, ..plan });
+    let plan = |is_roce| {
+        let mut plan = stage.stand.plan(Pollux, None)?;
+        // Both have the one drive, and neither uses it.
+        plan.appliances[0].shared_files = vec![plan.appliances[0].drives[0].file.clone()];
+        anyhow::Ok(Plan { is_roce, ..plan })
+    };
     let enter = |session: &Session| Contender::new(session, session.connect("first")?);
     Session::run(plan(false)?, BOOT_PATIENCE, |iwarp| {
         Session::run(plan(true)?, BOOT_PATIENCE, |roce| {
@@ -27,7 +32,8 @@ pub(super) fn run(stage: &Stage, figures: &mut Figures) -> Result<()> {
                 let scores = compete(&mut pair, &Task::OnRam(workload), stage.timing);
                 iwarp.lab.attend()?;
                 roce.lab.attend()?;
-                let [old, new] = scores?.map(|score| score.outcome.iops());
+                let scores = scores?;
+                let [old, new] = [0, 1].map(|it| scores[it].outcome.iops());
                 let name = format!("roce_{name}_percent_of_iwarp");
                 figures.add(&name, Pollux, 100.0 * new / old);
             }

@@ -72,14 +72,14 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::cli::Target;
+    use crate::bench::Racer;
 
     #[test]
     fn a_failed_step_fails_the_run_and_loses_only_its_own_figures() {
         let (mut progress, mut figures) = (Progress::new(3).unwrap(), Figures::default());
         for name in ["before", "failing", "after"] {
             let work = |figures: &mut Figures| {
-                figures.add(name, Target::Pollux, 1.0);
+                figures.add(name, Racer::Pollux, 1.0);
                 ensure!(name != "failing", "wrong data");
                 Ok(())
             };

@@ -1,64 +1,85 @@
-//! One boot of both targets, and every workload of the native initiator.
+//! One boot of each target, and every workload of the native initiator.
 
 use std::thread;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 
+use super::Racer;
 use super::contents::PAGES;
-use super::contest::{Contender, Score, Stopped, Task, compete};
+use super::contest::{Contender, Score, Task, compete, stop_all_but};
 use super::cpu::CpuMeter;
 use super::figures::Figures;
 use super::flags::Topic;
-use super::load::Access::{Read, Write};
+use super::load::Access::{DurableWrite, KeyedRead, Mixed, Read, Write};
 use super::load::{DEPTH, LARGE_DEPTH, Outcome, Workload, sweep};
 use super::native::{BOOT_PATIENCE, Link, QUEUE_ENTRIES, Session};
-use super::{Stage, TARGETS, bare_drive};
-use crate::cli::Target;
+use super::{Stage, bare_drive};
 use crate::plan::Plan;
 
 /// A full queue keeps one entry empty.
 const FULL_DEPTH: usize = QUEUE_ENTRIES as usize - 1;
 
 pub(super) fn run(stage: &Stage, figures: &mut Figures) -> Result<()> {
-    let plan = |target| stage.stand.plan(target, None);
-    let connect = |session: &Session| session.connect("first");
-    let drive_rate = Round::run(stage, figures, plan, connect, |round| {
+    let entry = Entry {
+        plan: &|racer| stage.stand.plan(racer, None),
+        connect: &|session| session.connect("first"),
+    };
+    let mut drive_rate = None;
+    Round::run(stage, figures, stage.over_rdma, entry, &mut |round| {
         round.on_ram()?;
         if stage.wants(Topic::Latency) {
             round.latencies()?;
         }
-        let on_drive = Task::OnDrive(Workload::small(Read, DEPTH));
-        let drive_rate = (stage.wants(Topic::Drive))
-            .then(|| round.throughput("drive_read_4k_iops", &on_drive, Outcome::iops));
-        let drive_rate = drive_rate.transpose()?;
+        if stage.wants(Topic::Drive) {
+            drive_rate = Some(round.on_drive()?);
+        }
         if stage.wants(Topic::Idle) {
             round.idle()?;
         }
-        round.add("boot_ms", round.boots.map(|it| it.as_secs_f64() * 1e3));
-        Ok(drive_rate)
+        let boots = round
+            .contenders
+            .iter()
+            .map(|it| it.boot.as_secs_f64() * 1e3);
+        round.add("boot_ms", &Vec::from_iter(boots));
+        Ok(())
     })?;
-    if let Some([served, _]) = drive_rate {
+    if let Some(served) = drive_rate {
         let bare = bare_drive::iops(stage, DEPTH).context("the drive by itself")?;
         let percent = 100.0 * served / bare;
-        figures.add("bare_drive_read_4k_iops", Target::Pollux, bare);
-        figures.add("drive_read_4k_percent_of_bare", Target::Pollux, percent);
+        figures.add("bare_drive_read_4k_iops", Racer::Pollux, bare);
+        figures.add("drive_read_4k_percent_of_bare", Racer::Pollux, percent);
     }
     Ok(())
 }
 
 /// Each read follows a write, and so checks it.
 pub(super) fn run_over_tcp(stage: &Stage, has_tls: bool, figures: &mut Figures) -> Result<()> {
-    let plan = |target| stage.stand.tcp_plan(target, has_tls);
-    let connect = |session: &Session| session.connect_over_tcp(has_tls);
-    let name = |rest| format!("{}_{rest}", if has_tls { "tls" } else { "tcp" });
-    Round::run(stage, figures, plan, connect, |round| {
-        for (rest, access) in [("write_4k_iops", Write), ("read_4k_iops", Read)] {
-            let task = Task::OnRam(Workload::small(access, DEPTH));
-            round.throughput(&name(rest), &task, Outcome::iops)?;
+    let entry = Entry {
+        plan: &|racer| stage.stand.tcp_plan(racer, has_tls),
+        connect: &|session| session.connect_over_tcp(has_tls),
+    };
+    let (prefix, racers) = match has_tls {
+        true => ("tls", &Racer::BUILT_IN[..]),
+        false => ("tcp", stage.over_tcp),
+    };
+    Round::run(stage, figures, racers, entry, &mut |round| {
+        for (rest, workload) in [
+            ("write_4k_iops", Workload::small(Write, DEPTH)),
+            ("read_4k_iops", Workload::small(Read, DEPTH)),
+            ("write_128k_mib_s", Workload::large(Write, LARGE_DEPTH)),
+            ("read_128k_mib_s", Workload::large(Read, LARGE_DEPTH)),
+        ] {
+            round.throughput(&format!("{prefix}_{rest}"), Task::OnRam(workload))?;
         }
-        round.large([&name("write_128k_mib_s"), &name("read_128k_mib_s")])
+        Ok(())
     })
+}
+
+/// How a racer comes to the start.
+#[derive(Clone, Copy)]
+struct Entry<'a> {
+    plan: &'a dyn Fn(Racer) -> Result<Plan>,
+    connect: &'a dyn Fn(&Session) -> Result<Link>,
 }
 
 /// A target's session, whatever it borrows.
@@ -77,58 +98,69 @@ impl Booted for Session<'_, '_> {
     }
 }
 
-/// Each pair is in the order of [`TARGETS`].
+type Work<'a> = &'a mut dyn FnMut(&mut Round) -> Result<()>;
+
+/// Each list is in the order of [`Racer::ALL`].
 struct Round<'a> {
-    sessions: [&'a mut dyn Booted; 2],
-    contenders: [Contender; 2],
-    /// From power-on to the first Connect's response.
-    boots: [Duration; 2],
+    sessions: Vec<&'a mut dyn Booted>,
+    contenders: Vec<Contender>,
     stage: &'a Stage,
     figures: &'a mut Figures,
 }
 
-impl Round<'_> {
-    /// Each target boots with the workstation to itself. At the end all its RAM is read back.
-    fn run<T>(
-        stage: &Stage,
-        figures: &mut Figures,
-        plan: impl Fn(Target) -> Result<Plan>,
-        connect: impl Fn(&Session) -> Result<Link>,
-        work: impl FnOnce(&mut Round) -> Result<T>,
-    ) -> Result<T> {
-        // The slower to boot comes first, since a long stop would look like a fault.
-        Session::run(plan(Target::Linux)?, BOOT_PATIENCE, |peer| {
-            let theirs = Contender::new(peer, connect(peer)?)?;
-            let stopped = Stopped::new(theirs.qemu)?;
-            Session::run(plan(Target::Pollux)?, BOOT_PATIENCE, |pollux| {
-                let ours = Contender::new(pollux, connect(pollux)?)?;
-                drop(stopped);
-                let mut round = Round {
-                    boots: [
-                        ours.link.accepted - pollux.powered_on,
-                        theirs.link.accepted - peer.powered_on,
-                    ],
-                    sessions: [pollux, peer],
-                    contenders: [ours, theirs],
-                    stage,
-                    figures,
-                };
-                let result = work(&mut round)?;
-                for Contender { link, ram, .. } in &mut round.contenders {
-                    sweep(link, Read, ram)?;
-                }
-                Ok(result)
-            })
+impl<'a> Round<'a> {
+    fn run(
+        stage: &'a Stage,
+        figures: &'a mut Figures,
+        racers: &[Racer],
+        entry: Entry,
+        work: Work,
+    ) -> Result<()> {
+        let round = Self {
+            sessions: Vec::new(),
+            contenders: Vec::new(),
+            stage,
+            figures,
+        };
+        round.enter(racers, entry, work)
+    }
+
+    /// Each racer boots with the workstation to itself. At the end all its RAM is read back.
+    fn enter(mut self, racers: &[Racer], entry: Entry, work: Work) -> Result<()> {
+        // Pollux comes last, since a long stop would look like a fault to it.
+        let Some((&racer, rest)) = racers.split_last() else {
+            work(&mut self)?;
+            for index in 0..self.contenders.len() {
+                let _rivals = stop_all_but(&self.contenders, self.contenders[index].qemu)?;
+                let Contender { link, ram, .. } = &mut self.contenders[index];
+                sweep(link, Read, ram)?;
+            }
+            return Ok(());
+        };
+        let stopped = stop_all_but(&self.contenders, 0)?;
+        Session::run((entry.plan)(racer)?, BOOT_PATIENCE, |session| {
+            let contender = (entry.connect)(session).and_then(|it| Contender::new(session, it));
+            self.contenders.insert(0, contender.context(racer.name())?);
+            drop(stopped);
+            let mut sessions: Vec<&mut dyn Booted> = vec![session];
+            sessions.extend(self.sessions.into_iter().map(|it| it as &mut dyn Booted));
+            let round = Round {
+                sessions,
+                contenders: self.contenders,
+                stage: self.stage,
+                figures: self.figures,
+            };
+            round.enter(rest, entry, work)
         })
     }
 
-    fn add(&mut self, name: &str, values: [f64; 2]) {
-        for (target, value) in TARGETS.into_iter().zip(values) {
-            self.figures.add(name, target, value);
+    fn add(&mut self, name: &str, values: &[f64]) {
+        for (racer, &value) in Racer::ALL.into_iter().zip(values) {
+            self.figures.add(name, racer, value);
         }
     }
 
-    fn compete(&mut self, task: &Task) -> Result<[Score; 2]> {
+    fn compete(&mut self, task: &Task) -> Result<Vec<Score>> {
         let scores = compete(&mut self.contenders, task, self.stage.timing);
         // If a lab has failed, it knows the cause better than the initiator does.
         self.sessions.iter_mut().try_for_each(|it| it.attend())?;
@@ -137,29 +169,33 @@ impl Round<'_> {
 
     /// Each read follows a write, and so checks it.
     fn on_ram(&mut self) -> Result<()> {
-        for (topic, name, access, depth) in [
-            (Topic::Write, "write_4k_iops", Write, DEPTH),
-            (Topic::Read, "read_4k_iops", Read, DEPTH),
-            (Topic::Write, "write_4k_deep_iops", Write, FULL_DEPTH),
-            (Topic::Read, "read_4k_deep_iops", Read, FULL_DEPTH),
+        let (small, large) = (Workload::small, |it| Workload::large(it, LARGE_DEPTH));
+        for (topic, name, workload) in [
+            (Topic::Write, "write_4k_iops", small(Write, DEPTH)),
+            (Topic::Read, "read_4k_iops", small(Read, DEPTH)),
+            (Topic::Write, "write_4k_deep_iops", small(Write, FULL_DEPTH)),
+            (Topic::Read, "read_4k_deep_iops", small(Read, FULL_DEPTH)),
+            (Topic::Mixed, "mixed_4k_iops", small(Mixed, DEPTH)),
+            (Topic::Mixed, "keyed_read_4k_iops", small(KeyedRead, DEPTH)),
+            (Topic::Large, "write_128k_mib_s", large(Write)),
+            (Topic::Large, "read_128k_mib_s", large(Read)),
+            (Topic::Large, "write_1m_mib_s", Workload::huge(Write)),
+            (Topic::Large, "read_1m_mib_s", Workload::huge(Read)),
         ] {
             if self.stage.wants(topic) {
-                let task = Task::OnRam(Workload::small(access, depth));
-                self.throughput(name, &task, Outcome::iops)?;
+                self.throughput(name, Task::OnRam(workload))?;
             }
-        }
-        if self.stage.wants(Topic::Large) {
-            self.large(["write_128k_mib_s", "read_128k_mib_s"])?;
         }
         Ok(())
     }
 
-    fn large(&mut self, names: [&str; 2]) -> Result<()> {
-        for (name, access) in names.into_iter().zip([Write, Read]) {
-            let task = Task::OnRam(Workload::large(access, LARGE_DEPTH));
-            self.throughput(name, &task, Outcome::mib_per_second)?;
-        }
-        Ok(())
+    /// Gives Pollux's rate of small reads.
+    fn on_drive(&mut self) -> Result<f64> {
+        let mut measure = |name, workload| self.throughput(name, Task::OnDrive(workload));
+        let rate = measure("drive_read_4k_iops", Workload::small(Read, DEPTH))?;
+        measure("drive_write_4k_iops", Workload::small(DurableWrite, DEPTH))?;
+        measure("drive_read_1m_mib_s", Workload::huge(Read))?;
+        Ok(rate)
     }
 
     fn latencies(&mut self) -> Result<()> {
@@ -176,45 +212,48 @@ impl Round<'_> {
     fn latency(&mut self, stem: &str, task: &Task) -> Result<()> {
         let scores = self.compete(task)?;
         for (name, percent) in [("latency_us", 50), ("latency_p99_us", 99)] {
-            let [ours, theirs] = scores.each_ref().map(|it| it.outcome.latency_us(percent));
-            self.add(&format!("{stem}_{name}"), [ours?, theirs?]);
+            let each = scores.iter().map(|it| it.outcome.latency_us(percent));
+            self.add(
+                &format!("{stem}_{name}"),
+                &each.collect::<Result<Vec<_>>>()?,
+            );
         }
         Ok(())
     }
 
-    /// Adds and gives the rates, with the shares that show where their limit lies.
-    fn throughput(
-        &mut self,
-        name: &str,
-        task: &Task,
-        rate: fn(&Outcome) -> f64,
-    ) -> Result<[f64; 2]> {
-        let scores = self.compete(task)?;
-        let rates = scores.each_ref().map(|it| rate(&it.outcome));
-        self.add(name, rates);
-        let stem = name.trim_end_matches("_iops").trim_end_matches("_mib_s");
-        let shares = scores.map(|it| it.shares);
-        for (part, percents) in [
-            ("target", shares.each_ref().map(|it| it.target)),
-            ("initiator", shares.each_ref().map(|it| it.initiator)),
-            ("devices", shares.each_ref().map(|it| it.devices)),
-        ] {
-            // Coarse clocks can put a small share below zero.
-            let percents = percents.map(|it| it.max(0.0));
-            self.add(&format!("{stem}_{part}_busy_percent"), percents);
+    /// Adds the rates in the unit that ends `name`, with the shares that show where their limit
+    /// lies. Gives Pollux's rate.
+    fn throughput(&mut self, name: &str, task: Task) -> Result<f64> {
+        let scores = self.compete(&task).context(name.to_owned())?;
+        let (stem, rate): (_, fn(&Outcome) -> f64) = match name.strip_suffix("_iops") {
+            Some(stem) => (stem, Outcome::iops),
+            None => (name.trim_end_matches("_mib_s"), Outcome::mib_per_second),
+        };
+        self.add(
+            name,
+            &Vec::from_iter(scores.iter().map(|it| rate(&it.outcome))),
+        );
+        for (Score { shares, .. }, racer) in scores.iter().zip(Racer::ALL) {
+            for (part, percent) in [
+                ("target", shares.target),
+                ("initiator", shares.initiator),
+                ("devices", shares.devices),
+            ] {
+                // Coarse clocks can put a small share below zero.
+                let name = format!("{stem}_{part}_busy_percent");
+                self.figures.add(&name, racer, percent.max(0.0));
+            }
         }
-        Ok(rates)
+        Ok(rate(&scores[0].outcome))
     }
 
     /// With hosts connected, but silent.
     fn idle(&mut self) -> Result<()> {
         thread::sleep(self.stage.timing.warm_up);
-        let [ours, theirs] = self
-            .contenders
-            .each_ref()
-            .map(|it| CpuMeter::start(it.qemu));
+        let meters = Vec::from_iter(self.contenders.iter().map(|it| CpuMeter::start(it.qemu)));
         thread::sleep(self.stage.timing.measured);
-        self.add("idle_cpu_percent", [ours?.percent()?, theirs?.percent()?]);
+        let percents = meters.into_iter().map(|it| it?.percent());
+        self.add("idle_cpu_percent", &percents.collect::<Result<Vec<_>>>()?);
         self.sessions.iter_mut().try_for_each(|it| it.attend())
     }
 }

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
+use super::Racer;
 use super::contents::{Contents, NAMESPACE_BYTES};
 use crate::cli::{Appliances, Boot, Fabric, Hardware, Target};
 use crate::plan::{Bus, Drive, Host, Plan, Station};
@@ -23,54 +24,58 @@ pub(crate) const DRIVE_NAMESPACE: u32 = 2;
 const CORES: u8 = 1;
 const MEMORY: u64 = 512 << 20;
 const SERIAL: &str = "bench";
-const DRIVE_FILE: &str = "drive.img";
+/// SPDK keeps half of it in huge pages.
+const SPDK_MEMORY: u64 = 2 * MEMORY;
 const QEMU_ARGUMENTS: [[&str; 2]; 2] = [
     // The benchmark finds the core's thread by its name.
     ["-name", "bench,debug-threads=on"],
-    // Two appliances read the drive's file at once.
-    ["-set", "device.disk0.share-rw=true"],
+    // QEMU's drive ignores FUA, and only Pollux knows to flush it. That must not wait for a real disk.
+    ["-set", "drive.drive0.cache.no-flush=on"],
 ];
 
 pub(crate) struct Stand {
     pub(super) group: Group,
+    spdk: Option<PathBuf>,
 }
 
 impl Stand {
-    pub(crate) fn new() -> Result<Self> {
+    pub(crate) fn new(spdk: Option<PathBuf>) -> Result<Self> {
         let group = Group::new()?;
-        let (contents, mut data) = (Contents::new(DRIVE_NAMESPACE), vec![0; NAMESPACE_BYTES]);
-        for (page, bytes) in data.as_chunks_mut().0.iter_mut().enumerate() {
-            contents.expected(page, bytes);
-        }
-        fs::write(group.path(DRIVE_FILE), data).context("cannot make the drive's file")?;
-        Ok(Self { group })
+        Ok(Self { group, spdk })
     }
 
     pub(super) fn path(&self, name: &str) -> PathBuf {
         self.group.path(name)
     }
 
-    pub(super) fn drive(&self) -> Drive {
-        Drive {
-            file: self.path(DRIVE_FILE),
+    /// Gives the racer's own drive its first contents.
+    pub(super) fn drive(&self, racer: Racer) -> Result<Drive> {
+        let (contents, mut data) = (Contents::new(DRIVE_NAMESPACE), vec![0; NAMESPACE_BYTES]);
+        for (page, bytes) in data.as_chunks_mut().0.iter_mut().enumerate() {
+            contents.expected(page, bytes);
+        }
+        let file = self.path(&format!("{}.img", racer.key()));
+        fs::write(&file, data).context("cannot make the drive's file")?;
+        Ok(Drive {
+            file,
             serial: SERIAL.into(),
             bus: Bus::Nvme,
             appliance: 0,
-        }
+        })
     }
 
     /// An appliance that serves the drive and RAM.
-    pub(super) fn plan(&self, target: Target, host: Option<Host>) -> Result<Plan> {
+    pub(super) fn plan(&self, target: Racer, host: Option<Host>) -> Result<Plan> {
         self.plan_with(target, MEMORY, &ram(), host)
     }
 
     /// The same in another size, with `more` at the end of its configuration.
-    pub(crate) fn plan_and(&self, target: Target, memory: u64, more: &str) -> Result<Plan> {
+    pub(crate) fn plan_and(&self, target: Racer, memory: u64, more: &str) -> Result<Plan> {
         self.plan_with(target, memory, &(ram() + more), None)
     }
 
     /// The same with a port for TCP too.
-    pub(super) fn tcp_plan(&self, target: Target, has_tls: bool) -> Result<Plan> {
+    pub(super) fn tcp_plan(&self, target: Racer, has_tls: bool) -> Result<Plan> {
         let port = format!(
             "[[port]]\ntransport = 'tcp'\nservice = {}\n",
             TCP_ADDRESS.port()
@@ -85,13 +90,13 @@ impl Stand {
     }
 
     /// An appliance that serves only the drive.
-    pub(super) fn small_plan(&self, target: Target, memory: u64) -> Result<Plan> {
+    pub(super) fn small_plan(&self, target: Racer, memory: u64) -> Result<Plan> {
         self.plan_with(target, memory, "", None)
     }
 
     fn plan_with(
         &self,
-        target: Target,
+        target: Racer,
         memory: u64,
         more: &str,
         host: Option<Host>,
@@ -106,9 +111,12 @@ impl Stand {
         fs::write(&config, text)?;
         let flags = Appliances {
             config: vec![config],
-            drive: vec![self.drive()],
+            drive: vec![self.drive(target)?],
             no_store: false,
-            target,
+            target: match target {
+                Racer::Pollux => Target::Pollux,
+                Racer::Nvmet | Racer::Spdk => Target::Linux,
+            },
             hardware: Hardware {
                 fabric: Fabric::Iwarp,
                 cores: CORES,
@@ -122,7 +130,11 @@ impl Stand {
                     .collect(),
             },
         };
-        Plan::of_appliances(&flags, host)
+        let mut plan = Plan::of_appliances(&flags, host)?;
+        for appliance in plan.appliances.iter_mut().filter(|_| target == Racer::Spdk) {
+            (appliance.spdk, appliance.memory) = (self.spdk.clone(), SPDK_MEMORY);
+        }
+        Ok(plan)
     }
 }
 

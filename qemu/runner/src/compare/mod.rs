@@ -18,8 +18,8 @@ use clap::Args;
 
 use self::kinds::{Answers, Kinds};
 use self::survey::Survey;
+use crate::bench::Racer;
 use crate::bench::{BOOT_PATIENCE, Session, Stand};
-use crate::cli::Target;
 use crate::{interrupt, note};
 
 /// nvmet runs out of 512 MiB, and panics.
@@ -45,9 +45,9 @@ pub(crate) fn run(Flags { page, all }: &Flags) -> Result<ExitCode> {
     let text = fs::read_to_string(page).with_context(|| format!("cannot read {page:?}"))?;
     let mut kinds = Kinds::parse(&text).with_context(|| format!("{page:?}"))?;
     interrupt::catch()?;
-    let stand = Stand::new()?;
-    let own = survey(&stand, Target::Pollux).context("Pollux")?;
-    let peer = survey(&stand, Target::Linux).context("nvmet")?;
+    let stand = Stand::new(None)?;
+    let own = survey(&stand, Racer::Pollux).context("Pollux")?;
+    let peer = survey(&stand, Racer::Nvmet).context("nvmet")?;
 
     let (mut out, cases) = (stdout().lock(), own.len());
     let (mut different, mut unexplained) = (0, 0);
@@ -83,8 +83,8 @@ pub(crate) fn run(Flags { page, all }: &Flags) -> Result<ExitCode> {
 }
 
 /// Each case's name and answer, in the same order for both targets.
-fn survey(stand: &Stand, target: Target) -> Result<Vec<(String, String)>> {
-    note(format_args!("asking {}", crate::bench::name(target)));
+fn survey(stand: &Stand, target: Racer) -> Result<Vec<(String, String)>> {
+    note(format_args!("asking {}", target.name()));
     let more = format!(
         "[[subsystem.namespace]]\nid = {LARGE_BLOCK_NAMESPACE}\nram = \"8MiB\"\nblock_size = 4096\n\
          [[subsystem]]\nnqn = {PRIVATE_NQN:?}\nallowed_hosts = [\"{PRIVATE_NQN}-host\"]\n"

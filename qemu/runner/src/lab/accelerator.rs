@@ -50,8 +50,13 @@ impl Accelerator {
     pub(super) fn arguments(self) -> [&'static str; 4] {
         match self {
             Self::Kvm => ["-accel", "kvm", "-cpu", "host"],
-            // A fifth level of page tables only slows emulation down.
-            Self::Tcg => ["-accel", "tcg,thread=multi", "-cpu", "max,la57=off"],
+            // A fifth level of page tables, and string instructions, only slow emulation down.
+            Self::Tcg => [
+                "-accel",
+                "tcg,thread=multi",
+                "-cpu",
+                "max,la57=off,erms=off,fsrm=off",
+            ],
         }
     }
 }

@@ -15,7 +15,7 @@ use super::console::{Console, Report};
 use super::faults::{DriveFault, Faults};
 use super::linux::Guest;
 use super::machine::{Assembly, End, Machine};
-use super::{Rack, loader, nvmet};
+use super::{Rack, loader, nvmet, spdk};
 use crate::image::Payload;
 use crate::note;
 use crate::plan::{self, Bus, Software, TestKernel};
@@ -260,15 +260,24 @@ impl<'a> Appliance<'a> {
         let guest = Guest {
             id: &self.id,
             name: &self.plan.name,
-            role: include_str!("../../guest/target.sh"),
+            role: match self.plan.spdk {
+                Some(_) => include_str!("../../guest/spdk.sh"),
+                None => include_str!("../../guest/target.sh"),
+            },
             addresses: &[self.plan.station],
             environment: &[],
             share: self.share,
         };
         guest.install(rack, machine)?;
+        let own = rack.exchange(&self.id);
+        let Some(program) = &self.plan.spdk else {
+            return Ok(fs::write(own.join("nvmet"), nvmet::script(config))?);
+        };
+        spdk::copy_program(program, rack.cache.linux_root(), &own.join("spdk"))?;
+        let settings = spdk::settings(config, self.plan.station)?;
         Ok(fs::write(
-            rack.exchange(&self.id).join("nvmet"),
-            nvmet::script(config),
+            own.join("spdk/settings.json"),
+            settings.to_string(),
         )?)
     }
 }

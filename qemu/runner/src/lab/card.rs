@@ -1,37 +1,43 @@
 //! A network card on the lab's switch, for a TCP/IP stack in the runner.
 
-use std::io::{self, BufReader, Write};
+use std::io::{self, BufReader};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread;
 
 use erdma::smoltcp::phy::{self, DeviceCapabilities, Medium};
 use erdma::smoltcp::time::Instant;
 
-use super::switch::{LENGTH_BYTES, Packet, read_packet};
+use super::switch::{BATCH_BYTES, LENGTH_BYTES, Packet, read_packet, transmitter};
 
 /// A 1,500-byte packet and its Ethernet header.
 const LONGEST_FRAME: usize = 1514;
 
 pub(crate) struct Card {
-    stream: UnixStream,
+    stream: Arc<UnixStream>,
+    departures: SyncSender<Packet>,
     arrivals: Receiver<Packet>,
 }
 
 impl Card {
     /// `bell` is rung after each arrival.
     pub(super) fn plug_in(switch: &Path, bell: Option<SyncSender<()>>) -> io::Result<Self> {
-        let stream = UnixStream::connect(switch)?;
-        let mut reader = BufReader::new(stream.try_clone()?);
+        let stream = Arc::new(UnixStream::connect(switch)?);
+        let mut reader = BufReader::with_capacity(BATCH_BYTES, stream.try_clone()?);
         let (sender, arrivals) = mpsc::channel();
         thread::spawn(move || {
             while read_packet(&mut reader).is_ok_and(|packet| sender.send(packet).is_ok()) {
                 let _ = bell.as_ref().map(|bell| bell.try_send(()));
             }
         });
-        Ok(Self { stream, arrivals })
+        Ok(Self {
+            departures: transmitter(Arc::clone(&stream)),
+            stream,
+            arrivals,
+        })
     }
 }
 
@@ -43,7 +49,7 @@ impl Drop for Card {
 }
 
 pub(crate) struct Arrival(Packet);
-pub(crate) struct Departure<'a>(&'a UnixStream);
+pub(crate) struct Departure<'a>(&'a SyncSender<Packet>);
 
 impl phy::Device for Card {
     type RxToken<'a> = Arrival;
@@ -51,11 +57,11 @@ impl phy::Device for Card {
 
     fn receive(&mut self, _: Instant) -> Option<(Arrival, Departure<'_>)> {
         let packet = self.arrivals.try_recv().ok()?;
-        Some((Arrival(packet), Departure(&self.stream)))
+        Some((Arrival(packet), Departure(&self.departures)))
     }
 
     fn transmit(&mut self, _: Instant) -> Option<Departure<'_>> {
-        Some(Departure(&self.stream))
+        Some(Departure(&self.departures))
     }
 
     fn capabilities(&self) -> DeviceCapabilities {
@@ -73,12 +79,12 @@ impl phy::RxToken for Arrival {
 }
 
 impl phy::TxToken for Departure<'_> {
-    fn consume<R, F: FnOnce(&mut [u8]) -> R>(mut self, length: usize, fill: F) -> R {
+    fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, length: usize, fill: F) -> R {
         let mut packet = (length as u32).to_be_bytes().to_vec();
         packet.resize(LENGTH_BYTES + length, 0);
         let result = fill(&mut packet[LENGTH_BYTES..]);
         // A link may lose a frame, and TCP sends it again.
-        let _ = self.0.write_all(&packet);
+        let _ = self.0.send(packet.into());
         result
     }
 }

@@ -15,6 +15,7 @@ mod nvmet;
 mod qemu;
 mod rack;
 mod requests;
+mod spdk;
 mod switch;
 mod terminal;
 mod tsc;

@@ -4,7 +4,7 @@
 //! length, in four big-endian bytes, and then its bytes.
 
 use std::collections::HashMap;
-use std::io::{self, BufReader, Read, Write};
+use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::sync::mpsc::{self, SyncSender};
@@ -13,6 +13,8 @@ use std::thread;
 
 pub(super) const LENGTH_BYTES: usize = 4;
 const LONGEST_FRAME: usize = 68 << 10;
+/// Frames move so many bytes at a time. With a system call for each, the switch would set the pace.
+pub(super) const BATCH_BYTES: usize = 64 << 10;
 /// Frames that may wait for a slow port. Later ones are dropped, so that it stalls no other.
 const QUEUE_FRAMES: usize = 1024;
 
@@ -42,18 +44,22 @@ pub(super) fn start(socket: &Path) -> io::Result<()> {
     Ok(())
 }
 
-fn transmitter(stream: Arc<UnixStream>) -> SyncSender<Packet> {
+/// Gives the queue of a thread that writes to `stream`.
+pub(super) fn transmitter(stream: Arc<UnixStream>) -> SyncSender<Packet> {
     let (sender, queue) = mpsc::sync_channel::<Packet>(QUEUE_FRAMES);
     thread::spawn(move || {
-        queue
-            .iter()
-            .try_for_each(|packet| (&*stream).write_all(&packet))
+        let mut writer = BufWriter::with_capacity(BATCH_BYTES, &*stream);
+        queue.iter().try_for_each(|first| {
+            let mut waiting = [first].into_iter().chain(queue.try_iter());
+            waiting.try_for_each(|packet| writer.write_all(&packet))?;
+            writer.flush()
+        })
     });
     sender
 }
 
 fn receive(switch: &Mutex<Switch>, id: PortId, stream: &UnixStream) {
-    let mut reader = BufReader::new(stream);
+    let mut reader = BufReader::with_capacity(BATCH_BYTES, stream);
     while let Ok(packet) = read_packet(&mut reader) {
         lock(switch).forward(id, &packet);
     }

@@ -45,6 +45,8 @@ pub(crate) struct Appliance {
     /// What messages call it.
     pub(crate) name: String,
     pub(crate) software: Software,
+    /// SPDK's target, if Linux runs that in the place of nvmet.
+    pub(crate) spdk: Option<PathBuf>,
     pub(crate) station: Station,
     pub(crate) has_adapter: bool,
     pub(crate) boot: Boot,
@@ -196,6 +198,7 @@ impl Appliance {
         let mut appliance = Self {
             name,
             software,
+            spdk: None,
             station,
             has_adapter: hardware.fabric != cli::Fabric::None,
             boot: hardware.boot,
