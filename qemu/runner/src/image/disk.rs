@@ -69,7 +69,12 @@ const BOOT_LINK: usize = 0x5c;
 const CORE_LINK: u64 = 0x1f4;
 
 pub(super) fn build(workshop: &Workshop, payload: &Payload, image: &Path) -> Result<()> {
-    let disk = File::create(image)?;
+    let disk = (File::options()
+        .read(true)
+        .write(true)
+        .create(true)
+        .truncate(true))
+    .open(image)?;
     disk.set_len(DISK_SIZE)?;
     let entries = [BIOS, SYSTEM, CONFIG, SAVED, SLOTS].map(|it| it.entry());
     edit_table(
