@@ -42,6 +42,8 @@ table! {
         vlan: Option<u16> = key.optional(|it| it.number(1..=4094))?,
         /// The largest IP packet, whatever the card and DHCP say.
         mtu: Option<u16> = key.optional(|it| it.number(MTUS))?,
+        /// `false` leaves the card with one queue pair and no offloads.
+        offloads: Option<bool> = key.optional(Value::boolean)?,
     }
 }
 

@@ -35,6 +35,6 @@ pub use config;
 pub use control::{
     Control, Ending, Hardware, Refusal, RefusalKind, StartError, State, polling_cores,
 };
-pub use net::Card;
+pub use net::{Card, CardQueue};
 pub use poll_group::PollGroup;
 pub use rest::Rest;

@@ -53,6 +53,11 @@ impl Queue {
         })
     }
 
+    /// If this succeeds, the device has let go of every buffer.
+    pub(super) fn reset_device(&self) -> Result<(), Error> {
+        self.interface.reset()
+    }
+
     pub(super) fn address(&self) -> u64 {
         self.memory.address()
     }
@@ -90,6 +95,7 @@ impl Queue {
     }
 
     /// Hands over all new requests, with at most one register write.
+    #[inline]
     pub fn notify(&mut self) {
         if self.ring.publish() {
             self.doorbell.ring(self.index);
@@ -110,7 +116,7 @@ impl Queue {
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        if self.interface.reset().is_err() {
+        if self.reset_device().is_err() {
             self.memory.abandon();
         }
     }

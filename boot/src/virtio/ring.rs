@@ -183,6 +183,7 @@ impl Ring {
     }
 
     /// Shows the device all that was pushed, and tells whether it needs to be notified.
+    #[inline]
     pub fn publish(&mut self) -> bool {
         if self.published == self.pushed {
             return false;

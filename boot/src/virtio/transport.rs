@@ -41,13 +41,20 @@ impl Transport {
         let interface = Interface::find(&mut function)?;
         interface.reset()?;
         function.enable_bus_mastering();
-        let wanted = wanted & DEVICE_FEATURES | VERSION_1 | ACCESS_PLATFORM | ORDER_PLATFORM;
         Ok(Self {
             function,
             interface,
-            features: agree(interface, wanted)?,
+            features: agree(interface, with_transport(wanted))?,
             queues: Vec::new(),
         })
+    }
+
+    /// As [`new`](Self::new), once every queue has been dropped.
+    pub(super) fn renegotiate(&mut self, wanted: u64) -> Result<(), Error> {
+        self.interface.reset()?;
+        self.queues.clear();
+        self.features = agree(self.interface, with_transport(wanted))?;
+        Ok(())
     }
 
     /// The function's address.
@@ -138,6 +145,10 @@ impl Transport {
     pub fn function(&mut self) -> &mut Function {
         &mut self.function
     }
+}
+
+fn with_transport(wanted: u64) -> u64 {
+    wanted & DEVICE_FEATURES | VERSION_1 | ACCESS_PLATFORM | ORDER_PLATFORM
 }
 
 /// Greets a device that has been reset, and returns those of `wanted` that it offers.

@@ -30,7 +30,7 @@ use alloc::vec::Vec;
 use dma::{Buffer, PageTable, Platform, Pool, Purpose};
 use drivers::{Completion, DriveQueue, Io};
 
-pub(crate) use counters::{Counters, Gauges, Histogram, LATENCY_BOUNDS};
+pub(crate) use counters::{Counter, Counters, Gauges, Histogram, LATENCY_BOUNDS};
 pub(crate) use drive::{Disk, DriveChannel};
 pub(crate) use errand::{Errand, LabelIo, Step};
 pub(crate) use groups::{Opener, Work};

@@ -113,10 +113,14 @@ impl<M: Machine> Dispatcher<M> {
             .then(|| self.unused_ids.first().copied().unwrap_or(next))
     }
 
-    /// Records a connection that the target has admitted, and gives the index of its group.
-    pub fn enter(&mut self, id: QueueId, plan: QueuePlan) -> usize {
+    /// Records a connection that the target has admitted, and gives the index of its group. That is
+    /// the one that the card has `steered` it to, unless that has far more than its share.
+    pub fn enter(&mut self, id: QueueId, plan: QueuePlan, steered: Option<usize>) -> usize {
+        const HEAD_START: usize = 2;
         let admin = self.io_groups().len();
-        let least_loaded = (0..admin).min_by_key(|&group| self.groups[group].load);
+        let handicap = |group| HEAD_START * usize::from(steered != Some(group));
+        let least_loaded =
+            (0..admin).min_by_key(|&group| self.groups[group].load + handicap(group));
         let group = least_loaded.filter(|_| plan.queue_id != 0).unwrap_or(admin);
         self.groups[group].load += 1;
         self.connections.insert(id, (plan, group));

@@ -140,6 +140,11 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         self.slots = slots;
     }
 
+    /// Takes another of the card's queue pairs. The first is for the first poll group, and so on.
+    pub fn add_card_queue(&mut self, card: C) -> crate::CardQueue<C> {
+        self.network.add_queue(card)
+    }
+
     /// The boot disk's slots.
     pub fn slots(&self) -> &Slots {
         &self.slots
@@ -175,6 +180,7 @@ impl<M: Machine, C: Card, Q: DriveQueue> Control<M, C, Q> {
         busy |= self
             .groups
             .send_frames(now, &mut self.network.sender(), is_held);
+        self.network.flush();
         if now >= self.next_timer {
             self.next_timer = now + TIMER_PERIOD;
             self.run_timers(now);

@@ -19,12 +19,9 @@ use crate::PollGroup;
 use crate::bdev::{Devices, Inventory, Layout, LeftOut, Opener, survey};
 use crate::channel::Channel;
 use crate::config::{Config, Size};
-use crate::net::{Card, FrameRing, Network};
+use crate::net::{Card, FRAME_OVERHEAD, FrameRing, Network};
 use crate::resources::Resources;
 use crate::transport::{Listeners, Pollers, rdma, tcp};
-
-/// An Ethernet header with a VLAN's tag.
-const FRAME_OVERHEAD: usize = 18;
 
 /// The machine that an appliance runs on.
 pub struct Hardware<M, C, Q> {
@@ -97,7 +94,7 @@ pub(super) fn start<M: Machine, C: Card, Q: DriveQueue>(
         boot_id,
         random,
     } = hardware;
-    let (polling, mac) = (polling_cores(cores), card.mac());
+    let (polling, mac, offloads) = (polling_cores(cores), card.mac(), card.capabilities());
     let mut booted = Booted::new(config, mac, has_adapter, free_memory, polling)
         .map_err(StartError::TooLittleMemory)?;
     let mut network = Network::new(card, &config.network, boot_id as u64);
@@ -110,7 +107,14 @@ pub(super) fn start<M: Machine, C: Card, Q: DriveQueue>(
             .is_ok()
     });
     let mtu = network.mtu();
-    let stack = || tcp::Stack::new(mac, mtu, (boot_id >> 64) as u64 ^ boot_id as u64);
+    let stack = || {
+        tcp::Stack::new(
+            mac,
+            offloads.clone(),
+            mtu,
+            (boot_id >> 64) as u64 ^ boot_id as u64,
+        )
+    };
     let mut listeners = Listeners {
         rdma: rdma::Listener::new(machine.clone(), mtu.into(), polling + 1),
         tcp: tcp::Listener::new(machine.clone(), stack(), mtu, booted.socket_memory()),

@@ -23,6 +23,8 @@ use crate::config;
 
 /// The most frames that wait for a stack.
 const BACKLOG: usize = 64;
+/// And their most bytes, since a card may join segments.
+const BACKLOG_BYTES: usize = 600 << 10;
 
 pub(super) struct Endpoint {
     config: config::Network,
@@ -74,7 +76,7 @@ impl Endpoint {
 
     /// Keeps a `frame` for the next poll, without its tag. `rest` starts at its EtherType.
     pub fn push(&mut self, frame: &[u8], rest: &[u8]) {
-        if self.room() > 0 {
+        if self.room() > 0 && self.frames.iter().map(Vec::len).sum::<usize>() < BACKLOG_BYTES {
             self.frames.push_back([&frame[..MACS_SIZE], rest].concat());
         }
     }
@@ -216,6 +218,7 @@ impl<'a, C: phy::Device> phy::Device for Wire<'a, C> {
     fn capabilities(&self) -> DeviceCapabilities {
         let mut capabilities = self.sender.capabilities();
         capabilities.max_transmission_unit = ETHERNET_HEADER_LEN + usize::from(self.mtu);
+        capabilities.segmentation = Default::default();
         capabilities
     }
 }

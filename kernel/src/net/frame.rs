@@ -58,6 +58,8 @@ pub(crate) struct Segment {
     pub opens: bool,
     /// Its bytes of data, if it hints that more follow at once, or else zero.
     pub bulk: usize,
+    /// The poll group on whose queue of the card it has arrived, if it has been passed on from there.
+    pub group: Option<usize>,
 }
 
 impl Segment {
@@ -92,6 +94,7 @@ impl Segment {
                 local,
             },
             last_hop,
+            group: None,
             packet_offset: frame.len() - packet.len(),
             opens: segment.syn() && !segment.ack(),
             bulk: if is_urgent {

@@ -1,6 +1,6 @@
 //! A network card in use: its traffic, and the tags on the frames that it sends.
 
-use smoltcp::phy::{self, DeviceCapabilities, RxToken};
+use smoltcp::phy::{self, DeviceCapabilities, PacketMeta, RxToken};
 use smoltcp::time::Instant;
 
 use super::frame::{MACS_SIZE, TAGGED};
@@ -19,6 +19,15 @@ impl Flow {
     #[inline]
     fn count(&mut self, bytes: usize) {
         (self.frames, self.bytes) = (self.frames + 1, self.bytes + bytes as u64);
+    }
+}
+
+impl core::ops::Add for Flow {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        let (frames, bytes) = (self.frames + other.frames, self.bytes + other.bytes);
+        Self { frames, bytes }
     }
 }
 
@@ -90,6 +99,11 @@ impl<C: phy::Device> phy::Device for Sender<'_, C> {
 pub(crate) struct Tagged<'a, T>(T, u16, &'a mut Flow);
 
 impl<T: phy::TxToken> phy::TxToken for Tagged<'_, T> {
+    #[inline]
+    fn set_meta(&mut self, meta: PacketMeta) {
+        self.0.set_meta(meta);
+    }
+
     #[inline]
     fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, len: usize, fill: F) -> R {
         let Self(room, vlan, sent) = self;

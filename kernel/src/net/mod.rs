@@ -4,6 +4,7 @@ mod endpoint;
 mod frame;
 mod lease;
 mod link;
+mod queue;
 mod ring;
 pub(crate) mod servers;
 
@@ -25,9 +26,13 @@ use frame::untag;
 pub(crate) use frame::{Ends, Segment, Taken};
 pub(crate) use link::Flow;
 use link::{Link, Sender};
+pub use queue::CardQueue;
+use queue::Strays;
 pub(crate) use ring::FrameRing;
 pub(crate) use servers::Servers;
 
+/// An Ethernet header with a VLAN's tag.
+pub(crate) const FRAME_OVERHEAD: usize = 18;
 /// Where the vendor's driver sends its connection requests when it poses as RoCEv2.
 const COMPATIBILITY_PORT: u16 = 4791;
 const COMPATIBILITY_WARNING_GAP: Duration = Duration::from_secs(10);
@@ -48,6 +53,8 @@ pub trait Card: phy::Device {
     fn allow_mtu(&mut self, mtu: u16) -> u16 {
         mtu.min(self.default_mtu())
     }
+    /// Ends a turn. A card may wait for this to send its frames, and so be told once for all.
+    fn flush(&mut self) {}
 }
 
 #[cfg(feature = "image")]
@@ -67,6 +74,11 @@ impl Card for boot::virtio::Net {
 
     fn allow_mtu(&mut self, mtu: u16) -> u16 {
         self.allow_mtu(mtu)
+    }
+
+    #[inline]
+    fn flush(&mut self) {
+        self.flush();
     }
 }
 
@@ -120,6 +132,8 @@ pub(crate) struct Network<C> {
     link: Link<C>,
     data: Endpoint,
     apart: Option<Box<Apart<C>>>,
+    /// By poll group, for those with a queue of the card.
+    strays: Vec<Strays>,
     compatibility: SocketHandle,
     next_compatibility_warning: Duration,
 }
@@ -133,6 +147,7 @@ impl<C: Card> Network<C> {
             link,
             data,
             apart: None,
+            strays: Vec::new(),
             next_compatibility_warning: Duration::ZERO,
         }
     }
@@ -158,6 +173,13 @@ impl<C: Card> Network<C> {
         let endpoint = Endpoint::new(config, link.as_mut().unwrap_or(&mut self.link), seed);
         self.apart = Some(Box::new(Apart { link, endpoint }));
         Ok(())
+    }
+
+    /// Makes ready one more of the card's queue pairs, for the next poll group.
+    pub fn add_queue(&mut self, card: C) -> CardQueue<C> {
+        let (queue, strays) = CardQueue::new(card, self.data.vlan());
+        self.strays.push(strays);
+        queue
     }
 
     fn management(&mut self) -> &mut Endpoint {
@@ -192,13 +214,20 @@ impl<C: Card> Network<C> {
 
     /// What the data network's card has received, and what it has sent.
     pub fn traffic(&self) -> [Flow; 2] {
-        [self.link.received, self.link.sent]
+        let own = [self.link.received, self.link.sent];
+        let others = self.strays.iter().map(Strays::traffic);
+        others.fold(own, |all, it| [all[0] + it[0], all[1] + it[1]])
     }
 
     /// The means to send on the data network.
     #[inline]
     pub fn sender(&mut self) -> Sender<'_, C> {
         Sender(&mut self.link, self.data.vlan())
+    }
+
+    #[inline]
+    pub fn flush(&mut self) {
+        self.link.card.flush();
     }
 
     pub fn check_link(&mut self) {
@@ -215,34 +244,42 @@ impl<C: Card> Network<C> {
         if has_frame {
             self.sort_frames(now, sink);
         }
-        has_frame | self.apart.as_mut().is_some_and(|it| it.receive(now))
+        let has_stray = self.strays.iter().any(|it| it.ring.arrived() > 0);
+        if has_stray {
+            self.sort_strays(now, sink);
+        }
+        has_frame | has_stray | self.apart.as_mut().is_some_and(|it| it.receive(now))
     }
 
     #[inline(never)]
     fn sort_frames(&mut self, now: Duration, sink: &mut impl SegmentSink) {
-        let Self {
-            link, data, apart, ..
-        } = self;
-        let apart = apart.as_mut().filter(|it| it.link.is_none());
-        let mut apart = apart.map(|it| &mut it.endpoint);
-        for _ in 0..data.room() {
+        let mut sorter = Sorter::new(&mut self.data, &mut self.apart);
+        for _ in 0..sorter.data.room() {
             let has_taken = sink.has_room()
-                && link.receive(instant(now), data.vlan(), |frame, answer| {
-                    match untag(frame) {
-                        Some((vlan, rest)) if vlan == data.vlan() => {
-                            let is_ours = |it: &Segment| {
-                                data.addresses.like(it.ends.local) == Some(it.ends.local)
-                            };
-                            let segment = Segment::of(frame).filter(is_ours);
-                            if !segment.is_some_and(|segment| sink.take(&segment, frame, answer)) {
-                                data.push(frame, rest);
-                            }
-                        }
-                        _ => apart.iter_mut().for_each(|it| keep_if_own(it, frame)),
-                    }
+                && (self.link).receive(instant(now), sorter.data.vlan(), |frame, answer| {
+                    sorter.sort(frame, None, answer, sink);
                 });
             if !has_taken {
                 break;
+            }
+        }
+    }
+
+    /// Takes a turn's frames from those that have arrived on other cores' queues.
+    #[inline(never)]
+    fn sort_strays(&mut self, now: Duration, sink: &mut impl SegmentSink) {
+        let mut card = Sender(&mut self.link, self.data.vlan());
+        let mut sorter = Sorter::new(&mut self.data, &mut self.apart);
+        for (group, Strays { ring, .. }) in self.strays.iter_mut().enumerate() {
+            for _ in 0..ring.arrived() {
+                let has_room = sorter.data.room() > 0 && sink.has_room();
+                let Some(answer) = has_room
+                    .then(|| phy::Device::transmit(&mut card, instant(now)))
+                    .flatten()
+                else {
+                    return;
+                };
+                ring.take(|frame| sorter.sort(frame, Some(group), answer, sink));
             }
         }
     }
@@ -273,6 +310,48 @@ impl<C: Card> Network<C> {
                     sender.endpoint.addr
                 );
             }
+        }
+    }
+}
+
+/// Takes a frame of the data network's card to its place.
+struct Sorter<'a> {
+    data: &'a mut Endpoint,
+    /// Management's, if that is a VLAN of this card.
+    apart: Option<&'a mut Endpoint>,
+}
+
+impl<'a> Sorter<'a> {
+    fn new<C>(data: &'a mut Endpoint, apart: &'a mut Option<Box<Apart<C>>>) -> Self {
+        let apart = apart.as_mut().filter(|it| it.link.is_none());
+        Self {
+            data,
+            apart: apart.map(|it| &mut it.endpoint),
+        }
+    }
+
+    /// It has arrived on the queue of that poll `group`, or else on the control core's.
+    #[inline(never)]
+    fn sort(
+        &mut self,
+        frame: &[u8],
+        group: Option<usize>,
+        answer: impl phy::TxToken,
+        sink: &mut impl SegmentSink,
+    ) {
+        let data = &mut *self.data;
+        match untag(frame) {
+            Some((vlan, rest)) if vlan == data.vlan() => {
+                let is_ours =
+                    |it: &Segment| data.addresses.like(it.ends.local) == Some(it.ends.local);
+                let segment = Segment::of(frame)
+                    .filter(is_ours)
+                    .map(|it| Segment { group, ..it });
+                if !segment.is_some_and(|segment| sink.take(&segment, frame, answer)) {
+                    data.push(frame, rest);
+                }
+            }
+            _ => self.apart.iter_mut().for_each(|it| keep_if_own(it, frame)),
         }
     }
 }

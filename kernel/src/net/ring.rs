@@ -1,17 +1,21 @@
-//! Carries frames between the control core, which has the card, and a poll group on another core.
+//! Carries frames between the control core and a poll group on another core, where the card does not.
 
 use alloc::boxed::Box;
 use alloc::vec;
 
 use nvmf::QueueId;
 use rtrb::{Consumer, Producer, RingBuffer};
-use smoltcp::phy::{self, DeviceCapabilities};
+use smoltcp::phy::{self, DeviceCapabilities, PacketMeta, TxToken};
 use smoltcp::time::Instant;
 
-use super::{Segment, Taken};
+use super::{FRAME_OVERHEAD, Segment, Taken};
+use crate::config::MTUS;
 
 /// How many frames may be on their way in each direction.
 const FRAMES: usize = 32;
+/// The largest buffer that is kept. A longer frame, which the card segments or has joined, takes one
+/// place for each such part of it. That bounds the ring's bytes.
+const KEPT: usize = *MTUS.end() as usize + FRAME_OVERHEAD;
 
 /// The buffers go round: full to the receiver, and empty back to the sender.
 struct Frame {
@@ -19,10 +23,21 @@ struct Frame {
     len: usize,
     /// The queue that a frame from the card is for.
     queue: QueueId,
+    /// How the card is to segment one for it.
+    meta: PacketMeta,
 }
 
 impl Frame {
-    /// Makes it `len` bytes long. The buffer grows only if DHCP has raised the MTU.
+    fn new(size: usize) -> Self {
+        Self {
+            bytes: vec![0; size].into(),
+            len: 0,
+            queue: QueueId(0),
+            meta: PacketMeta::default(),
+        }
+    }
+
+    /// Makes it `len` bytes long.
     #[inline]
     fn sized(&mut self, len: usize) -> &mut [u8] {
         if self.bytes.len() < len {
@@ -45,14 +60,7 @@ impl Lane {
         let ((to_receiver, full), (mut to_sender, empty)) =
             (RingBuffer::new(FRAMES), RingBuffer::new(FRAMES));
         while !to_sender.is_full() {
-            let bytes = vec![0; frame_size].into();
-            to_sender
-                .push(Frame {
-                    bytes,
-                    len: 0,
-                    queue: QueueId(0),
-                })
-                .ok();
+            to_sender.push(Frame::new(frame_size)).ok();
         }
         (
             Self {
@@ -66,18 +74,38 @@ impl Lane {
         )
     }
 
-    /// Takes the next frame, if there is one, and passes it on once `visit` has had it.
+    /// For the sender: has `fill` make the next frame. Gives it back if there is no place.
     #[inline]
-    fn pass<R>(&mut self, visit: impl FnOnce(&mut Frame) -> R) -> Option<R> {
-        let mut frame = self.from_other.pop().ok()?;
-        let result = visit(&mut frame);
+    fn send<R, F: FnOnce(&mut Frame) -> R>(&mut self, fill: F) -> Result<R, F> {
+        let Ok(mut frame) = self.from_other.pop() else {
+            return Err(fill);
+        };
+        let (result, places) = (fill(&mut frame), frame.len.div_ceil(KEPT));
         // Each ring has room for all the frames.
         self.to_other.push(frame).ok();
-        Some(result)
+        for filler in (1..places).map_while(|_| self.from_other.pop().ok()) {
+            self.to_other.push(Frame { len: 0, ..filler }).ok();
+        }
+        Ok(result)
+    }
+
+    /// For the receiver: gives the next frame to `visit`, unless it only fills a place.
+    #[inline]
+    fn take(&mut self, visit: impl FnOnce(&Frame, &[u8])) {
+        let Ok(mut frame) = self.from_other.pop() else {
+            return;
+        };
+        if frame.len > 0 {
+            visit(&frame, &frame.bytes[..frame.len]);
+        }
+        if frame.len > KEPT {
+            frame.bytes = Box::default();
+        }
+        self.to_other.push(frame).ok();
     }
 
     fn room(&mut self) -> Option<Room<'_>> {
-        (!self.from_other.is_empty()).then_some(Room(self))
+        (!self.from_other.is_empty()).then(|| Room(self, PacketMeta::default()))
     }
 }
 
@@ -112,25 +140,29 @@ impl FrameRing {
         self.outgoing.from_other.is_empty()
     }
 
-    /// Sends a frame from the card to its poll group.
+    /// Passes a frame from the card on.
     pub fn forward(&mut self, queue: QueueId, bytes: &[u8]) {
-        self.outgoing.pass(|frame| {
+        _ = self.outgoing.send(|frame| {
             frame.queue = queue;
             frame.sized(bytes.len()).copy_from_slice(bytes);
         });
+    }
+
+    /// Gives the next frame that has arrived to `visit`.
+    pub fn take(&mut self, visit: impl FnOnce(&[u8])) {
+        self.incoming.take(|_, bytes| visit(bytes));
     }
 
     /// Gives the card as many of the poll group's frames as it takes. Returns whether any waited.
     pub fn drain_into(&mut self, card: &mut impl phy::Device, now: Instant) -> bool {
         let count = self.arrived();
         for _ in 0..count {
-            let Some(room) = card.transmit(now) else {
+            let Some(mut room) = card.transmit(now) else {
                 break;
             };
-            self.incoming.pass(|frame| {
-                phy::TxToken::consume(room, frame.len, |bytes| {
-                    bytes.copy_from_slice(&frame.bytes[..frame.len])
-                });
+            self.incoming.take(|frame, bytes| {
+                room.set_meta(frame.meta);
+                room.consume(bytes.len(), |place| place.copy_from_slice(bytes));
             });
         }
         count > 0
@@ -143,10 +175,14 @@ impl FrameRing {
         mut take: impl FnMut(QueueId, &Segment, &[u8], Room<'_>),
     ) {
         for _ in 0..count {
-            self.incoming.pass(|frame| {
-                let bytes = &frame.bytes[..frame.len];
+            self.incoming.take(|frame, bytes| {
                 if let Some(segment) = Segment::of(bytes) {
-                    take(frame.queue, &segment, bytes, Room(&mut self.outgoing));
+                    take(
+                        frame.queue,
+                        &segment,
+                        bytes,
+                        Room(&mut self.outgoing, PacketMeta::default()),
+                    );
                 }
             });
         }
@@ -154,16 +190,19 @@ impl FrameRing {
 }
 
 /// Room for one frame. If the ring is full after all, the frame is lost, as on any link.
-pub(crate) struct Room<'a>(&'a mut Lane);
+pub(crate) struct Room<'a>(&'a mut Lane, PacketMeta);
 
-impl phy::TxToken for Room<'_> {
+impl TxToken for Room<'_> {
+    fn set_meta(&mut self, meta: PacketMeta) {
+        self.1 = meta;
+    }
+
     fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, len: usize, fill: F) -> R {
-        let Ok(mut frame) = self.0.from_other.pop() else {
-            return fill(&mut vec![0; len]);
-        };
-        let result = fill(frame.sized(len));
-        self.0.to_other.push(frame).ok();
-        result
+        let sent = self.0.send(|frame| {
+            frame.meta = self.1;
+            fill(frame.sized(len))
+        });
+        sent.unwrap_or_else(|fill| fill(&mut Frame::new(0)))
     }
 }
 

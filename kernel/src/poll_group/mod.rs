@@ -14,7 +14,7 @@ use smoltcp::phy;
 use crate::accounts::Charge;
 use crate::bdev::{DriveChannel, Gauges, Volume, VolumeSpec};
 use crate::message::{Event, Message, QueueMessage, Tag};
-use crate::net::{FrameRing, Segment};
+use crate::net::{Card, CardQueue, FrameRing, Segment};
 use crate::qpair::{Queue, Queues};
 use crate::request::{self, Stage, State};
 use crate::resources::Resources;
@@ -35,6 +35,8 @@ pub struct PollGroup<M: Machine, Q> {
     tasks: Tasks,
     /// Its way to the network card, unless the control core runs it and has the card at hand.
     ring: Option<Box<FrameRing>>,
+    /// Whether it sends on a queue of the card, and not through that ring.
+    has_card_queue: bool,
     /// The stopped queues that their transports have let go of, while drives hold their commands.
     released: Vec<QueueId>,
     completed: Vec<Completion>,
@@ -61,6 +63,7 @@ impl<M: Machine, Q: DriveQueue> PollGroup<M, Q> {
             shared,
             tasks: Tasks::default(),
             ring: ring.map(Box::new),
+            has_card_queue: false,
             released: Vec::new(),
             completed: Vec::new(),
             admitted: Vec::new(),
@@ -83,7 +86,7 @@ impl<M: Machine, Q: DriveQueue> PollGroup<M, Q> {
         }
         let has_found = self.pollers.poll(&mut self.queues, &mut self.shared) | (frames > 0);
         busy |= has_found | self.serve_waiting() | self.poll_drives(has_found) | self.flush();
-        if let Some(ring) = &mut self.ring {
+        if let Some(ring) = self.ring.as_mut().filter(|_| !self.has_card_queue) {
             busy |= self
                 .pollers
                 .send_frames(&mut self.queues, &mut self.shared, &mut **ring);
@@ -96,6 +99,31 @@ impl<M: Machine, Q: DriveQueue> PollGroup<M, Q> {
         }
         self.last_turn.1 = busy;
         busy
+    }
+
+    /// The same for a group that has a queue of the card. It must then always be called so.
+    pub fn step_with(&mut self, now: Duration, card: &mut CardQueue<impl Card>) -> bool {
+        self.has_card_queue = true;
+        let has_frames = card.frame_waiting();
+        if has_frames {
+            self.take_from_card(now, card);
+        }
+        let busy = self.step(now);
+        let has_moved = has_frames | self.send_frames(&mut card.sender());
+        if has_moved {
+            card.flush();
+            self.last_turn.1 = true;
+        }
+        busy | has_moved
+    }
+
+    #[inline(never)]
+    fn take_from_card(&mut self, now: Duration, card: &mut CardQueue<impl Card>) {
+        card.receive(now, |segment, frame, answer| {
+            let id = self.pollers.tcp.find(segment);
+            id.map(|id| self.receive_frame(now, id, segment, frame, answer))
+                .is_some()
+        });
     }
 
     /// Takes a TCP segment straight from the card.

@@ -189,7 +189,7 @@ impl<M: Machine> Pollers<M> {
     pub fn remove(&mut self, qpair: &QueuePair<M>) {
         match &qpair.connection {
             AnyConnection::Rdma(connection) => self.rdma.remove(connection),
-            AnyConnection::Tcp(_) => self.tcp.remove(qpair.id),
+            AnyConnection::Tcp(connection) => self.tcp.remove(connection),
             #[cfg(test)]
             AnyConnection::Scripted(_) => {}
             AnyConnection::Closed => {}

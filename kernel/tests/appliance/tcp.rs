@@ -21,8 +21,17 @@ fn connect(lab: &Lab, settings: Settings, entries: u16) -> Controller {
 
 #[test]
 fn data_of_every_size_crosses_between_the_transports() {
-    for (cores, settings) in [(1, Settings::default()), (3, DIGESTS)] {
-        let lab = Setup::standard(cores, BOTH_PORTS).start();
+    for (cores, settings, steering) in [
+        (1, Settings::default(), None),
+        (3, DIGESTS, None),
+        (3, DIGESTS, Some(Steering::Following)),
+        (4, Settings::default(), Some(Steering::Hashing)),
+    ] {
+        let lab = Setup {
+            steering,
+            ..Setup::standard(cores, BOTH_PORTS)
+        }
+        .start();
         let before = lab.holdings();
         let (mut tcp, mut rdma) = (connect(&lab, settings, 32), lab.connect());
         for namespace in [RAM, FULL, BASIC] {
@@ -42,6 +51,35 @@ fn data_of_every_size_crosses_between_the_transports() {
         }
         drop((tcp, rdma));
         lab.assert_returns_to(before);
+    }
+}
+
+#[test]
+fn a_queue_goes_to_the_core_that_the_card_has_picked_and_then_needs_no_other() {
+    for steering in [Steering::Following, Steering::Hashing] {
+        let setup = Setup {
+            steering: Some(steering),
+            ..Setup::standard(5, BOTH_PORTS)
+        };
+        let lab = setup.start();
+        let mut options = lab.options_over_tcp(Settings::default());
+        options.io_queues = 4;
+        // The host's ports count up. After these two, no I/O queue is hashed to the control core.
+        drop(lab.connect_with(ControllerOptions {
+            io_queues: 1,
+            ..options.clone()
+        }));
+        lab.pass(seconds(1));
+        let mut controller = lab.connect_with(options);
+        controller
+            .io
+            .iter_mut()
+            .for_each(|it| it.ok(RAM.read(0, 1)));
+        lab.stall_control();
+        controller
+            .io
+            .iter_mut()
+            .for_each(|it| it.ok(RAM.read(0, 64)));
     }
 }
 

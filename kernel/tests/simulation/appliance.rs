@@ -6,11 +6,11 @@ use erdma_model::{Fabric, Function, Objects};
 use fastrand::Rng;
 
 use kernel::store::Boot;
-use kernel::{Card as _, Control, Hardware, PollGroup, State};
+use kernel::{Card as _, Control, Hardware, State};
 
 use crate::ailments::Ailments;
 use crate::drive::{DISK_BLOCKS, DISKS, Defect, Disk, Drive};
-use crate::harness::{Card, Namespace, hardware, mac};
+use crate::harness::{Card, Namespace, Steering, Worker, hardware, mac};
 use crate::memory::machine;
 use crate::queue::Queue;
 use crate::reference::{BLOCKS, Volume};
@@ -24,7 +24,7 @@ pub const LONGEST_CORE_DELAY: Duration = Duration::from_millis(1);
 
 struct Cores {
     control: Control<Function, Card, Queue>,
-    workers: Vec<PollGroup<Function, Queue>>,
+    workers: Vec<Worker<Queue>>,
     booted_as: Shape,
     /// With when the change began.
     changing_to: Option<(Shape, Duration)>,
@@ -100,6 +100,9 @@ impl Appliance {
         let (mut control, workers) = Control::start(&boot.config, hardware)
             .map_err(|error| Promise::NoCrash.broken(error))?;
         control.use_store(store);
+        let steering =
+            [None, Some(Steering::Following), Some(Steering::Hashing)][scene.rng.usize(..3)];
+        let workers = Worker::all(workers, &mut control, (&self.card, steering));
         self.cores = Some(Cores {
             control,
             workers,
@@ -226,10 +229,12 @@ impl Appliance {
                 continue;
             }
             // A core counts some kinds of waiting as work, so its word on that is not taken.
-            scene.active |= core == 0 && self.card.frame_waiting();
-            match core.checked_sub(1) {
+            let worker = core.checked_sub(1).map(|it| &mut workers[it]);
+            scene.active |=
+                (worker.as_deref()).map_or(self.card.frame_waiting(), Worker::frame_waiting);
+            match worker {
                 None => control.step(scene.now),
-                Some(worker) => workers[worker].step(scene.now),
+                Some(worker) => worker.step(scene.now),
             };
             // The clock stops again, if the core has set it going by blocking.
             self.adapter.fabric().advance(Duration::ZERO);

@@ -30,7 +30,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use adapter::Adapter;
 pub use device::{CommandFault, Commands, Counters, Crash, Inbox, Objects};
 pub use fabric::Fabric;
-pub use local::{Function, Port};
+pub use local::{Function, Port, Steering};
 pub use settings::{LatePosts, Settings};
 pub use vfio::serve;
 pub use violation::{Rule, Violation};

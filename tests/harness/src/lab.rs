@@ -5,14 +5,14 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use std::rc::Rc;
 use std::time::Duration;
 
-use erdma_model::{Fabric, Function, Objects, Port};
+use erdma_model::{Fabric, Function, Objects, Port, Steering};
 use fastrand::Rng;
 use initiator::{ControllerOptions, QueueOptions};
 use kernel::store::Boot;
-use kernel::{Control, Hardware, PollGroup, StartError};
+use kernel::{Control, Hardware, StartError};
 
 use super::drive::{SimulatedDrive, SimulatedQueue};
-use super::machine::{Card, hardware, mac};
+use super::machine::{Card, Worker, hardware, mac};
 use super::tcp::Stack;
 use super::{Ask, STANDARD, SUBSYSTEM, console, identify_controller, seconds};
 
@@ -46,6 +46,8 @@ pub struct Setup {
     /// What is done to the adapter before the boot.
     pub prepare: fn(&Function),
     pub link_is_up: bool,
+    /// `None` for a card with one queue.
+    pub steering: Option<Steering>,
     /// The number in the MAC address of a second card.
     pub other_card: Option<u8>,
     /// Picks the order in which cores and the adapter take their turns.
@@ -65,6 +67,7 @@ impl Setup {
             is_roce: false,
             prepare: |_| {},
             link_is_up: true,
+            steering: Some(Steering::Following),
             other_card: None,
             seed: std::env::var("POLLUX_SEED").map_or(1, |seed| seed.parse().unwrap()),
         }
@@ -113,6 +116,7 @@ impl Setup {
         };
         let (mut control, workers) = Control::start(&boot.config, hardware)?;
         control.use_store(store);
+        let workers = Worker::all(workers, &mut control, (&card, self.steering));
         let rng = Rng::with_seed(self.seed);
         let appliance = Rc::new(RefCell::new(Appliance {
             control,
@@ -120,6 +124,7 @@ impl Setup {
             fabric: fabric.clone(),
             rng,
             stalled: None,
+            is_control_stalled: false,
         }));
         let hosts = RefCell::default();
         let lab = Lab {
@@ -138,11 +143,12 @@ impl Setup {
 
 struct Appliance {
     control: Control<Function, Card, SimulatedQueue>,
-    workers: Vec<PollGroup<Function, SimulatedQueue>>,
+    workers: Vec<Worker<SimulatedQueue>>,
     fabric: Fabric,
     rng: Rng,
     /// The polling core that takes no turns.
     stalled: Option<usize>,
+    is_control_stalled: bool,
 }
 
 impl Appliance {
@@ -150,7 +156,7 @@ impl Appliance {
     fn turn(&mut self, length: Duration) {
         self.fabric.advance(length);
         let now = self.fabric.time();
-        if self.rng.u8(..4) != 0 {
+        if self.rng.u8(..4) != 0 && !self.is_control_stalled {
             self.control.step(now);
         }
         for (index, worker) in self.workers.iter_mut().enumerate() {
@@ -338,6 +344,11 @@ impl Lab {
 
     pub(super) fn add_stack(&self, stack: &Rc<RefCell<Stack>>) {
         self.stacks.borrow_mut().push(stack.clone());
+    }
+
+    /// The control core takes no more turns.
+    pub fn stall_control(&self) {
+        self.appliance.borrow_mut().is_control_stalled = true;
     }
 
     /// Gives each of the appliance's cores one turn, and nothing else any.

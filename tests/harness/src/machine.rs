@@ -2,11 +2,12 @@
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
+use std::time::Duration;
 
-use drivers::Drive;
+use drivers::{Drive, DriveQueue};
 use erdma::smoltcp::{phy, time::Instant};
-use erdma_model::{Function, Port};
-use kernel::Hardware;
+use erdma_model::{Function, Port, Steering};
+use kernel::{CardQueue, Control, Hardware, PollGroup};
 
 /// The MAC address of the machine at 192.0.2.`number`.
 pub fn mac(number: u8) -> [u8; 6] {
@@ -33,6 +34,49 @@ pub fn hardware<Q>(
             fastrand::fill(bytes);
             true
         },
+    }
+}
+
+/// A polling core.
+pub struct Worker<Q> {
+    group: PollGroup<Function, Q>,
+    queue: Option<(CardQueue<Card>, Port)>,
+}
+
+impl<Q: DriveQueue> Worker<Q> {
+    /// Each gets a queue of the `card`, if that has a way of `steering`.
+    pub fn all(
+        groups: Vec<PollGroup<Function, Q>>,
+        control: &mut Control<Function, Card, Q>,
+        (card, steering): (&Card, Option<Steering>),
+    ) -> Vec<Self> {
+        let more = steering.map_or(0, |_| groups.len());
+        let ports = card
+            .port
+            .add_queues(more, steering.unwrap_or(Steering::Following));
+        let mut queues = ports.into_iter().map(|port| {
+            let own = Card {
+                port: port.clone(),
+                ..card.clone()
+            };
+            (control.add_card_queue(own), port)
+        });
+        let worker = |group| Self {
+            group,
+            queue: queues.next(),
+        };
+        groups.into_iter().map(worker).collect()
+    }
+
+    pub fn frame_waiting(&self) -> bool {
+        self.queue.as_ref().is_some_and(|it| it.1.has_frame())
+    }
+
+    pub fn step(&mut self, now: Duration) -> bool {
+        match &mut self.queue {
+            Some((queue, _)) => self.group.step_with(now, queue),
+            None => self.group.step(now),
+        }
     }
 }
 

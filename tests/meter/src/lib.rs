@@ -39,6 +39,8 @@ pub fn measure(rerun: impl Fn() -> Command) -> Result<Vec<(&'static str, f64)>> 
 
     let (drive_write, large_drive) = (run("drive-write")?, &uncopied[1]);
     let (tcp_read, tcp_write) = (run("tcp-read")?, run("tcp-write")?);
+    let tcp_cores_ratio = run("tcp-cores-8")?.instructions / run("tcp-cores-1")?.instructions;
+    let tcp_control = run("tcp-control")?;
     let (cores_write, cores_drive_write) = (run("cores-write")?, run("cores-drive-write")?);
 
     let volumes = run("volume")?
@@ -68,6 +70,8 @@ pub fn measure(rerun: impl Fn() -> Command) -> Result<Vec<(&'static str, f64)>> 
         ("drive_read_128k_instructions", large_drive.instructions),
         ("tcp_read_4k_instructions", tcp_read.instructions),
         ("tcp_write_4k_instructions", tcp_write.instructions),
+        ("tcp_control_instructions", tcp_control.instructions),
+        ("tcp_cores_cost_ratio", tcp_cores_ratio),
         (
             "uncopied_128k_instructions",
             most(uncopied.iter().map(|it| it.instructions)),

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 
 /// The most that each figure may be. The limits on instructions keep the counts from growing, and
 /// some are above the goals in `docs/internals/counts.md`.
-const LIMITS: [(&str, f64); 26] = [
+const LIMITS: [(&str, f64); 28] = [
     ("read_4k_instructions", 640.0),
     ("drive_read_4k_instructions", 1240.0),
     ("drive_write_4k_instructions", 2100.0),
@@ -16,6 +16,9 @@ const LIMITS: [(&str, f64); 26] = [
     ("write_4k_instructions", 1600.0),
     ("tcp_read_4k_instructions", 9000.0),
     ("tcp_write_4k_instructions", 14000.0),
+    // Its idle turns. One frame would cost it more.
+    ("tcp_control_instructions", 100.0),
+    ("tcp_cores_cost_ratio", 1.1),
     // Under valgrind no move is wider than 32 bytes, so one copy alone would take 8,192.
     ("uncopied_128k_instructions", 6000.0),
     // Against one bare copy, so none could fit.

@@ -10,10 +10,10 @@ use anyhow::{Result, anyhow, ensure};
 use drive_model::{NvmeModel, Spec};
 use drivers::nvme::{self, NvmeQueue};
 use erdma::PAGE_SIZE;
-use erdma_model::{Fabric, Function, Port};
+use erdma_model::{Fabric, Function, Port, Steering};
 use initiator::{ControllerOptions, Host, Request};
-use kernel::config::Config;
-use kernel::{Control, Hardware, PollGroup};
+use kernel::config::{Config, Transport};
+use kernel::{CardQueue, Control, Hardware, PollGroup};
 use labels::testing::{Image, group, volume};
 
 use crate::account::{self, charged};
@@ -40,8 +40,11 @@ struct Appliance {
     control: Control<Exempt<Function>, Card, DriveQueue>,
     /// Each is boxed to have cache lines of its own, as it has on its core's stack.
     workers: Vec<Box<PollGroup<Exempt<Function>, DriveQueue>>>,
+    /// One for each of those, over TCP.
+    card_queues: Vec<CardQueue<Card>>,
     /// Whether the control core is charged: when it serves I/O, or its blocks are tracked.
     charges_control: bool,
+    charges_workers: bool,
     writers: Option<Writers>,
     fabric: Fabric,
     drive: NvmeModel,
@@ -64,8 +67,13 @@ impl Appliance {
         } else {
             self.control.step(now);
         }
+        let mut queues = self.card_queues.iter_mut();
         for (core, worker) in (1..).zip(&mut self.workers) {
-            on_core(core, &mut || charged(|| worker.step(now)));
+            match (queues.next(), self.charges_workers) {
+                (None, _) => on_core(core, &mut || charged(|| worker.step(now))),
+                (Some(card), true) => _ = charged(|| worker.step_with(now, card)),
+                (Some(card), false) => _ = worker.step_with(now, card),
+            }
         }
         self.fabric.run();
     }
@@ -123,10 +131,11 @@ impl Rig {
             write_group(&drive, volumes);
         }
         let queues = |_: &str| kernel::polling_cores(cores);
+        let port = fabric.port(adapter.mac());
         let hardware = Hardware {
             adapter: Exempt(adapter.clone()),
             has_adapter: true,
-            card: Card(fabric.port(adapter.mac())),
+            card: Card(port.clone()),
             other_cards: Vec::new(),
             drives: vec![nvme::bring_up(Exempt(drive.clone()), "00:04.0", queues)?],
             cores,
@@ -134,7 +143,13 @@ impl Rig {
             boot_id: 1,
             random: |_| false,
         };
-        let (control, workers) = charged(|| Control::start(&config, hardware))?;
+        let (mut control, workers) = charged(|| Control::start(&config, hardware))?;
+        let has_tcp = config.ports.iter().any(|it| it.transport == Transport::Tcp);
+        let ports = port.add_queues(if has_tcp { workers.len() } else { 0 }, Steering::Following);
+        let card_queues = ports
+            .into_iter()
+            .map(|it| control.add_card_queue(Card(it)))
+            .collect();
         drive.controller().hold = true;
 
         let host_adapter = fabric.add_function(mac(HOST), MEMORY);
@@ -143,6 +158,8 @@ impl Rig {
             control,
             charges_control: workers.is_empty() || lines::is_tracking(),
             workers: charged(|| workers.into_iter().map(Box::new).collect()),
+            card_queues,
+            charges_workers: true,
             writers: None,
             fabric,
             drive,
@@ -171,6 +188,12 @@ impl Rig {
             "got {granted} of {queues} queues"
         );
         Ok(controller)
+    }
+
+    /// From now on, with a card that has a queue for each core.
+    pub fn charge_only_control(&self) {
+        let mut appliance = self.appliance.borrow_mut();
+        (appliance.charges_control, appliance.charges_workers) = (true, false);
     }
 
     pub fn turn(&self) {

@@ -54,6 +54,8 @@ pub(crate) struct Scenario {
     size: Size,
     on_drive: bool,
     over_tcp: bool,
+    /// Whether the control core is counted in the place of the polling cores.
+    counts_control: bool,
     /// Whether the namespace has a limit, too high to hold anything back.
     is_limited: bool,
     namespaces: usize,
@@ -72,6 +74,7 @@ impl Scenario {
             size: large.map_or(SMALL, |_| LARGE),
             on_drive: false,
             over_tcp: false,
+            counts_control: false,
             is_limited: false,
             namespaces: 1,
             volumes: 0,
@@ -85,6 +88,11 @@ impl Scenario {
             "drive-write" => (scenario.on_drive, scenario.direction) = (true, Direction::Write),
             "tcp-read" => scenario.over_tcp = true,
             "tcp-write" => (scenario.over_tcp, scenario.direction) = (true, Direction::Write),
+            "tcp-cores-1" => (scenario.over_tcp, scenario.cores) = (true, 2),
+            "tcp-cores-8" => (scenario.over_tcp, scenario.cores) = (true, 9),
+            "tcp-control" => {
+                (scenario.over_tcp, scenario.cores, scenario.counts_control) = (true, 5, true)
+            }
             "cores-write" => (scenario.cores, scenario.direction) = (5, Direction::Write),
             "cores-drive-write" => {
                 (scenario.cores, scenario.on_drive) = (5, true);
@@ -163,6 +171,9 @@ impl Scenario {
             (0..count).try_for_each(|_| self.exchange(&rig, busy, self.direction, &mut places))
         };
         batches(WARM_UP)?;
+        if self.counts_control {
+            rig.charge_only_control();
+        }
         let before = rig.counts();
         callgrind::instrument();
         batches(self.size.batches / polling_cores)?;

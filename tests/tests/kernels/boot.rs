@@ -19,11 +19,11 @@ const DRIVES: &str = "
     -device virtio-blk-pci,drive=a,serial=A,disable-legacy=on,bus=inner,addr=3
     -device virtio-blk-pci,drive=b,serial=B,disable-modern=on,queue-size=1024";
 
-/// A card of each virtio kind, on one hub. Unlike the lab's, they have no mergeable buffers.
+/// A card of each virtio kind, on one hub. The first has no mergeable buffers, and the second RSS.
 const CARDS: &str = "
     -netdev hubport,id=x,hubid=0 -netdev hubport,id=y,hubid=0
     -device virtio-net-pci,netdev=x,romfile=,host_mtu=8500,disable-modern=on,rx_queue_size=1024,mrg_rxbuf=off,any_layout=off
-    -device virtio-net-pci,netdev=y,romfile=,host_mtu=8500,disable-legacy=on,mrg_rxbuf=off";
+    -device virtio-net-pci,netdev=y,romfile=,host_mtu=8500,disable-legacy=on,rss=on";
 
 /// Boots the kernel directly, with those steps, on a machine that `options` complete.
 fn machine(steps: &str, options: &str) -> Pollux {
@@ -68,7 +68,8 @@ fn a_large_machine_with_x2apic_sparse_ids_and_ecam() {
         .assert_printed("core 5 took the interrupt")
         .assert_printed("] secret: ")
         .assert_printed("random from cpu");
-    assert_eq!(values(&outcome.stdout, "up to its MTU of "), ["8500"; 2]);
+    assert_eq!(values(&outcome.stdout, "up to its MTU of "), ["8500"; 4]);
+    outcome.assert_printed("1 queue pairs, RSS");
 }
 
 #[test]

@@ -15,6 +15,7 @@ mod record;
 mod unknown;
 
 use alloc::boxed::Box;
+use alloc::vec::Vec;
 use core::sync::atomic::Ordering::Relaxed;
 use core::time::Duration;
 
@@ -82,6 +83,12 @@ fn run(mut system: System) {
         unknown::list_drive_controllers(&system.pci);
     }
     let (adapter, card, other_cards) = adapter::find(&mut system.pci, config);
+    let (card, card_queues) = match config.network.offloads {
+        Some(false) => (card, Vec::new()),
+        _ => {
+            (card.tune(cores)).unwrap_or_else(|error| fatal(format_args!("network card: {error}")))
+        }
+    };
     let (has_adapter, adapter) = (adapter.is_some(), adapter.unwrap_or(Bar0::ABSENT));
     if !config.hosts.is_empty() && !platform.has_random_source() {
         log::error!(
@@ -111,9 +118,13 @@ fn run(mut system: System) {
     watchdog::start(STUCK_AFTER);
     let spin = config.polling.spin;
     drop(chosen);
+    let mut card_queues = card_queues.into_iter();
     for ((core, mut group), number) in system.cores.into_iter().zip(groups).zip(2..) {
         let is_last = number == cores;
-        let mut turn: aside::Turn = Box::new(move |now| group.step(now));
+        let mut turn: aside::Turn = match card_queues.next().map(|it| control.add_card_queue(it)) {
+            Some(mut card) => Box::new(move |now| group.step_with(now, &mut card)),
+            None => Box::new(move |now| group.step(now)),
+        };
         core.run(move || {
             let mut pace = Pace::new(spin);
             loop {

@@ -185,7 +185,7 @@ impl<M: Machine> Listener<M> {
             .zip(pd)
             .ok_or(RdmaReject::NoResources)?;
         let plan = dispatcher.target.admit(id, peer, service, data)?;
-        let group = dispatcher.enter(id, plan);
+        let group = dispatcher.enter(id, plan, None);
         // A key has one RDMA READ in flight. A host that claims to serve none gets one.
         let most_keys = read_depth.clamp(1, NewKeys::MOST);
         let (keys, stage) = (NewKeys::FIRST.min(most_keys), Stage::AwaitingCq);

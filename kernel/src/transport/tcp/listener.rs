@@ -122,7 +122,7 @@ impl<M: Machine> Listener<M> {
         self.schedule.list(ends, &mut unbound.stream);
         match unbound.read() {
             Ok(None) => self.hellos.extend(unbound.has_hello().then_some(ends)),
-            Ok(Some((slot, first))) => match self.admit(ends, slot, &first, dispatcher) {
+            Ok(Some((slot, first))) => match self.admit(segment, slot, &first, dispatcher) {
                 Some(group) => return Destination::NewQueue(group),
                 None => self
                     .unbound
@@ -199,7 +199,7 @@ impl<M: Machine> Listener<M> {
     /// Hands the connection to a poll group, as the queue that its `first` command asks for.
     fn admit(
         &mut self,
-        ends: Ends,
+        &Segment { ends, group, .. }: &Segment,
         slot: u16,
         first: &Command,
         dispatcher: &mut Dispatcher<M>,
@@ -231,7 +231,7 @@ impl<M: Machine> Listener<M> {
         }
         let connection =
             AnyConnection::Tcp(Box::new(TcpConnection::new(stream, receiver?, plan.depth)));
-        let group = dispatcher.enter(id, plan);
+        let group = dispatcher.enter(id, plan, group);
         dispatcher.send(
             group,
             Message::Open(

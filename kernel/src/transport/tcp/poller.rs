@@ -1,5 +1,6 @@
 //! Runs the sockets of one poll group's queues.
 
+use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 
 use erdma::Machine;
@@ -9,14 +10,14 @@ use smoltcp::phy;
 use super::connection::{Arrival, End};
 use super::stream::Schedule;
 use super::{Stack, TcpConnection};
-use crate::net::Segment;
+use crate::net::{Ends, Segment};
 use crate::qpair::{Queue, QueuePair, Queues};
 use crate::transport::{AnyConnection, Handler};
 
 pub(crate) struct Poller {
     stack: Stack,
     schedule: Schedule<QueueId>,
-    queues: Vec<QueueId>,
+    queues: BTreeMap<Ends, QueueId>,
     /// Where TLS puts a record together.
     scratch: Vec<u8>,
 }
@@ -33,20 +34,27 @@ impl Poller {
         Self {
             stack,
             schedule: Schedule::new(),
-            queues: Vec::new(),
+            queues: BTreeMap::new(),
             scratch: Vec::new(),
         }
     }
 
     /// The rest of the queue's first command may be in its socket already.
     pub fn add<M: Machine>(&mut self, queue: &mut Queue<M>, handler: &mut impl Handler<M>) {
-        self.queues.push(queue.qpair.id);
+        let id = queue.qpair.id;
+        (self.queues).extend(connection_of(&mut queue.qpair).map(|it| (it.stream.ends, id)));
         read_socket(queue, handler);
         handler.touch(&mut queue.qpair);
     }
 
-    pub fn remove(&mut self, id: QueueId) {
-        self.queues.retain(|&it| it != id);
+    pub fn remove<M: Machine>(&mut self, connection: &TcpConnection<M>) {
+        self.queues.remove(&connection.stream.ends);
+    }
+
+    /// The queue that a segment is for, if it is one of this group's.
+    #[inline]
+    pub fn find(&self, segment: &Segment) -> Option<QueueId> {
+        self.queues.get(&segment.ends).copied()
     }
 
     /// Takes a `frame` that holds a segment for the queue.
@@ -108,7 +116,7 @@ impl Poller {
     ) {
         let now = handler.now();
         if self.schedule.take_timer(now) {
-            for &id in &self.queues {
+            for &id in self.queues.values() {
                 if let Some(connection) = queues.get(id).and_then(|it| connection_of(&mut it.qpair))
                 {
                     self.schedule.watch(now, id, &mut connection.stream);

@@ -4,37 +4,50 @@
 //! no ARP and no routes, and a socket can move between cores with nothing else.
 
 use core::net::IpAddr;
+use core::num::NonZeroUsize;
 use core::time::Duration;
 
 use dma::Platform;
 use nvmf::Addresses;
 use smoltcp::iface::{Config, Interface};
-use smoltcp::phy::{self, Checksum, DeviceCapabilities, Medium};
+use smoltcp::phy::{self, Checksum, DeviceCapabilities, Medium, PacketMeta};
 use smoltcp::time::Instant;
 use smoltcp::wire::{ETHERNET_HEADER_LEN, EthernetProtocol, HardwareAddress, IpCidr};
 
 use super::checksum;
 use super::stream::Stream;
-use crate::net::{Segment, Taken};
+use crate::net::{FRAME_OVERHEAD, Segment, Taken};
 
 /// The most frames that one connection sends before the next has its turn.
 const FRAMES_PER_STREAM: usize = 32;
 
-type Header = [u8; ETHERNET_HEADER_LEN];
+/// What makes a frame of a packet.
+#[derive(Clone, Copy)]
+struct Framing {
+    header: [u8; ETHERNET_HEADER_LEN],
+    /// Whether the card leaves TCP's checksum to us.
+    needs_sum: bool,
+}
 
 pub(crate) struct Stack {
     interface: Interface,
     /// What the interface has.
     addresses: Addresses,
+    card: DeviceCapabilities,
     mtu: u16,
     seed: u64,
     mac: [u8; 6],
 }
 
-fn interface(mtu: u16, seed: u64) -> Interface {
+/// `card` is what the network card can do.
+fn interface(card: &DeviceCapabilities, mtu: u16, seed: u64) -> Interface {
     let mut capabilities = DeviceCapabilities::default();
     (capabilities.medium, capabilities.max_transmission_unit) = (Medium::Ip, mtu.into());
     capabilities.checksum.tcp = Checksum::None;
+    let packet =
+        |frame: NonZeroUsize| NonZeroUsize::new(frame.get().saturating_sub(FRAME_OVERHEAD));
+    capabilities.segmentation.tcpv4 = card.segmentation.tcpv4.and_then(packet);
+    capabilities.segmentation.tcpv6 = card.segmentation.tcpv6.and_then(packet);
     let mut config = Config::new(HardwareAddress::Ip);
     config.random_seed = seed;
     let mut device = Single::<Nowhere>(None, capabilities);
@@ -42,10 +55,11 @@ fn interface(mtu: u16, seed: u64) -> Interface {
 }
 
 impl Stack {
-    pub fn new(mac: [u8; 6], mtu: u16, seed: u64) -> Self {
+    pub fn new(mac: [u8; 6], card: DeviceCapabilities, mtu: u16, seed: u64) -> Self {
         Self {
-            interface: interface(mtu, seed),
+            interface: interface(&card, mtu, seed),
             addresses: Addresses::default(),
+            card,
             mtu,
             seed,
             mac,
@@ -56,7 +70,7 @@ impl Stack {
     fn adopt(&mut self, own: IpAddr, mtu: u16) {
         if mtu != self.mtu {
             self.seed = self.seed.rotate_left(17) ^ u64::from(mtu);
-            (self.interface, self.mtu) = (interface(mtu, self.seed), mtu);
+            (self.interface, self.mtu) = (interface(&self.card, mtu, self.seed), mtu);
         }
         match own {
             IpAddr::V4(own) => self.addresses.v4 = Some(own),
@@ -66,9 +80,9 @@ impl Stack {
         (self.interface).update_ip_addrs(|all| *all = self.addresses.iter().map(alone).collect());
     }
 
-    /// Makes the stream's address and MTU the stack's own, and gives the header of its frames.
+    /// Makes the stream's address and MTU the stack's own, and says how to frame its packets.
     #[inline]
-    fn prepare(&mut self, stream: &Stream<impl Platform>) -> Header {
+    fn prepare(&mut self, stream: &Stream<impl Platform>) -> Framing {
         let own = stream.ends.local;
         if self.addresses.like(own) != Some(own) || self.mtu != stream.mtu {
             self.adopt(own, stream.mtu);
@@ -77,11 +91,12 @@ impl Stack {
             IpAddr::V4(_) => EthernetProtocol::Ipv4,
             IpAddr::V6(_) => EthernetProtocol::Ipv6,
         };
-        let mut header = Header::default();
+        let mut header = [0; ETHERNET_HEADER_LEN];
         header[..6].copy_from_slice(&stream.next_hop);
         header[6..12].copy_from_slice(&self.mac);
         header[12..].copy_from_slice(&u16::from(protocol).to_be_bytes());
-        header
+        let needs_sum = self.card.checksum.tcp.tx();
+        Framing { header, needs_sum }
     }
 
     /// Gives the stream a `frame` that holds one of its segments.
@@ -98,7 +113,7 @@ impl Stack {
             return;
         }
         let packet = &frame[segment.packet_offset..];
-        if !checksum::is_right(packet) {
+        if self.card.checksum.tcp.rx() && !checksum::is_right(packet) {
             return;
         }
         stream.next_hop = segment.last_hop;
@@ -128,16 +143,22 @@ impl Stack {
     }
 }
 
-/// Room for a packet in a frame with this header.
-struct Framed<T>(T, Header);
+/// Room for a packet in a frame.
+struct Framed<T>(T, Framing);
 
 impl<T: phy::TxToken> phy::TxToken for Framed<T> {
+    fn set_meta(&mut self, meta: PacketMeta) {
+        self.0.set_meta(meta);
+    }
+
     fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, len: usize, fill: F) -> R {
         self.0.consume(ETHERNET_HEADER_LEN + len, |frame| {
             let (header, packet) = frame.split_at_mut(ETHERNET_HEADER_LEN);
-            header.copy_from_slice(&self.1);
+            header.copy_from_slice(&self.1.header);
             let result = fill(packet);
-            checksum::fill(packet);
+            if self.1.needs_sum {
+                checksum::fill(packet);
+            }
             result
         })
     }
@@ -179,8 +200,8 @@ impl<'a, T: phy::TxToken> phy::Device for Single<'a, T> {
     }
 }
 
-/// A card that only sends, and always with this header.
-struct Through<'a, C>(&'a mut C, Header);
+/// A card that only sends, and always with this framing.
+struct Through<'a, C>(&'a mut C, Framing);
 
 impl<C: phy::Device> phy::Device for Through<'_, C> {
     type RxToken<'b>

@@ -8,5 +8,5 @@ mod switch;
 pub(crate) use clock::Clock;
 pub(crate) use frames::FramePool;
 pub use function::Function;
-pub use switch::Port;
 pub(crate) use switch::Switch;
+pub use switch::{Port, Steering};

@@ -15,6 +15,7 @@ use super::console::{Console, Report};
 use super::faults::{DriveFault, Faults};
 use super::linux::Guest;
 use super::machine::{Assembly, End, Machine};
+use super::qemu::Link;
 use super::{Rack, loader, nvmet, spdk};
 use crate::image::Payload;
 use crate::note;
@@ -25,6 +26,9 @@ use crate::shell::quote;
 pub(super) const BOOT_TIMEOUT: Duration = Duration::from_secs(300);
 /// How long the firmware gets to finish its account of a panic.
 const PANIC_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Of the network card. The cores past these share the first pair.
+const MOST_QUEUE_PAIRS: usize = 8;
 
 /// The device through which a test kernel gives its verdict.
 const EXIT_DEVICE: &str = "isa-debug-exit,iobase=0xf4,iosize=4";
@@ -103,8 +107,18 @@ impl<'a> Appliance<'a> {
             return Ok(());
         }
         let plan = self.plan;
-        let mut machine =
-            Assembly::new(rack.qemu(&plan.station, plan.cores, plan.memory, plan.has_adapter));
+        let link = match plan.software {
+            Software::TestKernel(_) => Link::Plain,
+            _ => Link::Offloading(MOST_QUEUE_PAIRS.min(plan.cores.into())),
+        };
+        let qemu = rack.qemu(
+            &plan.station,
+            link,
+            plan.cores,
+            plan.memory,
+            plan.has_adapter,
+        )?;
+        let mut machine = Assembly::new(qemu);
         machine.add_console(&self.console);
         self.bay.install(&mut machine.qemu);
         machine.prelude = self.faults.at_power_on();

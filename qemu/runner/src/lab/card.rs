@@ -11,7 +11,7 @@ use std::thread;
 use erdma::smoltcp::phy::{self, DeviceCapabilities, Medium};
 use erdma::smoltcp::time::Instant;
 
-use super::switch::{BATCH_BYTES, LENGTH_BYTES, Packet, read_packet, transmitter};
+use super::switch::{BATCH_BYTES, LENGTH_BYTES, Packet, packet_of, read_packet, transmitter};
 
 /// A 1,500-byte packet and its Ethernet header.
 const LONGEST_FRAME: usize = 1514;
@@ -80,11 +80,10 @@ impl phy::RxToken for Arrival {
 
 impl phy::TxToken for Departure<'_> {
     fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, length: usize, fill: F) -> R {
-        let mut packet = (length as u32).to_be_bytes().to_vec();
-        packet.resize(LENGTH_BYTES + length, 0);
-        let result = fill(&mut packet[LENGTH_BYTES..]);
+        let mut frame = vec![0; length];
+        let result = fill(&mut frame);
         // A link may lose a frame, and TCP sends it again.
-        let _ = self.0.send(packet.into());
+        let _ = self.0.send(packet_of(&frame));
         result
     }
 }

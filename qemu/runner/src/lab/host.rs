@@ -12,6 +12,7 @@ use super::appliance::BOOT_TIMEOUT;
 use super::console::{Console, Report};
 use super::linux::Guest;
 use super::machine::{Assembly, Machine};
+use super::qemu::Link;
 use super::terminal::Terminal;
 use crate::plan::{Plan, Software, Station};
 use crate::tail::Tail;
@@ -51,7 +52,8 @@ pub(super) struct Host {
 impl Host {
     pub(super) fn boot(rack: &Rack, plan: &Plan, boots: u32) -> Result<Self> {
         let host = plan.host.as_ref().context("the lab has no Linux host")?;
-        let mut machine = Assembly::new(rack.qemu(&Station::HOST, CORES, MEMORY, true));
+        let mut machine =
+            Assembly::new(rack.qemu(&Station::HOST, Link::Plain, CORES, MEMORY, true)?);
         let console = Console::create(rack.group.path("host.console"))?;
         machine.add_console(&console);
         let guest = Guest {

@@ -11,6 +11,7 @@ mod host;
 mod linux;
 mod loader;
 mod machine;
+mod nic;
 mod nvmet;
 mod qemu;
 mod rack;
@@ -156,7 +157,8 @@ impl<'a> Lab<'a> {
 
     /// The QEMU arguments, for a shell, that put a VM in the place of the Linux host.
     pub(crate) fn attachment(&self, memory: u64) -> Vec<String> {
-        let arguments = qemu::attachment(&self.rack, &Station::HOST, memory, true);
+        let arguments =
+            qemu::attachment(&self.rack, &Station::HOST, qemu::Link::Plain, memory, true);
         let options = arguments.chunks(2);
         options
             .map(|pair| format!("{} {}", pair[0], quote(&pair[1])))

@@ -33,10 +33,20 @@ pub(super) fn bare(cache: &Cache, accelerator: Accelerator) -> Command {
     qemu
 }
 
+/// What carries a card's frames to the switch.
+#[derive(Clone, Copy)]
+pub(super) enum Link {
+    /// QEMU itself, with one queue pair and no offloads.
+    Plain,
+    /// The runner, with offloads and so many queue pairs.
+    Offloading(usize),
+}
+
 /// The arguments that give a machine its memory and network card, and perhaps an erdma function.
 pub(super) fn attachment(
     rack: &Rack,
     station: &Station,
+    link: Link,
     memory: u64,
     has_adapter: bool,
 ) -> Vec<String> {
@@ -45,13 +55,29 @@ pub(super) fn attachment(
         "memory-backend-memfd,id=memory,size={}M,share=on",
         memory >> 20
     );
-    let switch = rack.switch_socket();
-    let link = format!(
-        "stream,id=link,addr.type=unix,addr.path={}",
-        switch.display()
-    );
     let mac = station.mac_text();
-    let card = format!("virtio-net-pci,id=card,netdev=link,mac={mac},romfile=,addr={CARD_SLOT:x}");
+    let mut card =
+        format!("virtio-net-pci,id=card,netdev=link,mac={mac},romfile=,addr={CARD_SLOT:x}");
+    let (link, back_end) = match link {
+        Link::Plain => {
+            let switch = rack.switch_socket();
+            (
+                format!(
+                    "stream,id=link,addr.type=unix,addr.path={}",
+                    switch.display()
+                ),
+                None,
+            )
+        }
+        Link::Offloading(pairs) => {
+            card += &format!(",mq=on,vectors={}", 2 * pairs + 2);
+            let socket = format!("socket,id=nic,path={}", rack.nic_socket(station).display());
+            (
+                format!("vhost-user,id=link,chardev=nic,queues={pairs}"),
+                Some(socket),
+            )
+        }
+    };
     // The rack's paths have no character that JSON or an option list would escape.
     let socket = format!(
         r#"{{"type":"unix","path":{:?}}}"#,
@@ -70,6 +96,7 @@ pub(super) fn attachment(
     options
         .into_iter()
         .chain(adapter)
+        .chain(back_end.as_deref().map(|it| ["-chardev", it]))
         .flatten()
         .map(String::from)
         .collect()

@@ -11,7 +11,8 @@ use anyhow::{Context, Result, bail};
 use erdma_model::Fabric;
 
 use super::accelerator::Accelerator;
-use super::{qemu, switch};
+use super::qemu::{self, Link};
+use super::{nic, switch};
 use crate::cache::Cache;
 use crate::cli::MODEL_COMMAND;
 use crate::plan::{self, Plan, Station};
@@ -54,6 +55,10 @@ impl Rack {
         self.group.path("switch")
     }
 
+    pub(super) fn nic_socket(&self, station: &Station) -> PathBuf {
+        self.group.path(format!("nic-{}", station.ip))
+    }
+
     pub(super) fn function_socket(&self, station: &Station) -> PathBuf {
         self.group.path(format!("erdma-{}", station.ip))
     }
@@ -78,14 +83,19 @@ impl Rack {
     pub(super) fn qemu(
         &self,
         station: &Station,
+        link: Link,
         cores: u8,
         memory: u64,
         has_adapter: bool,
-    ) -> Command {
+    ) -> Result<Command> {
+        if let Link::Offloading(pairs) = link {
+            nic::start(&self.nic_socket(station), &self.switch_socket(), pairs)
+                .context("cannot start a network card")?;
+        }
         let mut qemu = qemu::bare(&self.cache, self.accelerator);
         qemu.args(["-smp", &cores.to_string()]);
-        qemu.args(qemu::attachment(self, station, memory, has_adapter));
-        qemu
+        qemu.args(qemu::attachment(self, station, link, memory, has_adapter));
+        Ok(qemu)
     }
 }
 

@@ -68,6 +68,10 @@ fn receive(switch: &Mutex<Switch>, id: PortId, stream: &UnixStream) {
     switch.stations.retain(|_, port| *port != id);
 }
 
+pub(super) fn packet_of(frame: &[u8]) -> Packet {
+    [&(frame.len() as u32).to_be_bytes(), frame].concat().into()
+}
+
 pub(super) fn read_packet(reader: &mut impl Read) -> io::Result<Packet> {
     let mut prefix = [0; LENGTH_BYTES];
     reader.read_exact(&mut prefix)?;

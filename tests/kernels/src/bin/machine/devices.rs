@@ -61,13 +61,16 @@ pub fn drives_answer(system: &mut System) {
 /// Sends frames of every size between two cards on one hub, for several laps of their rings.
 pub fn cards_reach_each_other(system: &mut System) {
     let mut cards: [Net; 2] = Net::take_all(&mut system.pci).try_into().unwrap();
-    for _ in 0..2 {
+    for lap in 0..4 {
+        if lap == 2 {
+            cards = cards.map(|it| it.tune(2).unwrap().0);
+        }
         let [from, to] = &mut cards;
         let (mac, mtu) = (from.mac(), from.mtu());
         assert!(from.link_is_up() && !to.frame_waiting());
         let largest = from.capabilities().max_transmission_unit;
         for size in (60..=largest).rev().step_by(largest / 700) {
-            send_one(from, to, size);
+            send_one(from, to, size, lap >= 2);
         }
         info!("card {mac:02x?} sent up to its MTU of {mtu}");
         cards.reverse();
@@ -77,11 +80,15 @@ pub fn cards_reach_each_other(system: &mut System) {
     assert!(free_frames() > before + 100, "the cards kept their buffers");
 }
 
-fn send_one(from: &mut Net, to: &mut Net, size: usize) {
+fn send_one(from: &mut Net, to: &mut Net, size: usize, is_tuned: bool) {
     let mut frame: Vec<u8> = (0..size).map(|index| (index + size) as u8).collect();
     frame[..6].copy_from_slice(&to.mac());
     let room = from.transmit(clock::instant()).unwrap();
     room.consume(size, |buffer| buffer.copy_from_slice(&frame));
+    if is_tuned {
+        from.flush();
+        to.flush();
+    }
     wait_until(|| to.frame_waiting());
     let (received, _) = to.receive(clock::instant()).unwrap();
     assert!(received.consume(|bytes| bytes == frame), "{size} bytes");
