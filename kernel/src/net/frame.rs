@@ -4,7 +4,9 @@ use core::net::{IpAddr, Ipv4Addr};
 
 use nvmf::Origin;
 use smoltcp::phy;
-use smoltcp::wire::{EthernetProtocol, IpProtocol, Ipv4Packet, Ipv6Packet, TcpPacket};
+use smoltcp::wire::{
+    EthernetProtocol, IpProtocol, Ipv4Packet, Ipv6Packet, TcpPacket, TcpSeqNumber,
+};
 
 /// The bytes of a frame's two MAC addresses.
 pub(super) const MACS_SIZE: usize = 12;
@@ -58,6 +60,8 @@ pub(crate) struct Segment {
     pub opens: bool,
     /// Its bytes of data, if it hints that more follow at once, or else zero.
     pub bulk: usize,
+    /// If it only acknowledges, and selectively too: the first byte that the peer lacks.
+    pub hole: Option<i32>,
     /// The poll group on whose queue of the card it has arrived, if it has been passed on from there.
     pub group: Option<usize>,
 }
@@ -94,6 +98,9 @@ impl Segment {
                 local,
             },
             last_hop,
+            hole: (segment.payload().is_empty() && !is_urgent)
+                .then(|| hole(&segment))
+                .flatten(),
             group: None,
             packet_offset: frame.len() - packet.len(),
             opens: segment.syn() && !segment.ack(),
@@ -104,6 +111,16 @@ impl Segment {
             },
         })
     }
+}
+
+#[inline]
+fn hole(segment: &TcpPacket<&[u8]>) -> Option<i32> {
+    let [Some((start, _)), ..] = segment.selective_ack_ranges().ok()? else {
+        return None;
+    };
+    // A block that lies before it reports a copy (RFC 2883).
+    let first = segment.ack_number();
+    (TcpSeqNumber(start as i32) > first).then_some(first.0)
 }
 
 pub(crate) struct Taken<B>(pub B);

@@ -119,7 +119,7 @@ fn a_lost_frame_costs_tens_of_milliseconds() {
         let slowest = (0..300).map(|_| time(1)).max().unwrap();
         assert!((40..200).contains(&slowest), "{slowest} ms");
         let large = (0..8).map(|_| time(256)).sum::<u128>() / 8;
-        assert!(large < 200, "{large} ms");
+        assert!(large < 40, "{large} ms");
     }
 }
 

@@ -36,7 +36,7 @@ source "$own/environment"
 set +a
 {
     echo "link set lo up"
-    echo "link set eth0 up"
+    echo "link set eth0 up mtu ${LAB_MTU-1500}"
     for address in $LAB_ADDRESSES; do echo "address add $address dev eth0"; done
 } | ip -batch -
 

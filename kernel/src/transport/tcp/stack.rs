@@ -20,6 +20,8 @@ use crate::net::{FRAME_OVERHEAD, Segment, Taken};
 
 /// The most frames that one connection sends before the next has its turn.
 const FRAMES_PER_STREAM: usize = 32;
+/// RFC 5681, section 3.2.
+const DUPLICATES_FOR_A_LOSS: usize = 3;
 
 /// What makes a frame of a packet.
 #[derive(Clone, Copy)]
@@ -122,6 +124,30 @@ impl Stack {
         stream
             .socket
             .take_packet(now, &mut self.interface, &mut device);
+        if segment.hole.is_some()
+            && core::mem::replace(&mut stream.hole, segment.hole) != segment.hole
+        {
+            self.resend(now, stream, packet);
+        }
+    }
+
+    /// smoltcp ignores selective acknowledgements, and resends only after three duplicate ones. So a
+    /// second loss in a window, or one near its end, would wait for the timer. This repeats the first
+    /// `acknowledgement` that shows a hole, which has the socket fill it at once.
+    #[cold]
+    fn resend(
+        &mut self,
+        now: Duration,
+        stream: &mut Stream<impl Platform>,
+        acknowledgement: &[u8],
+    ) {
+        for _ in 0..DUPLICATES_FOR_A_LOSS {
+            let mut device = Single(
+                Some((acknowledgement, Nowhere)),
+                DeviceCapabilities::default(),
+            );
+            (stream.socket).take_packet(now, &mut self.interface, &mut device);
+        }
     }
 
     /// Sends the stream's share of frames, and notes when it has more. Gives their number.
@@ -164,11 +190,11 @@ impl<T: phy::TxToken> phy::TxToken for Framed<T> {
     }
 }
 
-enum Nowhere {}
+struct Nowhere;
 
 impl phy::TxToken for Nowhere {
-    fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, _: usize, _: F) -> R {
-        match self {}
+    fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, len: usize, fill: F) -> R {
+        fill(&mut alloc::vec![0; len])
     }
 }
 

@@ -25,6 +25,8 @@ pub(super) struct Stream<P: Platform> {
     pub tls: Option<Box<Tls>>,
     /// When it next has something to send.
     pub due: Option<Duration>,
+    /// The last hole that the host has reported.
+    pub hole: Option<i32>,
     is_listed: bool,
 }
 
@@ -37,6 +39,7 @@ impl<P: Platform> Stream<P> {
             socket,
             tls: has_tls.then(|| Box::new(Tls::new())),
             due: None,
+            hole: None,
             is_listed: false,
         }
     }

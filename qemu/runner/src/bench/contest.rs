@@ -116,7 +116,8 @@ pub(super) fn compete(all: &mut [Contender], task: &Task, timing: Timing) -> Res
     for turn in 0..TURNS {
         for (index, score) in scores.iter_mut().enumerate() {
             let _rivals = stop_all_but(all, all[index].qemu)?;
-            all[index].take_turn(task.clone(), turn, timing, score)?;
+            let taken = all[index].take_turn(task.clone(), turn, timing, score);
+            taken.with_context(|| format!("target {} of {}", index + 1, all.len()))?;
         }
     }
     Ok(scores)

@@ -1,6 +1,8 @@
 //! The native initiator in the host's place, on a model in the runner's own process.
 
 use std::cell::Cell;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU8;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -34,6 +36,8 @@ pub(crate) struct Session<'a, 'plan> {
     pub(super) powered_on: Instant,
     pub(crate) host: Host<Function, Card>,
     pub(crate) fabric: Fabric,
+    /// Of the frames for the host.
+    pub(super) loss_percent: Arc<AtomicU8>,
 }
 
 /// A controller with one I/O queue.
@@ -62,13 +66,18 @@ impl Session<'_, '_> {
         fabric.configure(|settings| settings.remote_fault_is_violation = true);
         plan.model = Model::Fabric(fabric.clone());
         Lab::run(&plan, &|_, _| {}, |lab| {
-            let host = open_host(fabric.clone(), lab.plug_in()?)?;
+            let mut card = lab.plug_in()?;
+            let config = plan.appliances[0].config();
+            card.mtu = config.and_then(|it| it.network.mtu).unwrap_or(card.mtu);
+            let loss_percent = card.loss_percent.clone();
+            let host = open_host(fabric.clone(), card)?;
             let powered_on = boot(lab, patience)?;
             work(&mut Session {
                 lab,
                 powered_on,
                 host,
                 fabric,
+                loss_percent,
             })
         })
     }

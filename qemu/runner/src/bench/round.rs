@@ -1,5 +1,6 @@
 //! One boot of each target, and every workload of the native initiator.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 
 use anyhow::{Context, Result};
@@ -71,7 +72,7 @@ pub(super) fn run_over_tcp(stage: &Stage, has_tls: bool, figures: &mut Figures) 
         ] {
             round.throughput(&format!("{prefix}_{rest}"), Task::OnRam(workload))?;
         }
-        Ok(())
+        if has_tls { Ok(()) } else { round.with_losses() }
     })
 }
 
@@ -86,6 +87,7 @@ struct Entry<'a> {
 trait Booted {
     fn attend(&mut self) -> Result<()>;
     fn connect(&self, name: &str) -> Result<Link>;
+    fn lose_frames(&self, percent: u8);
 }
 
 impl Booted for Session<'_, '_> {
@@ -95,6 +97,10 @@ impl Booted for Session<'_, '_> {
 
     fn connect(&self, name: &str) -> Result<Link> {
         Session::connect(self, name)
+    }
+
+    fn lose_frames(&self, percent: u8) {
+        self.loss_percent.store(percent, Relaxed);
     }
 }
 
@@ -196,6 +202,15 @@ impl<'a> Round<'a> {
         measure("drive_write_4k_iops", Workload::small(DurableWrite, DEPTH))?;
         measure("drive_read_1m_mib_s", Workload::huge(Read))?;
         Ok(rate)
+    }
+
+    /// Large reads, on a link that loses 1% of the frames for the host and on one that loses none.
+    fn with_losses(&mut self) -> Result<()> {
+        for (name, percent) in [("tcp_lossy_read_1m_mib_s", 1), ("tcp_read_1m_mib_s", 0)] {
+            self.sessions.iter().for_each(|it| it.lose_frames(percent));
+            self.throughput(name, Task::OnRam(Workload::huge(Read)))?;
+        }
+        Ok(())
     }
 
     fn latencies(&mut self) -> Result<()> {

@@ -66,15 +66,16 @@ impl Stand {
 
     /// An appliance that serves the drive and RAM.
     pub(super) fn plan(&self, target: Racer, host: Option<Host>) -> Result<Plan> {
-        self.plan_with(target, MEMORY, &ram(), host)
+        self.plan_with(target, MEMORY, ["", &ram()], host)
     }
 
     /// The same in another size, with `more` at the end of its configuration.
     pub(crate) fn plan_and(&self, target: Racer, memory: u64, more: &str) -> Result<Plan> {
-        self.plan_with(target, memory, &(ram() + more), None)
+        self.plan_with(target, memory, ["", &(ram() + more)], None)
     }
 
-    /// The same with a port for TCP too.
+    /// The same with a port for TCP too, and jumbo frames. Smaller ones would cost a target with
+    /// offloads no more, but the lab would set the pace.
     pub(super) fn tcp_plan(&self, target: Racer, has_tls: bool) -> Result<Plan> {
         let port = format!(
             "[[port]]\ntransport = 'tcp'\nservice = {}\n",
@@ -82,29 +83,27 @@ impl Stand {
         );
         let tls = has_tls
             .then(|| format!("tls = true\n[[host]]\nnqn = {TLS_HOST:?}\ntls_key = {TLS_KEY:?}\n"));
-        self.plan_and(
-            target,
-            MEMORY,
-            &format!("\n{port}{}", tls.unwrap_or_default()),
-        )
+        let more = format!("{}\n{port}{}", ram(), tls.unwrap_or_default());
+        self.plan_with(target, MEMORY, ["mtu = 9000", &more], None)
     }
 
     /// An appliance that serves only the drive.
     pub(super) fn small_plan(&self, target: Racer, memory: u64) -> Result<Plan> {
-        self.plan_with(target, memory, "", None)
+        self.plan_with(target, memory, ["", ""], None)
     }
 
+    /// `network` has more keys for that table, and `more` ends the configuration.
     fn plan_with(
         &self,
         target: Racer,
         memory: u64,
-        more: &str,
+        [network, more]: [&str; 2],
         host: Option<Host>,
     ) -> Result<Plan> {
         let (address, port) = (Station::appliance(0), ADDRESS.port());
         let drive = namespace(DRIVE_NAMESPACE, &format!("drive = {SERIAL:?}"));
         let text = format!(
-            "[network]\naddress = \"{address}\"\n[[port]]\nservice = {port}\n\
+            "[network]\naddress = \"{address}\"\n{network}\n[[port]]\nservice = {port}\n\
              [[subsystem]]\nnqn = {NQN:?}\nallow_any_host = true\n{drive}{more}"
         );
         let config = self.path("config.toml");

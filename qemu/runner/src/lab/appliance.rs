@@ -279,7 +279,7 @@ impl<'a> Appliance<'a> {
                 None => include_str!("../../guest/target.sh"),
             },
             addresses: &[self.plan.station],
-            environment: &[],
+            environment: &Vec::from_iter(config.network.mtu.map(|it| ("LAB_MTU", it.to_string()))),
             share: self.share,
         };
         guest.install(rack, machine)?;

@@ -5,21 +5,25 @@ use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread;
 
 use erdma::smoltcp::phy::{self, DeviceCapabilities, Medium};
 use erdma::smoltcp::time::Instant;
+use erdma::smoltcp::wire::ETHERNET_HEADER_LEN;
 
 use super::switch::{BATCH_BYTES, LENGTH_BYTES, Packet, packet_of, read_packet, transmitter};
 
-/// A 1,500-byte packet and its Ethernet header.
-const LONGEST_FRAME: usize = 1514;
+const USUAL_MTU: u16 = 1500;
 
 pub(crate) struct Card {
     stream: Arc<UnixStream>,
     departures: SyncSender<Packet>,
     arrivals: Receiver<Packet>,
+    pub(crate) mtu: u16,
+    /// How many of a hundred frames for it are lost.
+    pub(crate) loss_percent: Arc<AtomicU8>,
 }
 
 impl Card {
@@ -37,6 +41,8 @@ impl Card {
             departures: transmitter(Arc::clone(&stream)),
             stream,
             arrivals,
+            mtu: USUAL_MTU,
+            loss_percent: Arc::default(),
         })
     }
 }
@@ -56,7 +62,8 @@ impl phy::Device for Card {
     type TxToken<'a> = Departure<'a>;
 
     fn receive(&mut self, _: Instant) -> Option<(Arrival, Departure<'_>)> {
-        let packet = self.arrivals.try_recv().ok()?;
+        let loss = self.loss_percent.load(Relaxed);
+        let packet = (self.arrivals.try_iter()).find(|_| fastrand::u8(..100) >= loss)?;
         Some((Arrival(packet), Departure(&self.departures)))
     }
 
@@ -67,7 +74,7 @@ impl phy::Device for Card {
     fn capabilities(&self) -> DeviceCapabilities {
         let mut capabilities = DeviceCapabilities::default();
         capabilities.medium = Medium::Ethernet;
-        capabilities.max_transmission_unit = LONGEST_FRAME;
+        capabilities.max_transmission_unit = ETHERNET_HEADER_LEN + usize::from(self.mtu);
         capabilities
     }
 }

@@ -76,8 +76,8 @@ pub(super) fn settings(config: &Config, station: Station) -> Result<Value> {
     let sockets = json!({
         "impl_name": "posix", "enable_zerocopy_send_server": false, "enable_recv_pipe": false,
     });
-    // With its usual buffers, the largest transfer would have more pieces than erdma takes.
-    let buffers = json!({"large_bufsize": 264 << 10, "large_pool_count": 512});
+    // SPDK reads into several buffers at once, and erdma fills only the first.
+    let buffers = json!({"large_bufsize": nvmf::MAX_TRANSFER + 8192, "large_pool_count": 192});
     Ok(json!({"subsystems": [
         {"subsystem": "iobuf", "config": [call("iobuf_set_options", buffers)]},
         {"subsystem": "sock", "config": [call("sock_impl_set_options", sockets)]},
