@@ -94,7 +94,7 @@ impl Bench {
             drives: Vec::new(),
         };
         let (control, to_control) = Channel::pair();
-        let pollers = Pollers::new(tcp::Stack::new([0; 6], 1500, 0));
+        let pollers = Pollers::new(tcp::Stack::new([0; 6], Default::default(), 1500, 0));
         let resources = Resources::new(to_control, devices, POOL_PAGES);
         let mut group = PollGroup::new(resources, pollers, None, Arc::default());
         let export = layout.volume(0).unwrap();

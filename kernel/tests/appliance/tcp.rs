@@ -63,12 +63,10 @@ fn a_queue_goes_to_the_core_that_the_card_has_picked_and_then_needs_no_other() {
         };
         let lab = setup.start();
         let mut options = lab.options_over_tcp(Settings::default());
-        options.io_queues = 4;
         // The host's ports count up. After these two, no I/O queue is hashed to the control core.
-        drop(lab.connect_with(ControllerOptions {
-            io_queues: 1,
-            ..options.clone()
-        }));
+        options.io_queues = 1;
+        drop(lab.connect_with(options.clone()));
+        options.io_queues = 4;
         lab.pass(seconds(1));
         let mut controller = lab.connect_with(options);
         controller

@@ -162,9 +162,7 @@ fn frames_never_overlap_and_an_empty_memory_has_room() {
             Some(start) => {
                 let end = start + LONGEST_FRAME;
                 assert!(end <= MEMORY && lent.iter().all(|it| it.end <= start || end <= it.start));
-                lent.push_back(
-                    start..start + (1 + rng.usize(..LONGEST_FRAME) >> rng.u8(..4)).max(1),
-                );
+                lent.push_back(start..start + (rng.usize(..=LONGEST_FRAME) >> rng.u8(..4)).max(1));
             }
             None => drop(lent.drain(..rng.usize(1..=lent.len()))),
         }
