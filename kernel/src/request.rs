@@ -415,7 +415,11 @@ impl Request {
                     0
                 }
                 (Data::InCapsule { .. }, Work::Io(_)) if halves == 1 => scratch_pages,
-                (data, _) => halves * data.length().div_ceil(PAGE_SIZE as u32) + scratch_pages,
+                // In 64 bits the rounding cannot overflow, and so needs no test of the remainder.
+                (data, _) => {
+                    let pages = (data.length() as usize + (PAGE_SIZE - 1)) >> PAGE_SIZE.ilog2();
+                    halves * pages as u32 + scratch_pages
+                }
             };
             if pages > 0
                 && !shared.accounts.charge(Charge {

@@ -184,6 +184,7 @@ fn with_data(command: &Command, namespace: &Namespace, length: u32) -> Result<Ex
     }
 }
 
+#[inline]
 fn without_data(command: &Command, namespace: &Namespace, length: u32) -> Result<Extent, Status> {
     let extent = extent(command, namespace)?;
     if length == 0 {
@@ -193,6 +194,7 @@ fn without_data(command: &Command, namespace: &Namespace, length: u32) -> Result
     }
 }
 
+#[inline]
 fn decode_copy(command: &Command, data_length: u32) -> Result<Operation, Status> {
     let control = command.dword::<12>();
     if control & COPY_FORMAT != 0 {
@@ -264,6 +266,7 @@ pub struct ExtentList {
 
 impl ExtentList {
     /// Hosts may send more data than the entries need: Linux always sends a page.
+    #[inline]
     fn new(format: ListFormat, dword: u32, data_length: u32) -> Result<Self, Status> {
         let count = (dword & 0xff) as u16 + 1;
         let fits = usize::from(count) * format.entry_size() <= data_length as usize;

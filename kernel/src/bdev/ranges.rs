@@ -107,20 +107,31 @@ impl Index {
     ) {
         let first = (blocks.start + 1).saturating_sub(self.longest.max(1)) >> self.region_shift;
         let regions = ((blocks.end - 1) >> self.region_shift) - first + 1;
-        let mut search = |bucket: usize| {
-            let mut next = self.buckets[bucket];
-            while let Some(id) = next {
-                let node = &nodes[id.index()];
-                if overlap(&node.blocks, blocks) {
-                    visit(id);
-                }
-                next = node.next;
+        if regions < BUCKETS as u64 {
+            for region in first..first + regions {
+                self.search(bucket_of(region), nodes, blocks, &mut visit);
             }
-        };
-        match regions < BUCKETS as u64 {
-            true => (first..first + regions).for_each(|region| search(bucket_of(region))),
-            false => (0..BUCKETS).for_each(&mut search),
+        } else {
+            (0..BUCKETS).for_each(|it| self.search(it, nodes, blocks, &mut visit));
         }
-        search(BUCKETS);
+        self.search(BUCKETS, nodes, blocks, &mut visit);
+    }
+
+    #[inline(always)]
+    fn search(
+        &self,
+        bucket: usize,
+        nodes: &[Node],
+        blocks: &Blocks,
+        visit: &mut impl FnMut(ClaimId),
+    ) {
+        let mut next = self.buckets[bucket];
+        while let Some(id) = next {
+            let node = &nodes[id.index()];
+            if overlap(&node.blocks, blocks) {
+                visit(id);
+            }
+            next = node.next;
+        }
     }
 }

@@ -71,12 +71,13 @@ impl Endpoint {
 
     /// How many more frames may wait.
     pub fn room(&self) -> usize {
-        BACKLOG - self.frames.len()
+        let has_bytes = self.frames.iter().map(Vec::len).sum::<usize>() < BACKLOG_BYTES;
+        usize::from(has_bytes) * (BACKLOG - self.frames.len())
     }
 
     /// Keeps a `frame` for the next poll, without its tag. `rest` starts at its EtherType.
     pub fn push(&mut self, frame: &[u8], rest: &[u8]) {
-        if self.room() > 0 && self.frames.iter().map(Vec::len).sum::<usize>() < BACKLOG_BYTES {
+        if self.room() > 0 {
             self.frames.push_back([&frame[..MACS_SIZE], rest].concat());
         }
     }

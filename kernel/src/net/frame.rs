@@ -13,6 +13,9 @@ pub(super) const MACS_SIZE: usize = 12;
 /// The EtherType of an 802.1Q tag.
 pub(super) const TAGGED: [u8; 2] = [0x81, 0];
 
+/// What every host must take (RFC 9293). A card may choke on cutting a frame into smaller pieces.
+const LEAST_MSS: u16 = 536;
+
 /// A connection's 4-tuple. The peer comes first, so that one host's lie together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Ends {
@@ -60,8 +63,10 @@ pub(crate) struct Segment {
     pub opens: bool,
     /// Its bytes of data, if it hints that more follow at once, or else zero.
     pub bulk: usize,
-    /// If it only acknowledges, and selectively too: the first byte that the peer lacks.
-    pub hole: Option<i32>,
+    /// The first byte that the peer lacks.
+    pub acknowledged: TcpSeqNumber,
+    /// Whether it only acknowledges, and has later bytes than that one.
+    pub shows_hole: bool,
     /// The poll group on whose queue of the card it has arrived, if it has been passed on from there.
     pub group: Option<usize>,
 }
@@ -89,6 +94,11 @@ impl Segment {
             return None;
         }
         let segment = TcpPacket::new_checked(payload).ok()?;
+        if segment.syn()
+            && (segment.options_summary().ok()?.max_segment_size).is_some_and(|it| it < LEAST_MSS)
+        {
+            return None;
+        }
         let is_urgent = segment.psh() || segment.syn() || segment.fin() || segment.rst();
         Some(Self {
             ends: Ends {
@@ -98,9 +108,8 @@ impl Segment {
                 local,
             },
             last_hop,
-            hole: (segment.payload().is_empty() && !is_urgent)
-                .then(|| hole(&segment))
-                .flatten(),
+            acknowledged: segment.ack_number(),
+            shows_hole: segment.payload().is_empty() && !is_urgent && shows_hole(&segment),
             group: None,
             packet_offset: frame.len() - packet.len(),
             opens: segment.syn() && !segment.ack(),
@@ -114,13 +123,10 @@ impl Segment {
 }
 
 #[inline]
-fn hole(segment: &TcpPacket<&[u8]>) -> Option<i32> {
-    let [Some((start, _)), ..] = segment.selective_ack_ranges().ok()? else {
-        return None;
-    };
+fn shows_hole(segment: &TcpPacket<&[u8]>) -> bool {
+    let first = segment.selective_ack_ranges().ok().and_then(|it| it[0]);
     // A block that lies before it reports a copy (RFC 2883).
-    let first = segment.ack_number();
-    (TcpSeqNumber(start as i32) > first).then_some(first.0)
+    first.is_some_and(|(start, _)| TcpSeqNumber(start as i32) > segment.ack_number())
 }
 
 pub(crate) struct Taken<B>(pub B);
@@ -129,4 +135,18 @@ impl<B: AsRef<[u8]>> phy::RxToken for Taken<B> {
     fn consume<R, F: FnOnce(&[u8]) -> R>(self, read: F) -> R {
         read(self.0.as_ref())
     }
+}
+
+#[test]
+fn a_syn_with_a_tiny_mss_is_for_no_connection() {
+    let syn = |mss: u16| {
+        let ip = [
+            0x45, 0, 0, 44, 0, 0, 0, 0, 64, 6, 0, 0, 192, 0, 2, 1, 192, 0, 2, 10,
+        ];
+        let tcp = [
+            1, 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0x60, 0x02, 9, 9, 0, 0, 0, 0, 2, 4,
+        ];
+        Segment::of(&[&[2; 12][..], &[8, 0], &ip, &tcp, &mss.to_be_bytes()].concat())
+    };
+    assert!(syn(LEAST_MSS).is_some_and(|it| it.opens) && syn(LEAST_MSS - 1).is_none());
 }

@@ -134,6 +134,7 @@ pub(crate) struct Network<C> {
     apart: Option<Box<Apart<C>>>,
     /// By poll group, for those with a queue of the card.
     strays: Vec<Strays>,
+    first_strays: usize,
     compatibility: SocketHandle,
     next_compatibility_warning: Duration,
 }
@@ -148,6 +149,7 @@ impl<C: Card> Network<C> {
             data,
             apart: None,
             strays: Vec::new(),
+            first_strays: 0,
             next_compatibility_warning: Duration::ZERO,
         }
     }
@@ -270,7 +272,10 @@ impl<C: Card> Network<C> {
     fn sort_strays(&mut self, now: Duration, sink: &mut impl SegmentSink) {
         let mut card = Sender(&mut self.link, self.data.vlan());
         let mut sorter = Sorter::new(&mut self.data, &mut self.apart);
-        for (group, Strays { ring, .. }) in self.strays.iter_mut().enumerate() {
+        // Each comes first in turn, since one's frames may use up all the room.
+        self.first_strays = (self.first_strays + 1) % self.strays.len();
+        for group in (self.first_strays..self.strays.len()).chain(0..self.first_strays) {
+            let ring = &mut self.strays[group].ring;
             for _ in 0..ring.arrived() {
                 let has_room = sorter.data.room() > 0 && sink.has_room();
                 let Some(answer) = has_room

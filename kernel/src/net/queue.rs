@@ -1,9 +1,11 @@
 //! A polling core's own queue pair of the network card.
 
+use alloc::boxed::Box;
 use alloc::sync::Arc;
 use core::time::Duration;
 
 use nvmf::QueueId;
+use smoltcp::phy::Device;
 
 use super::frame::untag;
 use super::link::{Flow, Link, Sender, Tagged};
@@ -24,6 +26,8 @@ pub struct CardQueue<C> {
     link: Link<C>,
     vlan: u16,
     strays: FrameRing,
+    /// The group's, on which the control core passes on what has arrived elsewhere.
+    pub(crate) ring: Option<Box<FrameRing>>,
     traffic: Arc<Traffic>,
 }
 
@@ -49,6 +53,7 @@ impl<C: Card> CardQueue<C> {
             link: Link::new(card),
             vlan,
             strays,
+            ring: None,
             traffic: traffic.clone(),
         };
         (queue, Strays { ring, traffic })
@@ -60,11 +65,20 @@ impl<C: Card> CardQueue<C> {
     }
 
     /// Offers a turn's segments to `take`, which returns false if one is for none of its connections.
+    /// So many that have been `passed_on` come first, since they are the older.
     pub(crate) fn receive(
         &mut self,
         now: Duration,
+        passed_on: usize,
         mut take: impl FnMut(&Segment, &[u8], Tagged<'_, C::TxToken<'_>>) -> bool,
     ) {
+        let mut card = Sender(&mut self.link, self.vlan);
+        for _ in 0..passed_on {
+            let Some((ring, answer)) = self.ring.as_mut().zip(card.transmit(instant(now))) else {
+                return;
+            };
+            ring.take(|frame| _ = Segment::of(frame).map(|it| take(&it, frame, answer)));
+        }
         for _ in 0..FRAMES_PER_TURN {
             let has_taken = !self.strays.is_full()
                 && self.link.receive(instant(now), self.vlan, |frame, answer| {

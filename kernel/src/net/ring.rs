@@ -1,7 +1,7 @@
 //! Carries frames between the control core and a poll group on another core, where the card does not.
 
-use alloc::boxed::Box;
 use alloc::vec;
+use alloc::vec::Vec;
 
 use nvmf::QueueId;
 use rtrb::{Consumer, Producer, RingBuffer};
@@ -19,7 +19,7 @@ const KEPT: usize = *MTUS.end() as usize + FRAME_OVERHEAD;
 
 /// The buffers go round: full to the receiver, and empty back to the sender.
 struct Frame {
-    bytes: Box<[u8]>,
+    bytes: Vec<u8>,
     len: usize,
     /// The queue that a frame from the card is for.
     queue: QueueId,
@@ -30,7 +30,7 @@ struct Frame {
 impl Frame {
     fn new(size: usize) -> Self {
         Self {
-            bytes: vec![0; size].into(),
+            bytes: vec![0; size],
             len: 0,
             queue: QueueId(0),
             meta: PacketMeta::default(),
@@ -41,7 +41,8 @@ impl Frame {
     #[inline]
     fn sized(&mut self, len: usize) -> &mut [u8] {
         if self.bytes.len() < len {
-            self.bytes = vec![0; len].into();
+            self.bytes.reserve_exact(len - self.bytes.len());
+            self.bytes.resize(len, 0);
         }
         self.len = len;
         &mut self.bytes[..len]
@@ -99,7 +100,7 @@ impl Lane {
             visit(&frame, &frame.bytes[..frame.len]);
         }
         if frame.len > KEPT {
-            frame.bytes = Box::default();
+            frame.bytes = Vec::new();
         }
         self.to_other.push(frame).ok();
     }
@@ -140,11 +141,14 @@ impl FrameRing {
         self.outgoing.from_other.is_empty()
     }
 
-    /// Passes a frame from the card on.
+    /// Passes a frame from the card on, unless there is no place or no memory for it.
     pub fn forward(&mut self, queue: QueueId, bytes: &[u8]) {
         _ = self.outgoing.send(|frame| {
-            frame.queue = queue;
-            frame.sized(bytes.len()).copy_from_slice(bytes);
+            (frame.queue, frame.len) = (queue, 0);
+            let lack = bytes.len().saturating_sub(frame.bytes.len());
+            if frame.bytes.try_reserve_exact(lack).is_ok() {
+                frame.sized(bytes.len()).copy_from_slice(bytes);
+            }
         });
     }
 

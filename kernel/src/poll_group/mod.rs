@@ -35,8 +35,6 @@ pub struct PollGroup<M: Machine, Q> {
     tasks: Tasks,
     /// Its way to the network card, unless the control core runs it and has the card at hand.
     ring: Option<Box<FrameRing>>,
-    /// Whether it sends on a queue of the card, and not through that ring.
-    has_card_queue: bool,
     /// The stopped queues that their transports have let go of, while drives hold their commands.
     released: Vec<QueueId>,
     completed: Vec<Completion>,
@@ -63,7 +61,6 @@ impl<M: Machine, Q: DriveQueue> PollGroup<M, Q> {
             shared,
             tasks: Tasks::default(),
             ring: ring.map(Box::new),
-            has_card_queue: false,
             released: Vec::new(),
             completed: Vec::new(),
             admitted: Vec::new(),
@@ -86,7 +83,7 @@ impl<M: Machine, Q: DriveQueue> PollGroup<M, Q> {
         }
         let has_found = self.pollers.poll(&mut self.queues, &mut self.shared) | (frames > 0);
         busy |= has_found | self.serve_waiting() | self.poll_drives(has_found) | self.flush();
-        if let Some(ring) = self.ring.as_mut().filter(|_| !self.has_card_queue) {
+        if let Some(ring) = &mut self.ring {
             busy |= self
                 .pollers
                 .send_frames(&mut self.queues, &mut self.shared, &mut **ring);
@@ -103,10 +100,14 @@ impl<M: Machine, Q: DriveQueue> PollGroup<M, Q> {
 
     /// The same for a group that has a queue of the card. It must then always be called so.
     pub fn step_with(&mut self, now: Duration, card: &mut CardQueue<impl Card>) -> bool {
-        self.has_card_queue = true;
-        let has_frames = card.frame_waiting();
+        // Nothing is sent through the ring any more, or the card would steer the answer that way.
+        if self.ring.is_some() {
+            card.ring = self.ring.take();
+        }
+        let passed_on = card.ring.as_ref().map_or(0, |ring| ring.arrived());
+        let has_frames = passed_on > 0 || card.frame_waiting();
         if has_frames {
-            self.take_from_card(now, card);
+            self.take_from_card(now, card, passed_on);
         }
         let busy = self.step(now);
         let has_moved = has_frames | self.send_frames(&mut card.sender());
@@ -118,8 +119,11 @@ impl<M: Machine, Q: DriveQueue> PollGroup<M, Q> {
     }
 
     #[inline(never)]
-    fn take_from_card(&mut self, now: Duration, card: &mut CardQueue<impl Card>) {
-        card.receive(now, |segment, frame, answer| {
+    fn take_from_card(&mut self, now: Duration, card: &mut CardQueue<impl Card>, passed_on: usize) {
+        self.begin_turn(now);
+        // A frame must not overtake the message that opens its queue.
+        self.take_messages();
+        card.receive(now, passed_on, |segment, frame, answer| {
             let id = self.pollers.tcp.find(segment);
             id.map(|id| self.receive_frame(now, id, segment, frame, answer))
                 .is_some()

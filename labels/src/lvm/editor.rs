@@ -9,7 +9,7 @@ use core::ops::Range;
 
 use super::document::{Document, FIRST_EXTENT};
 use super::metadata::Stripe;
-use super::physical::{AREA_MAGIC, Crc, NEW_AREA, Physical, SECTOR, area_header, label};
+use super::physical::{AREA_MAGIC, Crc, LABEL_ID, NEW_AREA, Physical, SECTOR, area_header, label};
 use super::plan::{Area, Plan, Step};
 use super::{Group, Id, Search, incomplete};
 use crate::{
@@ -61,7 +61,12 @@ impl<'a, D: Disk<Id: PartialEq>> Editor<'a, D> {
         let listed = &document.metadata.physical_volumes;
         let mut outsiders = Vec::from_iter(search.bare.into_iter().map(|disk| (disk, false)));
         for other in found.extract_if(.., |it| listed.iter().all(|own| own.id != Some(it.id))) {
-            outsiders.extend(other.is_orphan().await?.then_some((other.disk, true)));
+            outsiders.extend(
+                other
+                    .is_orphan()
+                    .await?
+                    .then_some((other.disk, other.is_unused)),
+            );
         }
         if found.len() != listed.len() {
             return Err(incomplete());
@@ -311,7 +316,7 @@ fn check_name(group: &str, volume: &str) -> Result<(), Fault> {
     Err(Fault::new(cause, "choose another"))
 }
 
-/// What it holds, unless it is blank. An interrupted change may leave the header of a metadata area.
+/// What it holds, unless it is blank. An interrupted change may leave an empty metadata area and a label.
 async fn contents(disk: &impl Disk) -> Result<Option<&'static str>, Fault> {
     let header = NEW_AREA.start as usize..NEW_AREA.start as usize + SECTOR;
     let mut what = "is not blank";
@@ -323,6 +328,10 @@ async fn contents(disk: &impl Disk) -> Result<Option<&'static str>, Fault> {
             } else if bytes[header.start + 4..].starts_with(&AREA_MAGIC) {
                 bytes[header.clone()].fill(0);
                 what = "is not blank: it has LVM metadata whose label is gone";
+                if bytes[SECTOR..].starts_with(&LABEL_ID) {
+                    bytes[SECTOR..2 * SECTOR].fill(0);
+                    what = "is not blank: its LVM label says that it is in a group";
+                }
             }
         }
         if bytes.iter().any(|&it| it != 0) {

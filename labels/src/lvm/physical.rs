@@ -82,7 +82,7 @@ pub(super) struct Physical<'a, D> {
     /// Its metadata areas, as bytes of the disk. They lie within `bytes`.
     pub areas: Vec<Range<u64>>,
     /// Whether its label says that it is in no group.
-    is_unused: bool,
+    pub is_unused: bool,
 }
 
 /// Where an area has its text. An area is a ring, so that may be in two pieces.
@@ -211,17 +211,17 @@ impl<'a, D: Disk> Physical<'a, D> {
         }
     }
 
-    /// Whether it is a whole disk that `pvcreate` or an interrupted change has prepared, and no
-    /// group has taken. A group's member has a text in each area that is kept up to date.
+    /// Whether it is a whole disk without a group's text, as `pvcreate` or an interrupted change
+    /// leaves one. A group's member has a text in each area that is kept up to date.
     pub async fn is_orphan(&self) -> Result<bool, Fault> {
-        let mut is_unused = self.is_unused;
+        let mut may_be = self.is_unused;
         for area in &self.areas {
             if self.locate_text(area).await?.is_some() {
                 return Ok(false);
             }
-            is_unused |= !self.ignores(area).await?;
+            may_be |= !self.ignores(area).await?;
         }
-        Ok(is_unused && self.bytes.start == 0)
+        Ok(may_be && self.bytes.start == 0)
     }
 
     pub async fn ignores(&self, area: &Range<u64>) -> Result<bool, Fault> {

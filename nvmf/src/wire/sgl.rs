@@ -137,6 +137,7 @@ impl Sgl {
         }
     }
 
+    #[inline]
     fn check_in_capsule(&self, direction: Direction, received: u32) -> Result<Data, Status> {
         let (offset, length) = (self.address.get(), self.rest.get() as u32);
         let end = offset.saturating_add(length.into());

@@ -29,7 +29,7 @@ pub(super) struct Framing {
 
 impl Framing {
     pub fn of(transport: &Transport, merges: bool) -> Self {
-        let has = |it| Features::from_bits_truncate(transport.features()).contains(it);
+        let has = |it| Features::of(transport).contains(it);
         let is_short = transport.is_legacy() && !has(Features::MRG_RXBUF);
         Self {
             size: if is_short { SHORT_SIZE } else { SIZE },

@@ -38,6 +38,12 @@ bitflags::bitflags! {
     }
 }
 
+impl Features {
+    fn of(transport: &Transport) -> Self {
+        Self::from_bits_truncate(transport.features())
+    }
+}
+
 /// What a card has until it is tuned.
 const PLAIN: Features = (Features::MTU.union(Features::MAC))
     .union(Features::MRG_RXBUF)
@@ -109,7 +115,8 @@ impl Net {
     }
 
     /// Starts the card anew for speed, and gives it with its further queue pairs, up to `pairs` in
-    /// all. Each can move to a core of its own, and any frame may arrive on any of them.
+    /// all. Each can move to a core of its own, and any frame may arrive on any of them. Keep them
+    /// all, since dropping one stops the card, and tune none of them again.
     ///
     /// They have the TCP offloads that the card offers, as their `capabilities` show. Frames leave
     /// only at [`flush`](Self::flush). A card that refuses is left with one pair and no offload.
@@ -147,7 +154,7 @@ impl Net {
 
     /// Gives at least one queue pair.
     fn start(transport: &mut Transport, pairs: usize, is_tuned: bool) -> Result<Vec<Self>, Error> {
-        let features = Features::from_bits_truncate(transport.features());
+        let features = Features::of(transport);
         if !features.contains(Features::MAC) {
             return Err(Error::Features);
         }

@@ -30,6 +30,8 @@ pub(super) struct Receiver {
     lent: Vec<u16>,
     /// The slots that are with us, each with the bytes that the device wrote there.
     held: Vec<(u16, usize)>,
+    /// How many slots of the last frame the device has yet to return, which it should not do.
+    owed: usize,
     /// Where a frame is put together whose slots do not lie side by side.
     gathered: Vec<u8>,
 }
@@ -41,7 +43,7 @@ impl Receiver {
         mtu: u16,
         is_tuned: bool,
     ) -> Result<Self, Error> {
-        let features = Features::from_bits_truncate(transport.features());
+        let features = Features::of(transport);
         let merges = features.contains(Features::MRG_RXBUF);
         let framing = Framing::of(transport, merges);
         let most = if is_tuned && merges {
@@ -69,6 +71,7 @@ impl Receiver {
             slots,
             slot_size,
             held: (0..slots).map(|it| (it, 0)).collect(),
+            owed: 0,
             gathered: Vec::new(),
         })
     }
@@ -132,21 +135,22 @@ impl Receiver {
         let mut header = [0; header::SIZE];
         // SAFETY: we hold the slot, which is longer than a header.
         header.copy_from_slice(unsafe { self.shared.bytes(first.start, header::SIZE) });
-        let count = if self.merges {
-            header::buffers(&header)
-        } else {
-            1
+        let is_start = self.owed == 0;
+        self.owed = match (is_start, self.merges) {
+            (true, true) => header::buffers(&header).clamp(1, self.slots.into()) - 1,
+            (true, false) => 0,
+            (false, _) => self.owed - 1,
         };
-        let (mut place, mut is_whole) = (Some(first), true);
-        for _ in 1..count.min(self.slots.into()) {
-            let Some(next) = self.take_used() else {
-                is_whole = false;
-                break;
-            };
+        let mut place = Some(first);
+        while self.owed > 0
+            && let Some(next) = self.take_used()
+        {
+            self.owed -= 1;
             place = place
                 .filter(|it| it.end == next.start)
                 .map(|it| it.start..next.end);
         }
+        let is_whole = is_start && self.owed == 0;
         Some(ReceiveToken {
             receiver: self,
             header,

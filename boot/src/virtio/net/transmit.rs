@@ -42,7 +42,7 @@ impl Transmitter {
             lent: VecDeque::with_capacity(queue.size().into()),
             shared: Shared::new(queue, MEMORY)?,
             framing,
-            offloads: Features::from_bits_truncate(transport.features()).contains(Features::CSUM),
+            offloads: Features::of(transport).contains(Features::CSUM),
             is_batched: is_tuned,
             longest: if is_tuned {
                 LONGEST_FRAME

@@ -20,6 +20,11 @@ pub(super) fn fill(packet: &mut [u8]) {
     }
 }
 
+/// Where an IP packet has its TCP segment.
+pub(super) fn segment_in(packet: &[u8]) -> Option<Range<usize>> {
+    Some(sum_of(packet)?.1)
+}
+
 /// The sum over the segment and its pseudo-header, in the CPU's byte order, and where the segment is.
 fn sum_of(packet: &[u8]) -> Option<(u16, Range<usize>)> {
     let header: &[u8; IPV6_HEADER_SIZE] = packet.first_chunk()?;

@@ -3,6 +3,7 @@
 //! A segment goes to the MAC address that its connection's last frame came from. So a core needs
 //! no ARP and no routes, and a socket can move between cores with nothing else.
 
+use alloc::vec::Vec;
 use core::net::IpAddr;
 use core::num::NonZeroUsize;
 use core::time::Duration;
@@ -12,7 +13,9 @@ use nvmf::Addresses;
 use smoltcp::iface::{Config, Interface};
 use smoltcp::phy::{self, Checksum, DeviceCapabilities, Medium, PacketMeta};
 use smoltcp::time::Instant;
-use smoltcp::wire::{ETHERNET_HEADER_LEN, EthernetProtocol, HardwareAddress, IpCidr};
+use smoltcp::wire::{
+    ETHERNET_HEADER_LEN, EthernetProtocol, HardwareAddress, IpCidr, TcpPacket, TcpSeqNumber,
+};
 
 use super::checksum;
 use super::stream::Stream;
@@ -120,13 +123,16 @@ impl Stack {
         }
         stream.next_hop = segment.last_hop;
         let answer = Framed(answer, self.prepare(stream));
+        let newer = stream.acknowledged.filter(|&it| it > segment.acknowledged);
+        let renewed = newer.and_then(|it| with_acknowledgement(packet, it));
+        let packet = renewed.as_deref().unwrap_or(packet);
         let mut device = Single(Some((packet, answer)), DeviceCapabilities::default());
-        stream
-            .socket
-            .take_packet(now, &mut self.interface, &mut device);
-        if segment.hole.is_some()
-            && core::mem::replace(&mut stream.hole, segment.hole) != segment.hole
-        {
+        let unacknowledged = stream.socket.with(|it| it.send_queue());
+        (stream.socket).take_packet(now, &mut self.interface, &mut device);
+        if stream.socket.with(|it| it.send_queue()) < unacknowledged {
+            stream.acknowledged = Some(segment.acknowledged);
+        }
+        if segment.shows_hole && stream.hole.replace(segment.acknowledged) != stream.hole {
             self.resend(now, stream, packet);
         }
     }
@@ -167,6 +173,19 @@ impl Stack {
         stream.due = stream.socket.due(now, &mut self.interface);
         frames
     }
+}
+
+/// A copy of a segment with data that another has overtaken, as when the card has moved its
+/// connection to another queue. With its own, older acknowledgement, smoltcp would drop the data.
+#[cold]
+fn with_acknowledgement(packet: &[u8], number: TcpSeqNumber) -> Option<Vec<u8>> {
+    let (place, mut copy) = (checksum::segment_in(packet)?, Vec::new());
+    let segment = TcpPacket::new_checked(&packet[place.clone()]).ok()?;
+    (!segment.payload().is_empty() || segment.fin()).then_some(())?;
+    copy.try_reserve_exact(packet.len()).ok()?;
+    copy.extend_from_slice(packet);
+    TcpPacket::new_unchecked(&mut copy[place]).set_ack_number(number);
+    Some(copy)
 }
 
 /// Room for a packet in a frame.

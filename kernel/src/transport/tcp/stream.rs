@@ -8,6 +8,7 @@ use core::time::Duration;
 use dma::Platform;
 use smoltcp::phy;
 use smoltcp::socket::tcp::{Socket, State};
+use smoltcp::wire::TcpSeqNumber;
 
 use super::socket::LoneSocket;
 use super::tls::{Sealer, Tls};
@@ -26,7 +27,9 @@ pub(super) struct Stream<P: Platform> {
     /// When it next has something to send.
     pub due: Option<Duration>,
     /// The last hole that the host has reported.
-    pub hole: Option<i32>,
+    pub hole: Option<TcpSeqNumber>,
+    /// The newest acknowledgement that has freed any of its bytes.
+    pub acknowledged: Option<TcpSeqNumber>,
     is_listed: bool,
 }
 
@@ -40,6 +43,7 @@ impl<P: Platform> Stream<P> {
             tls: has_tls.then(|| Box::new(Tls::new())),
             due: None,
             hole: None,
+            acknowledged: None,
             is_listed: false,
         }
     }

@@ -50,6 +50,7 @@ pub(super) struct Score {
 }
 
 pub(super) struct Contender {
+    name: &'static str,
     pub(super) qemu: u32,
     /// From power-on to the first Connect's response.
     pub(super) boot: Duration,
@@ -61,10 +62,11 @@ pub(super) struct Contender {
 
 impl Contender {
     /// Fills its RAM namespace.
-    pub(super) fn new(session: &Session, mut link: Link) -> Result<Self> {
+    pub(super) fn new(name: &'static str, session: &Session, mut link: Link) -> Result<Self> {
         let mut ram = Contents::new(RAM_NAMESPACE);
         sweep(&mut link, Write, &mut ram)?;
         Ok(Self {
+            name,
             qemu: session.process_id()?,
             boot: link.accepted - session.powered_on,
             link,
@@ -117,7 +119,7 @@ pub(super) fn compete(all: &mut [Contender], task: &Task, timing: Timing) -> Res
         for (index, score) in scores.iter_mut().enumerate() {
             let _rivals = stop_all_but(all, all[index].qemu)?;
             let taken = all[index].take_turn(task.clone(), turn, timing, score);
-            taken.with_context(|| format!("target {} of {}", index + 1, all.len()))?;
+            taken.context(all[index].name)?;
         }
     }
     Ok(scores)

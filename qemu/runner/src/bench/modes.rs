@@ -18,7 +18,8 @@ pub(super) fn run(stage: &Stage, figures: &mut Figures) -> Result<()> {
         plan.appliances[0].shared_files = vec![plan.appliances[0].drives[0].file.clone()];
         anyhow::Ok(Plan { is_roce, ..plan })
     };
-    let enter = |session: &Session| Contender::new(session, session.connect("first")?);
+    let enter =
+        |session: &Session| Contender::new(Pollux.name(), session, session.connect("first")?);
     Session::run(plan(false)?, BOOT_PATIENCE, |iwarp| {
         Session::run(plan(true)?, BOOT_PATIENCE, |roce| {
             let mut pair = [enter(iwarp)?, enter(roce)?];

@@ -145,7 +145,8 @@ impl<'a> Round<'a> {
         };
         let stopped = stop_all_but(&self.contenders, 0)?;
         Session::run((entry.plan)(racer)?, BOOT_PATIENCE, |session| {
-            let contender = (entry.connect)(session).and_then(|it| Contender::new(session, it));
+            let contender =
+                (entry.connect)(session).and_then(|it| Contender::new(racer.name(), session, it));
             self.contenders.insert(0, contender.context(racer.name())?);
             drop(stopped);
             let mut sessions: Vec<&mut dyn Booted> = vec![session];
