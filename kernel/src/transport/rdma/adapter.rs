@@ -16,6 +16,8 @@ const ATTEMPT_GAP: Duration = Duration::from_secs(1);
 const FIRST_START_GAP: Duration = Duration::from_secs(5);
 /// How often an idle adapter is asked for a sign of life.
 const HEARTBEAT: Duration = Duration::from_secs(2);
+/// One refusal must not leave the adapter with an MTU that the link cannot carry.
+const MTU_RETRIES: u8 = 3;
 
 enum Recovery<M: Machine> {
     /// Poll groups may still ring the adapter's doorbells.
@@ -37,7 +39,8 @@ enum Recovery<M: Machine> {
 /// One attempt to bring the adapter up, as far as it can take connections.
 enum Start<M: Machine> {
     Opening(Opening<M>),
-    SettingMtu(Box<Device<M>>, Pending<()>),
+    /// With the number of tries that are left.
+    SettingMtu(Box<Device<M>>, Pending<()>, u8),
     Attaching(Box<Device<M>>, Attaching<M>),
     /// A step has failed, and the adapter is being reset again.
     Undoing(Closing<M>, Error),
@@ -53,7 +56,7 @@ impl<M: Machine> Start<M> {
 
     /// Takes the next step if the adapter is ready for it. Gives the outcome after the last.
     fn poll(&mut self, manager: &mut Manager, mtu: u32) -> Option<erdma::Result<Device<M>>> {
-        if let Self::SettingMtu(device, _) | Self::Attaching(device, _) = self {
+        if let Self::SettingMtu(device, ..) | Self::Attaching(device, _) = self {
             device.step();
         }
         *self = match mem::replace(self, Self::Ended) {
@@ -61,12 +64,16 @@ impl<M: Machine> Start<M> {
                 None => Self::Opening(opening),
                 Some(Ok(device)) => {
                     let pending = device.set_mtu(mtu);
-                    Self::SettingMtu(Box::new(device), pending)
+                    Self::SettingMtu(Box::new(device), pending, MTU_RETRIES)
                 }
                 Some(Err(error)) => return Some(Err(error)),
             },
-            Self::SettingMtu(device, mut pending) => match pending.poll() {
-                None => Self::SettingMtu(device, pending),
+            Self::SettingMtu(device, mut pending, retries) => match pending.poll() {
+                None => Self::SettingMtu(device, pending, retries),
+                Some(Err(_)) if retries > 0 => {
+                    let pending = device.set_mtu(mtu);
+                    Self::SettingMtu(device, pending, retries - 1)
+                }
                 Some(outcome) => {
                     // The vendor's driver goes on too.
                     if let Err(error) = outcome {
