@@ -9,16 +9,25 @@ use std::time::Duration;
 use crate::drive::Defect;
 use crate::scene::{Breach, Checked, Promise};
 use crate::tally::{Count, Tally};
+use crate::tenants;
 use crate::world::World;
 
 /// A batch stops early once it has this many to show.
 const MOST_FAILURES: usize = 20;
+/// One seed in so many also changes volumes, which takes far longer.
+const TENANTS_EVERY: u64 = 100;
 const PROGRESS_EVERY: u64 = 10_000;
 /// Thousands of times as long as a seed takes. A loop that calls nothing of ours cannot be counted.
 const PATIENCE: Duration = Duration::from_secs(120);
 
 pub fn run(seed: u64, defect: Option<Defect>) -> Result<Tally, Breach> {
-    watch(seed, PATIENCE, move || World::new(seed, defect).run())
+    watch(seed, PATIENCE, move || {
+        let mut tally = World::new(seed, defect).run()?;
+        if seed % TENANTS_EVERY == 1 && defect.is_none() {
+            tally.add(&tenants::run(seed)?);
+        }
+        Ok(tally)
+    })
 }
 
 /// Runs a seed on a thread of its own, which is left behind if it does not end.

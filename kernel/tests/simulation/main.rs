@@ -26,6 +26,7 @@ mod shape;
 mod shared;
 mod store;
 mod tally;
+mod tenants;
 mod verdict;
 mod workload;
 mod world;

@@ -79,6 +79,8 @@ counts! {
     StoreFault: "stalls and failures of the store",
     PowerCut: "power cuts of the appliance",
     CutInSave: "power cuts in the middle of a save",
+    CutInMetadata: "power cuts in the middle of a change to LVM2 volumes",
+    TenantWrite: "writes acknowledged beside such changes",
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -46,6 +46,8 @@ pub struct Setup {
     /// What is done to the adapter before the boot.
     pub prepare: fn(&Function),
     pub link_is_up: bool,
+    /// A console prints what every lab of the process logs.
+    pub has_console: bool,
     /// `None` for a card with one queue.
     pub steering: Option<Steering>,
     /// The number in the MAC address of a second card.
@@ -67,6 +69,7 @@ impl Setup {
             is_roce: false,
             prepare: |_| {},
             link_is_up: true,
+            has_console: true,
             steering: Some(Steering::Following),
             other_card: None,
             seed: std::env::var("POLLUX_SEED").map_or(1, |seed| seed.parse().unwrap()),
@@ -86,7 +89,9 @@ impl Setup {
     }
 
     pub fn try_start(self) -> Result<Lab, StartError> {
-        console::attach();
+        if self.has_console {
+            console::attach();
+        }
         let fabric = Fabric::new();
         fabric.configure(|settings| {
             settings.roce = self.is_roce;
