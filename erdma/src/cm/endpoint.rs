@@ -217,7 +217,11 @@ impl<M: Machine, C: phy::Device> Endpoint<M, C> {
         cq: &mut Cq<M>,
         timeout: Duration,
     ) -> Result<(u32, Completion)> {
-        let completion = self.step_until(timeout, "a completion", |node| match cq.poll() {
+        let awaited = match qp.has_unrung() {
+            true => "a completion, with work posted but not rung: call `ring()` after posting",
+            false => "a completion",
+        };
+        let completion = self.step_until(timeout, awaited, |node| match cq.poll() {
             None => node.check_cq(cq).map(|()| None),
             completion => Ok(completion),
         })?;

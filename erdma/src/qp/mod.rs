@@ -169,6 +169,12 @@ impl<M: Machine> Qp<M> {
         self.sends.signal_newest()
     }
 
+    /// Whether anything has been posted that the adapter has not been told of.
+    #[cfg(feature = "cm")]
+    pub(crate) fn has_unrung(&self) -> bool {
+        self.sends.cursor.has_unrung() || self.receives.cursor.has_unrung()
+    }
+
     /// Rings for new receives, then for new requests, so that a reply finds its buffer.
     #[inline]
     pub fn ring(&mut self) {

@@ -137,6 +137,27 @@ fn a_failed_cq_ends_the_wait_on_it_and_on_no_other() {
 }
 
 #[test]
+fn a_wait_for_work_that_was_never_rung_names_the_cure() {
+    for is_send in [false, true] {
+        let fabric = Strict::new();
+        let (mut server, mut client) = hosts(&fabric);
+        let [(_, mut end), _far] = establish(&mut server, &mut client);
+        let mut blames_ring = |end: &mut End| {
+            let outcome = server.complete(&mut end.qp, &mut end.cq, SECOND / 100);
+            matches!(outcome, Err(Error::Timeout(what)) if what.contains("call `ring()`"))
+        };
+        assert!(!blames_ring(&mut end));
+        match is_send {
+            true => end.qp.post(Request::send(Payload::Inline(&[]))).unwrap(),
+            false => end.qp.post_receive(Sge::EMPTY, 0).unwrap(),
+        }
+        assert!(blames_ring(&mut end));
+        end.qp.ring_receives();
+        assert_eq!(blames_ring(&mut end), is_send);
+    }
+}
+
+#[test]
 fn the_manager_hears_of_its_own_queues() {
     let fabric = Strict::roce();
     let (mut server, mut client) = hosts(&fabric);
