@@ -79,6 +79,9 @@ pub(crate) enum Command {
         /// The address of the ports to carry over, with its subnet's prefix length
         #[arg(long, value_name = "IP/LENGTH")]
         address: Option<Address>,
+        /// What `nvme tls-key --export` printed on the target
+        #[arg(long, value_name = "FILE")]
+        tls_keys: Option<PathBuf>,
     },
     /// Change a running appliance to a configuration, and show the difference
     Apply(Apply),

@@ -36,7 +36,12 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Image { config, out, .. } => {
             image::run(config.as_deref(), &out.context("give --out")?)
         }
-        Command::Import { file, map, address } => import::run(&file, &map, address),
+        Command::Import {
+            file,
+            map,
+            address,
+            tls_keys,
+        } => import::run(&file, &map, address, tls_keys.as_deref()),
         Command::Apply(flags) => manage::apply(&flags),
         Command::Status { remote, check, .. } if check => manage::check(&remote),
         Command::Status { remote, json, .. } => manage::status(&remote, json),

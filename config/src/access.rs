@@ -14,6 +14,8 @@ use crate::{Certificate, Error, Network, Port, Purpose, certificate};
 pub const UNCHANGED: &str = "<unchanged>";
 
 const MAX_HOSTS: usize = 1024;
+/// Of one host. An exported TLS key serves one subsystem only, so a host may need many.
+const MAX_KEYS: usize = 64;
 const MIN_TOKEN: usize = 16;
 const MAX_TOKEN: usize = 256;
 const DEFAULT_SERVICE: u16 = 8080;
@@ -27,7 +29,7 @@ table! {
         key: Keys = {
             let current = known.get(nqn.as_str()).map_or(&[][..], |host| &host.key);
             match it.get().or(it.sibling("tls_key").get()) {
-                Some(_) => read_keys(it, current, KeyKind::Chap)?,
+                Some(_) => read_keys(it, &nqn, current, KeyKind::Chap)?,
                 None => return Err(it.place().error(
                     "this [[host]] has no `key` and no `tls_key`",
                     "add a line such as key = \"DHHC-1:...\"",
@@ -37,7 +39,7 @@ table! {
         /// Its pre-shared keys. With any, it is served only over TLS.
         tls_key: Keys = {
             let current = known.get(nqn.as_str()).map_or(&[][..], |host| &host.tls_key);
-            read_keys(it, current, KeyKind::Tls)?
+            read_keys(it, &nqn, current, KeyKind::Tls)?
         },
         /// What the appliance proves itself with, if the host asks.
         controller_key: Option<auth::Key> = {
@@ -97,7 +99,7 @@ impl fmt::Display for Scheme {
     }
 }
 
-/// A host's key of one kind, if it has one, or its two keys while one takes the other's place.
+/// A host's keys of one kind. It has two for one use while one takes the other's place.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Keys(Vec<auth::Key>);
 
@@ -158,26 +160,35 @@ pub(crate) fn hosts(key: Key<'_>, purpose: Purpose<'_>) -> Result<Vec<Host>, Err
 }
 
 /// In a list, [`UNCHANGED`] keeps the key that has the same place now.
-fn read_keys(key: Key<'_>, current: &[auth::Key], kind: KeyKind) -> Result<Keys, Error> {
+fn read_keys(key: Key<'_>, nqn: &str, current: &[auth::Key], kind: KeyKind) -> Result<Keys, Error> {
+    const CURE: &str = "write one key, or a list of two";
     let Some(value) = key.get() else {
         return Ok(Keys(Vec::new()));
     };
     let items = value.list("").unwrap_or_else(|_| [value].into());
-    match items[..] {
-        [only] if only.as_text() == Some(UNCHANGED) && current.len() > 1 => Err(value.place.error(
-            format!("the host has two keys, and \"{UNCHANGED}\" does not say which one stays"),
-            "write the key that is to stay",
-        )),
-        [only] => Ok(Keys([read_key(only, current.first(), kind)?].into())),
-        [first, second] => Ok(Keys(
-            [
-                read_key(first, current.first(), kind)?,
-                read_key(second, current.get(1), kind)?,
-            ]
-            .into(),
-        )),
-        _ => Err(value.invalid("write one key, or a list of two")),
+    if !(1..=MAX_KEYS).contains(&items.len()) {
+        return Err(value.invalid(CURE));
     }
+    if items.len() < current.len() && items.iter().any(|it| it.as_text() == Some(UNCHANGED)) {
+        return Err(value.place.error(
+            format!("the host has more keys now, and \"{UNCHANGED}\" does not say which one stays"),
+            "write each key that is to stay",
+        ));
+    }
+    let mut keys = Vec::<auth::Key>::new();
+    for (place, item) in items.into_iter().enumerate() {
+        let key = read_key(item, current.get(place), kind)?;
+        let identity = key.identity();
+        if identity.as_ref().is_some_and(|it| it.host != nqn) {
+            let cause = "this key's identity names another host";
+            return Err(item.place.error(cause, "move it to that host's [[host]]"));
+        }
+        if keys.iter().filter(|it| it.identity() == identity).count() == 2 {
+            return Err(value.invalid(CURE));
+        }
+        keys.push(key);
+    }
+    Ok(Keys(keys))
 }
 
 fn read_key(

@@ -10,7 +10,7 @@ pub(crate) fn whole(ours: &Table) -> Result<Config> {
     Config::parse(text.as_bytes()).map_err(|error| {
         let line = error.line.and_then(|line| text.lines().nth(line - 1));
         let setting = match line.and_then(|line| line.split_once(" = ")) {
-            Some((key @ ("key" | "controller_key"), _)) => format!("its {key}"),
+            Some((key @ ("key" | "controller_key" | "tls_key"), _)) => format!("its {key}"),
             _ => line.unwrap_or("the result").escape_debug().to_string(),
         };
         let cause = error.cause.split(" on line ").next().unwrap_or_default();

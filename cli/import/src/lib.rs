@@ -8,6 +8,7 @@ mod check;
 mod drives;
 mod hosts;
 mod json;
+mod keyring;
 mod namespaces;
 mod paths;
 mod ports;
@@ -24,10 +25,12 @@ use toml::Table;
 use drives::Drives;
 pub use drives::Mapping;
 use json::Object;
+pub use keyring::Keyring;
 use namespaces::Exports;
 pub use report::Report;
 pub use selection::Address;
 use selection::Selection;
+use subsystems::Subsystem;
 
 const DISCOVERY_NQN: &str = "nqn.2014-08.org.nvmexpress.discovery";
 
@@ -49,7 +52,12 @@ impl Display for Import {
 /// Converts the contents of a file that `nvmetcli save` wrote.
 ///
 /// `address` chooses among the addresses that its ports listen on.
-pub fn convert(file: &[u8], mappings: &[Mapping], address: Option<Address>) -> Result<Import> {
+pub fn convert(
+    file: &[u8],
+    mappings: &[Mapping],
+    address: Option<Address>,
+    keyring: Option<&Keyring>,
+) -> Result<Import> {
     let mut root = Object::parse(&config::decode(file)?)?;
     if !["hosts", "ports", "subsystems"]
         .iter()
@@ -59,7 +67,7 @@ pub fn convert(file: &[u8], mappings: &[Mapping], address: Option<Address>) -> R
     }
     let drives = Drives::new(mappings)?;
     let mut report = Report::default();
-    let hosts = hosts::read(&mut root, &mut report)?;
+    let mut hosts = hosts::read(&mut root, &mut report)?;
     let ports = ports::read(&mut root, &mut report)?;
     let subsystems = subsystems::read(&mut root, &hosts, &drives, &mut report)?;
     let mut discovery = root.object("discovery")?;
@@ -79,6 +87,16 @@ pub fn convert(file: &[u8], mappings: &[Mapping], address: Option<Address>) -> R
     let mut tables = Vec::<Table>::new();
     for subsystem in &subsystems {
         tables.extend(subsystem.carry(&selection, &mut exports, &mut report));
+    }
+    let has_tls = |it: &&Subsystem| selection.ports_of(it).any(|port| port.endpoint.tls);
+    let secured = Vec::from_iter(subsystems.iter().filter(has_tls).map(|it| it.nqn.as_str()));
+    match keyring {
+        Some(keyring) => keyring.carry(&secured, &mut hosts, &mut report),
+        None if secured.is_empty() => {}
+        None => report.leave_out(
+            "the hosts' TLS keys: they are in Linux's keyring; save what `nvme tls-key --export` \
+             prints, and add --tls-keys FILE",
+        ),
     }
     drives.finish(&exports, &mut report)?;
     ours.insert("volume_group".into(), exports.volume_groups.into());

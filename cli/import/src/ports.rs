@@ -66,9 +66,6 @@ pub(crate) fn read(root: &mut Object, report: &mut Report) -> Result<Vec<Port>> 
 fn port(mut port: Object) -> Result<Port> {
     port.label("port", "portid")?;
     let endpoint = endpoint(&mut port)?;
-    if endpoint.tls {
-        port.note("its hosts' TLS keys are in Linux's keyring, and not in this file; give each a [[host]] with its tls_key");
-    }
     let mut referrals = Vec::new();
     for entry in port.objects("referrals")? {
         match referral(entry) {

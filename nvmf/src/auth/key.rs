@@ -8,7 +8,7 @@ use core::fmt;
 
 use base64ct::{Base64, Encoding};
 
-use super::Hash;
+use super::{Hash, Identity};
 
 /// What a key is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,6 +44,8 @@ pub struct Key {
     secret: Vec<u8>,
     /// Ties the secret to its owner's NQN before use.
     transformation: Option<Hash>,
+    /// Set if the secret is what TLS gets for this identity, as in Linux's keyring.
+    identity: Option<String>,
 }
 
 /// Why a text is not a key of its kind. Its message holds no part of the text.
@@ -66,12 +68,20 @@ pub enum KeyFault {
 }
 
 impl Key {
-    /// Reads `PREFIX:0h:BASE64:`, which holds a secret and its CRC-32.
+    /// Reads `PREFIX:0h:BASE64:`, which holds a secret and its CRC-32. A TLS key may follow its
+    /// identity and a space, as `nvme tls-key --export` prints it.
     pub fn parse(text: &str, kind: KeyKind) -> Result<Self, KeyError> {
         Self::read(text, kind).map_err(|fault| KeyError(kind, fault))
     }
 
     fn read(text: &str, kind: KeyKind) -> Result<Self, KeyFault> {
+        let (identity, text) = match (text.rsplit_once(' '), kind) {
+            (Some((identity, text)), KeyKind::Tls) => {
+                Identity::parse(identity.as_bytes()).ok_or(KeyFault::Form)?;
+                (Some(identity.into()), text)
+            }
+            _ => (None, text),
+        };
         let fields = (text.strip_prefix(kind.prefix())).and_then(|it| it.strip_suffix(':'));
         let (digits, encoded) = fields
             .and_then(|fields| fields.split_once(':'))
@@ -100,7 +110,13 @@ impl Key {
             kind,
             secret: secret.into(),
             transformation,
+            identity,
         })
+    }
+
+    /// The only identity that it serves, if it was exported from a keyring.
+    pub fn identity(&self) -> Option<Identity<'_>> {
+        Identity::parse(self.identity.as_ref()?.as_bytes())
     }
 
     /// The secret and its transformation.
@@ -113,7 +129,11 @@ impl Key {
         let checksum = crc32fast::hash(&self.secret).to_le_bytes();
         let encoded = Base64::encode_string(&[&self.secret[..], &checksum].concat());
         let transformation = self.transformation.map_or(0, |hash| hash as u8);
-        format!("{}{transformation:02}:{encoded}:", self.kind.prefix())
+        let key = format!("{}{transformation:02}:{encoded}:", self.kind.prefix());
+        match &self.identity {
+            Some(identity) => format!("{identity} {key}"),
+            None => key,
+        }
     }
 
     /// What keys the responses of the host or subsystem named `nqn` (Base 2.0, section 8.13.5.7).

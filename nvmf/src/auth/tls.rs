@@ -18,11 +18,14 @@ pub struct TlsProof {
 }
 
 /// `NVMe0Rhh HOST SUBSYSTEM`, or `NVMe1Rhh HOST SUBSYSTEM DIGEST`.
+#[derive(PartialEq, Eq)]
 pub struct Identity<'a> {
     text: &'a str,
     hash: Hash,
-    pub(crate) host: &'a str,
-    subsystem: &'a str,
+    /// The host's NQN.
+    pub host: &'a str,
+    /// The subsystem's NQN.
+    pub subsystem: &'a str,
     digest: Option<&'a str>,
 }
 
@@ -89,8 +92,14 @@ impl<'a> Identity<'a> {
 
     fn tls_key(&self, key: &Key, form: Form) -> Option<Vec<u8>> {
         let (secret, transformation) = key.parts();
+        if secret.len() != self.hash.length() {
+            return None;
+        }
+        if let Some(own) = key.identity() {
+            // It has been derived already, so it has one form.
+            return (own == *self && matches!(form, Form::Standard)).then(|| secret.into());
+        }
         let retained = match transformation {
-            _ if secret.len() != self.hash.length() => return None,
             None => secret.into(),
             Some(hash) => form.derive(hash, secret, "HostNQN", self.host)?,
         };
@@ -145,4 +154,20 @@ fn both_versions_give_the_known_keys_in_both_forms() {
     ] {
         assert!(Identity::parse(text.as_bytes()).is_none(), "{text}");
     }
+}
+
+#[test]
+fn an_exported_key_serves_its_own_identity_as_it_is() {
+    let text = "NVMe0R01 a b NVMeTLSkey-1:01:AAECAwQFBgcICQoLDA0ODxAREhMUFRYXGBkaGxwdHh+KfiaR:";
+    let key = Key::parse(text, super::KeyKind::Tls).unwrap();
+    assert_eq!(key.reveal(), text);
+    let keys = |text: &str| {
+        let identity = Identity::parse(text.as_bytes()).unwrap();
+        Vec::from_iter(identity.tls_keys(&key).map(|(key, _)| key))
+    };
+    assert_eq!(keys("NVMe0R01 a b"), [Vec::from_iter(0..32)]);
+    for other in ["NVMe0R01 a c", "NVMe0R02 a b", "NVMe1R01 a b digest"] {
+        assert!(keys(other).is_empty(), "{other}");
+    }
+    assert!(Key::parse(&text[1..], super::KeyKind::Tls).is_err());
 }

@@ -65,3 +65,14 @@ leases() {
     ip address add 10.99.0.1/32 dev lo
     ping -c 1 -w 30 -I 10.99.0.1 10.5.0.77 >/dev/null
 }
+
+# Wrong tokens are logged by the same addresses as all quotas count.
+one_prefix() {
+    local source
+    for source in 2001:db8:7::{21,22,23}; do
+        ip address add "$source/64" dev eth0.7 nodad
+        refused 401 curl --silent --show-error --fail --interface "$source" --cacert "$(authority)" \
+            --header "Authorization: Bearer another-token-than-ours" 'https://[2001:db8:7::10]:8080/api/v1/status'
+    done
+    expect "the addresses that are named" "$(console_count "a wrong token from 2001:db8:7::")" 1
+}

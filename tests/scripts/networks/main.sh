@@ -24,9 +24,11 @@ part leases 1 &
 lane=$!
 part management_apart 0
 part ipv6 0
+part one_prefix 0
 part port_subsystems 0
 part own_certificate 0
 part tls_with_linux 0
+part imported_keys 0
 part tls_with_openssl 0
 wait $lane
 conclude

@@ -71,6 +71,18 @@ tls_with_linux() {
     nvme discover -t tcp -a "$(address)" -s 4420 $(as_host 1) --tls | grep -F "$PREFIX:open" >/dev/null
 }
 
+# The keyring of an nvmet target holds the same keys as its hosts' do.
+imported_keys() {
+    load_key 4 "$(nvme gen-tls-key --hmac 1)" 1
+    nvme tls-key --export >/tmp/keys
+    jq -n --arg nqn "$PREFIX:open" '{subsystems: [{$nqn, attr: {allow_any_host: "1"}}], ports: [{portid: 1,
+        subsystems: [$nqn], addr: {trtype: "tcp", traddr: "0.0.0.0", trsvcid: "4420", tsas: "tls1.3"}}]}' >/tmp/nvmet.json
+    pollux import /tmp/nvmet.json --tls-keys /tmp/keys | sed -n '/^\[\[host/,/^$/p' | add imported
+    apply >/dev/null
+    attach open $(as_host 4) --tls
+    find_disk 1
+}
+
 own_certificate() {
     local url=https://shelf.example:8080/ route
     route=(--silent --show-error --fail --connect-to "::$(management_address):" --cacert /tmp/own.pem)

@@ -21,7 +21,7 @@ fn import(file: &[u8], maps: &[&str]) -> Result<Import> {
 
 fn import_at(file: &[u8], maps: &[&str], address: Option<&str>) -> Result<Import> {
     let mappings: Vec<Mapping> = maps.iter().map(|map| map.parse().unwrap()).collect();
-    convert(file, &mappings, address.map(|it| it.parse().unwrap()))
+    convert(file, &mappings, address.map(|it| it.parse().unwrap()), None)
 }
 
 /// The sample, with `key` of the object at `pointer` set to `value`.

@@ -1,6 +1,6 @@
 //! Which ports and subsystems are carried over, and at which address.
 
-use nvmet_import::Import;
+use nvmet_import::{Import, Keyring, convert};
 use serde_json::{Value, json};
 
 use crate::{MAP, assert_says, import, import_at, with};
@@ -210,13 +210,49 @@ fn tls_and_ipv6_are_carried_over_and_open_no_other_way_in() {
     assert_eq!(summary(&result), "none: tcp 4420: a b");
     assert!(result.config.ports[0].tls.0);
     assert!(result.to_string().contains("address6 = \"fd00::10/64\""));
-    assert!(
-        result
-            .to_string()
-            .contains("give each a [[host]] with its tls_key")
-    );
     assert_says(
         &result.report.left_out,
-        &["it listens on IPv4 alone", "subsystem \"c\""],
+        &["it listens on IPv4 alone", "subsystem \"c\"", "--tls-keys"],
     );
+}
+
+#[test]
+fn exported_tls_keys_go_to_their_hosts() {
+    const KEY: &str = "NVMeTLSkey-1:01:AAECAwQFBgcICQoLDA0ODxAREhMUFRYXGBkaGxwdHh+KfiaR:";
+    let mut secure = port("tcp 0.0.0.0 4420 a b c");
+    (secure["portid"], secure["addr"]["tsas"]) = (json!(1), json!("tls1.3"));
+    let subsystems = ["a", "b", "c"].map(|it| json!({"nqn": it, "attr": {"allow_any_host": "1"}}));
+    let file = json!({"ports": [secure], "subsystems": subsystems}).to_string();
+    let lines =
+        ["h1 a", "h1 b", "h1 c", "h2 a", "h3 gone"].map(|it| format!("NVMe0R01 {it} {KEY}"));
+    let keyring = Keyring::parse(lines.join("\r\n\r\n").as_bytes()).unwrap();
+    let result = convert(file.as_bytes(), &[], None, Some(&keyring)).unwrap();
+    let keys = result
+        .config
+        .hosts
+        .iter()
+        .map(|it| Vec::from_iter(it.tls_key.iter().map(|it| it.reveal())));
+    assert_eq!(Vec::from_iter(keys), [&lines[..3], &lines[3..4]]);
+    assert_says(&result.report.left_out, &[]);
+    assert!(
+        result
+            .report
+            .notes
+            .iter()
+            .any(|it| it.contains("\"h3\" for \"gone\" is dropped"))
+    );
+
+    for bad in [KEY, &lines[0][1..], &lines[0].replace("AAEC", "BAEC")] {
+        let error = Keyring::parse(format!("\n{bad}").as_bytes())
+            .err()
+            .unwrap()
+            .to_string();
+        assert!(
+            error.starts_with("line 2 ") && !error.contains("AwQF"),
+            "{error}"
+        );
+    }
+    let moved = result.to_string().replace("nqn = \"h2\"", "nqn = \"h4\"");
+    let error = config::Config::parse(moved.as_bytes()).unwrap_err();
+    assert!(error.cause.contains("names another host"), "{error}");
 }
