@@ -59,6 +59,17 @@ fn roce_serves_a_stock_host() {
 }
 
 #[test]
+#[ignore = "sets up a second Linux kernel"]
+fn roce_and_tcp_share_a_port_number() {
+    let ports = "[[port]]\n[[port]]\ntransport = 'tcp'";
+    (Pollux::new("host").args(crate::ROCE))
+        .config(&config("address = '192.0.2.10/24'", ports))
+        .script("serving/one-number.sh")
+        .run()
+        .assert_success();
+}
+
+#[test]
 fn four_cores_serve_a_stock_host_without_in_capsule_data() {
     serves_a_stock_host("4", "in_capsule = 0");
 }
