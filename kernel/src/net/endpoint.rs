@@ -38,6 +38,8 @@ pub(super) struct Endpoint {
     pub sockets: SocketSet<'static>,
     dhcp: Option<SocketHandle>,
     frames: VecDeque<Vec<u8>>,
+    /// The sum of their lengths.
+    bytes: usize,
     /// When to poll if no frame arrives.
     pub due: Option<Duration>,
 }
@@ -57,6 +59,7 @@ impl Endpoint {
             addresses: Addresses::default(),
             sockets,
             frames: VecDeque::new(),
+            bytes: 0,
             due: Some(Duration::ZERO),
         };
         endpoint.follow_lease(link, Duration::ZERO);
@@ -71,14 +74,14 @@ impl Endpoint {
 
     /// How many more frames may wait.
     pub fn room(&self) -> usize {
-        let has_bytes = self.frames.iter().map(Vec::len).sum::<usize>() < BACKLOG_BYTES;
-        usize::from(has_bytes) * (BACKLOG - self.frames.len())
+        usize::from(self.bytes < BACKLOG_BYTES) * (BACKLOG - self.frames.len())
     }
 
     /// Keeps a `frame` for the next poll, without its tag. `rest` starts at its EtherType.
     pub fn push(&mut self, frame: &[u8], rest: &[u8]) {
         if self.room() > 0 {
             self.frames.push_back([&frame[..MACS_SIZE], rest].concat());
+            self.bytes += MACS_SIZE + rest.len();
         }
     }
 
@@ -114,6 +117,7 @@ impl Endpoint {
                 delay.map(|delay| now + Duration::from(delay))
             }
         };
+        self.bytes = self.frames.iter().map(Vec::len).sum();
         let news = (self.dhcp).and_then(|it| sockets.get_mut::<dhcpv4::Socket>(it).poll());
         let lease = news.map(|event| match event {
             dhcpv4::Event::Configured(offer) => Lease::of_dhcp(&offer),

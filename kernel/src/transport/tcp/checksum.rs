@@ -22,11 +22,12 @@ pub(super) fn fill(packet: &mut [u8]) {
 
 /// Where an IP packet has its TCP segment.
 pub(super) fn segment_in(packet: &[u8]) -> Option<Range<usize>> {
-    Some(sum_of(packet)?.1)
+    Some(parts_of(packet)?.1)
 }
 
-/// The sum over the segment and its pseudo-header, in the CPU's byte order, and where the segment is.
-fn sum_of(packet: &[u8]) -> Option<(u16, Range<usize>)> {
+/// Where it has its two addresses, and the segment.
+#[inline(always)]
+fn parts_of(packet: &[u8]) -> Option<(Range<usize>, Range<usize>)> {
     let header: &[u8; IPV6_HEADER_SIZE] = packet.first_chunk()?;
     let number = |at: usize| usize::from(u16::from_be_bytes([header[at], header[at + 1]]));
     let (protocol, addresses, place) = match header[0] >> 4 {
@@ -41,11 +42,16 @@ fn sum_of(packet: &[u8]) -> Option<(u16, Range<usize>)> {
             IPV6_HEADER_SIZE..IPV6_HEADER_SIZE + number(4),
         ),
     };
-    let segment = packet
-        .get(place.clone())
-        .filter(|it| protocol == TCP && it.len() >= CHECKSUM_OFFSET + 2)?;
+    let is_whole = place.end <= packet.len() && place.len() >= CHECKSUM_OFFSET + 2;
+    (protocol == TCP && is_whole).then_some((addresses, place))
+}
+
+/// The sum over the segment and its pseudo-header, in the CPU's byte order, and where the segment is.
+fn sum_of(packet: &[u8]) -> Option<(u16, Range<usize>)> {
+    let (addresses, place) = parts_of(packet)?;
+    let segment = &packet[place.clone()];
     let start = u64::from(u16::from(TCP).to_be()) + u64::from((segment.len() as u16).to_be());
-    let sum = add(add(start, &header[addresses]), segment);
+    let sum = add(add(start, &packet[addresses]), segment);
     let sum = (sum >> 32) + (sum & 0xffff_ffff);
     let sum = (0..3).fold(sum, |sum, _| (sum >> 16) + (sum & 0xffff));
     Some((sum as u16, place))
