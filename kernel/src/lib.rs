@@ -14,6 +14,7 @@ mod channel;
 mod control;
 mod fair;
 mod fused;
+mod gather;
 mod intake;
 mod message;
 pub mod mgmt;

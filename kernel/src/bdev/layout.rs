@@ -18,6 +18,7 @@ use super::{
     identity, ram,
 };
 use crate::config::{self, Config};
+use crate::gather::gather;
 
 /// How many pages of a RAM namespace one turn allocates and zeroes.
 const PAGES_PER_TURN: usize = 128;
@@ -410,7 +411,7 @@ impl<'a, P: Platform> Builder<'a, P> {
             own_uuid: found.own_uuid,
             limit,
         };
-        let channels = BTreeSet::from_iter(export.runs().map(|(disk, _)| disk.drive as usize));
+        let channels: BTreeSet<_> = gather(export.runs().map(|(disk, _)| disk.drive as usize));
         let drives = self.inventory.drives.iter();
         let own = drives.filter(|it| it.channel.is_some_and(|it| channels.contains(&it)));
         export

@@ -12,6 +12,7 @@ use drivers::{Action, DriveQueue, Extent, Geometry, Io};
 use labels::{Map, Part};
 
 use super::{BlockDevice, Devices, Disk, Submission, Submitted};
+use crate::gather::gather;
 
 #[derive(Clone)]
 pub(crate) struct Mapped {
@@ -39,7 +40,7 @@ impl Mapped {
         geometry_of: impl Fn(Disk) -> Option<Geometry>,
     ) -> Option<Self> {
         let (disk, _) = map.runs().next()?;
-        let disks = BTreeSet::from_iter(map.runs().map(|(disk, _)| disk));
+        let disks: BTreeSet<_> = gather(map.runs().map(|(disk, _)| disk));
         let mut geometry = Geometry {
             blocks: map.blocks(),
             read_only,

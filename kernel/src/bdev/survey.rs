@@ -17,6 +17,7 @@ use super::errand::{Errand, Source};
 use super::groups::{Drives, Wishes};
 use super::{Disk, Mapped, Opener, Unusable, Use, Work, identity};
 use crate::config::{Backing, Config, Partition};
+use crate::gather::gather;
 
 /// The most stripes that all volumes together keep in the heap.
 const MOST_STRIPES: usize = lvm::MAX_STRIPES;
@@ -33,7 +34,8 @@ pub(crate) struct Located {
 impl Located {
     /// Whether it is the same partition or volume, and still on each of the other's disks.
     pub fn covers_disks_of(&self, other: &Self) -> bool {
-        let disks = |it: &Self| BTreeSet::from_iter(it.device.map().runs().map(|(disk, _)| disk));
+        let disks =
+            |it: &Self| gather::<_, BTreeSet<_>>(it.device.map().runs().map(|(disk, _)| disk));
         self.name == other.name && disks(self).is_superset(&disks(other))
     }
 }
@@ -210,7 +212,7 @@ impl Finder {
                 }
             }
         }
-        let names = BTreeSet::from_iter(wanted.iter().filter_map(volume_name));
+        let names: BTreeSet<_> = gather(wanted.iter().filter_map(volume_name));
         let read = lvm::read(name, sources, &names).await;
         let warnings = read.iter().flat_map(|it| &it.warnings);
         let faults = Vec::from_iter(drives.faults.iter().chain(warnings));

@@ -23,6 +23,7 @@ use super::machine::Booted;
 use super::reservations::Losses;
 use crate::bdev::{Export, Inventory, Layout, LeftOut, Opener, Work, survey};
 use crate::config::Config;
+use crate::gather::gather;
 use crate::message::{Message, Task};
 
 /// Why a change was not made.
@@ -404,7 +405,7 @@ impl<M: Machine> Exports<M> {
     fn commit(&mut self, plan: Plan<M>, dispatcher: &mut Dispatcher<M>) -> Leftovers {
         let old_layout = mem::replace(&mut self.layout, plan.layout);
         let [old_states, new_states] = [&old_layout, &self.layout].map(|layout| {
-            BTreeMap::from_iter(
+            gather::<_, BTreeMap<_, _>>(
                 layout
                     .subsystems
                     .iter()

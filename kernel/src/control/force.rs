@@ -11,6 +11,7 @@ use super::reservations::Losses;
 use super::{Refusal, RefusalKind};
 use crate::bdev::Work;
 use crate::config::{Backing, Config, Host, Namespace, Partition, Port, Size, Subsystem};
+use crate::gather::gather;
 
 /// A change that is asked for, with all that it takes to judge it.
 pub(super) struct Proposal<'a> {
@@ -128,8 +129,8 @@ impl Proposal<'_> {
     fn drops_key(&self) -> Option<String> {
         let subsystems = self.new.subsystems.iter();
         let is_open = subsystems.clone().any(|it| it.allow_any_host);
-        let listed: BTreeSet<_> = subsystems.flat_map(|it| &it.allowed_hosts).collect();
-        let keyed: BTreeSet<_> = self.new.hosts.iter().map(|it| &it.nqn).collect();
+        let listed: BTreeSet<_> = gather(subsystems.flat_map(|it| &it.allowed_hosts));
+        let keyed: BTreeSet<_> = gather(self.new.hosts.iter().map(|it| &it.nqn));
         let hosts = self.old.hosts.iter().map(|it| &it.nqn);
         let exposed = hosts.filter(|nqn| !keyed.contains(nqn) && (is_open || listed.contains(nqn)));
         first(exposed.map(|nqn| {
@@ -139,7 +140,7 @@ impl Proposal<'_> {
 
     fn drops_tls(&self) -> Option<String> {
         let hosts = self.old.hosts.iter().filter(|it| !it.tls_key.is_empty());
-        let had_key: BTreeSet<_> = hosts.map(|it| &it.nqn).collect();
+        let had_key: BTreeSet<_> = gather(hosts.map(|it| &it.nqn));
         let exposed =
             (self.new.hosts.iter()).filter(|it| it.tls_key.is_empty() && had_key.contains(&it.nqn));
         first(exposed.map(|Host { nqn, .. }| {
@@ -172,7 +173,7 @@ impl Proposal<'_> {
     /// Each subsystem of the old configuration, with its successor.
     fn subsystems(&self) -> impl Iterator<Item = (&Subsystem, Option<&Subsystem>)> {
         let new = self.new.subsystems.iter();
-        let new: BTreeMap<_, _> = new.map(|it| (&it.nqn, it)).collect();
+        let new: BTreeMap<_, _> = gather(new.map(|it| (&it.nqn, it)));
         (self.old.subsystems.iter()).map(move |old| (old, new.get(&old.nqn).copied()))
     }
 

@@ -19,6 +19,7 @@ use crate::PollGroup;
 use crate::bdev::{Devices, Inventory, Layout, LeftOut, Opener, survey};
 use crate::channel::Channel;
 use crate::config::{Config, Size};
+use crate::gather::gather;
 use crate::net::{Card, FRAME_OVERHEAD, FrameRing, Network};
 use crate::resources::Resources;
 use crate::transport::{Listeners, Pollers, rdma, tcp};
@@ -148,7 +149,7 @@ pub(super) fn start<M: Machine, C: Card, Q: DriveQueue>(
         .filter_map(|it| Some((&it.backing, it.size?)));
     let lacking =
         sized.filter(|&(backing, size)| layout.serving(backing).is_none_or(|it| it.size() < size));
-    let lacking = BTreeSet::from_iter(lacking.map(|(backing, _)| backing));
+    let lacking: BTreeSet<_> = gather(lacking.map(|(backing, _)| backing));
     (layout
         .left_out
         .iter()

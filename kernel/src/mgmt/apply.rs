@@ -22,6 +22,7 @@ use super::lasting::Lasting;
 use super::revision::Revision;
 use super::{Appliance, Platform, volumes};
 use crate::config::{self, Config, Host, Purpose};
+use crate::gather::gather;
 use crate::store::{STORE_SIZE, Unsaved};
 use crate::{Refusal, RefusalKind};
 use drivers::DriveQueue;
@@ -504,7 +505,7 @@ fn check_new_keys(old: &Config, new: &Config, platform: &dyn Platform) -> Result
         let Problem { cause, cure, .. } = super::api::NO_RANDOM_SOURCE;
         return Err(Failure::new(Status::Invalid, cause, cure));
     }
-    let known: BTreeSet<_> = old.hosts.iter().map(|host| &host.nqn).collect();
+    let known: BTreeSet<_> = gather(old.hosts.iter().map(|host| &host.nqn));
     let added = new.hosts.iter().find(|host| !known.contains(&host.nqn));
     added.map_or(Ok(()), |Host { nqn, .. }| {
         let cause =

@@ -11,6 +11,7 @@ use super::json::{Json, object};
 use nvmf::Transport;
 
 use crate::config::{Config, Part, Port, Secrets, Subsystem, UNCHANGED};
+use crate::gather::gather;
 
 /// Further changes are only counted.
 const MAX_TEXT: usize = 128 << 10;
@@ -194,7 +195,7 @@ impl Difference {
         if old == new {
             return;
         }
-        let keys: BTreeSet<_> = old.keys().chain(new.keys()).collect();
+        let keys: BTreeSet<_> = gather(old.keys().chain(new.keys()));
         let describe = |key: &String| match (old.get(key), new.get(key)) {
             (old, new) if old == new => None,
             (_, None) if action == "remove" => None,
@@ -244,9 +245,7 @@ fn settings(part: Option<Part<'_>>, secrets: Secrets) -> BTreeMap<String, String
         text += "tls = true\n";
     }
     let pairs = text.lines().filter_map(|line| line.split_once(" = "));
-    pairs
-        .map(|(key, value)| (key.into(), value.into()))
-        .collect()
+    gather(pairs.map(|(key, value)| (key.into(), value.into())))
 }
 
 /// Matches the members of two lists by name, and gives those that differ.

@@ -15,6 +15,7 @@ use super::facts::{Appliance, CoreFacts, HostCursor, NamespaceCursor, NamespaceF
 use super::json::{Seconds, append};
 use crate::bdev::{Histogram, LATENCY_BOUNDS};
 use crate::config::Config;
+use crate::gather::gather;
 use crate::store::Cause;
 use drivers::{Health, Monitor, Smart};
 use nvmf::HostTotals;
@@ -250,7 +251,7 @@ pub(super) struct Metrics {
 
 impl Metrics {
     pub fn new(config: Arc<Config>, now: Duration, appliance: &dyn Appliance) -> Self {
-        let mut missing = BTreeSet::from_iter(config.named_drives());
+        let mut missing: BTreeSet<_> = gather(config.named_drives());
         for drive in appliance.drives() {
             missing.remove(&*drive.serial);
         }

@@ -10,6 +10,7 @@ use labels::lvm::Listing;
 
 use super::json::{Json, object};
 use crate::config::{Backing, Config};
+use crate::gather::gather;
 
 /// The subsystem and the id of the namespace on each volume, by its group and its name.
 pub(super) fn exports(config: &Config) -> BTreeMap<(&str, &str), (&str, u32)> {
@@ -21,7 +22,7 @@ pub(super) fn exports(config: &Config) -> BTreeMap<(&str, &str), (&str, u32)> {
         }
         _ => None,
     });
-    volumes.collect()
+    gather(volumes)
 }
 
 /// JSON that has been written already.

@@ -12,6 +12,7 @@ use alloc::vec::Vec;
 use sha2::{Digest, Sha256};
 
 use crate::config::{self, Config, Port, Secrets};
+use crate::gather::gather;
 
 const LINEAGE: &str = "# pollux.toml had:";
 
@@ -109,7 +110,7 @@ pub(super) fn merge(text: &[u8], file: &Config) -> Result<Config, config::Error>
     if lineage.is_none() {
         keep_what_both_serve(&mut config, file);
     }
-    let served: BTreeSet<_> = config.subsystems.iter().map(|it| &it.nqn).collect();
+    let served: BTreeSet<_> = gather(config.subsystems.iter().map(|it| &it.nqn));
     for listed in config.ports.iter_mut().flat_map(|it| &mut it.subsystems) {
         listed.retain(|nqn| served.contains(nqn));
     }
@@ -139,7 +140,7 @@ pub(super) fn merge(text: &[u8], file: &Config) -> Result<Config, config::Error>
 
 /// The release that saved no lineage ran an edited file alone, so either may be the newer word.
 fn keep_what_both_serve(saved: &mut Config, file: &Config) {
-    let listed: BTreeMap<_, _> = file.subsystems.iter().map(|it| (&it.nqn, it)).collect();
+    let listed: BTreeMap<_, _> = gather(file.subsystems.iter().map(|it| (&it.nqn, it)));
     saved.subsystems.retain_mut(|subsystem| {
         let Some(edited) = listed.get(&subsystem.nqn) else {
             return false;
@@ -151,7 +152,7 @@ fn keep_what_both_serve(saved: &mut Config, file: &Config) {
         });
         true
     });
-    let keyed: BTreeSet<_> = saved.hosts.iter().map(|it| it.nqn.clone()).collect();
+    let keyed: BTreeSet<_> = gather(saved.hosts.iter().map(|it| it.nqn.clone()));
     let added = file.hosts.iter().filter(|it| !keyed.contains(&it.nqn));
     saved.hosts.extend(added.cloned());
 }
@@ -181,7 +182,7 @@ fn replace_ports(saved: &mut Config, file: &Config) {
 /// A subsystem that is in both admits only the hosts that both admit.
 fn narrow_access(saved: &mut Config, file: &Config) {
     let closed = file.subsystems.iter().filter(|it| !it.allow_any_host);
-    let lists: BTreeMap<_, _> = closed.map(|it| (&it.nqn, &it.allowed_hosts)).collect();
+    let lists: BTreeMap<_, _> = gather(closed.map(|it| (&it.nqn, &it.allowed_hosts)));
     for subsystem in &mut saved.subsystems {
         let Some(&listed) = lists.get(&subsystem.nqn) else {
             continue;
@@ -189,7 +190,7 @@ fn narrow_access(saved: &mut Config, file: &Config) {
         if core::mem::take(&mut subsystem.allow_any_host) {
             subsystem.allowed_hosts = listed.clone();
         } else {
-            let listed: BTreeSet<_> = listed.iter().collect();
+            let listed: BTreeSet<_> = gather(listed.iter());
             subsystem.allowed_hosts.retain(|it| listed.contains(it));
         }
     }
