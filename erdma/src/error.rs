@@ -57,6 +57,9 @@ pub enum Error {
     Rejected,
     /// The peer closed or reset the connection, or does not listen.
     ConnectionClosed,
+    /// Nobody listens on the peer's port. Only `Endpoint::connect_within` tells this from
+    /// [`ConnectionClosed`](Self::ConnectionClosed).
+    NoListener,
     /// The peer broke the connection protocol, as the text says.
     Protocol(&'static str),
 }
@@ -96,6 +99,7 @@ impl fmt::Display for Error {
             Self::Work(fault) => write!(f, "a work request failed: {fault}"),
             Self::Rejected => f.write_str("the peer rejected the connection"),
             Self::ConnectionClosed => f.write_str("the peer closed the connection"),
+            Self::NoListener => f.write_str("nobody listens on the peer's port"),
             Self::Protocol(what) => write!(f, "the peer sent {what}"),
         }
     }

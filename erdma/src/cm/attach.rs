@@ -1,7 +1,7 @@
 //! Readies a manager for a device.
 
 use super::Manager;
-use super::roce::{NewAttachment, Table};
+use super::roce::NewAttachment;
 use crate::{Device, Error, Machine, Mode, Result};
 use alloc::boxed::Box;
 use core::fmt;
@@ -37,7 +37,7 @@ impl<M: Machine> Attaching<M> {
     }
 
     fn advance(&mut self, manager: &mut Manager, device: &Device<M>) -> Result<Option<()>> {
-        match (device.info().mode, &manager.roce) {
+        match (device.info().mode, &manager.attachment) {
             (Mode::Iwarp, None) => return Ok(Some(())),
             (Mode::RoceV2, _) if manager.links.is_empty() => {}
             _ => return Err(MODE_CHANGED),
@@ -46,12 +46,10 @@ impl<M: Machine> Attaching<M> {
             Some(new) => new,
             None => self.0.insert(Box::new(NewAttachment::start(device)?)),
         };
-        Ok(new
-            .advance(device)?
-            .map(|attachment| match &mut manager.roce {
-                Some(table) => table.reattach(attachment),
-                None => manager.roce = Some(Box::new(Table::new(attachment))),
-            }))
+        Ok(new.advance(device)?.map(|attachment| {
+            manager.attachment = Some(Box::new(attachment));
+            manager.table.reattach(device.info().mac);
+        }))
     }
 }
 

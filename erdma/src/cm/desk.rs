@@ -5,6 +5,10 @@ use super::{ConnectionId, Event, Options};
 use alloc::collections::{BTreeSet, VecDeque};
 use core::net::Ipv4Addr;
 
+/// A connection's ends, whether it is unanswered, and whether it waits for its peer to finish
+/// setting up or closing.
+pub(super) type Load = (Ends, bool, bool);
+
 #[derive(Default)]
 pub(super) struct Desk {
     pub options: Options,
@@ -36,9 +40,8 @@ impl Desk {
         }
     }
 
-    /// Whether the limits leave room for `peer`, given each link's ends, whether it is unanswered,
-    /// and whether it waits for its peer to finish setting up or closing.
-    pub fn admits(&self, peer: Ipv4Addr, links: impl Iterator<Item = (Ends, bool, bool)>) -> bool {
+    /// Whether the limits leave room for `peer` beside `links`.
+    pub fn admits(&self, peer: Ipv4Addr, links: impl Iterator<Item = Load>) -> bool {
         let (mut all, mut unanswered, mut from_peer) = (self.dials.len(), 0, 0);
         for (ends, is_unanswered, awaits_peer) in links {
             all += 1;

@@ -7,7 +7,7 @@ use crate::cq::CqId;
 use crate::device::EVENT_DEPTH;
 use crate::{
     Access, Completion, Cq, CqOptions, Device, DeviceOptions, Error, Machine, Memory, Pd, Qp,
-    QpOptions, Region, Result,
+    QpOptions, QpState, Region, Result,
 };
 use alloc::{collections::BTreeMap, vec::Vec};
 use core::net::{Ipv4Addr, SocketAddrV4};
@@ -15,6 +15,9 @@ use core::time::Duration;
 use smoltcp::iface::{Config, Interface, SocketSet};
 use smoltcp::phy;
 use smoltcp::wire::{EthernetAddress, IpCidr};
+
+/// How long [`Endpoint::connect_within`] waits between attempts.
+const REDIAL_PAUSE: Duration = Duration::from_millis(100);
 
 /// All that a simple kernel needs to connect and exchange messages, in either mode.
 ///
@@ -88,8 +91,8 @@ impl<M: Machine, C: phy::Device> Endpoint<M, C> {
         let mut manager = Manager::default();
         manager.attach(&mut device)?;
         // The card keeps a request until the first step. The adapter does so once it has a GID.
-        while let Some(table) = &mut manager.roce
-            && table.follow_addresses(&interface)?
+        while let Some(attachment) = &mut manager.attachment
+            && attachment.follow_addresses(&interface)?
         {
             device.step();
         }
@@ -168,9 +171,56 @@ impl<M: Machine, C: phy::Device> Endpoint<M, C> {
         peer: SocketAddrV4,
         private_data: &[u8],
     ) -> Result<(ConnectionId, Vec<u8>)> {
+        let outcome = self.attempt(qp, peer, private_data, Duration::MAX);
+        outcome.map_err(|error| match error {
+            Error::NoListener => Error::ConnectionClosed,
+            error => error,
+        })
+    }
+
+    /// As [`connect`](Self::connect), but tries again for `timeout` while the peer is silent or
+    /// does not listen. So either side may start first.
+    ///
+    /// It then fails with [`Error::NoListener`] if the peer has said that nobody listens, and else
+    /// with [`Error::Timeout`]. Any other failure ends it at once, such as
+    /// [`Error::ConnectionClosed`] from a peer that listens and hangs up.
+    pub fn connect_within(
+        &mut self,
+        qp: &Qp<M>,
+        peer: SocketAddrV4,
+        private_data: &[u8],
+        timeout: Duration,
+    ) -> Result<(ConnectionId, Vec<u8>)> {
+        let deadline = self.device.machine().now().saturating_add(timeout);
+        let left = |node: &Self| deadline.saturating_sub(node.device.machine().now());
+        let mut failure = Error::Timeout("the peer to answer");
+        loop {
+            match self.attempt(qp, peer, private_data, left(self)) {
+                Err(Error::NoListener) => failure = Error::NoListener,
+                // A QP that has had a connection cannot have another.
+                Err(Error::Timeout(_)) if qp.handle().state() == QpState::Idle => {}
+                outcome => return outcome,
+            }
+            let rest = left(self).saturating_sub(REDIAL_PAUSE);
+            while left(self) > rest {
+                self.step();
+            }
+            if rest.is_zero() {
+                return Err(failure);
+            }
+        }
+    }
+
+    fn attempt(
+        &mut self,
+        qp: &Qp<M>,
+        peer: SocketAddrV4,
+        private_data: &[u8],
+        timeout: Duration,
+    ) -> Result<(ConnectionId, Vec<u8>)> {
         self.failure().map_or(Ok(()), Err)?;
         let id = self.manager.connect(qp.handle(), peer, private_data)?;
-        Ok((id, self.establish(id)?))
+        Ok((id, self.establish(id, timeout)?))
     }
 
     /// Listens on `port`, from now on, and accepts the next request there on `qp`. Gives the
@@ -196,7 +246,7 @@ impl<M: Machine, C: phy::Device> Endpoint<M, C> {
             }))
         })?;
         self.manager.accept(id, qp.handle(), private_data)?;
-        self.establish(id)?;
+        self.establish(id, Duration::MAX)?;
         Ok((id, request))
     }
 
@@ -238,22 +288,24 @@ impl<M: Machine, C: phy::Device> Endpoint<M, C> {
         }
     }
 
-    /// Waits for the outcome of a set-up, which the manager's own time-outs bound.
-    fn establish(&mut self, id: ConnectionId) -> Result<Vec<u8>> {
-        self.step_until(Duration::MAX, "a connection", |node| {
-            if let Some(failure) = node.failure() {
-                node.manager.disconnect(id);
-                return Err(failure);
-            }
+    /// Waits for the outcome of a set-up, which the manager's own time-outs bound too.
+    fn establish(&mut self, id: ConnectionId, timeout: Duration) -> Result<Vec<u8>> {
+        let outcome = self.step_until(timeout, "a connection", |node| {
+            node.failure().map_or(Ok(()), Err)?;
             node.take_event(|event| match event {
                 _ if event.id() != id => None,
                 Event::Established { private_data, .. } => Some(Ok(private_data.clone())),
                 Event::Rejected { .. } => Some(Err(Error::Rejected)),
+                Event::Disconnected {
+                    nobody_listens: true,
+                    ..
+                } => Some(Err(Error::NoListener)),
                 Event::Disconnected { cause, .. } => Some(Err(*cause)),
                 Event::Request { .. } => None,
             })
             .transpose()
-        })
+        });
+        outcome.inspect_err(|_| self.manager.disconnect(id))
     }
 
     /// Removes the first event that `pick` makes something of.

@@ -48,7 +48,7 @@ impl Segment {
     }
 }
 
-fn ipv4_payload(frame: &[u8]) -> Option<&[u8]> {
+pub(super) fn ipv4_payload(frame: &[u8]) -> Option<&[u8]> {
     let ethernet = EthernetFrame::new_checked(frame).ok()?;
     (ethernet.ethertype() == EthernetProtocol::Ipv4).then(|| ethernet.payload())
 }

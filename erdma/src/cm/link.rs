@@ -1,6 +1,7 @@
 //! One connection, from its first SYN until its socket is closed.
 
 use super::booking::Booking;
+use super::desk::Load;
 use super::ingress::{Ends, Segment};
 use super::mpa::{Frame, Kind, MAX_FRAME_SIZE};
 use super::outbox::Outbox;
@@ -61,6 +62,8 @@ pub(super) struct Link {
     /// The sequence numbers of each side's first byte.
     our_first: u32,
     peer_first: u32,
+    /// Whether the peer has answered the SYN with a reset.
+    was_refused: bool,
 }
 
 impl Link {
@@ -76,6 +79,7 @@ impl Link {
             outbox: Outbox::default(),
             our_first: 0,
             peer_first: 0,
+            was_refused: false,
         }
     }
 
@@ -90,9 +94,9 @@ impl Link {
         }
     }
 
-    /// Whether the peer asked for the connection, and it is neither accepted nor refused.
-    pub fn is_unanswered(&self) -> bool {
-        matches!(self.stage, Stage::AwaitingRequest | Stage::Offered { .. })
+    pub fn load(&self) -> Load {
+        let is_unanswered = matches!(self.stage, Stage::AwaitingRequest | Stage::Offered { .. });
+        (self.ends, is_unanswered, self.is_closing())
     }
 
     pub fn is_closing(&self) -> bool {
@@ -122,6 +126,7 @@ impl Link {
 
     /// Learns the sequence numbers from a segment that took the socket from `before` to `after`.
     pub fn learn(&mut self, segment: &Segment, before: State, after: State) {
+        self.was_refused |= (before, after) == (State::SynSent, State::Closed);
         if before != after && matches!(before, State::Listen | State::SynSent) {
             self.peer_first = segment.sequence.wrapping_add(1);
         }
@@ -198,8 +203,7 @@ impl Link {
         let event = self.progress(socket, expired).unwrap_or_else(|cause| {
             let known = !matches!(self.stage, Stage::AwaitingRequest);
             self.close();
-            let id = self.id;
-            known.then_some(Event::Disconnected { id, cause })
+            known.then(|| Event::disconnected(self.id, cause))
         });
         self.since.get_or_insert(now);
         if self.is_closing() {
@@ -231,6 +235,7 @@ impl Link {
         );
         match self.stage {
             _ if event.is_some() => Ok(event),
+            _ if self.was_refused => Err(Error::NoListener),
             _ if !open => Err(Error::ConnectionClosed),
             // The peer's adapter tells it nothing, so it must see the socket close.
             Stage::Established if self.has_lost_qp() => Err(Error::Gone),

@@ -2,6 +2,7 @@
 //!
 //! In iWARP mode, connections are set up through the adapter's partner network card, on a smoltcp
 //! interface. In RoCEv2 mode they are set up on the adapter, with that interface's addresses.
+//! Peers in the [compatibility mode](Compatibility) of Alibaba's driver can be served in iWARP mode.
 //! [`Manager`] never blocks and shares the caller's interface. [`Endpoint`] owns everything and
 //! blocks, for kernels with one thing to do.
 
@@ -34,7 +35,8 @@ use link::Link;
 
 /// The most bytes that go with a request, an acceptance or a rejection, in iWARP mode.
 ///
-/// In RoCEv2 mode they hold 56, 196 and 148 bytes, and always arrive padded to that with zeros.
+/// In RoCEv2 mode and in compatibility mode they hold 56, 196 and 148 bytes, and always arrive
+/// padded to that with zeros.
 pub const MAX_PRIVATE_DATA: usize = crate::abi::mpa::MAX_PRIVATE_DATA;
 
 /// Names a connection. A manager never uses one twice.
@@ -87,10 +89,26 @@ pub enum Event {
         /// Why. An orderly end is [`Error::ConnectionClosed`], and a QP that was stopped or dropped
         /// on this side is [`Error::Gone`].
         cause: Error,
+        /// Whether it could not be made because nobody listens on the peer's port. The cause is
+        /// then [`Error::ConnectionClosed`]. Over TCP, a peer at its limits looks the same.
+        nobody_listens: bool,
     },
 }
 
 impl Event {
+    fn disconnected(id: ConnectionId, cause: Error) -> Self {
+        let nobody_listens = cause == Error::NoListener;
+        Self::Disconnected {
+            id,
+            cause: if nobody_listens {
+                Error::ConnectionClosed
+            } else {
+                cause
+            },
+            nobody_listens,
+        }
+    }
+
     /// The connection that the event is about.
     pub fn id(&self) -> ConnectionId {
         let (Self::Request { id, .. }
@@ -126,12 +144,26 @@ impl Default for Options {
     }
 }
 
+/// How a [`Manager`] uses the compatibility mode of Alibaba's driver, which GPU instances run.
+///
+/// In that mode the adapter speaks iWARP, but RoCEv2's messages set connections up, on UDP port
+/// 4791 of the network card. The adapter takes TCP ports 30608 to 30623, so keep sockets off those.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Compatibility {
+    /// Takes requests in that mode beside those over TCP, on the same ports.
+    Accept,
+    /// Also makes its own requests in that mode.
+    AcceptAndConnect,
+}
+
 /// A connection that the next poll will open.
 struct Dial {
     id: ConnectionId,
     peer: SocketAddrV4,
     qp: Booking,
     private_data: Vec<u8>,
+    is_tcp: bool,
 }
 
 /// Makes and watches connections, and moves their QPs through their states.
@@ -167,8 +199,12 @@ struct Dial {
 #[derive(Default)]
 pub struct Manager {
     desk: Desk,
-    /// In RoCEv2 mode it has the connections, and `links` stays empty.
-    roce: Option<Box<roce::Table>>,
+    /// Only in RoCEv2 mode.
+    attachment: Option<Box<roce::Attachment>>,
+    compatibility: Option<Compatibility>,
+    /// The connections that InfiniBand's messages set up.
+    table: roce::Table,
+    /// Those that TCP sets up.
     links: BTreeMap<ConnectionId, Link>,
     by_ends: BTreeMap<Ends, ConnectionId>,
     last_port: u16,
@@ -184,32 +220,45 @@ impl Manager {
         manager
     }
 
+    /// Serves peers in compatibility mode from now on. The interface must be Ethernet's.
+    /// In RoCEv2 mode it has no effect.
+    pub fn enable_compatibility(&mut self, compatibility: Compatibility) {
+        self.compatibility = Some(compatibility);
+    }
+
+    fn compatibility(&self) -> Option<Compatibility> {
+        self.compatibility.filter(|_| self.attachment.is_none())
+    }
+
     /// Whether the adapter has something for the next poll. It is cheap enough for every turn.
     #[inline]
     pub fn has_messages(&mut self) -> bool {
-        self.roce.as_mut().is_some_and(|table| table.needs_turn())
+        self.attachment.as_mut().is_some_and(|it| it.needs_turn())
     }
 
     /// Takes note of an event of the device, which may be about the manager's own queues.
     pub fn notice(&mut self, event: crate::Event) {
-        self.roce.iter_mut().for_each(|table| table.notice(event));
+        self.attachment.iter_mut().for_each(|it| it.notice(event));
     }
 
     /// Why no connection can be made until the device has been reopened and attached again.
     pub fn failure(&self) -> Option<Error> {
-        self.roce.as_ref()?.failure()
+        self.attachment.as_ref()?.failure()
     }
 
     /// Stops the QP with this number if it has a connection, which then ends.
     fn fail_qp(&self, number: u32) {
-        let roce = self.roce.iter().flat_map(|table| table.qps());
-        let qps = self.links.values().filter_map(Link::qp).chain(roce);
+        let qps = self
+            .links
+            .values()
+            .filter_map(Link::qp)
+            .chain(self.table.qps());
         qps.filter(|qp| qp.number() == number)
             .for_each(QpHandle::fail);
     }
 
     fn book(&self, qp: &QpHandle) -> Result<Booking> {
-        match (qp.kind, &self.roce) {
+        match (qp.kind, &self.attachment) {
             (Kind::Iwarp, None) | (Kind::Roce, Some(_)) => Booking::new(qp),
             (Kind::Datagram { .. }, _) => Err(Error::Invalid("a datagram QP has no connection")),
             _ => Err(Error::Invalid(
@@ -244,10 +293,13 @@ impl Manager {
         if self.connections() >= self.desk.options.max_connections {
             return Err(Error::Exhausted("connections"));
         }
-        let most = self
-            .roce
-            .as_ref()
-            .map_or(MAX_PRIVATE_DATA, |_| roce::MAX_REQUEST_DATA);
+        let is_tcp = self.attachment.is_none()
+            && self.compatibility != Some(Compatibility::AcceptAndConnect);
+        let most = if is_tcp {
+            MAX_PRIVATE_DATA
+        } else {
+            roce::MAX_REQUEST_DATA
+        };
         Error::check_limit("bytes of private data", private_data.len(), most)?;
         let (id, private_data) = (self.desk.new_id(), private_data.into());
         self.desk.dials.push_back(Dial {
@@ -255,6 +307,7 @@ impl Manager {
             peer,
             qp,
             private_data,
+            is_tcp,
         });
         Ok(id)
     }
@@ -263,17 +316,17 @@ impl Manager {
     /// [`Event::Established`] is seen here.
     pub fn accept(&mut self, id: ConnectionId, qp: &QpHandle, private_data: &[u8]) -> Result<()> {
         let qp = self.book(qp)?;
-        match &mut self.roce {
-            Some(table) => table.accept(id, qp, private_data),
-            None => self.link(id)?.accept(qp, private_data),
+        match self.table.contains(id) {
+            true => self.table.accept(id, qp, private_data),
+            false => self.link(id)?.accept(qp, private_data),
         }
     }
 
     /// Refuses a request. No event follows.
     pub fn reject(&mut self, id: ConnectionId, private_data: &[u8]) -> Result<()> {
-        match &mut self.roce {
-            Some(table) => table.reject(id, private_data),
-            None => self.link(id)?.reject(private_data),
+        match self.table.contains(id) {
+            true => self.table.reject(id, private_data),
+            false => self.link(id)?.reject(private_data),
         }
     }
 
@@ -282,7 +335,7 @@ impl Manager {
         if let Ok(link) = self.link(id) {
             link.close();
         }
-        self.roce.iter_mut().for_each(|table| table.close(id));
+        self.table.close(id);
         self.desk.dials.retain(|dial| dial.id != id);
         self.desk.events.retain(|event| event.id() != id);
     }
@@ -294,7 +347,7 @@ impl Manager {
 
     /// The connections in any stage, those that are closing included.
     pub fn connections(&self) -> usize {
-        self.links.len() + self.desk.dials.len() + self.roce.as_ref().map_or(0, |table| table.len())
+        self.links.len() + self.desk.dials.len() + self.table.len()
     }
 
     fn link(&mut self, id: ConnectionId) -> Result<&mut Link> {
@@ -304,6 +357,6 @@ impl Manager {
 
     /// Whether the peer has yet to hear of the connection's end, or to confirm it.
     fn is_winding_down(&self, id: ConnectionId) -> bool {
-        self.links.contains_key(&id) || self.roce.as_ref().is_some_and(|table| table.has(id))
+        self.links.contains_key(&id) || self.table.is_winding_down(id)
     }
 }

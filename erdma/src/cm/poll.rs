@@ -35,13 +35,16 @@ impl Manager {
         let time = instant(now);
         timestamp::advance(now);
         interface.poll_maintenance(time);
-        self.behind = (0..FRAMES_PER_POLL).all(|_| self.receive(time, interface, card, sockets));
+        if self.compatibility().is_some()
+            && let Ok(mac) = interface.hardware_addr().as_bytes().try_into()
+        {
+            self.table.mac = mac;
+        }
+        self.behind = (0..FRAMES_PER_POLL).all(|_| self.receive(now, interface, card, sockets));
         while let Some(dial) = self.desk.dials.pop_front() {
             let id = dial.id;
             if let Err(cause) = self.dial(dial, now, interface, sockets) {
-                self.desk
-                    .events
-                    .push_back(Event::Disconnected { id, cause });
+                self.desk.events.push_back(Event::disconnected(id, cause));
             }
         }
         for link in self.links.values_mut() {
@@ -50,9 +53,8 @@ impl Manager {
             self.behind |= event.is_some();
             self.desk.report(event);
         }
-        if let Some(table) = &mut self.roce {
-            table.poll(now, &mut self.desk, interface, card);
-        }
+        let attachment = self.attachment.as_deref_mut();
+        (self.table).poll(now, &mut self.desk, attachment, interface, card);
         while interface.poll_egress(time, card, sockets) != PollResult::None {}
         self.tidy(sockets);
     }
@@ -65,17 +67,17 @@ impl Manager {
         interface: &mut Interface,
         sockets: &SocketSet<'_>,
     ) -> Option<Duration> {
-        if self.behind || !self.desk.dials.is_empty() {
+        let is_adapter_due = (self.attachment.as_ref()).is_some_and(|it| it.is_due(interface));
+        if self.behind || !self.desk.dials.is_empty() || is_adapter_due {
             return Some(now);
         }
         let network = interface.poll_delay(instant(now), sockets);
         let network = network.map(|delay| now + Duration::from(delay));
         let links = self.links.values();
         let links = links.filter_map(|link| link.due(self.desk.options.timeout));
-        let roce = (self.roce.as_ref()).and_then(|it| it.due(self.desk.options.timeout, interface));
         links
             .chain(network)
-            .chain(roce)
+            .chain(self.table.due(self.desk.options.timeout))
             .min()
             .map(|due| due.max(now))
     }
@@ -83,18 +85,24 @@ impl Manager {
     /// Passes one frame to the interface. Returns false if there was none.
     fn receive(
         &mut self,
-        time: Instant,
+        now: Duration,
         interface: &mut Interface,
         card: &mut (impl phy::Device + ?Sized),
         sockets: &mut SocketSet<'_>,
     ) -> bool {
-        let capabilities = &card.capabilities();
+        let (time, capabilities) = (instant(now), &card.capabilities());
         let Some((received, answer)) = card.receive(time) else {
             return false;
         };
         let meta = received.meta();
         received.consume(|frame| {
-            self.roce.iter_mut().for_each(|table| table.overhear(frame));
+            self.table.overhear(frame);
+            if self.compatibility().is_some() {
+                let others = &mut self.links.values().map(Link::load);
+                if (self.table).take_frame(frame, (&mut self.desk, others), interface, now) {
+                    return;
+                }
+            }
             let segment = Segment::parse(capabilities.medium, frame);
             let watched = segment.and_then(|segment| self.before_segment(&segment, sockets));
             let mut card = OneFrame {
@@ -158,9 +166,12 @@ impl Manager {
     }
 
     fn admits(&self, ends: Ends) -> bool {
-        let loads =
-            (self.links.values()).map(|link| (link.ends, link.is_unanswered(), link.is_closing()));
-        self.roce.is_none()
+        let loads = self
+            .links
+            .values()
+            .map(Link::load)
+            .chain(self.table.loads());
+        self.attachment.is_none()
             && self.desk.ports.contains(&ends.local.port())
             && self.desk.admits(*ends.peer.ip(), loads)
     }
@@ -189,12 +200,13 @@ impl Manager {
             peer,
             qp,
             private_data,
+            is_tcp,
         } = dial;
         if peer.ip().is_unspecified() || peer.port() == 0 {
             return Err(nowhere);
         }
-        if let Some(table) = &mut self.roce {
-            table.dial(id, ends, qp, &private_data, now);
+        if !is_tcp {
+            self.table.dial(id, ends, qp, &private_data, now);
             return Ok(());
         }
         let request = Frame::new(

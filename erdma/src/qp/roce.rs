@@ -81,7 +81,7 @@ impl QpHandle {
     /// Joins an idle QP to the peer's, whose first packet has the sequence number `psn`.
     pub fn start_receiving(&self, peer: &Address, peer_qp: u32, psn: u32) -> Pending<()> {
         Pending::start(|| {
-            Error::check_limit("QPs at a peer", peer_qp as usize, MAX_QP_NUMBER)?;
+            Self::check_peer_number(peer_qp)?;
             let body = ModifyRoceQp {
                 peer: PeerQpn::new().with_qpn(peer_qp),
                 receive_psn: psn & PSN_MASK,
@@ -137,6 +137,10 @@ impl QpHandle {
     fn step(&self, from: QpState, to: QpState, command: Command) -> Result<Pending<()>> {
         self.check_roce()?;
         self.change(|state| state == from, to, command)
+    }
+
+    pub(crate) fn check_peer_number(peer_qp: u32) -> Result<()> {
+        Error::check_limit("QPs at a peer", peer_qp as usize, MAX_QP_NUMBER)
     }
 
     fn check_roce(&self) -> Result<()> {

@@ -1,6 +1,7 @@
 //! The driver against the model of the adapter, in one process.
 #![allow(unsafe_code, reason = "tests lend memory, and play a faulty adapter")]
 
+mod compat;
 mod connections;
 mod crashes;
 mod device;
@@ -15,6 +16,7 @@ mod kept_completions;
 mod lifetimes;
 mod network;
 mod pool;
+mod redialling;
 mod regions;
 mod requests;
 mod restarts;

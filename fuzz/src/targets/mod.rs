@@ -12,6 +12,7 @@ macro_rules! targets {
 }
 
 mod adapter;
+mod compat;
 mod config;
 mod gpt;
 mod host;
@@ -28,6 +29,6 @@ mod tls_psk;
 mod upkeep;
 
 targets!(
-    adapter, config, gpt, host, import, lvm, management, network, platform, roce, store, tcp, tls,
-    tls_psk, upkeep
+    adapter, compat, config, gpt, host, import, lvm, management, network, platform, roce, store,
+    tcp, tls, tls_psk, upkeep
 );

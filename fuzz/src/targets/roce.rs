@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::time::Duration;
 
-use erdma::cm::{ConnectionId, Endpoint, Event, Manager, Options};
+use erdma::cm::{Compatibility, ConnectionId, Endpoint, Event, Manager, Options};
 use erdma::{
     Access, Address, AddressHandle, Cq, Memory, Qp, QpOptions, Queue, Recipient, Region, Request,
 };
@@ -16,20 +16,20 @@ use erdma_model::{Fabric, Function, Port};
 
 use crate::input::{Input, chunk};
 
-const ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 10);
-const PEER_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
+pub(super) const ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 10);
+pub(super) const PEER_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 const PORT: u16 = 4420;
 const QKEY: u32 = 0x8001_0000;
 const MAX_CONNECTIONS: usize = 3;
 const MAX_QPS: usize = 6;
-const MESSAGE: usize = 256;
+pub(super) const MESSAGE: usize = 256;
 /// Where a message has its sender's name for the connection, and then its receiver's.
-const NAMES: usize = 24;
+pub(super) const NAMES: usize = 24;
 const ROUTING_HEADER: usize = 40;
 /// The peer's buffer has what it sends, and from here what it receives.
 const INBOX: usize = 512;
 
-const SEND: u8 = 0;
+pub(super) const SEND: u8 = 0;
 /// The same, addressed to the connection that the manager last wrote of.
 const ANSWER: u8 = 1;
 const ACCEPT: u8 = 2;
@@ -38,11 +38,25 @@ const DISCONNECT: u8 = 4;
 const DIAL: u8 = 5;
 const WAIT: u8 = 6;
 const DROP_QP: u8 = 7;
+/// With a send, it leaves the bytes at their own length.
+pub(super) const UNPADDED: u8 = 31 << 3;
 
-type Node = Endpoint<Function, Port>;
+pub(super) type Node = Endpoint<Function, Port>;
+
+/// The other end, which sends what the input says.
+pub(super) trait Peer: Sized {
+    const IS_ROCE: bool;
+
+    fn new(fabric: &Fabric, host: &Node) -> erdma::Result<Self>;
+    /// Gives the message that the manager may see.
+    fn send(&mut self, bytes: Vec<u8>) -> erdma::Result<Vec<u8>>;
+    fn step(&mut self) -> erdma::Result<()>;
+    /// The manager's name for the connection that it last wrote of.
+    fn last_name(&self) -> [u8; 4];
+}
 
 /// It answers ARP through its endpoint, and has the general services QP itself.
-struct Peer {
+struct AdapterPeer {
     node: Node,
     qp: Qp<Function>,
     cq: Cq<Function>,
@@ -58,7 +72,9 @@ fn open(fabric: &Fabric, address: Ipv4Addr) -> Node {
     Endpoint::open(function, fabric.port(mac), address, 24).expect("opens")
 }
 
-impl Peer {
+impl Peer for AdapterPeer {
+    const IS_ROCE: bool = true;
+
     fn new(fabric: &Fabric, host: &Node) -> erdma::Result<Self> {
         let mut node = open(fabric, PEER_ADDRESS);
         drop_manager(&mut node);
@@ -83,11 +99,16 @@ impl Peer {
         })
     }
 
-    fn send(&mut self, bytes: &[u8]) -> erdma::Result<()> {
-        self.memory.write(0, bytes)?;
-        let bytes = self.region.sge(..bytes.len())?;
-        let request = Request::send_to(&bytes, Recipient::new(&self.handle, 1, QKEY));
-        Ok(self.qp.post_batch([request.signalled()])?)
+    fn send(&mut self, bytes: Vec<u8>) -> erdma::Result<Vec<u8>> {
+        self.memory.write(0, &bytes)?;
+        let sge = self.region.sge(..bytes.len())?;
+        let request = Request::send_to(&sge, Recipient::new(&self.handle, 1, QKEY));
+        self.qp.post_batch([request.signalled()])?;
+        Ok(bytes)
+    }
+
+    fn last_name(&self) -> [u8; 4] {
+        self.last_name
     }
 
     fn step(&mut self) -> erdma::Result<()> {
@@ -115,16 +136,16 @@ fn drop_manager(node: &mut Node) {
     }
 }
 
-struct Scene {
+struct Scene<P> {
     host: Node,
-    peer: Peer,
+    peer: P,
     queues: Vec<(Qp<Function>, Cq<Function>)>,
     live: BTreeSet<ConnectionId>,
     sent: Vec<Vec<u8>>,
     accepted: bool,
 }
 
-impl Scene {
+impl<P: Peer> Scene<P> {
     fn act(&mut self, step: u8, input: &mut Input) {
         let chosen = self
             .live
@@ -137,7 +158,7 @@ impl Scene {
                 let mut bytes = input.chunk().to_vec();
                 // Most inputs are padded to a whole message.
                 bytes.resize(
-                    if step >> 3 == 31 {
+                    if step & UNPADDED == UNPADDED {
                         bytes.len().min(INBOX)
                     } else {
                         MESSAGE
@@ -148,10 +169,10 @@ impl Scene {
                     .get_mut(NAMES + 4..NAMES + 8)
                     .filter(|_| kind == ANSWER)
                 {
-                    name.copy_from_slice(&self.peer.last_name);
+                    name.copy_from_slice(&self.peer.last_name());
                 }
-                self.peer.send(&bytes).expect("its ring has room");
-                self.sent.push(bytes);
+                self.sent
+                    .push(self.peer.send(bytes).expect("its ring has room"));
             }
             (ACCEPT, Some(id)) if self.add_queues() => {
                 let (qp, _) = &self.queues[self.queues.len() - 1];
@@ -241,21 +262,26 @@ impl Scene {
 }
 
 pub fn run(bytes: &[u8]) -> bool {
+    play::<AdapterPeer>(bytes)
+}
+
+pub(super) fn play<P: Peer>(bytes: &[u8]) -> bool {
     let fabric = Fabric::new();
-    fabric.configure(|settings| (settings.roce, settings.quiet) = (true, true));
+    fabric.configure(|settings| (settings.roce, settings.quiet) = (P::IS_ROCE, true));
     let mut host = open(&fabric, ADDRESS);
     drop_manager(&mut host);
     let mut options = Options::default();
     (options.max_connections, options.max_handshakes) = (MAX_CONNECTIONS, 2);
     let timeout = options.timeout;
     host.manager = Manager::new(options);
+    (host.manager).enable_compatibility(Compatibility::AcceptAndConnect);
     host.manager
         .attach(&mut host.device)
         .expect("the QP is free");
     host.manager.listen(PORT).expect("it is not port 0");
     let (function, before) = (host.device.machine().clone(), host.device.objects());
     let mut scene = Scene {
-        peer: Peer::new(&fabric, &host).expect("opens"),
+        peer: P::new(&fabric, &host).expect("opens"),
         host,
         queues: Vec::new(),
         live: BTreeSet::new(),
@@ -349,7 +375,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         [
             &[DIAL],
             &answer(0x12, &[(10, &[0, 28])])[..],
-            &[SEND | 31 << 3],
+            &[SEND | UNPADDED],
             &chunk(&[0; 300]),
         ]
         .concat(),

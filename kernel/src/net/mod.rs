@@ -9,15 +9,13 @@ mod ring;
 pub(crate) mod servers;
 
 use alloc::boxed::Box;
-use alloc::vec;
 use alloc::vec::Vec;
 use core::time::Duration;
 
 use erdma::cm::Manager;
 use nvmf::Addresses;
-use smoltcp::iface::{SocketHandle, SocketSet};
+use smoltcp::iface::SocketSet;
 use smoltcp::phy;
-use smoltcp::socket::udp;
 use smoltcp::time::Instant;
 
 use crate::config;
@@ -33,9 +31,6 @@ pub(crate) use servers::Servers;
 
 /// An Ethernet header with a VLAN's tag.
 pub(crate) const FRAME_OVERHEAD: usize = 18;
-/// Where the vendor's driver sends its connection requests when it poses as RoCEv2.
-const COMPATIBILITY_PORT: u16 = 4791;
-const COMPATIBILITY_WARNING_GAP: Duration = Duration::from_secs(10);
 
 /// The network card. If there is an adapter, it is the one with that MAC address.
 pub trait Card: phy::Device {
@@ -135,22 +130,18 @@ pub(crate) struct Network<C> {
     /// By poll group, for those with a queue of the card.
     strays: Vec<Strays>,
     first_strays: usize,
-    compatibility: SocketHandle,
-    next_compatibility_warning: Duration,
 }
 
 impl<C: Card> Network<C> {
     pub fn new(card: C, config: &config::Network, seed: u64) -> Self {
         let mut link = Link::new(card);
-        let mut data = Endpoint::new(config, &mut link, seed);
+        let data = Endpoint::new(config, &mut link, seed);
         Self {
-            compatibility: data.sockets.add(compatibility_socket()),
             link,
             data,
             apart: None,
             strays: Vec::new(),
             first_strays: 0,
-            next_compatibility_warning: Duration::ZERO,
         }
     }
 
@@ -301,21 +292,6 @@ impl<C: Card> Network<C> {
         if let Some(Apart { link, endpoint }) = self.apart.as_deref_mut() {
             endpoint.poll(now, link.as_mut().unwrap_or(&mut self.link), None);
         }
-        self.warn_of_compatibility_mode(now);
-    }
-
-    fn warn_of_compatibility_mode(&mut self, now: Duration) {
-        let socket = self.data.sockets.get_mut::<udp::Socket>(self.compatibility);
-        while let Ok((_, sender)) = socket.recv() {
-            if now >= self.next_compatibility_warning {
-                self.next_compatibility_warning = now + COMPATIBILITY_WARNING_GAP;
-                log::warn!(
-                    "{} tried to connect in erdma's compatibility mode, which cannot reach this \
-                     appliance: load erdma on that host with compat_mode=N",
-                    sender.endpoint.addr
-                );
-            }
-        }
     }
 }
 
@@ -382,13 +358,4 @@ fn keep_if_own(endpoint: &mut Endpoint, frame: &[u8]) {
     if let Some((_, rest)) = untag(frame).filter(|&(vlan, _)| vlan == endpoint.vlan()) {
         endpoint.push(frame, rest);
     }
-}
-
-fn compatibility_socket() -> udp::Socket<'static> {
-    let buffer = |bytes| udp::PacketBuffer::new(vec![udp::PacketMetadata::EMPTY], vec![0; bytes]);
-    let mut socket = udp::Socket::new(buffer(1500), buffer(0));
-    socket
-        .bind(COMPATIBILITY_PORT)
-        .expect("a new socket takes any port but 0");
-    socket
 }

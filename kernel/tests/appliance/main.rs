@@ -10,6 +10,7 @@ mod ana;
 mod auth;
 mod bad_commands;
 mod commands;
+mod compat;
 mod connect;
 mod controller;
 mod discovery;

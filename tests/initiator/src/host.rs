@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
 
-use erdma::cm::{ConnectionId, Endpoint, Event};
+use erdma::cm::{Compatibility, ConnectionId, Endpoint, Event};
 use erdma::smoltcp::iface::SocketHandle;
 use erdma::smoltcp::phy;
 use erdma::smoltcp::socket::tcp::{CongestionControl, Socket, SocketBuffer};
@@ -49,6 +49,11 @@ impl<M: Machine, C: phy::Device> Host<M, C> {
             reset_sockets: Vec::new(),
             while_waiting: Rc::new(std::thread::yield_now),
         }))))
+    }
+
+    /// From now on, connects as Alibaba's driver does in compatibility mode.
+    pub fn use_compatibility_mode(&self) {
+        (self.endpoint().manager).enable_compatibility(Compatibility::AcceptAndConnect);
     }
 
     /// Sets what a waiting call does between its steps. By default it yields the thread.

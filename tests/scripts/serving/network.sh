@@ -40,9 +40,6 @@ refused "" nvme connect -t rdma -a $TARGET_ADDR -s "$TARGET_PORT" -n nqn.2026-12
 [[ $(dmesg) == *"is not allowed"* ]] || fail "the host was not told why it is refused"
 eventually logged "add it to allowed_hosts"
 
-echo request >/dev/udp/$TARGET_ADDR/4791
-eventually logged "compat_mode"
-
 echo "press the button"
 eventually logged "powering off"
 eventually disconnected

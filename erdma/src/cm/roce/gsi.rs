@@ -10,7 +10,7 @@ use crate::{
 use alloc::{boxed::Box, collections::VecDeque};
 use smoltcp::wire::Ipv4Packet;
 
-const QKEY: u32 = 0x8001_0000;
+pub(super) const QKEY: u32 = 0x8001_0000;
 /// A datagram that finds no buffer is lost, and its sender repeats it after a second or more.
 pub(super) const RECEIVES: usize = 128;
 const SENDS: usize = 64;

@@ -4,13 +4,14 @@
 //! lost or come twice. So a side repeats its question until it has the answer, and answers a
 //! repeated question again.
 
-use super::Hosts;
 use super::gids::Gids;
 use super::message::{About, Body, Message, Offer, reason};
 use super::post::Post;
+use super::{Hosts, path};
 use crate::cm::booking::Booking;
 use crate::cm::ingress::Ends;
 use crate::cm::{ConnectionId, Event};
+use crate::qp::Kind;
 use crate::{Error, MAX_OUTSTANDING_READS, Pending, QpHandle, QpState, QpStatus, Result};
 use alloc::vec::Vec;
 use core::time::Duration;
@@ -248,19 +249,18 @@ impl Link {
 
     /// Ends a connection that the peer seems to have forgotten, and tells the peer in case not.
     pub fn displace(&mut self) -> Option<Event> {
-        self.lose(Self::close)
+        self.lose(Self::close, Error::ConnectionClosed)
     }
 
     /// Ends a connection that the peer has ended.
     fn abandon(&mut self) -> Option<Event> {
-        self.lose(Self::end)
+        self.lose(Self::end, Error::ConnectionClosed)
     }
 
-    fn lose(&mut self, ending: fn(&mut Self)) -> Option<Event> {
-        let (id, cause) = (self.own.id, Error::ConnectionClosed);
+    fn lose(&mut self, ending: fn(&mut Self), cause: Error) -> Option<Event> {
         let is_news = !self.is_closing();
         ending(self);
-        is_news.then_some(Event::Disconnected { id, cause })
+        is_news.then(|| Event::disconnected(self.own.id, cause))
     }
 
     /// Takes a message that names this connection, from its peer's address.
@@ -283,6 +283,15 @@ impl Link {
             ) => {
                 self.end();
                 return Some(Event::Rejected { id, private_data });
+            }
+            (
+                Stage::Asking,
+                Body::Reject {
+                    reason: reason::NO_LISTENER,
+                    ..
+                },
+            ) => {
+                return self.lose(Self::end, Error::NoListener);
             }
             (_, Body::Reject { .. }) => return self.abandon(),
             (Stage::Asking | Stage::Replying, Body::Wait(_)) if !self.has_waited => {
@@ -346,7 +355,7 @@ impl Link {
     /// Does whatever the adapter and the clock now allow.
     pub fn advance(
         &mut self,
-        (post, gids): (&mut Post, &Gids),
+        (post, gids): (&mut Post, Option<&Gids>),
         now: Duration,
         timeout: Duration,
     ) -> Option<Event> {
@@ -355,8 +364,7 @@ impl Link {
             .progress((post, gids), expired)
             .unwrap_or_else(|cause| {
                 self.close();
-                let id = self.own.id;
-                Some(Event::Disconnected { id, cause })
+                Some(Event::disconnected(self.own.id, cause))
             });
         self.since.get_or_insert(now);
         if let Some(remark) = self.remark.take() {
@@ -371,7 +379,8 @@ impl Link {
             if self.asked.replace(now).is_some() {
                 post.doubt(self.hosts());
                 if self.stage == Stage::Replying && self.query.is_none() {
-                    self.query = self.qp().map(QpHandle::query);
+                    // Only RoCEv2's QPs can be asked.
+                    self.query = gids.and(self.qp()).map(QpHandle::query);
                 }
             }
             post.send(self.hosts(), question);
@@ -379,7 +388,7 @@ impl Link {
         event
     }
 
-    fn progress(&mut self, way: (&Post, &Gids), expired: bool) -> Result<Option<Event>> {
+    fn progress(&mut self, way: (&Post, Option<&Gids>), expired: bool) -> Result<Option<Event>> {
         match self.stage {
             Stage::Closing if expired => self.end(),
             Stage::Closing | Stage::Ended => {}
@@ -400,7 +409,7 @@ impl Link {
         matches!(answer, Some(Ok(status)) if status.receive_psn != self.own.psn)
     }
 
-    fn join(&mut self, (post, gids): (&Post, &Gids)) -> Result<Option<Event>> {
+    fn join(&mut self, (post, gids): (&Post, Option<&Gids>)) -> Result<Option<Event>> {
         if let Some(pending) = &mut self.joining
             && pending.poll().transpose()?.is_none()
         {
@@ -408,8 +417,15 @@ impl Link {
         }
         let qp = self.qp.as_ref().ok_or(Error::Gone)?;
         match qp.state() {
+            _ if !self.was_joined && qp.kind == Kind::Iwarp => {
+                QpHandle::check_peer_number(self.peer.qpn)?;
+                let mut path = path::between(self.hosts(), qp.number(), self.peer.qpn);
+                // The ends do not agree on one: each uses its own.
+                path.congestion_control = qp.congestion_control;
+                (self.joining, self.was_joined) = (Some(qp.connect(&path)), true);
+            }
             _ if !self.was_joined => {
-                if let Some(mut address) = post.address(self.hosts(), gids) {
+                if let Some(mut address) = gids.and_then(|it| post.address(self.hosts(), it)) {
                     address.traffic_class = self.traffic_class;
                     self.joining = Some(qp.start_receiving(&address, self.peer.qpn, self.own.psn));
                     self.was_joined = true;

@@ -1,9 +1,12 @@
-//! Connections in RoCEv2 mode, which are made with InfiniBand's messages on the adapter itself.
+//! Connections that are made with InfiniBand's messages. In RoCEv2 mode the adapter carries those.
+//! In compatibility mode the network card does, and the QPs are iWARP's.
 
+mod datagram;
 mod gids;
 mod gsi;
 mod link;
 mod message;
+mod path;
 mod post;
 mod table;
 
@@ -17,6 +20,7 @@ use core::net::Ipv4Addr;
 use core::time::Duration;
 use gids::Gids;
 use gsi::{Mailbox, Making};
+use smoltcp::iface::Interface;
 
 /// The most bytes that go with a request.
 pub(super) const MAX_REQUEST_DATA: usize = message::MAX_REQUEST_DATA;
@@ -35,12 +39,11 @@ impl Hosts {
     }
 }
 
-/// What the manager has on one opening of the device.
+/// What the manager has on one opening of a device in RoCEv2 mode.
 pub(super) struct Attachment {
     /// The lock is never taken but to read. It lets a manager be shared, as in iWARP mode.
     mailbox: spin::Mutex<Box<dyn Mailbox>>,
     gids: Gids,
-    mac: [u8; 6],
     /// Since when no send has completed, with all of them outstanding.
     full_since: Option<Duration>,
     failure: Option<Error>,
@@ -65,7 +68,6 @@ impl<M: Machine> NewAttachment<M> {
         Ok(self.gsi.advance(device, &self.pd)?.map(|gsi| Attachment {
             mailbox: spin::Mutex::new(Box::new(gsi)),
             gids: Gids::new(device.address_book.clone(), self.pd.clone()),
-            mac: device.info().mac,
             full_since: None,
             failure: None,
         }))
@@ -73,7 +75,26 @@ impl<M: Machine> NewAttachment<M> {
 }
 
 impl Attachment {
-    fn notice(&mut self, event: crate::Event) {
+    /// Takes a step towards giving the adapter the interface's addresses. Says if more are needed.
+    pub fn follow_addresses(&mut self, interface: &Interface) -> Result<bool> {
+        self.gids.follow(interface)?;
+        Ok(self.gids.is_behind(interface))
+    }
+
+    pub fn failure(&self) -> Option<Error> {
+        self.failure
+    }
+
+    pub fn needs_turn(&mut self) -> bool {
+        self.failure.is_none() && self.mailbox.get_mut().needs_turn()
+    }
+
+    pub fn is_due(&self, interface: &Interface) -> bool {
+        self.failure.is_none()
+            && (self.mailbox.lock().needs_turn() || self.gids.is_behind(interface))
+    }
+
+    pub fn notice(&mut self, event: crate::Event) {
         let mailbox = self.mailbox.get_mut();
         match event {
             crate::Event::CqError { cq_number, .. } if cq_number == mailbox.cq_number() => {
@@ -95,11 +116,5 @@ impl Attachment {
             }
             _ => Ok(()),
         }
-    }
-
-    /// The EUI-64 form of the MAC address.
-    fn guid(&self) -> u64 {
-        let [a, b, c, d, e, f] = self.mac;
-        u64::from_be_bytes([a ^ 2, b, c, 0xff, 0xfe, d, e, f])
     }
 }

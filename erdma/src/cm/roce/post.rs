@@ -1,12 +1,12 @@
-//! Gets a message to its peer: the next hop's MAC address, and an address handle.
+//! Gets a message to its peer: the next hop's MAC address, and an address handle or a frame.
 //!
 //! smoltcp keeps its neighbours to itself, so this asks for them with ARP requests of its own.
 //! A message that cannot go is dropped, as the network might have dropped it.
 
-use super::Hosts;
 use super::gids::{Gids, ipv4};
 use super::gsi::Mailbox;
 use super::message::{Bytes, Message};
+use super::{Attachment, Hosts, datagram};
 use crate::cm::poll::instant;
 use crate::{Address, AddressHandle, Pending};
 use alloc::collections::{BTreeMap, VecDeque};
@@ -154,13 +154,40 @@ impl Post {
         }
     }
 
-    /// Without a mailbox, every message is dropped.
-    pub fn deliver(&mut self, mut way: Option<(&Gids, &mut dyn Mailbox)>) {
-        self.neighbours.retain(|&hosts, neighbour| {
-            match &mut way {
-                Some((gids, mailbox)) => neighbour.deliver(hosts, gids, *mailbox),
-                None => neighbour.waiting.clear(),
+    /// After a failure, every message is dropped.
+    pub fn deliver_by_adapter(&mut self, attachment: &mut Attachment) {
+        let mailbox = &mut **attachment.mailbox.get_mut();
+        for (&hosts, neighbour) in &mut self.neighbours {
+            match attachment.failure {
+                None => neighbour.deliver(hosts, &attachment.gids, mailbox),
+                Some(_) => neighbour.waiting.clear(),
             }
+        }
+        mailbox.ring();
+        self.tidy();
+    }
+
+    pub fn deliver_by_card(
+        &mut self,
+        now: Duration,
+        own_mac: [u8; 6],
+        card: &mut (impl phy::Device + ?Sized),
+    ) {
+        for (&hosts, neighbour) in &mut self.neighbours {
+            let Some(mac) = neighbour.mac else { continue };
+            while let Some(bytes) = neighbour.waiting.pop_front() {
+                if let Some(token) = card.transmit(instant(now)) {
+                    token.consume(datagram::FRAME_SIZE, |frame| {
+                        datagram::emit(frame, [own_mac, mac], hosts, &bytes);
+                    });
+                }
+            }
+        }
+        self.tidy();
+    }
+
+    fn tidy(&mut self) {
+        self.neighbours.retain(|_, neighbour| {
             if neighbour.waiting.is_empty() {
                 (neighbour.creating, neighbour.handle) = (None, None);
             }

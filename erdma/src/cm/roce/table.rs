@@ -2,11 +2,12 @@
 
 use super::gsi::RECEIVES;
 use super::link::{Identity, Link};
-use super::message::{About, Body, Message, reason};
+use super::message::{About, Body, Bytes, Message, reason};
 use super::post::Post;
-use super::{Attachment, Hosts};
+use super::{Attachment, Hosts, datagram};
 use crate::abi::roce::PSN_MASK;
 use crate::cm::booking::Booking;
+use crate::cm::desk::Load;
 use crate::cm::ingress::Ends;
 use crate::cm::{ConnectionId, Desk, Event};
 use crate::{Error, QpHandle, Result};
@@ -34,8 +35,13 @@ struct Trace {
     was_accepted: bool,
 }
 
+/// The manager's connections that TCP sets up, which count against the same limits.
+type Others<'a> = &'a mut dyn Iterator<Item = Load>;
+
+#[derive(Default)]
 pub(in crate::cm) struct Table {
-    attachment: Attachment,
+    /// That of the adapter and its card.
+    pub mac: [u8; 6],
     post: Post,
     links: BTreeMap<ConnectionId, Link>,
     by_name: BTreeMap<u32, ConnectionId>,
@@ -45,20 +51,9 @@ pub(in crate::cm) struct Table {
 }
 
 impl Table {
-    pub fn new(attachment: Attachment) -> Self {
-        Self {
-            random: attachment.guid(),
-            attachment,
-            post: Post::default(),
-            links: BTreeMap::new(),
-            by_name: BTreeMap::new(),
-            ended: VecDeque::new(),
-        }
-    }
-
     /// The connections stay, so that their peers still hear that they have ended.
-    pub fn reattach(&mut self, attachment: Attachment) {
-        self.attachment = attachment;
+    pub fn reattach(&mut self, mac: [u8; 6]) {
+        self.mac = mac;
         self.post.forget_handles();
     }
 
@@ -67,30 +62,20 @@ impl Table {
     }
 
     /// Whether the connection, or perhaps its last message, is still here.
-    pub fn has(&self, id: ConnectionId) -> bool {
-        self.links.contains_key(&id) || self.post.has_messages()
+    pub fn is_winding_down(&self, id: ConnectionId) -> bool {
+        self.contains(id) || self.post.has_messages()
     }
 
     pub fn qps(&self) -> impl Iterator<Item = &QpHandle> {
         self.links.values().filter_map(Link::qp)
     }
 
-    /// Takes a step towards giving the adapter the interface's addresses. Says if more are needed.
-    pub fn follow_addresses(&mut self, interface: &Interface) -> Result<bool> {
-        self.attachment.gids.follow(interface)?;
-        Ok(self.attachment.gids.is_behind(interface))
+    pub fn loads(&self) -> impl Iterator<Item = Load> {
+        (self.links.values()).map(|link| (link.ends, link.is_unanswered(), link.awaits_peer()))
     }
 
-    pub fn failure(&self) -> Option<Error> {
-        self.attachment.failure
-    }
-
-    pub fn notice(&mut self, event: crate::Event) {
-        self.attachment.notice(event);
-    }
-
-    pub fn needs_turn(&mut self) -> bool {
-        self.failure().is_none() && self.attachment.mailbox.get_mut().needs_turn()
+    pub fn contains(&self, id: ConnectionId) -> bool {
+        self.links.contains_key(&id)
     }
 
     pub fn overhear(&mut self, frame: &[u8]) {
@@ -123,9 +108,12 @@ impl Table {
     /// The clock makes names and sequence numbers differ from those before a restart, which
     /// keeps a peer's old QP from reaching a new one with the same number.
     fn identity(&mut self, id: ConnectionId, now: Duration) -> Identity {
+        // The EUI-64 form of the MAC address.
+        let [a, b, c, d, e, f] = self.mac;
+        let guid = u64::from_be_bytes([a ^ 2, b, c, 0xff, 0xfe, d, e, f]);
         loop {
             // Knuth's multiplier. The high bits are the good ones.
-            let stirred = self.random.rotate_right(29) ^ now.as_nanos() as u64;
+            let stirred = self.random.rotate_right(29) ^ guid ^ now.as_nanos() as u64;
             self.random = stirred
                 .wrapping_mul(6_364_136_223_846_793_005)
                 .wrapping_add(1);
@@ -134,7 +122,6 @@ impl Table {
                 (self.random >> 8) as u32 & PSN_MASK,
             );
             if name != 0 && !self.by_name.contains_key(&name) {
-                let guid = self.attachment.guid();
                 return Identity {
                     id,
                     name,
@@ -151,63 +138,67 @@ impl Table {
         self.links.insert(link.own.id, link);
     }
 
-    pub fn due(&self, timeout: Duration, interface: &Interface) -> Option<Duration> {
-        let Attachment { mailbox, gids, .. } = &self.attachment;
-        if self.failure().is_none() && (mailbox.lock().needs_turn() || gids.is_behind(interface)) {
-            return Some(Duration::ZERO);
-        }
+    pub fn due(&self, timeout: Duration) -> Option<Duration> {
         let links = self.links.values().filter_map(|link| link.due(timeout));
         links.chain(self.post.due()).min()
     }
 
+    /// Without an `attachment`, messages go by the `card`.
     pub fn poll(
         &mut self,
         now: Duration,
         desk: &mut Desk,
+        mut attachment: Option<&mut Attachment>,
         interface: &mut Interface,
         card: &mut (impl phy::Device + ?Sized),
     ) {
-        if self.failure().is_none() {
-            self.attachment.failure = self.receive(now, desk, interface).err();
+        if let Some(attachment) = attachment.as_mut().filter(|it| it.failure.is_none()) {
+            attachment.failure = self.receive(now, desk, attachment, interface).err();
         }
-        let Attachment {
-            mailbox,
-            gids,
-            mac,
-            failure,
-            ..
-        } = &mut self.attachment;
         self.post.expire(now);
+        let gids = attachment.as_ref().map(|it| &it.gids);
         for link in self.links.values_mut() {
             desk.report(link.advance((&mut self.post, gids), now, desk.options.timeout));
         }
-        self.post.resolve(now, (interface, *mac), card);
-        let mailbox = &mut **mailbox.get_mut();
-        self.post
-            .deliver(failure.is_none().then_some((gids, mailbox)));
-        mailbox.ring();
+        self.post.resolve(now, (interface, self.mac), card);
+        match attachment {
+            Some(attachment) => self.post.deliver_by_adapter(attachment),
+            None => self.post.deliver_by_card(now, self.mac, card),
+        }
         for link in self.links.values_mut() {
             desk.report(link.announce(&self.post));
         }
         self.tidy(now, desk.options.timeout);
     }
 
-    fn receive(&mut self, now: Duration, desk: &mut Desk, interface: &Interface) -> Result<()> {
-        self.attachment.gids.follow(interface)?;
+    fn receive(
+        &mut self,
+        now: Duration,
+        desk: &mut Desk,
+        attachment: &mut Attachment,
+        interface: &Interface,
+    ) -> Result<()> {
+        attachment.gids.follow(interface)?;
         for _ in 0..RECEIVES {
-            let Some((hosts, bytes)) = self.attachment.mailbox.get_mut().receive()? else {
+            let Some((hosts, bytes)) = attachment.mailbox.get_mut().receive()? else {
                 break;
             };
-            let peer = hosts.peer;
-            let is_host = !(peer.is_unspecified() || peer.is_multicast() || peer.is_broadcast());
-            if let Some(message) = Message::parse(&bytes)
-                && is_host
-                && interface.has_ip_addr(hosts.local)
-            {
-                self.dispatch(hosts, message, desk, now);
-            }
+            let limits = (&mut *desk, &mut core::iter::empty() as Others);
+            self.take((hosts, &bytes), limits, interface, now);
         }
-        self.attachment.check_sends(now, desk.options.timeout)
+        attachment.check_sends(now, desk.options.timeout)
+    }
+
+    /// Returns whether the card's frame held a message of compatibility mode.
+    pub fn take_frame(
+        &mut self,
+        frame: &[u8],
+        limits: (&mut Desk, Others),
+        interface: &Interface,
+        now: Duration,
+    ) -> bool {
+        let datagram = datagram::parse(frame);
+        (datagram.map(|datagram| self.take(datagram, limits, interface, now))).is_some()
     }
 
     fn find(&mut self, hosts: Hosts, message: &Message) -> Option<&mut Link> {
@@ -227,12 +218,24 @@ impl Table {
             .filter(is_its_own)
     }
 
-    fn dispatch(&mut self, hosts: Hosts, message: Message, desk: &mut Desk, now: Duration) {
+    fn take(
+        &mut self,
+        (hosts, bytes): (Hosts, &Bytes),
+        (desk, others): (&mut Desk, Others),
+        interface: &Interface,
+        now: Duration,
+    ) {
+        let peer = hosts.peer;
+        let is_host = !(peer.is_unspecified() || peer.is_multicast() || peer.is_broadcast());
+        let is_ours = is_host && interface.has_ip_addr(hosts.local);
+        let Some(message) = Message::parse(bytes).filter(|_| is_ours) else {
+            return;
+        };
         if let Some(link) = self.find(hosts, &message) {
             return desk.report(link.hear(message));
         }
         let answer = match message.body {
-            Body::Request { .. } => match self.admit(hosts, &message, desk, now) {
+            Body::Request { .. } => match self.admit(hosts, &message, (desk, others), now) {
                 Ok(()) => return,
                 Err(reason) => Body::rejection(About::Request, reason),
             },
@@ -248,7 +251,7 @@ impl Table {
         &mut self,
         hosts: Hosts,
         request: &Message,
-        desk: &mut Desk,
+        (desk, others): (&mut Desk, Others),
         now: Duration,
     ) -> Result<(), u16> {
         let Body::Request {
@@ -290,11 +293,7 @@ impl Table {
             // The rejection of a request that comes again may have been lost.
             (_, None) => {}
         }
-        let loads = self
-            .links
-            .values()
-            .map(|link| (link.ends, link.is_unanswered(), link.awaits_peer()));
-        if !desk.admits(hosts.peer, loads) {
+        if !desk.admits(hosts.peer, self.loads().chain(others)) {
             return Err(reason::NO_RESOURCES);
         }
         let (id, private_data) = (desk.new_id(), offer.private_data.clone());

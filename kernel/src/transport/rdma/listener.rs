@@ -69,9 +69,11 @@ fn teller<M: Machine>(dispatcher: &mut Dispatcher<M>, group: usize) -> impl FnMu
 impl<M: Machine> Listener<M> {
     /// It has no adapter until [`open_adapter`](Self::open_adapter).
     pub fn new(machine: M, mtu: u32, groups: usize) -> Self {
+        let mut manager = Manager::new(cm::Options::default());
+        manager.enable_compatibility(cm::Compatibility::Accept);
         Self {
             adapter: Adapter::new(machine, mtu),
-            manager: Manager::new(cm::Options::default()),
+            manager,
             is_manager_due: true,
             ports: Vec::new(),
             by_id: BTreeMap::new(),

@@ -2,6 +2,7 @@
 
 use erdma::abi::command::{CreateQp, IwarpState, ModifyQp};
 
+use super::compat::is_compatible;
 use super::{QpId, Wire};
 use crate::device::{Answer, State};
 use crate::violation::{Checked, breach, require};
@@ -39,8 +40,11 @@ impl Wire {
         (self.qp(id)?.cookie == cookie).then_some(id)
     }
 
-    /// The other end of a connection that the QP with `cookie` has.
-    pub(super) fn peer(&self, cookie: u32, connection: &ModifyQp) -> Peer {
+    /// The other end of a connection that the QP `us`, with `cookie`, has.
+    pub(super) fn peer(&self, us: QpId, cookie: u32, connection: &ModifyQp) -> Peer {
+        if is_compatible(us.qpn, connection) {
+            return self.peer_by_number(us, connection);
+        }
         let found = self
             .by_cookie(connection.peer_cookie)
             .and_then(|id| Some((id, self.qp(id)?)));
@@ -100,29 +104,47 @@ impl Wire {
     }
 
     fn connect(&mut self, id: QpId, ours: ModifyQp) -> Checked {
+        match is_compatible(id.qpn, &ours) {
+            true => self.pair_by_number(id, &ours),
+            false => self.pair_by_cookie(id, &ours)?,
+        }
+        self.devices[id.device].qps.get_mut(id.qpn)?.state = State::Connected(ours);
+        self.schedule(id);
+        Ok(())
+    }
+
+    fn pair_by_cookie(&mut self, id: QpId, ours: &ModifyQp) -> Checked {
         let qp = self.devices[id.device].qps.get(id.qpn)?;
         let (cookie, named) = (qp.cookie, ours.peer_cookie);
         let known = self.cookies.issued_to(named).is_some();
-        require!(known, Connection, "no QP has had the cookie {named:#x}");
+        require!(
+            known,
+            Connection,
+            "no QP has had the cookie {named:#x}, and {ours:?} is not of compatibility mode"
+        );
         for other in [Some(named), qp.suitor].into_iter().flatten() {
             let state = self
                 .by_cookie(other)
                 .and_then(|id| self.qp(id))
                 .map(|qp| qp.state);
             if let Some(State::Connected(theirs)) = state {
-                check_mirror((cookie, &ours), (other, &theirs))?;
+                check_mirror((cookie, ours), (other, &theirs))?;
             }
         }
-        self.devices[id.device].qps.get_mut(id.qpn)?.state = State::Connected(ours);
         let peer = self.by_cookie(named).and_then(|peer| self.qp_mut(peer));
         // A QP that is connected elsewhere keeps its own peer.
         let taken = |state| matches!(state, State::Connected(it) if it.peer_cookie != cookie);
         if let Some(peer) = peer.filter(|peer| !taken(peer.state)) {
             peer.suitor = Some(cookie);
         }
-        self.schedule(id);
         Ok(())
     }
+}
+
+pub(super) fn is_same_tuple(ours: &ModifyQp, theirs: &ModifyQp) -> bool {
+    let local = |end: &ModifyQp| (end.local_address, end.local_port.get());
+    let remote = |end: &ModifyQp| (end.remote_address, end.remote_port.get());
+    local(ours) == remote(theirs) && remote(ours) == local(theirs)
 }
 
 /// If two ends, each with its own cookie, are of one connection, they must agree on all of it.
@@ -130,9 +152,7 @@ fn check_mirror(
     (our_cookie, ours): (u32, &ModifyQp),
     (their_cookie, theirs): (u32, &ModifyQp),
 ) -> Checked {
-    let local = |end: &ModifyQp| (end.local_address, end.local_port.get());
-    let remote = |end: &ModifyQp| (end.remote_address, end.remote_port.get());
-    let same_tuple = local(ours) == remote(theirs) && remote(ours) == local(theirs);
+    let same_tuple = is_same_tuple(ours, theirs);
     let same_cookies = ours.peer_cookie == their_cookie && theirs.peer_cookie == our_cookie;
     if !same_tuple && !same_cookies {
         return Ok(());

@@ -1,5 +1,6 @@
 //! What joins functions: the order in which their work runs, connections, and transfers.
 
+mod compat;
 mod connect;
 mod request;
 mod roce;

@@ -165,7 +165,7 @@ impl Wire {
             }
             Request::Transfer(transfer) => {
                 let peer = match connection {
-                    Some(connection) => self.peer(cookie, &connection),
+                    Some(connection) => self.peer(id, cookie, &connection),
                     None => self.roce_peer(id),
                 };
                 return match peer {
