@@ -23,7 +23,7 @@ pub(super) const MAX_ENTRIES: u16 = 256;
 pub(super) const MAX_TRANSFER: usize = LIST_ENTRIES * PAGE_SIZE;
 
 /// Each slot has a list of its own, so no command ever waits for one.
-const LIST_ENTRIES: usize = 32;
+const LIST_ENTRIES: usize = 128;
 type List = [u64; LIST_ENTRIES];
 const _: () = assert!(PAGE_SIZE.is_multiple_of(size_of::<List>()));
 

@@ -29,7 +29,7 @@ fn garbled_identify_data_gives_a_drive_that_can_be_served_or_none() {
             assert!((512..=4096).contains(&block), "seed {seed}");
             assert!(shape.blocks.checked_mul(block) > Some(0), "seed {seed}");
             let transfer = u64::from(shape.max_transfer_blocks) * block;
-            assert!((block..=128 << 10).contains(&transfer), "seed {seed}");
+            assert!((block..=512 << 10).contains(&transfer), "seed {seed}");
         }
         served += disks.len();
         left_out += usize::from(disks.is_empty());

@@ -48,7 +48,7 @@ impl Bench {
 
     fn with_queues(spec: Spec, queues: usize) -> Self {
         let heap = Arc::new(Heap::new(usize::MAX));
-        let frames = (0..40).map(|_| heap.allocate(1).unwrap());
+        let frames = (0..130).map(|_| heap.allocate(1).unwrap());
         let pages = frames.map(|frames| Page {
             cpu: frames.cpu,
             bus: frames.bus,
