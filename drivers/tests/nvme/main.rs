@@ -227,8 +227,8 @@ fn takes_the_queues_that_drive_and_memory_allow_and_gives_all_back() {
         (0, 1000, Ok(0)),
         (2, 1000, Ok(2)),
         (8, 1000, Ok(3)),
-        (8, 30, Ok(1)),
-        (8, 20, Err(Error::OutOfMemory)),
+        (8, 80, Ok(1)),
+        (8, 60, Err(Error::OutOfMemory)),
         (8, 2, Err(Error::OutOfMemory)),
     ] {
         let heap = Arc::new(Heap::new(frames));
