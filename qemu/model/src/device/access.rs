@@ -9,7 +9,9 @@ use crate::memory::Extent;
 use crate::violation::{Breach, Rule, require};
 
 /// Its index is beyond every MR's.
-pub(super) const LOCAL_DMA_KEY: u32 = 0x0fff_ff5a;
+/// Alibaba's driver knows the key by its top half, and cannot connect in compatibility mode with
+/// another.
+pub(super) const LOCAL_DMA_KEY: u32 = 0x4ac0_ff5a;
 const PAGE_SHIFT_MASK: u8 = 0x1f;
 
 /// Why an access was refused.
