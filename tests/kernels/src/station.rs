@@ -7,13 +7,12 @@ use core::time::Duration;
 use boot::erdma::{Bar0, Pair};
 use boot::virtio::Net;
 use boot::{System, clock};
-use erdma::cm::{ConnectionId, Endpoint};
+use erdma::cm::{Compatibility, ConnectionId, Endpoint};
 use erdma::{Device, Error, Qp, Result};
 
 use crate::PATIENCE;
 
 const LISTEN_PAUSE: Duration = Duration::from_millis(2);
-const REDIAL_PAUSE: Duration = Duration::from_millis(200);
 
 /// The adapter with its network card.
 pub type Node = Endpoint<Bar0, Net>;
@@ -40,7 +39,8 @@ impl Station {
         ))
     }
 
-    /// Joins the link, with the `address=A/N` and `peer=B` of the command line.
+    /// Joins the link, with the `address=A/N` and `peer=B` of the command line. With
+    /// `compat_mode=yes` there, it connects as Alibaba's driver does in compatibility mode.
     pub fn open(system: &System, device: Device<Bar0>, card: Net) -> Result<Self> {
         let parse = || {
             let (address, prefix) = system.argument("address")?.split_once('/')?;
@@ -54,8 +54,12 @@ impl Station {
         let (address, prefix, peer) = parse().ok_or(Error::Invalid(
             "the command line needs address=A.B.C.D/N and peer=A.B.C.D",
         ))?;
+        let mut node = Endpoint::new(device, card, address, prefix)?;
+        if system.argument("compat_mode") == Some("yes") {
+            (node.manager).enable_compatibility(Compatibility::AcceptAndConnect);
+        }
         Ok(Self {
-            node: Endpoint::new(device, card, address, prefix)?,
+            node,
             address,
             peer,
         })
@@ -69,15 +73,21 @@ impl Station {
     /// Connects to the peer as soon as it listens.
     pub fn dial(&mut self, qp: &Qp<Bar0>, port: u16, data: &[u8]) -> Result<Connection> {
         let peer = SocketAddrV4::new(self.peer, port);
-        persist(REDIAL_PAUSE, || self.node.connect(qp, peer, data))
+        self.node.connect_within(qp, peer, data, PATIENCE)
     }
 
     /// Accepts the peer's connection.
     pub fn answer(&mut self, qp: &Qp<Bar0>, port: u16, data: &[u8]) -> Result<Connection> {
-        // `accept` spins, which would take a core from the peer's emulator while that starts.
-        persist(LISTEN_PAUSE, || {
-            self.node.accept(qp, port, data, Duration::ZERO)
-        })
+        let deadline = clock::now() + PATIENCE;
+        loop {
+            // `accept` spins, which would take a core from the peer's emulator while that starts.
+            match self.node.accept(qp, port, data, Duration::ZERO) {
+                Err(Error::ConnectionClosed | Error::Timeout(_)) if clock::now() < deadline => {
+                    clock::delay(LISTEN_PAUSE);
+                }
+                outcome => return outcome,
+            }
+        }
     }
 
     /// Connects to another kernel that calls this too.
@@ -85,19 +95,6 @@ impl Station {
         match self.leads() {
             true => self.answer(qp, port, data),
             false => self.dial(qp, port, data),
-        }
-    }
-}
-
-/// Tries again while the peer is not there yet.
-fn persist(pause: Duration, mut attempt: impl FnMut() -> Result<Connection>) -> Result<Connection> {
-    let deadline = clock::now() + PATIENCE;
-    loop {
-        match attempt() {
-            Err(Error::ConnectionClosed | Error::Timeout(_)) if clock::now() < deadline => {
-                clock::delay(pause);
-            }
-            outcome => return outcome,
         }
     }
 }
