@@ -137,3 +137,42 @@ fn a_flipped_bit_is_noticed_unless_a_router_may_flip_it() {
         assert_eq!(parse(&changed).is_some(), is_free, "byte {at}");
     }
 }
+
+#[test]
+fn a_datagram_that_alibaba_s_driver_sent_is_taken() {
+    // An RTU, from its IP header up to where only zeros follow.
+    let start = [
+        0x4500_0134,
+        0x4ea8_4000,
+        0x4011_6705,
+        0xc000_0201,
+        0xc000_020a,
+        0xd872_12b7,
+        0x0120_0000,
+        0x6400_ffff,
+        0x0000_0001,
+        0x8000_0001,
+        0x8001_0000,
+        0x0000_0001,
+        0x0107_0203,
+        0x0000_0000,
+        0x0000_0002,
+        0x470b_2060,
+        0x0014_0000,
+        0x0000_0000,
+        0x6020_0b47,
+        0xc78e_4c85,
+    ]
+    .map(u32::to_be_bytes);
+    let mut frame = [0; FRAME_SIZE];
+    EthernetFrame::new_unchecked(&mut frame).set_ethertype(EthernetProtocol::Ipv4);
+    let packet = &mut frame[ETHERNET_HEADER_LEN..];
+    packet[..size_of_val(&start)].copy_from_slice(start.as_flattened());
+    packet[ICRC..].copy_from_slice(&[0x81, 0x26, 0x67, 0xeb]);
+    let (hosts, bytes) = parse(&frame).unwrap();
+    assert_eq!(hosts.peer.octets(), [192, 0, 2, 1]);
+    assert_eq!(
+        message::Message::parse(bytes).unwrap().body,
+        message::Body::Ready
+    );
+}
