@@ -22,10 +22,12 @@ use crate::cache::Cache;
 use crate::lab::{add_drive, qemu_program};
 
 const MEMORY: &str = "16M";
-/// Where the rings start, two pages for each queue. It is above the holes in a PC's memory.
+/// Where the rings start, two for each queue. It is above the holes in a PC's memory.
 const RINGS: u64 = 1 << 20;
 const BUFFERS: u64 = 2 << 20;
-const ENTRIES: u32 = 64;
+const ENTRIES: u32 = 256;
+/// With so many commands the drive never runs dry, and doorbells are too rare to slow it.
+const SATURATING_DEPTH: usize = 128;
 const REPORT_EVERY: u32 = 16;
 const COMMAND_SIZE: u64 = 64;
 const COMPLETION_SIZE: u64 = 16;
@@ -48,7 +50,7 @@ const CREATE_SQ: u8 = 0x01;
 const CREATE_CQ: u8 = 0x05;
 const CONTIGUOUS: u32 = 1;
 
-/// The rate of 4 KiB random reads at `depth`. Every byte is checked.
+/// The best rate of 4 KiB random reads, at `depth` or deeper. Every byte is checked.
 pub(super) fn iops(stage: &Stage, depth: usize) -> Result<f64> {
     let (socket, memory) = (stage.stand.path("qtest"), stage.stand.path("memory"));
     for file in [&socket, &memory] {
@@ -88,16 +90,20 @@ pub(super) fn iops(stage: &Stage, depth: usize) -> Result<f64> {
     let mut reader = Reader {
         queue,
         random: fastrand::Rng::with_seed(SEED),
-        pages: vec![0; depth],
+        pages: Vec::new(),
     };
-    (0..depth).try_for_each(|slot| reader.post(slot))?;
-    reader.run(stage.timing.warm_up, depth)?;
-    // Each doorbell costs QEMU a message, so the best size of a batch depends on the workstation.
-    [depth / 4, depth / 2, depth]
-        .into_iter()
-        .try_fold(0.0, |best: f64, batch| {
-            Ok(best.max(reader.run(stage.timing.measured, batch)?))
-        })
+    let mut best = 0.0;
+    for depth in [depth, SATURATING_DEPTH] {
+        let new_slots = reader.pages.len()..depth;
+        reader.pages.resize(depth, 0);
+        new_slots.into_iter().try_for_each(|it| reader.post(it))?;
+        reader.run(stage.timing.warm_up, depth)?;
+        // Each doorbell costs QEMU a message, so the best size of a batch depends on the workstation.
+        for batch in [depth / 4, depth / 2, depth] {
+            best = reader.run(stage.timing.measured, batch)?.max(best);
+        }
+    }
+    Ok(best)
 }
 
 struct Monitor(BufReader<UnixStream>);
@@ -131,7 +137,7 @@ impl Monitor {
 
 /// A queue's rings of commands and of completions.
 fn rings(queue: u32) -> [u64; 2] {
-    [0, 1].map(|ring| RINGS + u64::from(2 * queue + ring) * PAGE as u64)
+    [0, 1].map(|ring| RINGS + u64::from((2 * queue + ring) * ENTRIES) * COMMAND_SIZE)
 }
 
 /// The one queue that is in use.

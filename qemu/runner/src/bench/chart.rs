@@ -5,7 +5,7 @@ use std::fmt;
 use super::Racer;
 use super::figures::{Figures, Measure, readable};
 
-const ROWS: [(&str, &str); 11] = [
+const ROWS: [(&str, &str); 10] = [
     ("read_4k_iops", "4 KiB random read, IOPS"),
     ("write_4k_iops", "4 KiB random write, IOPS"),
     ("read_128k_mib_s", "128 KiB read, MiB/s"),
@@ -16,7 +16,6 @@ const ROWS: [(&str, &str); 11] = [
     ("fio_read_4k_iops", "4 KiB read by Linux and fio, IOPS"),
     ("read_4k_latency_us", "4 KiB read latency, µs"),
     ("boot_ms", "Power-on to first connect, ms"),
-    ("smallest_machine_mib", "Smallest machine, MiB"),
 ];
 const TITLE: &str = "Each target on one core, in QEMU, on a model of the adapter";
 const SUBTITLE: &str =
