@@ -26,7 +26,12 @@ SECTIONS {
     boot_rodata_start = .;
     .note.pvh : { KEEP(*(.note.pvh)) } :rodata :note
     .rodata : { *(.rodata .rodata.*) } :rodata
-    .data.rel.ro : { *(.data.rel.ro .data.rel.ro.*) } :rodata
+    .data.rel.ro : ALIGN(8) {
+        boot_tests_start = .;
+        KEEP(*(.boot.tests))
+        boot_tests_end = .;
+        *(.data.rel.ro .data.rel.ro.*)
+    } :rodata
     .got : { *(.got .got.*) } :rodata
 
     . = ALIGN(4K);

@@ -20,5 +20,17 @@ fn main() -> io::Result<()> {
 
     println!("cargo::metadata=link=@{}", response_file.display());
     println!("cargo::rerun-if-changed=linker.ld");
+
+    println!("cargo::rustc-check-cfg=cfg(frame_pointers)");
+    if has_frame_pointers() {
+        println!("cargo::rustc-cfg=frame_pointers");
+    }
     Ok(())
+}
+
+/// Whether every function keeps a frame pointer, so that a crash can list its callers exactly.
+fn has_frame_pointers() -> bool {
+    let flags = env::var("CARGO_ENCODED_RUSTFLAGS").unwrap_or_default();
+    let last = (flags.rsplit('\x1f')).find_map(|flag| flag.split_once("force-frame-pointers"));
+    last.is_some_and(|(_, value)| ["", "=y", "=yes", "=on", "=true"].contains(&value))
 }

@@ -23,6 +23,9 @@
 //! println!("cargo::rustc-link-arg-bins={}", std::env::var("DEP_BOOT_LINK").unwrap());
 //! ```
 //!
+//! `pollux new NAME` makes such a project, in which `cargo run` boots the kernel in QEMU and
+//! `cargo test` runs its [`tests!`] there.
+//!
 //! Everything here works only in a kernel that [`entry!`] started.
 #![cfg_attr(not(test), no_std)]
 
@@ -49,14 +52,17 @@ mod start;
 
 pub use console::on_log;
 pub use failure::{Failure, fatal, finish_booting, on_failure};
-pub use start::{Module, System, Verdict};
+pub use start::{Module, System, verdict::Verdict};
 pub use {log, smoltcp};
 
-/// What [`entry!`] expands to. Not for direct use.
+/// What the macros expand to. Not for direct use.
 #[doc(hidden)]
 pub mod __private {
     pub use crate::cpu::smp::{STARTUP, secondary_start};
     pub use crate::failure::panic;
     pub use crate::memory::heap::Allocator;
+    pub use crate::start::mistakes::Unwinding;
+    pub use crate::start::testing::{Test, chosen_test};
+    pub use crate::start::verdict::Returned;
     pub use crate::start::{Kernel, mem, start};
 }

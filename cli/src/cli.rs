@@ -30,6 +30,7 @@ impl Cli {
 /// clap has one heading for all commands, so the lab's are hidden there and listed here.
 fn with_lab_apart(mut all: clap::Command) -> clap::Command {
     let lab = runner::Command::augment_subcommands(clap::Command::new("lab"));
+    let lab = lab.subcommands(all.find_subcommand("new").cloned());
     let mut list = String::new();
     for command in lab.get_subcommands().filter(|it| !it.is_hide_set()) {
         let about = command.get_about().cloned().unwrap_or_default();
@@ -139,6 +140,11 @@ pub(crate) enum Command {
         /// [default: $POLLUX_TOKEN]
         #[arg(long, value_name = "FILE", visible_alias = "config")]
         token_file: Option<PathBuf>,
+    },
+    /// Make a project for a kernel of your own, which `cargo run` boots in the lab
+    New {
+        /// The new folder, whose last part names the kernel
+        name: PathBuf,
     },
     #[command(flatten)]
     Lab(runner::Command),

@@ -4,6 +4,7 @@ mod cli;
 mod image;
 mod import;
 mod manage;
+mod new;
 
 use std::io::{self, Write};
 use std::path::Path;
@@ -69,6 +70,7 @@ fn run(command: Command) -> Result<ExitCode> {
             remote, firmware, ..
         } => manage::upgrade(&remote, firmware.as_deref()),
         Command::Certificate { token_file } => manage::certificate(token_file.as_deref()),
+        Command::New { name } => new::run(&name),
         Command::Lab(command) => runner::run(command),
         Command::Completions { shell } => completions(shell),
     }

@@ -39,17 +39,23 @@ pub struct Pollux {
     configs: usize,
 }
 
-impl Pollux {
-    /// Starts with a command's name, such as `host`.
-    pub fn new(name: &str) -> Self {
-        let mut command = Command::new(build::pollux_binary());
-        command.arg(name).stdin(Stdio::null());
+/// For a program that runs `pollux` in its turn, as Cargo does in a kernel's project.
+impl From<Command> for Pollux {
+    fn from(mut command: Command) -> Self {
+        command.stdin(Stdio::null());
         let files = tempfile::tempdir().unwrap();
         Self {
             command,
             files,
             configs: 0,
         }
+    }
+}
+
+impl Pollux {
+    /// Starts with a command's name, such as `host`.
+    pub fn new(name: &str) -> Self {
+        Self::from(Command::new(build::pollux_binary())).arg(name)
     }
 
     /// Adds an argument.

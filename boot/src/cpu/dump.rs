@@ -1,6 +1,8 @@
 //! Exceptions in words.
 
+use core::arch::asm;
 use core::fmt::{self, Display, Formatter};
+use core::iter;
 use core::time::Duration;
 
 use x86_64::registers::control::Cr2;
@@ -12,7 +14,11 @@ use crate::memory::{FRAME_SIZE, image};
 use crate::{Failure, console, failure};
 
 const REGISTERS_IN_A_LINE: usize = 3;
-const MOST_CALLERS: usize = 12;
+/// Unoptimised code is deep, and its first callers are those that report the panic.
+const MOST_CALLERS: usize = 32;
+const MOST_LIKELY_CALLERS: usize = 12;
+/// The place of RBP among a trap's registers.
+const FRAME_POINTER: usize = 6;
 
 pub(super) fn exception(trap: &Trap) -> ! {
     report(Failure::Panic, trap, fmt::from_fn(|f| describe(trap, f)))
@@ -36,24 +42,44 @@ fn report(failure: Failure, trap: &Trap, cause: impl Display) -> ! {
                 (row.iter()).try_for_each(|(name, value)| write!(f, "  {name:>3} {value:016x}"))
             }));
         }
-        console::line(fmt::from_fn(|f| callers(trap.rsp, f)));
+        print_callers(trap.rsp, trap.registers[FRAME_POINTER]);
     })
 }
 
 /// Prints the callers of the calling function.
 pub(crate) fn own_callers() {
-    let on_stack = 0u8;
-    let stack = core::hint::black_box(&raw const on_stack).addr() as u64;
-    console::line(fmt::from_fn(|f| callers(stack, f)));
+    let (stack, frame);
+    // SAFETY: this only reads two registers.
+    unsafe { asm!("mov {}, rsp", "mov {}, rbp", out(reg) stack, out(reg) frame) };
+    print_callers(stack, frame);
 }
 
-/// There are no frame pointers, so this lists the stack's words that point into the code.
-fn callers(stack: u64, f: &mut Formatter) -> fmt::Result {
+fn print_callers(stack: u64, frame: u64) {
+    console::line(fmt::from_fn(|f| match cfg!(frame_pointers) {
+        true => callers(frame, f),
+        false => likely_callers(stack, f),
+    }));
+}
+
+/// Each frame begins with the address of its caller's frame, and the address to return to.
+fn callers(mut frame: u64, f: &mut Formatter) -> fmt::Result {
+    f.write_str("  callers:")?;
+    let stack = Stacks::for_core(current()).main;
+    let addresses = iter::from_fn(|| {
+        let mut words = stack.words_above(frame);
+        frame = words.next()?;
+        words.next().filter(|it| image::code().contains(it))
+    });
+    (addresses.take(MOST_CALLERS)).try_for_each(|address| write!(f, " {address:#x}"))
+}
+
+/// Without frame pointers, this lists the stack's words that point into the code.
+fn likely_callers(stack: u64, f: &mut Formatter) -> fmt::Result {
     f.write_str("  likely callers:")?;
     let words = Stacks::for_core(current()).main.words_above(stack);
     // The code's first address is a round number, which stacks often hold.
     let addresses = words.filter(|word| image::code().contains(&word.wrapping_sub(1)));
-    (addresses.take(MOST_CALLERS)).try_for_each(|address| write!(f, " {address:#x}"))
+    (addresses.take(MOST_LIKELY_CALLERS)).try_for_each(|address| write!(f, " {address:#x}"))
 }
 
 fn describe(trap: &Trap, f: &mut Formatter) -> fmt::Result {

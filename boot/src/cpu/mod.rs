@@ -6,21 +6,12 @@
 //! functions. So nothing interrupts a polling loop, and a handler may lock, log and allocate.
 //!
 //! ```no_run
-//! use core::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-//! use core::time::Duration;
-//! use boot::cpu;
-//!
-//! static DONE: AtomicUsize = AtomicUsize::new(1);
-//!
 //! # fn run(system: boot::System) {
-//! for core in system.cores {
-//!     core.run(|| {
-//!         DONE.fetch_add(1, SeqCst);
-//!         cpu::wake(0);
-//!     });
-//! }
-//! while DONE.load(SeqCst) < cpu::count() {
-//!     cpu::sleep(Duration::from_millis(100));
+//! let cores = system.cores.into_iter();
+//! let workers: Vec<_> = cores.map(|core| core.spawn(boot::clock::now)).collect();
+//! for worker in workers {
+//!     let (core, time) = worker.join();
+//!     boot::log::info!("core {} ran at {time:?}", core.index());
 //! }
 //! # }
 //! ```
@@ -29,6 +20,7 @@
 pub(crate) mod apic;
 pub(crate) mod dump;
 pub(crate) mod interrupts;
+mod join;
 pub(crate) mod smp;
 mod tables;
 mod traps;
@@ -44,6 +36,7 @@ use x86_64::registers::model_specific::GsBase;
 use x86_64::registers::xcontrol::{XCr0, XCr0Flags};
 
 pub use interrupts::{sleep, wake};
+pub use join::JoinHandle;
 pub use smp::Core;
 pub(crate) use tables::{Stacks, install as install_tables};
 

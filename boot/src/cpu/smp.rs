@@ -47,6 +47,11 @@ impl Core {
 
     /// Starts `work` on the core, and returns at once. The core sleeps when the work has ended.
     pub fn run(self, work: impl FnOnce() + Send + 'static) {
+        self.post(work);
+    }
+
+    /// The core's last work must have ended, though the core need not be asleep yet.
+    pub(super) fn post(&self, work: impl FnOnce() + Send + 'static) {
         *WORK[self.0].lock() = Some(Box::new(work));
         wake(self.0);
     }

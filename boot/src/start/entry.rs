@@ -23,7 +23,8 @@
 /// # fn main() {}
 /// ```
 ///
-/// Unless the profile has `panic = "abort"`, the macro only checks its arguments' types.
+/// A kernel without `panic = "abort"` or a build script gets an error that says what to add. In a
+/// program that has `std` and unwinds, the macro only checks its arguments' types.
 #[macro_export]
 macro_rules! entry {
     ($main:expr) => {
@@ -32,9 +33,17 @@ macro_rules! entry {
     ($main:expr, on_panic = $on_panic:expr) => {
         #[used]
         static BOOT_KERNEL: $crate::__private::Kernel = $crate::__private::Kernel {
-            main: |system| $crate::Verdict::passed($main(system)),
+            main: |system| {
+                #[cfg(all(test, panic = "abort"))]
+                if let Some(test) = $crate::__private::chosen_test(&system) {
+                    return (test.run)(system);
+                }
+                $crate::__passed!($main(system))
+            },
             on_panic: $on_panic,
         };
+
+        $crate::__check_project!();
 
         #[cfg(panic = "abort")]
         mod boot_image {
@@ -64,7 +73,7 @@ macro_rules! __loader_headers {
             .balign 4
             .long 4, 8, 18                  # name size, value size, XEN_ELFNOTE_PHYS32_ENTRY
             .asciz "Xen"
-            .quad boot_pvh_entry
+            .quad boot_needs_build_rs_to_pass_DEP_BOOT_LINK_to_the_linker
             .popsection
 
             .pushsection .boot.multiboot2, "a"
@@ -126,8 +135,10 @@ macro_rules! __entry_code {
 
             .pushsection .text.boot_entry, "ax"
             .code32
-            .globl boot_pvh_entry, boot_multiboot2_entry
-        boot_pvh_entry:
+            .globl boot_multiboot2_entry
+            # The PVH entry. Without its arguments, the linker's first complaint is of this name.
+            .globl boot_needs_build_rs_to_pass_DEP_BOOT_LINK_to_the_linker
+        boot_needs_build_rs_to_pass_DEP_BOOT_LINK_to_the_linker:
             xor %eax, %eax                  # PVH has no magic number in EAX
         boot_multiboot2_entry:
             cli

@@ -4,9 +4,11 @@
 mod entry;
 pub(crate) mod loader;
 pub mod mem;
+pub(crate) mod mistakes;
+pub(crate) mod testing;
+pub(crate) mod verdict;
 
 use alloc::vec::Vec;
-use core::fmt::Debug;
 
 use crate::{clock, console, cpu, failure, memory, pci, platform, power};
 use loader::Handover;
@@ -47,24 +49,6 @@ pub struct Module {
     pub command_line: &'static str,
     /// The file's contents.
     pub data: &'static [u8],
-}
-
-/// What a main function may return. It becomes the status of [`power::exit`].
-pub trait Verdict {
-    /// Logs a failure's cause, and tells whether the kernel passed.
-    fn passed(self) -> bool;
-}
-
-impl Verdict for () {
-    fn passed(self) -> bool {
-        true
-    }
-}
-
-impl<E: Debug> Verdict for Result<(), E> {
-    fn passed(self) -> bool {
-        self.inspect_err(|error| log::error!("{error:?}")).is_ok()
-    }
 }
 
 /// The kernel's choices, as `entry!` records them.

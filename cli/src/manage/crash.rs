@@ -1,8 +1,6 @@
 //! The last crash, with the names of its functions.
 
-use elf::ElfBytes;
-use elf::endian::LittleEndian;
-use runner::{FIRMWARE, VERSION};
+use runner::{FIRMWARE, Trace, VERSION};
 use serde_json::Value;
 
 use super::report::text;
@@ -21,32 +19,13 @@ pub(super) fn lines(crash: &Value) -> Vec<String> {
         last.iter()
             .map(|it| format!("  {}", text(&Value::from(*it)))),
     );
-    let report = (last.iter().rev().take(2).rev())
-        .filter(|it| it.contains("] panic: ") || it.contains("]   likely callers:"));
-    let words = report.flat_map(|it| it.rsplit([',', ':']).next().unwrap_or_default().split(' '));
-    let addresses =
-        Vec::from_iter(words.filter_map(|it| u64::from_str_radix(it.strip_prefix("0x")?, 16).ok()));
+    let mut traces = (last.iter().rev().take(2).rev()).filter_map(|it| Trace::parse(it));
     if version == VERSION {
-        lines.extend(
-            addresses
-                .into_iter()
-                .filter_map(|it| Some(format!("    {it:#x} {}", function_at(it)?))),
-        );
-    } else if !addresses.is_empty() {
+        lines.extend(traces.flat_map(|it| it.named(FIRMWARE)));
+    } else if traces.next().is_some() {
         lines.push(format!(
             "  The command of version {version} names these functions."
         ));
     }
     lines
-}
-
-fn function_at(address: u64) -> Option<String> {
-    let elf = ElfBytes::<LittleEndian>::minimal_parse(FIRMWARE).ok()?;
-    let (symbols, names) = elf.symbol_table().ok()??;
-    let symbol =
-        (symbols.iter()).find(|it| (it.st_value..it.st_value + it.st_size).contains(&address))?;
-    Some(format!(
-        "{:#}",
-        rustc_demangle::demangle(names.get(symbol.st_name as usize).ok()?)
-    ))
 }

@@ -143,6 +143,11 @@ pub struct Host {
 pub struct RunKernel {
     /// The kernel
     pub(crate) elf: PathBuf,
+    /// If the kernel has tests, run only those whose names hold this
+    pub(crate) filter: Option<String>,
+    /// Boot a second copy as its peer, unless --peer or --script gives it one
+    #[arg(long)]
+    pub(crate) twin: bool,
     /// Boot this kernel as its peer
     #[arg(long, value_name = "ELF", conflicts_with_all = ["script", "share"])]
     pub(crate) peer: Option<PathBuf>,

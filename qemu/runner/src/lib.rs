@@ -13,6 +13,7 @@ mod lab;
 mod plan;
 mod process;
 mod shell;
+mod symbols;
 mod tail;
 
 use std::io::Write;
@@ -21,6 +22,7 @@ pub use cli::{Appliances, Command};
 pub use commands::run;
 pub use image::{FIRMWARE, FirmwareImage, Medium, VERSION, upgrade_disk};
 pub use plan::{ConfigFile, read_file};
+pub use symbols::Trace;
 
 /// Tells the user something. Standard output is kept for what the user asked for.
 pub fn note(message: impl std::fmt::Display) {

@@ -34,7 +34,10 @@ fn a_failure_a_crash_and_a_hang_each_show_in_the_status() {
     kernel("panic")
         .run()
         .assert_status(1)
-        .assert_failure("the kernel failed");
+        .assert_failure("the kernel failed")
+        .assert_printed(" boot::cpu::smp::secondary_start\n");
+    let filtered = kernel("describe").arg("describe").run();
+    filtered.assert_failure("has no tests to pick from");
     kernel("restart-after-panic,panic")
         .run()
         .assert_failure("the kernel crashed or restarted");

@@ -22,7 +22,7 @@ pub fn run(command: Command) -> Result<ExitCode> {
         Command::Demo(appliances) => host::demo(&appliances),
         Command::Host { host, appliances } => host::run(&appliances, &host),
         Command::Up(appliances) => up::run(&appliances),
-        Command::RunKernel(flags) => run_kernel::run(&flags),
+        Command::RunKernel(flags) => run_kernel::run(flags),
         Command::Bench(flags) => crate::bench::run(&flags),
         Command::Compare(flags) => crate::compare::run(&flags),
         Command::BareQemu { arguments } => {

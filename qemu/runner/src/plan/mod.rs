@@ -219,6 +219,14 @@ impl Appliance {
             .is_some_and(|config| config.network.address == Address::Dhcp)
     }
 
+    /// A test kernel's file. It is empty for other software.
+    pub(crate) fn elf(&self) -> &[u8] {
+        match &self.software {
+            Software::TestKernel(kernel) => &kernel.elf,
+            Software::Firmware(_) | Software::Linux(_) => &[],
+        }
+    }
+
     pub(crate) fn config(&self) -> Option<&Config> {
         match &self.software {
             Software::Firmware(file) | Software::Linux(file) => Some(&file.config),

@@ -2,18 +2,21 @@
 #![no_std]
 #![no_main]
 
+#[cfg(test)]
+mod tests;
+
 use core::{net::Ipv4Addr, net::SocketAddrV4, time::Duration};
 use erdma::{Access, Error, Payload, Request, cm::Endpoint};
 
 const PORT: u16 = 7471;
-const PATIENCE: Duration = Duration::from_secs(60);
+const PATIENCE: Duration = Duration::from_secs(20);
 
 boot::entry!(main);
 
 fn main(mut system: boot::System) -> erdma::Result<()> {
     let ip = |name| system.argument(name)?.split('/').next()?.parse().ok();
-    let addresses: Option<(Ipv4Addr, Ipv4Addr)> = ip("address").zip(ip("peer"));
-    let (own, peer) = addresses.ok_or(Error::Invalid("give address= and peer="))?;
+    let own: Ipv4Addr = ip("address").ok_or(Error::Invalid("give address="))?;
+    let peer = ip("peer").ok_or(Error::Invalid("give peer="))?;
     let pair = boot::erdma::find(&mut system.pci).pairs.pop();
     let pair = pair.ok_or(Error::Invalid("there is no erdma adapter"))?;
 
@@ -25,9 +28,8 @@ fn main(mut system: boot::System) -> erdma::Result<()> {
     if own < peer {
         node.accept(&qp, PORT, &[], PATIENCE)?;
     } else {
-        node.connect(&qp, SocketAddrV4::new(peer, PORT), &[])?;
+        node.connect_within(&qp, SocketAddrV4::new(peer, PORT), &[], PATIENCE)?;
     }
-
     qp.post(Request::send(Payload::Inline(b"hello")).signalled())?;
     qp.ring();
     node.complete(&mut qp, &mut cq, PATIENCE)?; // Our send and their message,
