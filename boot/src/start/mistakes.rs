@@ -25,7 +25,7 @@ macro_rules! __check_project {
 }
 
 /// Tells a program with `std`, which may unwind, from a kernel. Only `std`'s prelude has `ToOwned`,
-/// and without that a call of `to_owned` goes on to [`WithoutStd`].
+/// and without that a call of `to_owned` goes on to `WithoutStd`.
 #[derive(Clone)]
 pub struct Unwinding<T>(pub T);
 
@@ -41,7 +41,7 @@ impl<T: 'static> Deref for Unwinding<T> {
 }
 
 impl<T> WithoutStd<T> {
-    /// Raises the error of [`Aborts`].
+    /// Raises the error of `Aborts`.
     pub fn to_owned(&self)
     where
         T: Aborts,
