@@ -23,8 +23,8 @@ use crate::pci::{self, Address, Function, Msix, Registers};
 use crate::virtio::Net;
 
 const IDS: (u16, u16) = (::erdma::VENDOR_ID, ::erdma::DEVICE_ID);
-/// The MAC address's last four bytes, and its first two, each as a big-endian number.
 const VERSION: usize = 0x00;
+/// The MAC address's last four bytes, and its first two, each as a big-endian number.
 const MAC_LOW: usize = 0x18;
 const MAC_HIGH: usize = 0x1c;
 
@@ -148,9 +148,11 @@ impl Adapter {
     }
 
     /// Its interrupts. Entry 0 is for commands and asynchronous events, and entry `n` for
-    /// completion event queue `n`.
+    /// completion event queue `n`. MSI-X is always on, and an entry is masked unless it is routed.
     pub fn msix(&mut self) -> Result<Msix, pci::Error> {
-        Msix::new(&mut self.function)
+        let mut msix = Msix::new(&mut self.function)?;
+        msix.stays_on = true;
+        Ok(msix)
     }
 
     /// Resets the adapter, then lets it reach memory, and gives the machine to start the driver on.
@@ -209,7 +211,12 @@ pub fn find(functions: &mut Vec<Function>) -> Found {
 }
 
 impl Found {
-    fn add(&mut self, adapter: Adapter) {
+    fn add(&mut self, mut adapter: Adapter) {
+        // Both of the adapter's Linux drivers turn MSI-X on before they start it.
+        match adapter.msix() {
+            Ok(mut msix) => msix.enable_masked(),
+            Err(error) => log::warn!("erdma adapter {}: {error}", adapter.address()),
+        }
         let is_partner = |card: &mut Net| card.mac() == adapter.mac;
         let partner = self.lone_cards.extract_if(.., is_partner).next();
         match partner {

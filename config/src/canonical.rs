@@ -4,7 +4,7 @@ use core::fmt::{self, Display, Formatter, Write};
 
 use crate::print::{Keys, Printed, Quoted, list};
 use crate::{
-    AnaGroup, Config, Drives, Host, Log, Management, Namespace, Network, Polling, Pool, Port,
+    Adapter, AnaGroup, Config, Drives, Host, Log, Management, Namespace, Network, Polling, Pool, Port,
     Referral, State, Subsystem, Time, UNCHANGED, VolumeGroup,
 };
 
@@ -37,6 +37,7 @@ pub enum Part<'a> {
     Pool(&'a Pool),
     Polling(&'a Polling),
     Drives(&'a Drives),
+    Adapter(&'a Adapter),
     Log(&'a Log),
     Time(&'a Time),
     Management(&'a Management),
@@ -74,6 +75,7 @@ impl Config {
             .chain(self.referrals.iter().map(Part::Referral))
             .chain([Part::Pool(&self.pool), Part::Polling(&self.polling)])
             .chain((self.drives != Drives::DEFAULT).then_some(Part::Drives(&self.drives)))
+            .chain((self.adapter != Adapter::DEFAULT).then_some(Part::Adapter(&self.adapter)))
             .chain(self.log.iter().map(Part::Log))
             .chain(self.time.iter().map(Part::Time))
             .chain(self.management.iter().map(Part::Management))
@@ -106,6 +108,7 @@ impl Part<'_> {
             Self::Pool(_) => "pool",
             Self::Polling(_) => "polling",
             Self::Drives(_) => "drives",
+            Self::Adapter(_) => "adapter",
             Self::Log(_) => "log",
             Self::Time(_) => "time",
             Self::Management(_) | Self::ManagementNetwork(_) => "management",
@@ -147,6 +150,7 @@ impl Part<'_> {
             Self::Pool(table) => table,
             Self::Polling(table) => table,
             Self::Drives(table) => table,
+            Self::Adapter(table) => table,
             Self::Log(table) => table,
             Self::Time(table) => table,
             Self::Management(table) => table,

@@ -48,7 +48,7 @@ pub use canonical::{Part, Secrets};
 pub use certificate::Certificate;
 pub use document::{decode, memory_to_decode, memory_to_parse};
 pub use error::Error;
-pub use machine::{Drives, Log, Polling, Pool, State, Time};
+pub use machine::{Adapter, Drives, Log, Polling, Pool, State, Time};
 pub use network::{Address, MTUS, Network, Nqns, Port, Referral};
 pub use nvmf::Transport;
 pub use print::Flag;
@@ -86,6 +86,8 @@ schema::table! {
         polling: Polling = Polling::read(key.table(&Polling::SCHEMA)?)?,
         /// How drives are treated.
         drives: Drives = machine::drives(key.table(&Drives::SCHEMA)?, &subsystems)?,
+        /// How the erdma adapter is driven.
+        adapter: Adapter = Adapter::read(key.table(&Adapter::SCHEMA)?)?,
         /// Where the log is sent.
         log: Option<Log> = key.optional(|it| Log::read(it.table(&Log::SCHEMA)?))?,
         /// Where the time comes from, if not from the machine's clock alone.

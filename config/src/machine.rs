@@ -1,5 +1,5 @@
-//! How the machine's own parts are used: `[pool]`, `[polling]`, `[drives]`, `[log]`, `[time]`
-//! and `[state]`.
+//! How the machine's own parts are used: `[pool]`, `[polling]`, `[drives]`, `[adapter]`,
+//! `[log]`, `[time]` and `[state]`.
 
 use alloc::{format, string::String};
 use core::net::SocketAddr;
@@ -49,6 +49,40 @@ table! {
 
 impl Drives {
     pub(crate) const DEFAULT: Self = Self { timeout: 20 };
+}
+
+table! {
+    /// The `[adapter]` table: the guesses about the erdma adapter that only hardware can confirm.
+    #[derive(Copy)]
+    pub struct Adapter in "[adapter]", read(key) {
+        /// The milliseconds to wait once its event queues exist.
+        start_delay_ms: u32 = key.or(Adapter::DEFAULT.start_delay_ms, |it| it.number(0..=2000))?,
+        /// The microseconds between stopping a queue pair and flushing it.
+        flush_delay_us: u32 = key.or(Adapter::DEFAULT.flush_delay_us, |it| it.number(0..=10_000))?,
+        /// How often it resends a packet. 0 leaves its own setting.
+        retransmissions: u32 = key.or(Adapter::DEFAULT.retransmissions, |it| it.number(0..=255))?,
+        /// Whether it may go on delaying its ACKs.
+        delayed_acks: bool = key.or(Adapter::DEFAULT.delayed_acks, Value::boolean)?,
+        /// Whether one doorbell announces all new receives.
+        batch_receives: bool = key.or(Adapter::DEFAULT.batch_receives, Value::boolean)?,
+        /// Whether a response invalidates the key of a host that asks for that.
+        invalidate_keys: bool = key.or(Adapter::DEFAULT.invalidate_keys, Value::boolean)?,
+        /// Whether its status register can say that it has failed.
+        watch_status: bool = key.or(Adapter::DEFAULT.watch_status, Value::boolean)?,
+    }
+}
+
+impl Adapter {
+    /// What a file without the table gets.
+    pub const DEFAULT: Self = Self {
+        start_delay_ms: 0,
+        flush_delay_us: 100,
+        retransmissions: 24,
+        delayed_acks: false,
+        batch_receives: true,
+        invalidate_keys: true,
+        watch_status: true,
+    };
 }
 
 table! {

@@ -4,7 +4,7 @@ use alloc::{format, string::String, vec::Vec};
 
 use crate::error::Excerpt;
 use crate::{
-    AnaGroup, Config, Drives, Host, Log, Management, Namespace, Network, Polling, Pool, Port,
+    Adapter, AnaGroup, Config, Drives, Host, Log, Management, Namespace, Network, Polling, Pool, Port,
     Referral, State, Subsystem, Time, VolumeGroup,
 };
 
@@ -76,7 +76,7 @@ pub(crate) struct Schema {
     pub fields: &'static [&'static [&'static str]],
 }
 
-const SCHEMAS: [Schema; 15] = [
+const SCHEMAS: [Schema; 16] = [
     Network::SCHEMA,
     Port::SCHEMA,
     VolumeGroup::SCHEMA,
@@ -88,6 +88,7 @@ const SCHEMAS: [Schema; 15] = [
     Pool::SCHEMA,
     Polling::SCHEMA,
     Drives::SCHEMA,
+    Adapter::SCHEMA,
     Log::SCHEMA,
     Time::SCHEMA,
     Management::SCHEMA,

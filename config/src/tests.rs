@@ -67,6 +67,15 @@ in_capsule = "8KiB"
 [polling]
 spin = true
 
+[adapter]
+start_delay_ms = 500
+flush_delay_us = 0
+retransmissions = 0
+delayed_acks = true
+batch_receives = false
+invalidate_keys = false
+watch_status = false
+
 [management]
 service = 8081
 token = "s3cret-of-16-chr"

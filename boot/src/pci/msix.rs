@@ -19,7 +19,7 @@ const ENTRY_MASKED: usize = 12;
 const MESSAGE_ADDRESS: u32 = 0xfee0_0000;
 const MESSAGE_DESTINATION_SHIFT: u32 = 12;
 
-/// A function's MSI-X table. Dropping it turns the interrupts off.
+/// A function's MSI-X table. Dropping it ends the interrupts that it routed.
 ///
 /// A handler runs on its core, inside [`cpu::sleep`]. The function needs bus mastering.
 ///
@@ -43,6 +43,8 @@ pub struct Msix {
     capability: MsixCapability,
     table: Registers,
     routes: BTreeMap<u16, Vector>,
+    /// Whether the function needs MSI-X even while nothing is routed.
+    pub(crate) stays_on: bool,
 }
 
 impl Msix {
@@ -57,7 +59,15 @@ impl Msix {
             capability,
             table: table.ok_or(Error::NoMsix)?,
             routes: BTreeMap::new(),
+            stays_on: false,
         })
+    }
+
+    /// Turns MSI-X on, with every entry masked.
+    pub(crate) fn enable_masked(&mut self) {
+        (0..self.entries()).for_each(|entry| self.write(entry, ENTRY_MASKED, 1));
+        self.capability.set_function_mask(false, self.space);
+        self.capability.set_enabled(true, self.space);
     }
 
     /// The number of entries in the table.
@@ -79,9 +89,7 @@ impl Msix {
         let id = id.ok_or(Error::UnreachableCore(core))?;
         let vector = Vector::allocate(Arc::new(handler)).ok_or(Error::NoVector)?;
         if self.routes.is_empty() {
-            (0..self.entries()).for_each(|entry| self.write(entry, ENTRY_MASKED, 1));
-            self.capability.set_function_mask(false, self.space);
-            self.capability.set_enabled(true, self.space);
+            self.enable_masked();
         }
         let address = MESSAGE_ADDRESS | id << MESSAGE_DESTINATION_SHIFT;
         self.write(entry, ENTRY_MASKED, 1);
@@ -101,7 +109,8 @@ impl Msix {
 
 impl Drop for Msix {
     fn drop(&mut self) {
-        if !self.routes.is_empty() {
+        (self.routes.keys()).for_each(|&entry| self.write(entry, ENTRY_MASKED, 1));
+        if !self.routes.is_empty() && !self.stays_on {
             self.capability.set_enabled(false, self.space);
         }
     }

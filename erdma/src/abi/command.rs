@@ -8,6 +8,8 @@ use zerocopy::big_endian::U16 as Be16;
 pub const OUTPUT_MAGIC: u16 = 0x5566;
 /// The room that a driver gives a command that writes to memory.
 pub const OUTPUT_SIZE: usize = 256;
+/// The bit of [`ExtendedAttributes::mask`] for `delayed_acks`.
+pub const ATTRIBUTE_DELAYED_ACKS: u32 = 1 << 0;
 
 codes! {
     pub enum Module {
@@ -268,6 +270,14 @@ layouts! {
         pub drops: u64,
         pub byte_rate_drops: u64,
         pub packet_rate_drops: u64,
+    }
+
+    /// SET_EXT_ATTR.
+    pub struct ExtendedAttributes [8] {
+        /// The fields that count.
+        pub mask: u32,
+        pub delayed_acks: u8,
+        pub reserved: [u8; 3],
     }
 
     /// FREE_DB, and ALLOC_DB, which uses `kinds` alone. Pages are named as in [`DoorbellPages`].

@@ -33,7 +33,9 @@ pub(super) struct CommandQueue<M> {
     pub unresponsive: bool,
     /// The adapter's first refusal to destroy an object.
     pub refused_destroy: Option<Error>,
-    interrupts: bool,
+    flush_delay: Duration,
+    /// Whether the CQ has been armed, and so is armed again after each batch of answers.
+    is_armed: bool,
     event_count: u8,
     producer: u16,
     /// The slots from the oldest unanswered command up to `producer`.
@@ -47,11 +49,12 @@ impl<M: Machine> CommandQueue<M> {
             sq_doorbell: Doorbell::new(machine, context, doorbell::COMMAND_SQ)?,
             cq: CqeInbox::new(Ring::contiguous(machine, DEPTH)?),
             cq_doorbell: Doorbell::new(machine, context, doorbell::COMMAND_CQ)?,
-            events: EventRing::new(machine, context, doorbell::EQ, SLOTS)?.rearming(true),
+            events: EventRing::new(machine, context, doorbell::EQ, SLOTS)?.rearming(options.interrupts),
             timeout: options.command_timeout,
             unresponsive: false,
             refused_destroy: None,
-            interrupts: options.interrupts,
+            flush_delay: options.flush_delay,
+            is_armed: false,
             event_count: 0,
             producer: 0,
             sent: VecDeque::new(),
@@ -69,9 +72,14 @@ impl<M: Machine> CommandQueue<M> {
         !self.sent.is_empty()
     }
 
-    pub fn step(&mut self, context: &Context, now: Duration, until_reset: &mut Vec<Held>) {
+    pub fn step(&mut self, machine: &M, context: &Context, now: Duration, until_reset: &mut Vec<Held>) {
+        let taken = self.cq.taken();
         self.collect_answers(until_reset);
-        self.take_interrupt();
+        let has_fired = (0..SLOTS).map_while(|_| self.events.pop()).count() > 0;
+        self.event_count = self.event_count.wrapping_add(has_fired.into());
+        if self.is_armed && (has_fired || self.cq.taken() != taken) {
+            self.arm();
+        }
         if let Some(Some(oldest)) = self.sent.front()
             && now.saturating_sub(oldest.at) >= self.timeout
         {
@@ -82,7 +90,7 @@ impl<M: Machine> CommandQueue<M> {
                 until_reset.extend(job.finish(Err(Error::Unresponsive)));
             }
         }
-        self.send(context, now);
+        self.send(machine, context, now);
     }
 
     /// When the oldest unanswered command was sent.
@@ -102,10 +110,10 @@ impl<M: Machine> CommandQueue<M> {
         until_reset.extend(unanswered.map(|sent| sent.job.abandon(error)));
     }
 
-    fn send(&mut self, context: &Context, now: Duration) {
+    fn send(&mut self, machine: &M, context: &Context, now: Duration) {
         let before = self.producer;
         while self.sent.len() < SLOTS
-            && let Some(job) = context.next_job()
+            && let Some(job) = context.next_due_job(self.flush_delay, &|| machine.now())
         {
             let first = u32::from(self.producer);
             self.producer = self.producer.wrapping_add(WQEBBS_PER_COMMAND as u16);
@@ -159,23 +167,15 @@ impl<M: Machine> CommandQueue<M> {
         Some(sent.job)
     }
 
-    fn take_interrupt(&mut self) {
-        let events = (0..SLOTS).map_while(|_| self.events.pop()).count();
-        if events > 0 {
-            self.event_count = self.event_count.wrapping_add(1);
-            self.arm();
-        }
-    }
-
-    /// Asks for an interrupt at the next answer, if the kernel wants them.
+    /// Tells the adapter how far the CQ has been read, and asks for an event at the next answer.
+    /// No driver lets this CQ lap in silence, so even a kernel that polls does it.
     pub fn arm(&mut self) {
-        if self.interrupts {
-            let value = CqDoorbell::new()
-                .with_consumer(self.cq.consumer())
-                .with_arm(true)
-                .with_event_count(self.event_count & EVENT_COUNT_MASK)
-                .with_doorbell_count(self.event_count);
-            self.cq_doorbell.ring(value.into_bits());
-        }
+        self.is_armed = true;
+        let value = CqDoorbell::new()
+            .with_consumer(self.cq.consumer())
+            .with_arm(true)
+            .with_event_count(self.event_count & EVENT_COUNT_MASK)
+            .with_doorbell_count(self.event_count);
+        self.cq_doorbell.ring(value.into_bits());
     }
 }

@@ -41,6 +41,7 @@ pub(super) struct Adapter<M: Machine> {
     /// What the adapter may touch until it is reset.
     until_reset: Vec<Held>,
     health: Health,
+    watches_status: bool,
     reported_unresponsive: bool,
     closure: Closure,
     /// Given up only after the reset that dropping does.
@@ -62,6 +63,7 @@ impl<M: Machine> Adapter<M> {
             context,
             commands,
             async_events,
+            watches_status: false,
             reported_unresponsive: false,
             closure: Closure::Open,
             claim,
@@ -75,9 +77,18 @@ impl<M: Machine> Adapter<M> {
         let (machine, done) = (&self.machine, register::STATUS_INIT_DONE);
         let deadline = machine.now() + INIT_TIMEOUT;
         let is_started = || has_status(machine, done);
-        until(|| poll_for(machine, deadline, "the adapter to start", is_started)).await?;
+        until(|| poll_for(machine, deadline, "the adapter to start", is_started)).await
+    }
+
+    /// Starts ringing the command CQ, which Linux does once the event queues exist.
+    pub fn arm_commands(&mut self) {
         self.commands.arm();
-        Ok(())
+    }
+
+    /// Starts taking the loss of "init done" for a failure, unless it is lost already. No other
+    /// driver reads it twice, so an adapter may well clear it while it works.
+    pub fn watch_status(&mut self) {
+        self.watches_status = has_status(&self.machine, register::STATUS_INIT_DONE);
     }
 
     fn program_rings(&self) {
@@ -119,7 +130,7 @@ impl<M: Machine> Adapter<M> {
 
     pub fn step(&mut self) {
         let now = self.machine.now();
-        (self.commands).step(&self.context, now, &mut self.until_reset);
+        (self.commands).step(&self.machine, &self.context, now, &mut self.until_reset);
         match self.health.due(now, self.commands.waiting_since()) {
             Some(Check::ReadStatus) => self.check_status(),
             Some(Check::SendHeartbeat) if !self.commands.unresponsive => {
@@ -132,7 +143,7 @@ impl<M: Machine> Adapter<M> {
 
     #[cold]
     fn check_status(&mut self) {
-        if !has_status(&self.machine, register::STATUS_INIT_DONE) {
+        if self.watches_status && !has_status(&self.machine, register::STATUS_INIT_DONE) {
             (self.commands).give_up(Error::Unresponsive, &mut self.until_reset);
         }
     }
@@ -241,11 +252,14 @@ async fn claim_and_reset(machine: &impl Machine) -> Result<Claim> {
     check_function(machine)?;
     let claim = Claim::new(machine)?;
     await_old_doorbells(machine, &claim).await?;
+    // Alibaba's driver resets only version 2, and Linux none. Another is reset only if it runs.
+    let reports_reset = machine.read32(register::VERSION) == register::VERSION_2;
+    if !reports_reset && !has_status(machine, register::STATUS_INIT_DONE) {
+        return Ok(claim);
+    }
     let deadline = begin_reset(machine);
     match until(|| poll_reset(machine, deadline)).await {
-        // Linux starts every version without a reset, so one that may never report it gets its
-        // chance to start too.
-        Err(error) if machine.read32(register::VERSION) == register::VERSION_2 => Err(error),
+        Err(error) if reports_reset => Err(error),
         _ => Ok(claim),
     }
 }

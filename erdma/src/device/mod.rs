@@ -69,6 +69,7 @@ pub struct Device<M: Machine> {
     watchers: RefCell<VecDeque<(Duration, Reply)>>,
     /// Zero until one is set.
     mtu: Arc<AtomicU32>,
+    pub(crate) batches_receives: bool,
 }
 
 impl<M: Machine> Device<M> {

@@ -4,7 +4,8 @@ use super::control::Adapter;
 use super::waiting::{block_on, poll_once, until};
 use super::{Device, EventLog, EventQueue, Info, Mode};
 use crate::abi::command::{
-    CommonOpcode, ConfigureDevice, DoorbellCommand, DoorbellKinds, DoorbellPages, RdmaOpcode,
+    ATTRIBUTE_DELAYED_ACKS, CommonOpcode, ConfigureDevice, DoorbellCommand, DoorbellKinds,
+    DoorbellPages, ExtendedAttributes, RdmaOpcode,
 };
 use crate::abi::limits::{MAX_CEQS, MIN_PAGE_SHIFT};
 use crate::address::AddressBook;
@@ -39,6 +40,21 @@ pub struct DeviceOptions {
     pub interrupts: bool,
     /// Whether queues ring in doorbell pages that the adapter sets aside. Default: no.
     pub extended_doorbells: bool,
+    /// How long opening waits once the event queues exist. Alibaba's driver waits 500 ms.
+    /// Default: no time, as in Linux.
+    pub start_delay: Duration,
+    /// How often the adapter resends a packet. `None` leaves its own setting. Default: 24, as in
+    /// Alibaba's driver.
+    pub retransmissions: Option<u32>,
+    /// Whether the adapter may go on delaying its ACKs. Default: no, as in Alibaba's driver.
+    pub delayed_acks: bool,
+    /// The least time between stopping a QP and flushing it. Linux waits 100 µs. Default: no time.
+    pub flush_delay: Duration,
+    /// Whether one doorbell announces all new receives. Linux rings for each. Default: yes.
+    pub batch_receives: bool,
+    /// Whether an adapter has failed if its status stops saying that it has started. Without
+    /// this, only a command's time-out tells. Default: yes, if the status lasts through opening.
+    pub watch_status: bool,
 }
 
 impl Default for DeviceOptions {
@@ -49,6 +65,12 @@ impl Default for DeviceOptions {
             event_queues: 1,
             interrupts: false,
             extended_doorbells: false,
+            start_delay: Duration::ZERO,
+            retransmissions: Some(24),
+            delayed_acks: false,
+            flush_delay: Duration::ZERO,
+            batch_receives: true,
+            watch_status: true,
         }
     }
 }
@@ -118,7 +140,8 @@ impl<M: Machine> fmt::Debug for Closing<M> {
 
 impl<M: Machine> Device<M> {
     /// Resets and starts the adapter. Memory decoding and bus mastering must be on: see
-    /// [`reset`](crate::reset) for when to allow the latter.
+    /// [`reset`](crate::reset) for when to allow the latter. MSI-X should be on too, as it is for
+    /// Linux. A kernel that polls masks every entry.
     ///
     /// This is the only time that the driver needs adjacent frames: 16 at most.
     ///
@@ -177,6 +200,7 @@ async fn bring_up<M: Machine>(machine: M, options: DeviceOptions) -> Result<Devi
         event_log: EventLog::default(),
         watchers: RefCell::default(),
         mtu: Arc::default(),
+        batches_receives: options.batch_receives,
     })
 }
 
@@ -192,16 +216,47 @@ async fn set_up<M: Machine>(
         adapter.execute(queue.create_command()).await?;
         event_queues.push(Some(queue));
     }
+    let deadline = adapter.machine.now().saturating_add(options.start_delay);
+    until(|| (adapter.machine.now() >= deadline).then_some(())).await;
+    adapter.arm_commands();
     let query = Command::rdma(RdmaOpcode::QueryDevice, ());
     let capabilities = adapter.execute(query).await?;
     let query = Command::common(CommonOpcode::QueryFirmware, ());
     let [firmware, _] = adapter.execute(query).await?;
     let info = Info::decode(&adapter.machine, capabilities, firmware as u32, options)?;
+    tune_transport(adapter, options).await?;
     let doorbells = match options.extended_doorbells {
         true => allocate_doorbells(adapter, &info).await?,
         false => DoorbellMap::default(),
     };
+    if options.watch_status {
+        adapter.watch_status();
+    }
     Ok((event_queues, info, doorbells))
+}
+
+/// Sends what Alibaba's driver sends. Linux does without, so an adapter may refuse it.
+async fn tune_transport<M: Machine>(
+    adapter: &mut Adapter<M>,
+    options: &DeviceOptions,
+) -> Result<()> {
+    let prompt_acks = ExtendedAttributes {
+        mask: ATTRIBUTE_DELAYED_ACKS,
+        ..ExtendedAttributes::default()
+    };
+    let acks = Command::common(CommonOpcode::SetExtendedAttributes, prompt_acks);
+    let retransmissions = |count| Command::common(CommonOpcode::SetRetransmissions, count);
+    let commands = [
+        (!options.delayed_acks).then_some(acks),
+        options.retransmissions.map(retransmissions),
+    ];
+    for command in commands.into_iter().flatten() {
+        match adapter.execute(command).await {
+            Ok(_) | Err(Error::Refused { .. }) => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
 }
 
 async fn allocate_doorbells<M: Machine>(

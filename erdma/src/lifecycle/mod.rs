@@ -20,10 +20,20 @@ use crate::{Error, Result};
 use alloc::{boxed::Box, collections::VecDeque};
 use core::mem;
 use core::sync::atomic::{AtomicBool, Ordering};
+use core::time::Duration;
 use spin::Mutex;
 
 /// Anything that is held only so that it is not dropped yet.
 pub(crate) type Held = Box<dyn Send + Sync>;
+
+/// When a job may be sent. The jobs behind it wait too, since commands must keep their order.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Due {
+    Now,
+    /// The core that submitted it has no clock, so the delay starts when the device sees it.
+    AfterDelay,
+    At(Duration),
+}
 
 /// A command, and what hangs on its outcome.
 pub(crate) struct Job {
@@ -31,6 +41,7 @@ pub(crate) struct Job {
     held: Held,
     /// Whether the adapter goes on using `held` unless the command succeeds.
     destroys: bool,
+    due: Due,
     done: Box<dyn FnOnce(Result<Answer>) + Send>,
 }
 
@@ -44,8 +55,15 @@ impl Job {
             command,
             held: Box::new(held),
             destroys: false,
+            due: Due::Now,
             done: Box::new(done),
         }
+    }
+
+    /// Makes the job wait for the delay that [`Context::next_due_job`] is given.
+    pub fn delayed(self) -> Self {
+        let due = Due::AfterDelay;
+        Self { due, ..self }
     }
 
     /// Ends a job that was answered or never sent. Returns what must wait for a reset.
@@ -128,7 +146,23 @@ impl Context {
     }
 
     pub fn next_job(&self) -> Option<Job> {
+        self.next_due_job(Duration::ZERO, &|| Duration::MAX)
+    }
+
+    /// The next job, unless it is [`delayed`](Job::delayed) and `delay` has yet to pass.
+    pub fn next_due_job(&self, delay: Duration, clock: &dyn Fn() -> Duration) -> Option<Job> {
         let mut backlog = self.has_jobs().then(|| self.backlog.lock())?;
+        if !delay.is_zero() && backlog.jobs.front()?.due != Due::Now {
+            let now = clock();
+            // All wait at once, or a thousand QPs that stop together would take a thousand delays.
+            if backlog.jobs[0].due == Due::AfterDelay {
+                let delayed = backlog.jobs.iter_mut().filter(|it| it.due == Due::AfterDelay);
+                delayed.for_each(|job| job.due = Due::At(now.saturating_add(delay)));
+            }
+            if matches!(backlog.jobs[0].due, Due::At(time) if now < time) {
+                return None;
+            }
+        }
         let job = backlog.jobs.pop_front();
         (self.has_jobs).store(!backlog.jobs.is_empty(), Ordering::Release);
         job

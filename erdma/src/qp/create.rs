@@ -209,7 +209,7 @@ impl<M: Machine> Device<M> {
         );
         let object = Object::new(context, Command::rdma(RdmaOpcode::DestroyQp, qpn), held);
         let create = Command::rdma(RdmaOpcode::CreateQp, body);
-        let info = self.info().clone();
+        let (info, batches_receives) = (self.info().clone(), self.batches_receives);
         Ok(object.create_then(
             create,
             kind.first_commands(qpn),
@@ -220,6 +220,7 @@ impl<M: Machine> Device<M> {
                 last_send: legacy.send_room.start(),
                 last_receive: legacy.receive_room.start(),
                 has_atomics: info.atomics,
+                batches_receives,
                 dma_key: info.dma_key,
                 send_doorbell,
                 receive_doorbell,

@@ -24,6 +24,7 @@ use crate::request::Needs;
 use crate::{BatchError, Completion, DmaKey, Error, Machine, Request, Resource, Result, Sge};
 use alloc::sync::Arc;
 use core::sync::atomic::Ordering;
+use cursor::Cursor;
 use receive::ReceiveQueue;
 use send::SendQueue;
 
@@ -70,6 +71,7 @@ pub struct Qp<M> {
     last_send: Position,
     last_receive: Position,
     has_atomics: bool,
+    batches_receives: bool,
     dma_key: DmaKey,
     send_doorbell: Doorbell<M>,
     receive_doorbell: Doorbell<M>,
@@ -205,12 +207,29 @@ impl<M: Machine> Qp<M> {
         if !self.receives.cursor.has_unrung() {
             return;
         }
+        if !self.batches_receives {
+            self.ring_all_receives_but_the_last();
+        }
         let posted = self.receives.cursor.posted;
-        self.receives.cursor.rung = posted;
-        let value = RqDoorbell::new().with_qpn(self.number());
-        (self.receive_doorbell).ring(value.with_producer(posted).into_bits());
+        self.ring_receives_to(posted);
         (self.handle.status.receives_rung).store(posted, Ordering::Release);
         self.flush_if_stopped();
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn ring_all_receives_but_the_last(&mut self) {
+        let Cursor { rung, posted, .. } = self.receives.cursor;
+        for count in 1..posted.wrapping_sub(rung) {
+            self.ring_receives_to(rung.wrapping_add(count));
+        }
+    }
+
+    #[inline(always)]
+    fn ring_receives_to(&mut self, producer: u16) {
+        self.receives.cursor.rung = producer;
+        let value = RqDoorbell::new().with_qpn(self.number());
+        (self.receive_doorbell).ring(value.with_producer(producer).into_bits());
     }
 
     /// A stopped QP completes new work only when a command asks it to.

@@ -296,6 +296,6 @@ impl QpHandle {
         };
         let command = Command::rdma(RdmaOpcode::Reflush, body);
         let job = Job::new(command, object.clone(), move |outcome| reply.send(outcome));
-        object.context.submit(job);
+        object.context.submit(job.delayed());
     }
 }

@@ -78,6 +78,28 @@ pub struct Remote {
 }
 
 impl Remote {
+    /// The length of [`to_bytes`](Self::to_bytes).
+    pub const SIZE: usize = 12;
+
+    /// The address and then the key, both big-endian, for a message or for private data.
+    #[must_use]
+    pub fn to_bytes(self) -> [u8; Self::SIZE] {
+        let mut bytes = [0; Self::SIZE];
+        bytes[..8].copy_from_slice(&self.address.to_be_bytes());
+        bytes[8..].copy_from_slice(&self.key.to_be_bytes());
+        bytes
+    }
+
+    /// Undoes [`to_bytes`](Self::to_bytes). Take the bytes from a longer slice with `first_chunk`.
+    #[must_use]
+    pub const fn from_bytes(bytes: [u8; Self::SIZE]) -> Self {
+        let [address @ .., a, b, c, d] = bytes;
+        Self {
+            address: u64::from_be_bytes(address),
+            key: u32::from_be_bytes([a, b, c, d]),
+        }
+    }
+
     /// The place `bytes` further on.
     #[inline]
     #[must_use]

@@ -169,6 +169,8 @@ fn armed_queues_interrupt_on_their_vectors() {
 fn a_polling_kernel_gets_no_interrupts() {
     let fabric = Strict::new();
     let (mut a, mut b) = fabric.pair();
+    // An event queue starts armed, so the first answer raises the one interrupt that there is.
+    a.function.take_interrupts();
     let (mut near, mut far) = link(&mut a, &mut b);
     exchange(&mut far, &mut near, empty());
     assert_eq!(a.function.take_interrupts(), 0);

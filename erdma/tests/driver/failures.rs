@@ -148,14 +148,14 @@ fn each_step_of_opening_can_fail() {
             assert_nothing_left(&function);
             failed
         };
-        (0..20).take_while(fails).count()
+        (0..20).filter(fails).count()
     };
     assert_eq!(failures(&|nth| function.fail_allocation(Some(nth))), 7);
     for fault in FAULTS {
-        assert_eq!(
-            failures(&|nth| function.fail_commands(Commands::Nth(nth), fault)),
-            6
-        );
+        // The two commands that tune the transport may be refused.
+        let expected = if fault == CommandFault::Refuse { 6 } else { 8 };
+        let inject = |nth| function.fail_commands(Commands::Nth(nth), fault);
+        assert_eq!(failures(&inject), expected);
     }
 }
 

@@ -77,6 +77,22 @@ fn an_older_adapter_starts_without_reporting_its_reset() {
 }
 
 #[test]
+fn an_older_adapter_is_reset_only_if_it_is_running() {
+    let fabric = Strict::new();
+    let machine = Older(fabric.function(1), Arc::default());
+    erdma::reset(&machine).unwrap();
+    assert_eq!(machine.0.read32(STATUS), 0);
+
+    // A close that is not heard leaves it running, as a kernel that crashes does.
+    let device = Device::open(machine.clone(), Default::default()).unwrap();
+    machine.0.ignore_control();
+    device.close().unwrap_err();
+    machine.0.clear_faults();
+    erdma::reset(&machine).unwrap();
+    assert_eq!(machine.0.read32(STATUS), STATUS_RESET_DONE);
+}
+
+#[test]
 fn a_status_of_all_ones_is_no_reset() {
     let fabric = Strict::new();
     let node = fabric.node(1);

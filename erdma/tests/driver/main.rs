@@ -9,6 +9,7 @@ mod endings;
 mod endpoints;
 mod failures;
 mod garbage;
+mod guesses;
 mod handshakes;
 mod hardware;
 mod identity;

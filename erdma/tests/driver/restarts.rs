@@ -34,8 +34,8 @@ fn no_call_waits_while_a_device_is_opened_attached_and_closed() {
         for _ in 0..2 {
             let mut opening = Device::begin_open(function.clone(), Default::default());
             let (device, waits) = drive(&function, || opening.poll());
-            // A reset, a start and three commands.
-            assert_eq!(waits, 5);
+            // A reset, a start and five commands.
+            assert_eq!(waits, 7);
             assert_eq!(opening.poll().unwrap().err(), Some(Error::Gone));
 
             let (mut device, mut attaching) = (device.unwrap(), Attaching::new());
@@ -73,7 +73,7 @@ fn an_opening_that_fails_resets_the_adapter_without_waiting() {
 fn an_opening_or_closing_that_is_dropped_leaves_the_adapter_reset() {
     let fabric = Strict::new();
     let function = slow(&fabric);
-    for waits in 0..5 {
+    for waits in 0..7 {
         function.hold();
         let mut opening = Device::begin_open(function.clone(), Default::default());
         for _ in 0..waits {

@@ -31,6 +31,7 @@ pub(super) struct Booted {
     pool: config::Pool,
     polling: config::Polling,
     drives: config::Drives,
+    adapter: config::Adapter,
     state: Option<config::State>,
     management_network: Option<config::Network>,
     mac: [u8; 6],
@@ -60,6 +61,7 @@ impl Booted {
             pool: config.pool,
             polling: config.polling,
             drives: config.drives,
+            adapter: config.adapter,
             state: config.state.clone(),
             management_network: config.management_network().copied(),
             mac,
@@ -181,6 +183,7 @@ impl Booted {
             ("pool", self.pool != config.pool),
             ("polling", self.polling != config.polling),
             ("drives", self.drives != config.drives),
+            ("adapter", self.adapter != config.adapter),
             ("state", self.state != config.state),
         ];
         let differing = parts.into_iter().filter(|&(_, differs)| differs);

@@ -117,7 +117,7 @@ pub(super) fn start<M: Machine, C: Card, Q: DriveQueue>(
         )
     };
     let mut listeners = Listeners {
-        rdma: rdma::Listener::new(machine.clone(), mtu.into(), polling + 1),
+        rdma: rdma::Listener::new(machine.clone(), config.adapter, mtu.into(), polling + 1),
         tcp: tcp::Listener::new(machine.clone(), stack(), mtu, booted.socket_memory()),
     };
     if has_adapter {

@@ -97,6 +97,8 @@ impl Difference {
         );
         let [old_drives, new_drives] = [old, new].map(|it| Some(Part::Drives(&it.drives)));
         all.table("drives", old_drives, new_drives);
+        let [old_adapter, new_adapter] = [old, new].map(|it| Some(Part::Adapter(&it.adapter)));
+        all.table("adapter", old_adapter, new_adapter);
         all.table(
             "log",
             old.log.as_ref().map(Part::Log),

@@ -15,11 +15,12 @@ use crate::config::{self, Config, Port, Secrets};
 use crate::gather::gather;
 
 const LINEAGE: &str = "# pollux.toml had:";
+const ADAPTER: &str = "adapter";
 
 /// Lays an edited table of the boot file over the saved configuration.
 type Overlay = fn(saved: &mut Config, file: &Config);
 
-const TABLES: [(&str, Overlay); 12] = [
+const TABLES: [(&str, Overlay); 13] = [
     ("network", |saved, file| saved.network = file.network),
     ("port", replace_ports),
     ("subsystem", narrow_access),
@@ -31,6 +32,7 @@ const TABLES: [(&str, Overlay); 12] = [
     ("pool", |saved, file| saved.pool = file.pool),
     ("polling", |saved, file| saved.polling = file.polling),
     ("drives", |saved, file| saved.drives = file.drives),
+    (ADAPTER, |saved, file| saved.adapter = file.adapter),
     ("log", |saved, file| saved.log = file.log),
     ("time", |saved, file| saved.time = file.time),
     ("management", |saved, file| {
@@ -50,8 +52,14 @@ const TABLES: [(&str, Overlay); 12] = [
 
 /// The comment that ends each text that is saved under this boot file.
 pub(super) fn lineage(file: &Config) -> String {
-    let digests = TABLES.map(|(table, _)| table_digest(file, table));
+    let tables = TABLES.iter().filter(|it| has_digest(file, it.0));
+    let digests = Vec::from_iter(tables.map(|it| table_digest(file, it.0)));
     format!("\n{LINEAGE} {} {}\n", digests.join(" "), token_digest(file))
+}
+
+/// Older lineages have no digest of `[adapter]`, and an unedited file must still match them.
+fn has_digest(file: &Config, table: &str) -> bool {
+    table != ADAPTER || file.adapter != config::Adapter::DEFAULT
 }
 
 /// The digests at the end of a saved text.
@@ -102,7 +110,11 @@ pub(super) fn merge(text: &[u8], file: &Config) -> Result<Config, config::Error>
     let is_new = |digest: String| !before.contains(&digest.as_str());
     let mut edits = Vec::new();
     for (table, overlay) in TABLES {
-        if is_new(table_digest(file, table)) {
+        let is_edited = match has_digest(file, table) {
+            true => is_new(table_digest(file, table)),
+            false => before.iter().any(|word| word.starts_with(table)),
+        };
+        if is_edited {
             overlay(&mut config, file);
             edits.push(table);
         }
@@ -329,5 +341,25 @@ mod tests {
                 }
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_adapter_table_is_laid_over_when_it_comes_and_when_it_goes() {
+        let parse = |text: &str| Config::parse(text.as_bytes()).unwrap();
+        let (plain, tuned) = (parse(""), parse("adapter.start_delay_ms = 500"));
+        assert!(!lineage(&plain).contains(ADAPTER));
+        let merged = |saved: &Config, then: &Config, now: &Config| {
+            let text = format!("{saved}{}", lineage(then));
+            merge(text.as_bytes(), now).unwrap().adapter
+        };
+        assert_eq!(merged(&plain, &plain, &tuned), tuned.adapter);
+        assert_eq!(merged(&tuned, &tuned, &plain), plain.adapter);
+        let other_edit = parse("polling.spin = true");
+        assert_eq!(merged(&tuned, &plain, &other_edit), tuned.adapter);
     }
 }

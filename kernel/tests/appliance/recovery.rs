@@ -123,8 +123,8 @@ fn keys_outlast_a_queue_pair_that_the_adapter_fails_to_destroy() {
 
 #[test]
 fn tcp_io_and_admin_commands_go_on_at_each_step_of_a_slow_restart() {
-    // A reset, a start, three commands to open the device, and one for the MTU.
-    const STEPS_TO_START: usize = 6;
+    // A reset, a start, five commands to open the device, and one for the MTU.
+    const STEPS_TO_START: usize = 8;
     for (cores, is_roce, steps_to_attach) in [(1, false, 0), (3, true, 6)] {
         let setup = Setup::standard(cores, BOTH_PORTS);
         let lab = Setup { is_roce, ..setup }.start();

@@ -32,6 +32,30 @@ fn data_of_every_size_comes_back_and_its_neighbours_stay() {
 }
 
 #[test]
+fn the_adapter_table_suits_an_adapter_that_breaks_the_guesses() {
+    let table = "[adapter]\nbatch_receives = false\ninvalidate_keys = false\n\
+                 retransmissions = 7\ndelayed_acks = true\nwatch_status = false\n";
+    let lab = Setup::standard(3, table).start();
+    let tuning = lab.adapter.tuning();
+    assert_eq!((tuning.retransmissions, tuning.delayed_acks), (Some(7), None));
+    let before = lab.adapter.counters();
+    let mut controller = lab.connect();
+    let (io, data) = (&mut controller.io[0], RAM.pattern(1, 64));
+    io.ok(RAM.write(0, &data));
+    let read = io.run(RAM.read(0, 64)).unwrap();
+    assert_same(&read.data, &data);
+    assert_eq!(read.invalidated, None);
+    let after = lab.adapter.counters();
+    assert!(after.doorbells - before.doorbells > after.rqes - before.rqes);
+
+    lab.adapter.crash(erdma_model::Crash::Reported);
+    for (time, resets) in [(10, 0), (10, 1)] {
+        lab.pass(seconds(time));
+        assert_eq!(lab.control().adapter_resets(), resets);
+    }
+}
+
+#[test]
 fn a_response_invalidates_a_key_only_when_asked() {
     let lab = Lab::standard();
     let io = &mut lab.connect().io[0];

@@ -36,18 +36,34 @@ fn a_completion_for_no_queue_pair_disturbs_nobody() {
 }
 
 #[test]
-fn a_completion_of_no_work_ends_that_connection_alone() {
+fn a_completion_of_no_send_is_skipped_and_logged() {
+    let lab = Lab::standard();
+    let mut controller = lab.connect();
+    let qp = *lab.adapter.qp_numbers().last().unwrap();
+    for (queue, index) in [(SEND, 0), (SEND, 0), (SEND, 999), (7, 1)] {
+        controller.io[0].ok(FULL.read(0, 1));
+        lab.turns(20);
+        claim(&lab, qp, queue, index);
+        lab.turns(20);
+    }
+    controller.io[0].ok(FULL.read(0, 1));
+    assert!(console().contains("skipped a completion that names no send"));
+    assert!(!console().contains("dropped a connection"));
+}
+
+#[test]
+fn a_completion_of_no_receive_ends_that_connection_alone() {
     let lab = Lab::standard();
     let mut bystander = Bystander::new(&lab);
     let before = lab.holdings();
-    for (queue, index) in [(SEND, 0), (SEND, 999), (RECEIVE, 0), (RECEIVE, !0), (7, 1)] {
+    for index in [0, !0] {
         let mut controller = lab.connect();
         controller.io[0].ok(FULL.read(0, 1));
         lab.turns(20);
         claim(
             &lab,
             *lab.adapter.qp_numbers().last().unwrap(),
-            queue,
+            RECEIVE,
             index,
         );
         lab.until(|| controller.io[0].poll().is_err());

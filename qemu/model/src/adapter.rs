@@ -3,7 +3,7 @@
 use erdma::abi::completion::AsyncType;
 
 use crate::device::Device;
-use crate::{CommandFault, Commands, Counters, Crash, Fabric, Inbox, Objects, Violation};
+use crate::{CommandFault, Commands, Counters, Crash, Fabric, Inbox, Objects, Tuning, Violation};
 
 /// Watches one function and injects faults into it.
 #[derive(Clone)]
@@ -76,6 +76,11 @@ impl Adapter {
     /// The MTU that the driver last set, or 1,500.
     pub fn mtu(&self) -> u32 {
         self.with(|device| device.mtu)
+    }
+
+    /// What the driver has set of the transport since the last reset.
+    pub fn tuning(&self) -> Tuning {
+        self.with(|device| device.tuning)
     }
 
     /// Removes and returns this function's violations so far.

@@ -28,7 +28,7 @@ mod wire;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use adapter::Adapter;
-pub use device::{CommandFault, Commands, Counters, Crash, Inbox, Objects};
+pub use device::{CommandFault, Commands, Counters, Crash, Inbox, Objects, Tuning};
 pub use fabric::Fabric;
 pub use local::{Function, Port, Steering};
 pub use settings::{LatePosts, Settings};

@@ -23,6 +23,12 @@ pub struct Settings {
     /// It is a violation to have more work posted than its CQ could take in a flush. Off by
     /// default, since Linux lets a program size a CQ for its signalled work alone.
     pub cq_must_hold_a_flush: bool,
+    /// It is a violation to start a function while its MSI-X is off. On by default.
+    pub needs_msix: bool,
+    /// It is a violation to announce several receives with one doorbell. Off by default.
+    pub doorbell_for_each_receive: bool,
+    /// The status stops saying "init done" once it has been read. Off by default.
+    pub forgets_init_done: bool,
     /// Violations and refused keys are not printed. Off by default.
     pub quiet: bool,
     /// Offer compare-and-swap and fetch-and-add. On by default.
@@ -43,6 +49,9 @@ impl Default for Settings {
             missing_receive_is_fatal: false,
             remote_fault_is_violation: false,
             cq_must_hold_a_flush: false,
+            needs_msix: true,
+            doorbell_for_each_receive: false,
+            forgets_init_done: false,
             quiet: false,
             atomics: true,
             multi_level_mtt: true,

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 
 use end_to_end::{Pollux, test_kernel};
 
@@ -73,30 +74,58 @@ fn the_driver_runs_without_boot_at_addresses_that_are_not_the_bus_s() {
 
 #[test]
 fn the_self_test_finds_that_the_model_is_as_assumed() {
-    let outcome = two_kernels("self-test")
-        .args(["--append", "doorbells=extended"])
+    for (fabric, doorbells, held) in [("iwarp", "extended", 20), ("roce", "common", 21)] {
+        let outcome = two_kernels("self-test")
+            .args(["--fabric", fabric, "--append"])
+            .arg(format!("doorbells={doorbells}"))
+            .run();
+        outcome
+            .assert_success()
+            .assert_printed("holds: 41: an inline send")
+            .assert_printed(&format!("end of report: {held} hold, 0 differ"));
+    }
+}
+
+/// A program in `folder` that runs the usual model, with `more` after `serve-model`.
+fn model_with(folder: &Path, more: &str) -> PathBuf {
+    let model = folder.join("model");
+    let script = format!("#!/bin/sh\nexec \"/proc/$PPID/exe\" serve-model {more}\n");
+    fs::write(&model, script).unwrap();
+    fs::set_permissions(&model, fs::Permissions::from_mode(0o755)).unwrap();
+    model
+}
+
+#[test]
+fn a_dead_function_with_the_same_address_is_passed_over() {
+    let folder = end_to_end::tempdir().unwrap();
+    let socket = folder.path().join("dead");
+    // The MAC address follows the comma of the first `--function`.
+    let model = model_with(folder.path(), r#"--dead-function "$DEAD,${2##*,}" "$@""#);
+    let socket_json = format!(r#"{{"type":"unix","path":{socket:?}}}"#);
+    let device = format!(r#"{{"driver":"vfio-user-pci","addr":"5","socket":{socket_json}}}"#);
+    let outcome = kernel("self-test")
+        .args(["--append", "alone=yes", "--model"])
+        .arg(model)
+        .env("DEAD", &socket)
+        .qemu_args(["-device", &device])
         .run();
     outcome
         .assert_success()
-        .assert_printed("end of report: 18 hold, 0 differ");
+        .assert_printed("0000:00:05.0 has no version")
+        .assert_printed(" 0 differ");
 }
 
 #[test]
 fn the_self_test_breaks_just_the_rules_that_it_means_to() {
     // The same model, with its complaints going to a file and not to the runner.
     let folder = end_to_end::tempdir().unwrap();
-    let (model, log) = (folder.path().join("model"), folder.path().join("log"));
-    fs::write(
-        &model,
-        "#!/bin/sh\nexec \"/proc/$PPID/exe\" serve-model \"$@\" >\"$LOG\" 2>&1\n",
-    )
-    .unwrap();
-    fs::set_permissions(&model, fs::Permissions::from_mode(0o755)).unwrap();
+    let log = folder.path().join("log");
+    let model = model_with(folder.path(), r#""$@" >"$LOG" 2>&1"#);
     let provoking = two_kernels("self-test").args(["--append", "provoke=yes", "--model"]);
     let outcome = provoking.arg(model).env("LOG", &log).run();
     outcome
         .assert_success()
-        .assert_printed("end of report: 24 hold, 0 differ");
+        .assert_printed("end of report: 26 hold, 0 differ");
 
     let log = fs::read_to_string(log).unwrap();
     let rules: Vec<_> = log

@@ -48,9 +48,17 @@ enum Start<M: Machine> {
 }
 
 impl<M: Machine> Start<M> {
-    fn new(adapter: &M) -> Self {
+    fn new(adapter: &M, settings: &config::Adapter) -> Self {
         let mut options = DeviceOptions::default();
         options.heartbeat = Some(HEARTBEAT);
+        // Every interrupt is masked, so this only makes the driver arm its queues as Linux does.
+        options.interrupts = true;
+        options.start_delay = Duration::from_millis(settings.start_delay_ms.into());
+        options.flush_delay = Duration::from_micros(settings.flush_delay_us.into());
+        options.retransmissions = Some(settings.retransmissions).filter(|&count| count > 0);
+        options.delayed_acks = settings.delayed_acks;
+        options.batch_receives = settings.batch_receives;
+        options.watch_status = settings.watch_status;
         Self::Opening(Device::begin_open(adapter.clone(), options))
     }
 
@@ -104,16 +112,18 @@ pub(super) struct Adapter<M: Machine> {
     /// `None` while it is being reset, and on a machine without one.
     device: Option<Device<M>>,
     machine: M,
+    pub settings: config::Adapter,
     mtu: u32,
     recovery: Option<Recovery<M>>,
     resets: u64,
 }
 
 impl<M: Machine> Adapter<M> {
-    pub fn new(machine: M, mtu: u32) -> Self {
+    pub fn new(machine: M, settings: config::Adapter, mtu: u32) -> Self {
         Self {
             device: None,
             machine,
+            settings,
             mtu,
             recovery: None,
             resets: 0,
@@ -123,7 +133,7 @@ impl<M: Machine> Adapter<M> {
     /// Brings it up at the boot, when there is nothing else to do. Gives `None` if memory has run
     /// out. After any other failure it is tried again and again, while the rest serves.
     pub fn open(&mut self, manager: &mut Manager) -> Option<()> {
-        let mut start = Start::new(&self.machine);
+        let mut start = Start::new(&self.machine, &self.settings);
         loop {
             match start.poll(manager, self.mtu) {
                 None => continue,
@@ -208,7 +218,7 @@ impl<M: Machine> Adapter<M> {
     ) -> Option<WasReset> {
         let recovery = self.recovery.as_mut()?;
         let starting = |attempts_left| Recovery::Starting {
-            start: Start::new(&self.machine),
+            start: Start::new(&self.machine, &self.settings),
             attempts_left,
         };
         match recovery {

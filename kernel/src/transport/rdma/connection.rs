@@ -58,6 +58,11 @@ pub(crate) struct RdmaConnection<M> {
     payloads_completed: u16,
     /// The WQEBBs of all sends that have completed.
     sent: u64,
+    /// 1 if a response invalidates the host's key when asked, and else a value that no `bool` has.
+    /// Each reply thus makes one comparison, not two.
+    invalidates_when: u8,
+    /// How many completions named no send.
+    strays: u64,
     fault: Option<Error>,
 }
 
@@ -68,6 +73,7 @@ impl<M: Machine> RdmaConnection<M> {
         plan: &QueuePlan,
         (slots, region): (&Slots<M>, Region),
         keys: Vec<FastRegion>,
+        invalidates: bool,
     ) -> Self {
         let mut connection = Self {
             qp,
@@ -81,6 +87,8 @@ impl<M: Machine> RdmaConnection<M> {
             payloads_posted: 0,
             payloads_completed: 0,
             sent: 0,
+            invalidates_when: if invalidates { 1 } else { u8::MAX },
+            strays: 0,
             fault: None,
         };
         connection.add_keys(keys);
@@ -130,11 +138,23 @@ impl<M: Machine> RdmaConnection<M> {
         self.fault.get_or_insert(error);
     }
 
+    /// rdma-core passes over a send's completion that is repeated or out of range, so adapters
+    /// may write them. A later completion retires whatever it should have.
+    #[cold]
+    #[inline(never)]
+    fn skip_stray(&mut self, _: Error) {
+        self.strays += 1;
+        if self.strays.is_power_of_two() {
+            let (number, strays) = (self.qp.number(), self.strays);
+            log::warn!("QP {number} skipped a completion that names no send ({strays} so far)");
+        }
+    }
+
     /// Gives the token of the work that has completed, unless the connection has failed.
     #[inline(always)]
-    fn retire(&mut self, completion: Completion) -> Option<u32> {
+    fn retire(&mut self, completion: Completion, on_stray: fn(&mut Self, Error)) -> Option<u32> {
         let token = self.qp.complete(&completion);
-        let token = token.map_err(|error| self.fail(error)).ok()?;
+        let token = token.map_err(|error| on_stray(self, error)).ok()?;
         self.note(completion.status().map_err(Error::Work));
         self.fault.is_none().then_some(token)
     }
@@ -142,7 +162,7 @@ impl<M: Machine> RdmaConnection<M> {
     /// Gives the slot in which a command has arrived, and how many bytes followed the command.
     #[inline(always)]
     pub(super) fn complete_receive(&mut self, completion: Completion) -> Option<(u16, u32)> {
-        let slot = self.retire(completion)? as u16;
+        let slot = self.retire(completion, Self::fail)? as u16;
         let data_bytes = completion.length().wrapping_sub(Command::SIZE as u32);
         if completion.operation() != Operation::Receive || data_bytes > self.in_capsule_bytes {
             self.fail(Error::Protocol("a message that is not a command capsule"));
@@ -159,7 +179,7 @@ impl<M: Machine> RdmaConnection<M> {
         mut sent: impl FnMut(Buffer),
     ) -> Option<(u16, Buffer)> {
         let room = self.qp.send_room();
-        let token = self.retire(completion)?;
+        let token = self.retire(completion, Self::skip_stray)?;
         self.sent += (self.qp.send_room() - room) as u64;
         let count = usize::from((token as u16).wrapping_sub(self.payloads_completed));
         self.payloads_completed = token as u16;
@@ -296,11 +316,7 @@ impl<M: Machine> Connection<M> for RdmaConnection<M> {
         let (response, token) = (response(), self.payloads_posted.into());
         let bytes = Payload::Inline(response.as_bytes());
         match data {
-            Data::Keyed(Keyed {
-                key,
-                invalidate: true,
-                ..
-            }) => {
+            Data::Keyed(Keyed { key, invalidate, .. }) if u8::from(invalidate) == self.invalidates_when => {
                 self.post(Request::send_with_invalidate(bytes, key).token(token));
             }
             _ => self.post(Request::send(bytes).token(token)),

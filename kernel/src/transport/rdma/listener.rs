@@ -68,11 +68,11 @@ fn teller<M: Machine>(dispatcher: &mut Dispatcher<M>, group: usize) -> impl FnMu
 
 impl<M: Machine> Listener<M> {
     /// It has no adapter until [`open_adapter`](Self::open_adapter).
-    pub fn new(machine: M, mtu: u32, groups: usize) -> Self {
+    pub fn new(machine: M, settings: config::Adapter, mtu: u32, groups: usize) -> Self {
         let mut manager = Manager::new(cm::Options::default());
         manager.enable_compatibility(cm::Compatibility::Accept);
         Self {
-            adapter: Adapter::new(machine, mtu),
+            adapter: Adapter::new(machine, settings, mtu),
             manager,
             is_manager_due: true,
             ports: Vec::new(),
@@ -257,7 +257,7 @@ impl<M: Machine> Listener<M> {
             }
             Stage::Creating(mut setup) => {
                 if setup.has_ended() {
-                    let (connection, slots) = setup.finish()?;
+                    let (connection, slots) = setup.finish(self.adapter.settings.invalidate_keys)?;
                     verbs.stage = Stage::Working(connection.handle().clone(), None);
                     let connection = AnyConnection::Rdma(connection);
                     dispatcher.send(

@@ -121,7 +121,7 @@ impl<M: Machine> Setup<M> {
     }
 
     /// The connection, with its receives posted. On failure, what was made is destroyed again.
-    pub fn finish(self) -> erdma::Result<(RdmaConnection<M>, Slots<M>)> {
+    pub fn finish(self, invalidates: bool) -> erdma::Result<(RdmaConnection<M>, Slots<M>)> {
         let Self {
             plan,
             slots,
@@ -132,7 +132,7 @@ impl<M: Machine> Setup<M> {
         let (qp, region) = (qp.into_result()?, region.into_result()?);
         let keys = keys.into_keys().collect::<erdma::Result<_>>()?;
         Ok((
-            RdmaConnection::new(qp, &plan, (&slots, region), keys),
+            RdmaConnection::new(qp, &plan, (&slots, region), keys, invalidates),
             slots,
         ))
     }

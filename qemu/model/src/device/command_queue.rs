@@ -7,7 +7,7 @@ use erdma::abi::limits::{WQEBB_SIZE, WQEBBS_PER_COMMAND};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::Device;
-use super::completion::Cq;
+use super::completion::{Cq, INDEX_MASK};
 use super::doorbell_pages::Owner;
 use super::events::EventQueue;
 use super::ring::Ring;
@@ -70,6 +70,8 @@ pub(super) struct AdminQueues {
     posted: u16,
     fetched: u16,
     pub answers: Cq,
+    /// How far the driver has said that it has read them.
+    answers_read: u32,
     pub command_events: EventQueue,
     pub async_events: EventQueue,
 }
@@ -81,6 +83,7 @@ impl AdminQueues {
             posted: 0,
             fetched: 0,
             answers: Cq::new(cq, ADMIN, Owner::Shared),
+            answers_read: 0,
             command_events: EventQueue::new(eq, ADMIN as usize),
             async_events: EventQueue::new(aeq, ADMIN as usize),
         }
@@ -117,6 +120,7 @@ impl Device {
             "the command CQ is not CQ {}",
             doorbell.cqn()
         );
+        admin.answers_read = doorbell.consumer();
         if admin.answers.arm(doorbell) {
             let producer = admin.answers.entries.producer;
             self.post_cq_event(ADMIN, ADMIN, producer);
@@ -155,6 +159,15 @@ impl Device {
 
     pub fn answer(&mut self, command: &Command, answer: Answer) {
         let admin = self.admin.as_mut().expect("no command resets the function");
+        // Only data CQs are known to lap without a word from the driver.
+        let entries = &admin.answers.entries;
+        let unread = entries.producer.wrapping_sub(admin.answers_read) & INDEX_MASK;
+        if unread >= entries.ring.depth {
+            return self.report(breach!(
+                Doorbell,
+                "the command CQ was not rung for {unread} answers, so the next is lost"
+            ));
+        }
         let header = CqeHeader::new()
             .with_owner(admin.answers.entries.owner())
             .with_opcode(command.header().opcode())

@@ -1,7 +1,7 @@
 //! The commands that concern one function alone.
 
 use erdma::abi::command::{
-    Capabilities0, Capabilities1, CommonOpcode, DeviceFlags, DoorbellCommand, OUTPUT_MAGIC,
+    ATTRIBUTE_DELAYED_ACKS, ExtendedAttributes, Capabilities0, Capabilities1, CommonOpcode, DeviceFlags, DoorbellCommand, OUTPUT_MAGIC,
     OutputHeader, Query, RdmaOpcode, Stats,
 };
 use erdma::abi::mpa::CONGESTION_CONTROL_CUBIC;
@@ -38,8 +38,15 @@ impl Device {
             Common(CommonOpcode::QueryFirmware) => return Ok(Some([FIRMWARE_VERSION, 0])),
             Common(CommonOpcode::ConfigureMtu) => self.set_mtu(command.body()),
             Common(CommonOpcode::GetStats) => self.write_stats(command.body()),
-            // The modelled wire loses nothing, so there is nothing for these to tune.
-            Common(CommonOpcode::SetRetransmissions | CommonOpcode::SetExtendedAttributes) => {
+            Common(CommonOpcode::SetRetransmissions) => {
+                self.tuning.retransmissions = Some(command.body());
+                Ok(())
+            }
+            Common(CommonOpcode::SetExtendedAttributes) => {
+                let attributes: ExtendedAttributes = command.body();
+                if attributes.mask & ATTRIBUTE_DELAYED_ACKS != 0 {
+                    self.tuning.delayed_acks = Some(attributes.delayed_acks);
+                }
                 Ok(())
             }
             Common(CommonOpcode::ConfigureDevice) if extended => {

@@ -91,6 +91,15 @@ pub struct Objects {
     pub address_handles: usize,
 }
 
+/// What a driver has set of the transport. The modelled wire loses nothing, so it has no effect.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tuning {
+    /// How often a packet is resent.
+    pub retransmissions: Option<u32>,
+    /// How many ACKs may be delayed.
+    pub delayed_acks: Option<u8>,
+}
+
 /// What a register write leaves for the wire to do.
 pub(crate) enum Effect {
     None,
@@ -105,6 +114,9 @@ pub(crate) struct Device {
     pub settings: Settings,
     pub powered: bool,
     pub bus_master: bool,
+    pub msix_enabled: bool,
+    /// Whether it is one of the functions that have no version, which drivers must leave alone.
+    pub is_dead: bool,
     pub memory: Memory,
     pub interrupts: events::Interrupts,
     pub faults: faults::Faults,
@@ -123,6 +135,7 @@ pub(crate) struct Device {
     mrs: Table<mr::Mr>,
     pub addresses: roce::Addresses,
     pub mtu: u32,
+    pub tuning: Tuning,
     pub stats: Stats,
 }
 
@@ -133,6 +146,8 @@ impl Device {
             settings,
             powered: true,
             bus_master: true,
+            msix_enabled: true,
+            is_dead: false,
             memory: Memory::default(),
             interrupts: Default::default(),
             faults: Default::default(),
@@ -148,6 +163,7 @@ impl Device {
             mrs: Table::new("MR", 0..MAX_QPS * MRS_PER_QP),
             addresses: Default::default(),
             mtu: DEFAULT_MTU,
+            tuning: Tuning::default(),
             stats: Stats::default(),
         }
     }
@@ -158,6 +174,8 @@ impl Device {
         let old = std::mem::replace(self, fresh);
         self.powered = old.powered;
         self.bus_master = old.bus_master;
+        self.msix_enabled = old.msix_enabled;
+        self.is_dead = old.is_dead;
         self.memory = old.memory;
         self.interrupts = old.interrupts;
         self.faults = old.faults;

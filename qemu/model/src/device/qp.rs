@@ -242,6 +242,10 @@ impl Device {
         let Some(ring) = qp.check_advance(post).map_err(|breach| breach.on(post))? else {
             return Ok(Effect::None);
         };
+        if self.settings.doorbell_for_each_receive && post.queue == QueueType::Receive {
+            let count = post.producer.wrapping_sub(qp.rq.posted);
+            require!(count == 1, Doorbell, "{count} receives had one doorbell");
+        }
         let record = check_record(&self.memory, ring, qpn, post.producer);
         let fetched = qp.fetch(&self.memory, post, &mut self.counters);
         let stopped = matches!(qp.state, State::Stopped);

@@ -98,6 +98,9 @@ impl Device {
                 "there are no {len} bytes to read at {offset:#x}"
             ));
         }
+        if offset == STATUS && self.settings.forgets_init_done {
+            self.registers.status &= !STATUS_INIT_DONE;
+        }
     }
 
     fn read_register(&self, offset: usize, bytes: &mut [u8]) -> Option<()> {
@@ -106,6 +109,7 @@ impl Device {
         }
         let [a, b, c, d, e, f] = self.mac;
         let value = match offset {
+            VERSION if self.is_dead => 0,
             VERSION => HARDWARE_VERSION,
             PROTOCOL if self.settings.roce => PROTOCOL_ROCE_V2,
             PROTOCOL => PROTOCOL_IWARP,
@@ -136,6 +140,7 @@ impl Device {
     pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Effect {
         let effect = match (self.powered, is_doorbell(offset)) {
             (false, _) => Ok(Effect::None),
+            _ if self.is_dead => Err(breach!(Register, "a function with no version was written to")),
             (true, true) => self.ring(offset, bytes),
             (true, false) => self.write_register(offset, bytes),
         };
@@ -219,6 +224,8 @@ impl Device {
                     "the function was started twice"
                 );
                 require!(self.bus_master, Register, "start-up needs bus mastering");
+                let has_interrupts = self.msix_enabled || !self.settings.needs_msix;
+                require!(has_interrupts, Register, "start-up needs MSI-X");
                 let queues = self.registers.admin_queues(&self.memory);
                 self.admin = Some(queues.map_err(|breach| breach.on("start-up"))?);
                 self.registers.status = STATUS_INIT_DONE;

@@ -23,11 +23,17 @@ pub(super) struct Backend<'a> {
 
 impl<'a> Backend<'a> {
     pub fn new(adapter: &'a Adapter) -> Self {
-        adapter.with(|device| device.bus_master = false);
-        Self {
-            adapter,
-            config: ConfigSpace::new(),
-        }
+        let config = ConfigSpace::new();
+        let backend = Self { adapter, config };
+        backend.follow_config();
+        backend
+    }
+
+    fn follow_config(&self) {
+        self.adapter.with(|device| {
+            device.bus_master = self.config.is_bus_master();
+            device.msix_enabled = self.config.is_msix_enabled();
+        });
     }
 }
 
@@ -58,8 +64,7 @@ impl ServerBackend for Backend<'_> {
             VFIO_PCI_BAR0_REGION_INDEX => self.adapter.write(offset as usize, data),
             VFIO_PCI_CONFIG_REGION_INDEX => {
                 self.config.write(offset as usize, data);
-                let bus_master = self.config.is_bus_master();
-                self.adapter.with(|device| device.bus_master = bus_master);
+                self.follow_config();
             }
             _ => {}
         }

@@ -27,6 +27,7 @@ const ACCEPT_BACKOFF: Duration = Duration::from_secs(1);
 /// With `--roce`, they are in RoCEv2 mode. `args` does not include the program's name. Violations go to standard error.
 pub fn serve(args: impl IntoIterator<Item = OsString>) -> ExitCode {
     let (modes, args): (Vec<_>, Vec<_>) = args.into_iter().partition(|arg| arg == "--roce");
+    let (lenient, args): (Vec<_>, Vec<_>) = (args.into_iter()).partition(|arg| arg == "--msix-optional");
     let functions = match args::parse(args) {
         Ok(functions) => functions,
         Err(problem) => {
@@ -36,12 +37,16 @@ pub fn serve(args: impl IntoIterator<Item = OsString>) -> ExitCode {
     };
     let fabric = Fabric::new();
     fabric.configure(|settings| settings.roce = !modes.is_empty());
-    for args::FunctionArg { socket, mac } in functions {
+    fabric.configure(|settings| settings.needs_msix = lenient.is_empty());
+    for args::FunctionArg { socket, mac, is_dead } in functions {
         // It comes first, so that it exists once the function's socket does.
         let control = control::bind(&socket);
-        match (fabric.listen(&socket, mac), control) {
-            (Ok(adapter), Some(control)) => control::spawn(control, adapter),
-            (Ok(_), None) => {}
+        let adapter = Adapter::new(&fabric, mac);
+        adapter.with(|device| device.is_dead = is_dead);
+        let served = bind(&socket).and_then(|listener| spawn(listener, adapter.clone()));
+        match (served, control) {
+            (Ok(()), Some(control)) => control::spawn(control, adapter),
+            (Ok(()), None) => {}
             (Err(error), control) => {
                 if control.is_some() {
                     _ = fs::remove_file(control::path(&socket));

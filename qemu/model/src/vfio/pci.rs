@@ -31,6 +31,7 @@ const CLASS_OTHER_NETWORK: u32 = 0x0280 << 16;
 const BAR_64_BIT: u32 = 0b100;
 const MSIX_ID: u32 = 0x11;
 const MSIX_ENABLE_AND_MASK: u32 = 0b11 << 30;
+const MSIX_ENABLE_IN_LAST_BYTE: u8 = 1 << 7;
 
 /// Each word that is not constant zero: its offset, its value at reset, and its writable bits.
 const WORDS: [(usize, u32, u32); 11] = [
@@ -89,6 +90,10 @@ impl ConfigSpace {
 
     pub fn is_bus_master(&self) -> bool {
         u32::from(self.bytes[COMMAND]) & COMMAND_BUS_MASTER != 0
+    }
+
+    pub fn is_msix_enabled(&self) -> bool {
+        self.bytes[MSIX + 3] & MSIX_ENABLE_IN_LAST_BYTE != 0
     }
 }
 

@@ -152,3 +152,15 @@ fn a_queue_with_extended_doorbells_is_rung_there_alone() {
     a.common(CommonOpcode::FreeDoorbells, free).unwrap();
     assert_eq!(a.function.objects().doorbell_sets, 0);
 }
+
+#[test]
+fn a_command_cq_that_is_never_rung_does_not_lap() {
+    let (_, mut a, _b) = pair();
+    a.rings_command_cq = false;
+    while a.command_cq.index < DEPTH {
+        a.rdma(RdmaOpcode::QueryDevice, ()).unwrap();
+    }
+    a.submit(Module::Rdma, RdmaOpcode::QueryDevice as u8, &[]);
+    assert_eq!(a.answer(), None);
+    a.broke(Rule::Doorbell);
+}

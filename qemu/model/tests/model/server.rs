@@ -80,6 +80,12 @@ fn it_names_a_violator_and_outlives_its_guests() {
             let line = lines.next().unwrap().unwrap();
             assert_eq!(line, format!("VIOLATION 52:54:00:12:34:56 {expected}"));
         }
+        let (command, bus_master) = (4, [1 << 2]);
+        guest.region_write(CONFIG, command, &bus_master).unwrap();
+        guest
+            .region_write(BAR0, CONTROL as u64, &CONTROL_INIT.to_le_bytes())
+            .unwrap();
+        assert!(lines.next().unwrap().unwrap().ends_with("start-up needs MSI-X"));
         drop(guest);
         // A guest that dies in the middle of a message.
         UnixStream::connect(&socket)

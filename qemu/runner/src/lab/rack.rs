@@ -113,7 +113,7 @@ impl Model {
                 if !stations.contains(&Station::HOST) {
                     stations.push(Station::HOST);
                 }
-                Self::spawn(rack, program.as_deref(), &stations, plan.is_roce)
+                Self::spawn(rack, program.as_deref(), &stations, plan)
             }
             plan::Model::Fabric(fabric) => {
                 fabric.configure(|settings| settings.roce = plan.is_roce);
@@ -130,7 +130,7 @@ impl Model {
         rack: &Rack,
         program: Option<&Path>,
         stations: &[Station],
-        is_roce: bool,
+        plan: &Plan,
     ) -> Result<Self> {
         let mut command = match program {
             // A bare name is looked up in PATH, unless it is a file here.
@@ -139,7 +139,12 @@ impl Model {
             None => Command::new(env::current_exe()?),
         };
         command.args(program.is_none().then_some(MODEL_COMMAND));
-        command.args(is_roce.then_some("--roce"));
+        command.args(plan.is_roce.then_some("--roce"));
+        // A user's kernel that hosts the driver by itself need not know how to turn MSI-X on.
+        let is_kernel = |it: &plan::Appliance| matches!(it.software, plan::Software::TestKernel(_));
+        if program.is_none() && plan.appliances.iter().any(is_kernel) {
+            command.arg("--msix-optional");
+        }
         for station in stations {
             let socket = rack.function_socket(station);
             command.arg("--function");

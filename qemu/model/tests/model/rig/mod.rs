@@ -7,7 +7,7 @@ pub mod wqe;
 use erdma::Machine;
 use erdma::abi::command::*;
 use erdma::abi::completion::{Aeqe, AsyncType, CommandCqe, Cqe, CqeHeader, Syndrome};
-use erdma::abi::doorbell::{self, RqDoorbell, SqDoorbell};
+use erdma::abi::doorbell::{self, CqDoorbell, RqDoorbell, SqDoorbell};
 use erdma::abi::limits::WQEBB_SIZE;
 use erdma::abi::register::*;
 use erdma::abi::work::{Rights, Rqe, Sge, Stag, WqeHeader};
@@ -42,6 +42,7 @@ pub struct Node {
     /// The QP that `post` and `receive` use.
     pub qpn: u32,
     pub cookie: u32,
+    pub rings_command_cq: bool,
     local_dma_key: u32,
     next_mr: u32,
 }
@@ -82,6 +83,7 @@ impl Node {
             function,
             qpn: QPN,
             cookie: 0,
+            rings_command_cq: true,
             local_dma_key: 0,
             next_mr: 0,
         }
@@ -156,6 +158,10 @@ impl Node {
     /// `None` if there is no answer, and `Some(None)` for a refusal.
     pub fn answer(&mut self) -> Option<Option<[u64; 2]>> {
         let entry: CommandCqe = self.command_cq.take_completion()?;
+        if self.rings_command_cq && self.command_cq.index.is_multiple_of(DEPTH / 2) {
+            let read = CqDoorbell::new().with_consumer(self.command_cq.index.into());
+            write64(&self.function, doorbell::COMMAND_CQ, read.into_bits());
+        }
         let words = entry
             .results
             .map(|[low, high]| u64::from(high) << 32 | u64::from(low));

@@ -6,7 +6,7 @@ use boot::erdma::{Bar0, Pair};
 use boot::log::info;
 use boot::{clock, memory};
 use erdma::{
-    Access, CqOptions, Device, Error, Fault, MAX_SEND_WQEBBS, Memory, Payload, QpOptions, QpState,
+    Access, Completion, CqOptions, Device, Error, Fault, MAX_SEND_WQEBBS, Memory, Mode, Payload, QpOptions, QpState,
     Request, Result, Sge,
 };
 use test_kernels::within;
@@ -37,7 +37,7 @@ pub fn check(device: &mut Device<Bar0>, report: &mut Report) {
     let counters = device.wait(device.counters());
     info!("seen: after {:?}, {counters:?}", clock::now() - start);
     report.expect(
-        "5, 7: commands work at once after start, with MSI-X off",
+        "5, 7: commands work at once after start, with MSI-X masked",
         counters.map(drop),
         Ok(()),
     );
@@ -63,6 +63,10 @@ pub fn check(device: &mut Device<Bar0>, report: &mut Report) {
     let assumption =
         "25, 26: a QP that is stopped twice flushes its work, and unsignalled work posted later";
     report.expect(assumption, flush(device), flushed);
+    if device.info().mode == Mode::RoceV2 {
+        let assumption = "39: a reset QP forgets its work, and restarts both rings";
+        report.expect(assumption, reset(device), Ok([7, 7]));
+    }
     report.expect(
         "none of this raised an asynchronous event",
         device.poll_event(),
@@ -89,22 +93,42 @@ fn register_large_region(device: &mut Device<Bar0>) -> Result<()> {
 
 fn flush(device: &mut Device<Bar0>) -> Result<Vec<Result<(), Fault>>> {
     let pd = device.create_pd()?;
-    let Queues { mut qp, mut cq } = Queues::new(device, &pd, QpOptions::new(16, 4))?;
+    let mut queues = Queues::new(device, &pd, QpOptions::new(16, 4))?;
+    let qp = &mut queues.qp;
     (0..2).try_for_each(|_| qp.post_receive(Sge::EMPTY, 0))?;
     qp.ring();
     (0..2).try_for_each(|_| device.wait(qp.handle().stop(QpState::Error)))?;
-    qp.post_receive(Sge::EMPTY, 0)?;
-    qp.post(Request::send(Payload::Inline(&[])))?;
-    qp.ring();
-    let next = |_| {
-        let completion = within(REPLY_TIME, || {
-            device.step();
-            cq.poll()
-        });
-        let completion = completion.ok_or(Error::Timeout("a flush"))?;
-        qp.complete(&completion).map(|_| completion.status())
-    };
+    post_to_both_rings(&mut queues, 0)?;
+    let next = |_| Ok(next_flushed(device, &mut queues)?.1.status());
     (0..4).map(next).collect()
+}
+
+/// Gives the tokens of the work that is flushed after a reset. That before it has another.
+fn reset(device: &mut Device<Bar0>) -> Result<[u32; 2]> {
+    let pd = device.create_pd()?;
+    let mut queues = Queues::new(device, &pd, QpOptions::new(16, 4))?;
+    device.wait(queues.qp.handle().stop(QpState::Error))?;
+    post_to_both_rings(&mut queues, 1)?;
+    let reset = device.wait(queues.qp.reset())?;
+    queues.qp = device.wait(reset.restart(&mut queues.cq, None))?;
+    device.wait(queues.qp.handle().stop(QpState::Error))?;
+    post_to_both_rings(&mut queues, 7)?;
+    let mut next = || next_flushed(device, &mut queues).map(|it| it.0);
+    Ok([next()?, next()?])
+}
+
+fn post_to_both_rings(Queues { qp, .. }: &mut Queues, token: u32) -> Result<()> {
+    qp.post_receive(Sge::EMPTY, token)?;
+    Ok(qp.post_batch([Request::send(Payload::Inline(&[])).token(token)])?)
+}
+
+fn next_flushed(device: &mut Device<Bar0>, queues: &mut Queues) -> Result<(u32, Completion)> {
+    let completion = within(REPLY_TIME, || {
+        device.step();
+        queues.cq.poll()
+    });
+    let completion = completion.ok_or(Error::Timeout("a flush"))?;
+    Ok((queues.qp.complete(&completion)?, completion))
 }
 
 /// Memory whose pages are not adjacent, so that the adapter must be told of each.

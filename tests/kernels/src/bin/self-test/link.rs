@@ -6,11 +6,10 @@ use boot::clock;
 use boot::erdma::Bar0;
 use erdma::cm::ConnectionId;
 use erdma::{
-    Access, Completion, Cq, CqOptions, Device, Error, Memory, Payload, Pd, Qp, QpOptions, QpState,
+    Access, Completion, Cq, CqOptions, Device, Error, Memory, Mode, Payload, Pd, Qp, QpOptions, QpState,
     Region, Remote, Request, Result,
 };
-use test_kernels::{Node, Place, Station, within};
-use zerocopy::{FromBytes, IntoBytes};
+use test_kernels::{Node, Station, within};
 
 use crate::report::Report;
 
@@ -41,6 +40,8 @@ type Part = (Play, Result<()>);
 /// A side with no part only lends its buffer, so it has nothing to report.
 pub struct Trial {
     pub assumption: &'static str,
+    /// The mode that it is about, if not both.
+    pub mode: Option<Mode>,
     pub leader: Option<Part>,
     pub follower: Option<Part>,
 }
@@ -48,11 +49,16 @@ pub struct Trial {
 impl Trial {
     /// A trial in which the leader alone acts.
     pub const fn led(assumption: &'static str, part: Play, expected: Result<()>) -> Self {
-        Self {
-            assumption,
-            leader: Some((part, expected)),
-            follower: None,
-        }
+        Self::of(assumption, Some((part, expected)), None)
+    }
+
+    pub const fn of(assumption: &'static str, leader: Option<Part>, follower: Option<Part>) -> Self {
+        Self { assumption, mode: None, leader, follower }
+    }
+
+    pub const fn only_in(self, mode: Mode) -> Self {
+        let mode = Some(mode);
+        Self { mode, ..self }
     }
 
     pub fn run(&self, station: &mut Station, port: u16, report: &mut Report) {
@@ -80,16 +86,16 @@ fn play(station: &mut Station, port: u16, part: Play) -> Result<()> {
         QpOptions::new(SEND_WQEBBS, RECEIVES),
     )?;
     let (memory, region) = node.create_buffer(BUFFER_SIZE, Access::all())?;
-    let place = Place::new(region.remote(), BUFFER_SIZE);
-    let (connection, theirs) = station.meet(&queues.qp, port, place.as_bytes())?;
-    let theirs = Place::read_from_bytes(&theirs).map_err(|_| Error::Protocol("a bad greeting"))?;
+    let (connection, theirs) = station.meet(&queues.qp, port, &region.remote().to_bytes())?;
+    // In RoCEv2 mode, zeros follow.
+    let theirs = theirs.first_chunk().ok_or(Error::Protocol("a bad greeting"))?;
 
     let mut link = Link {
         node: &mut station.node,
         queues,
         memory,
         region,
-        peer: theirs.start(),
+        peer: Remote::from_bytes(*theirs),
     };
     let outcome = part(&mut link);
     let Link {

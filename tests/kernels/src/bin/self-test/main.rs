@@ -13,6 +13,7 @@ mod together;
 
 use boot::System;
 use boot::log::info;
+use core::time::Duration;
 use erdma::{Device, DeviceOptions, Error, QpOptions, Result};
 use link::Queues;
 use report::Report;
@@ -32,11 +33,11 @@ fn run(mut system: System) -> Result<()> {
 
     let mut options = DeviceOptions::default();
     options.extended_doorbells = system.argument("doorbells") == Some("extended");
+    // As the appliance drives it.
+    (options.interrupts, options.flush_delay) = (true, Duration::from_micros(100));
     let machine = pair.adapter.into_machine();
     let mut device = Device::open(machine, options.clone())?;
-    if device.info().mode != erdma::Mode::Iwarp {
-        return Err(Error::Unsupported("the self-test in RoCEv2 mode"));
-    }
+    let mode = device.info().mode;
     alone::check(&mut device, &mut report);
     let live = device
         .create_pd()
@@ -49,7 +50,7 @@ fn run(mut system: System) -> Result<()> {
         Ok(()),
     );
 
-    if system.argument("peer").is_some() {
+    if system.argument("peer").is_some() && system.argument("alone") != Some("yes") {
         let mut station = Station::open(&system, device?, pair.card)?;
         let shared = sharing::take_turns(&mut station, SHARING_PORT);
         report.expect(
@@ -59,11 +60,9 @@ fn run(mut system: System) -> Result<()> {
         );
         let provokes = system.argument("provoke") == Some("yes");
         let provocations = provoke::TRIALS.iter().filter(|_| provokes);
-        for (trial, port) in together::TRIALS
-            .iter()
-            .chain(provocations)
-            .zip(FIRST_PORT..)
-        {
+        let trials = together::TRIALS.iter().chain(provocations);
+        let trials = trials.filter(|trial| trial.mode.is_none_or(|only| only == mode));
+        for (trial, port) in trials.zip(FIRST_PORT..) {
             trial.run(&mut station, port, &mut report);
         }
     }

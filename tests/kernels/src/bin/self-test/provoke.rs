@@ -1,6 +1,6 @@
 //! What two machines find out by breaking the rules. The model calls each of these a violation.
 
-use erdma::{Access, Error, Fault, Payload, Remote, Request, Result};
+use erdma::{Access, Error, Fault, Mode, Payload, Remote, Request, Result};
 
 use crate::link::{BUFFER_SIZE, Link, Trial};
 use crate::together::fast_region;
@@ -14,7 +14,7 @@ pub const TRIALS: &[Trial] = &[
         "17: the sink of a read needs the right of remote write",
         read_into_a_local_region,
         fails(Fault::NoRight),
-    ),
+    ).only_in(Mode::Iwarp),
     Trial::led(
         "28: a write past the end of the peer's region is refused",
         |link| write(link, link.peer.offset(BUFFER_SIZE as u64)),
@@ -25,11 +25,11 @@ pub const TRIALS: &[Trial] = &[
         write_with_a_stale_key,
         fails(Fault::General),
     ),
-    Trial {
-        assumption: "28: a send that is longer than its receive fails on both sides",
-        leader: Some((|link| link.send(&[0; 9]), fails(Fault::General))),
-        follower: Some((|link| link.receive(8).map(drop), fails(Fault::OutOfBounds))),
-    },
+    Trial::of(
+        "28: a send that is longer than its receive fails on both sides",
+        Some((|link| link.send(&[0; 9]), fails(Fault::General))),
+        Some((|link| link.receive(8).map(drop), fails(Fault::OutOfBounds))),
+    ),
     Trial::led(
         "21: a fast region that is valid cannot be registered",
         register_twice,

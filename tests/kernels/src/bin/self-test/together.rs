@@ -5,7 +5,7 @@ use core::time::Duration;
 use boot::clock;
 use boot::log::info;
 use erdma::{
-    Access, Error, FastRegion, Fault, Memory, Notify, PAGE_SIZE, Payload, QpOptions, Request,
+    Access, Error, FastRegion, Fault, MAX_OUTSTANDING_READS, Memory, Mode, Notify, PAGE_SIZE, Payload, QpOptions, Remote, Request,
     Result, Sge,
 };
 use test_kernels::{pattern, within};
@@ -22,17 +22,28 @@ pub const TRIALS: &[Trial] = &[
         "29, 30, 31: a connection that was handed over carries writes and reads",
         write_and_read_back,
         Ok(()),
+    ).only_in(Mode::Iwarp),
+    Trial::led(
+        "36, 37: a connection that datagrams set up carries writes and reads of many packets",
+        write_and_read_back,
+        Ok(()),
+    ).only_in(Mode::RoceV2),
+    Trial::led("38: the peer serves as many reads at once as a QP may post", read_deeply, Ok(())),
+    Trial::of(
+        "41: an inline send can invalidate the peer's key",
+        Some((invalidate_inline, Ok(()))),
+        Some((lend_a_key, Ok(()))),
     ),
     Trial::led(
         "10, 12: WQEs may straddle pages, and a CQ that is never armed may lap",
         lap_the_rings,
         Ok(()),
     ),
-    Trial {
-        assumption: "27: a send waits for a receive that is posted late",
-        leader: Some((|link| link.send(b"early"), Ok(()))),
-        follower: Some((receive_late, Ok(()))),
-    },
+    Trial::of(
+        "27: a send waits for a receive that is posted late",
+        Some((|link| link.send(b"early"), Ok(()))),
+        Some((receive_late, Ok(()))),
+    ),
     Trial::led(
         "16: the local DMA key serves as the source of a write",
         write_from_bus_address,
@@ -44,7 +55,7 @@ pub const TRIALS: &[Trial] = &[
         Ok(()),
     ),
     Trial::led(
-        "20, 21: a fast region can be registered again as soon as it is invalidated",
+        "20, 21, 35: a fast region can be registered again as soon as it is invalidated",
         reuse_a_fast_region,
         Ok(()),
     ),
@@ -68,14 +79,14 @@ pub const TRIALS: &[Trial] = &[
         destroy_a_busy_qp,
         Ok(()),
     ),
-    Trial {
-        assumption: "26: a disconnect flushes the peer's receives",
-        leader: None,
-        follower: Some((
+    Trial::of(
+        "26: a disconnect flushes the peer's receives",
+        None,
+        Some((
             |link| link.receive(8).map(drop),
             Err(Error::Work(Fault::Flushed)),
         )),
-    },
+    ),
 ];
 
 /// Reads the start of the peer's buffer, and compares it.
@@ -109,6 +120,47 @@ fn write_and_read_back(link: &mut Link) -> Result<()> {
         clock::now() - start
     );
     Ok(())
+}
+
+fn read_deeply(link: &mut Link) -> Result<()> {
+    const PIECE: usize = BUFFER_SIZE / MAX_OUTSTANDING_READS;
+    let data = pattern(5, BUFFER_SIZE);
+    fill_peer(link, &data)?;
+    link.memory.zero();
+    for start in (0..BUFFER_SIZE).step_by(PIECE) {
+        let sink = link.region.sge(start..start + PIECE)?;
+        (link.queues.qp).post(Request::read(sink, link.peer.offset(start as u64)))?;
+    }
+    link.queues.qp.signal_last();
+    link.queues.qp.ring();
+    link.complete()?;
+    holds(&link.memory, &data)
+}
+
+/// As long as an NVMe response, which the appliance sends in this way.
+const RESPONSE: &[u8] = b"sixteen bytes...";
+
+fn invalidate_inline(link: &mut Link) -> Result<()> {
+    link.receive(Remote::SIZE)?;
+    let key = Remote::from_bytes(link.memory.read_value(0)?).key;
+    link.run(Request::send_with_invalidate(Payload::Inline(RESPONSE), key))?;
+    // The leader hangs up, so it must end last.
+    link.receive(0).map(drop)
+}
+
+fn lend_a_key(link: &mut Link) -> Result<()> {
+    let mut region = fast_region(link)?;
+    region.map(&link.memory, .., Access::READ_SINK)?;
+    link.run(Request::register(&region))?;
+    let offer = region.remote().to_bytes();
+    link.queues.qp.post(Request::send(Payload::Inline(&offer)))?;
+    let response = link.receive(RESPONSE.len())?;
+    verify(response.invalidated_key() == Some(region.key()))?;
+    holds(&link.memory, RESPONSE)?;
+    // Only a region that is invalid can be registered.
+    region.map(&link.memory, .., Access::READ_SINK)?;
+    link.run(Request::register(&region))?;
+    link.send(&[])
 }
 
 /// Each WQE here has three WQEBBs, so some cross each page's end and the ring's.
