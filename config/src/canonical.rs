@@ -4,8 +4,8 @@ use core::fmt::{self, Display, Formatter, Write};
 
 use crate::print::{Keys, Printed, Quoted, list};
 use crate::{
-    Adapter, AnaGroup, Config, Drives, Host, Log, Management, Namespace, Network, Polling, Pool, Port,
-    Referral, State, Subsystem, Time, UNCHANGED, VolumeGroup,
+    Adapter, AnaGroup, Config, Drives, Host, Log, Management, Namespace, Network, Polling, Pool,
+    Port, Referral, State, Subsystem, Time, UNCHANGED, VolumeGroup,
 };
 
 /// Whether keys and the token are printed, or [`UNCHANGED`] in their place.

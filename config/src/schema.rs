@@ -4,8 +4,8 @@ use alloc::{format, string::String, vec::Vec};
 
 use crate::error::Excerpt;
 use crate::{
-    Adapter, AnaGroup, Config, Drives, Host, Log, Management, Namespace, Network, Polling, Pool, Port,
-    Referral, State, Subsystem, Time, VolumeGroup,
+    Adapter, AnaGroup, Config, Drives, Host, Log, Management, Namespace, Network, Polling, Pool,
+    Port, Referral, State, Subsystem, Time, VolumeGroup,
 };
 
 /// Declares a table: its struct, the keys that it takes, how each is read, and how it is printed.

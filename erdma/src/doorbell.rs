@@ -2,9 +2,9 @@
 #![allow(unsafe_code)]
 
 use crate::Machine;
-use crate::abi::command::DoorbellPages;
+use crate::abi::command::{CommonOpcode, DoorbellCommand, DoorbellKinds, DoorbellPages};
 use crate::abi::doorbell;
-use crate::lifecycle::Context;
+use crate::lifecycle::{Command, Context, Object};
 use crate::memory::record::Record;
 use crate::{Error, PAGE_SIZE, Result};
 use alloc::sync::Arc;
@@ -12,7 +12,7 @@ use core::sync::atomic::{Ordering, compiler_fence, fence};
 
 /// One queue's doorbell register and its record.
 pub(crate) struct Doorbell<M> {
-    machine: M,
+    pub machine: M,
     offset: usize,
     pub record: Arc<Record>,
     context: Arc<Context>,
@@ -52,9 +52,12 @@ impl<M: Machine> Doorbell<M> {
 }
 
 /// Where queues are rung: at the common addresses, or in pages that the adapter set aside.
-#[derive(Clone, Copy, Default)]
+///
+/// Each queue holds a clone, and the pages go back to the adapter with the last.
+#[derive(Clone, Default)]
 pub(crate) struct DoorbellMap {
     extended: Option<DoorbellPages>,
+    pub object: Option<Arc<Object>>,
 }
 
 impl DoorbellMap {
@@ -62,38 +65,47 @@ impl DoorbellMap {
     const RQ_STRIDE: usize = 32;
     const CQ_STRIDE: usize = 8;
 
-    pub fn extended(pages: DoorbellPages, bar_size: usize) -> Result<Self> {
+    pub fn extended(context: &Arc<Context>, pages: DoorbellPages, bar_size: usize) -> Result<Self> {
         let usable = 1..bar_size / PAGE_SIZE;
         let numbers = [pages.sq(), pages.rq(), pages.cq()];
         if !numbers.iter().all(|&page| usable.contains(&page.into())) {
             return Err(Error::Garbage("a doorbell page outside the mapped BAR"));
         }
+        let body = DoorbellCommand {
+            kinds: DoorbellKinds::all().bits(),
+            rq: pages.rq(),
+            sq: pages.sq(),
+            reserved: 0,
+            cq: pages.cq(),
+        };
+        let free = Command::common(CommonOpcode::FreeDoorbells, body);
         Ok(Self {
             extended: Some(pages),
+            object: Some(Object::existing(context, free)),
         })
     }
 
-    pub fn is_extended(self) -> bool {
+    pub fn is_extended(&self) -> bool {
         self.extended.is_some()
     }
 
     /// The page numbers for commands: zero unless extended.
-    pub fn pages(self) -> DoorbellPages {
+    pub fn pages(&self) -> DoorbellPages {
         self.extended.unwrap_or_default()
     }
 
-    pub fn sq(self, qpn: u32) -> usize {
+    pub fn sq(&self, qpn: u32) -> usize {
         let place = |pages: DoorbellPages| within(pages.sq(), qpn, Self::SQ_STRIDE);
         self.extended.map_or(doorbell::SQ, place)
     }
 
     // Linux crosses the RQ and CQ pages in this way, and it is known to work.
-    pub fn rq(self, qpn: u32) -> usize {
+    pub fn rq(&self, qpn: u32) -> usize {
         let place = |pages: DoorbellPages| within(pages.cq(), qpn, Self::RQ_STRIDE);
         self.extended.map_or(doorbell::RQ, place)
     }
 
-    pub fn cq(self, cqn: u32) -> usize {
+    pub fn cq(&self, cqn: u32) -> usize {
         let place = |pages: DoorbellPages| within(pages.rq(), cqn, Self::CQ_STRIDE);
         self.extended.map_or(doorbell::CQ, place)
     }

@@ -7,8 +7,9 @@
 //! | Give the driver registers, frames and a clock | [`Machine`] |
 //! | Start the adapter, and create objects on it | [`Device`], [`Opening`], [`Pending`] |
 //! | Hold bytes that the adapter can reach | [`Memory`], [`Pool`] |
-//! | Name those bytes in work requests | [`Region`], [`FastRegion`], [`Sge`], [`Remote`] |
+//! | Name those bytes in work requests | [`Region`], [`FastRegion`], [`Sge`], [`LeasedBytes`], [`Remote`] |
 //! | Post work and collect it | [`Qp`], [`Request`], [`Cq`], [`Completion`] |
+//! | Save the memory of idle send rings | [`SharedSendRing`], [`SendRingPool`] |
 //! | Connect to peers | [`cm::Manager`], or the blocking [`cm::Endpoint`] |
 //! | Send datagrams, in RoCEv2 mode | [`QpOptions::datagram`], [`AddressHandle`], [`Request::send_to`] |
 //!
@@ -64,14 +65,17 @@ pub use completion::{Completion, Fault, Operation, Queue, Sender};
 pub use cq::{Cq, CqHandle, CqOptions, Notify};
 pub use device::{
     Closing, Counters, Device, DeviceOptions, Event, EventQueue, Info, Mode, Objects, Opening, Pd,
-    QpErrorKind, Traffic, reset,
+    Port, QpErrorKind, Traffic, reset,
 };
 pub use error::{BatchError, Error, Result};
 pub use lifecycle::{Pending, Resource};
 pub use machine::{Frames, Machine, PAGE_SIZE};
 pub use memory::{Memory, Page};
-pub use pool::{Lease, LeasePages, Pool, PoolOptions};
-pub use qp::{Path, Qp, QpHandle, QpOptions, QpState, QpStatus, ResetQp, SharedSendRing};
+pub use pool::{Lease, LeasePages, LeasedBytes, Pool, PoolOptions};
+pub use qp::{
+    Path, Qp, QpHandle, QpOptions, QpState, QpStatus, ResetQp, SendRingPool, SendRingPoolOptions,
+    SharedSendRing,
+};
 pub use region::{Access, DmaKey, DmaRegion, FastRegion, Region, Remote, Sge};
 pub use request::{Payload, Recipient, Request};
 #[cfg(feature = "cm")]

@@ -27,7 +27,9 @@ pub const MAX_MTT_LEVEL: u8 = 3;
 /// Most page shifts are sent with this subtracted.
 pub const MIN_PAGE_SHIFT: u8 = 12;
 pub const MAX_MR_PAGE_SHIFT: u8 = 30;
-pub const MAX_RING_PAGE_SHIFT: u8 = 27;
+/// The largest pages that Linux gives each kind of ring.
+pub const MAX_QP_PAGE_SHIFT: u8 = 20;
+pub const MAX_CQ_PAGE_SHIFT: u8 = 25;
 
 pub const MAX_PDS: u32 = 131_072;
 pub const QPS_PER_BLOCK: u32 = 1024;

@@ -9,11 +9,11 @@ pub(crate) use room::Reservation;
 use crate::abi::command::{CqMtt, CqShape, CreateCq, RdmaOpcode};
 use crate::abi::completion::Cqe;
 use crate::abi::doorbell::CqDoorbell;
-use crate::abi::limits::MAX_INLINE_CQ_PAGES;
+use crate::abi::limits::{MAX_CQ_PAGE_SHIFT, MAX_INLINE_CQ_PAGES, MIN_PAGE_SHIFT};
 use crate::abi::roce::DatagramSource;
 use crate::doorbell::Doorbell;
 use crate::lifecycle::{Command, Number, Object, Sealed};
-use crate::memory::mtt::{Mtt, halves};
+use crate::memory::mtt::{RingPages, halves};
 use crate::memory::ring::{CqeInbox, Ring};
 use crate::{Completion, Device, Error, Machine, Memory, Pending, Resource, Result, Sender};
 use alloc::sync::Arc;
@@ -50,6 +50,8 @@ impl CqOptions {
     }
 
     /// Puts the ring, of 32 bytes an entry, in `memory`, which no region may cover.
+    ///
+    /// Adjacent frames, as from [`Memory::allocate_runs`], make large pages of up to 32 MiB.
     #[must_use]
     pub fn memory(mut self, memory: Memory) -> Self {
         self.memory = Some(memory);
@@ -129,6 +131,7 @@ pub struct Cq<M> {
     doorbell: Doorbell<M>,
     doorbell_count: u8,
     event_count: u8,
+    page_shift: u8,
 }
 
 impl<M: Machine> Cq<M> {
@@ -140,6 +143,11 @@ impl<M: Machine> Cq<M> {
     /// What QPs are created on.
     pub fn handle(&self) -> &CqHandle {
         &self.handle
+    }
+
+    /// The size of the pages that the adapter was given: see [`CqOptions::memory`].
+    pub fn page_size(&self) -> usize {
+        1 << self.page_shift
     }
 
     /// Takes the next completion, if any. Pass it to its QP's [`complete`](crate::Qp::complete).
@@ -239,26 +247,35 @@ impl<M: Machine> Device<M> {
         let number = self.cq_numbers.take()?;
         let cqn = number.value;
         let ring = Ring::new(machine, entries, options.memory)?;
-        let mtt = Mtt::for_ring(machine, ring.pages(), MAX_INLINE_CQ_PAGES)?;
+        let pages = RingPages::new(machine, &ring, MAX_INLINE_CQ_PAGES, MAX_CQ_PAGE_SHIFT)?;
+        let page_shift = pages.page_shift;
         let doorbell = Doorbell::new(machine, context, self.doorbells.cq(cqn))?;
 
-        let (address_low, address_high) = halves(mtt.addresses[0]);
+        let (address_low, address_high) = halves(pages.mtt.addresses[0]);
         let body = CreateCq {
             shape: CqShape::new()
                 .with_cqn(cqn)
+                .with_page_shift(page_shift - MIN_PAGE_SHIFT)
                 .with_log_depth(ring.log_depth()),
             address_low,
             address_high,
             mtt: CqMtt::new()
                 .with_eqn(options.event_queue.into())
                 .with_extended_doorbell(self.doorbells.is_extended())
-                .with_level(mtt.level())
-                .with_page_count(ring.pages().len() as u16),
+                .with_level(pages.mtt.level())
+                .with_page_count(pages.count),
             record: doorbell.record.bus(),
+            first_page_offset: pages.offset,
             doorbell_page: self.doorbells.pages().cq(),
             ..CreateCq::default()
         };
-        let held = (number, ring.backing(), mtt, doorbell.record.clone());
+        let held = (
+            number,
+            ring.backing(),
+            pages,
+            doorbell.record.clone(),
+            self.doorbells.clone(),
+        );
         let object = Object::new(context, Command::rdma(RdmaOpcode::DestroyCq, cqn), held);
         let create = Command::rdma(RdmaOpcode::CreateCq, body);
         let id = CqId::new();
@@ -274,6 +291,7 @@ impl<M: Machine> Device<M> {
             doorbell,
             doorbell_count: 0,
             event_count: 0,
+            page_shift,
         }))
     }
 }

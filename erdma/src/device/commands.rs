@@ -49,7 +49,8 @@ impl<M: Machine> CommandQueue<M> {
             sq_doorbell: Doorbell::new(machine, context, doorbell::COMMAND_SQ)?,
             cq: CqeInbox::new(Ring::contiguous(machine, DEPTH)?),
             cq_doorbell: Doorbell::new(machine, context, doorbell::COMMAND_CQ)?,
-            events: EventRing::new(machine, context, doorbell::EQ, SLOTS)?.rearming(options.interrupts),
+            events: EventRing::new(machine, context, doorbell::EQ, SLOTS)?
+                .rearming(options.interrupts),
             timeout: options.command_timeout,
             unresponsive: false,
             refused_destroy: None,
@@ -72,7 +73,13 @@ impl<M: Machine> CommandQueue<M> {
         !self.sent.is_empty()
     }
 
-    pub fn step(&mut self, machine: &M, context: &Context, now: Duration, until_reset: &mut Vec<Held>) {
+    pub fn step(
+        &mut self,
+        machine: &M,
+        context: &Context,
+        now: Duration,
+        until_reset: &mut Vec<Held>,
+    ) {
         let taken = self.cq.taken();
         self.collect_answers(until_reset);
         let has_fired = (0..SLOTS).map_while(|_| self.events.pop()).count() > 0;

@@ -13,6 +13,13 @@ pub(super) struct EventLog {
 }
 
 impl EventLog {
+    /// Adds an event that the adapter did not write. No endpoint acts on those.
+    pub fn announce(&mut self, event: Event) {
+        if self.for_caller.len() < EVENT_DEPTH {
+            self.for_caller.push_back(event);
+        }
+    }
+
     pub fn next_for_caller(&mut self, poll: impl FnOnce() -> Option<Event>) -> Option<Event> {
         next(&mut self.for_caller, self.for_endpoint.as_mut(), poll)
     }

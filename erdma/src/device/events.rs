@@ -34,6 +34,10 @@ pub enum Event {
     /// The adapter has failed: a command was never answered, or its status says that it has
     /// stopped. It comes once. Only closing and reopening the device helps.
     Unresponsive,
+    /// The link has come up, as [`Device::set_link`](crate::Device::set_link) was told.
+    LinkUp,
+    /// The link has gone down.
+    LinkDown,
 }
 
 /// Why the adapter gave up on a QP.

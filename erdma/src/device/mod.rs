@@ -9,6 +9,7 @@ mod health;
 mod info;
 mod open;
 mod pd;
+mod port;
 mod waiting;
 
 pub(crate) use claim::DeviceId;
@@ -18,11 +19,12 @@ pub use events::{Event, EventQueue, QpErrorKind};
 pub use info::{Counters, Info, Mode, Objects, Traffic};
 pub use open::{Closing, DeviceOptions, Opening};
 pub use pd::Pd;
+pub use port::Port;
 
 use crate::abi::command::CommonOpcode;
 use crate::address::AddressBook;
 use crate::doorbell::DoorbellMap;
-use crate::lifecycle::{Command, Context, Job, Numbers, Pending, Reply, Resource};
+use crate::lifecycle::{Command, Context, Job, Numbers, Object, Pending, Reply, Resource};
 use crate::{Error, Machine, Result};
 use alloc::{collections::VecDeque, sync::Arc, vec::Vec};
 use control::Adapter;
@@ -69,6 +71,7 @@ pub struct Device<M: Machine> {
     watchers: RefCell<VecDeque<(Duration, Reply)>>,
     /// Zero until one is set.
     mtu: Arc<AtomicU32>,
+    link_is_up: bool,
     pub(crate) batches_receives: bool,
 }
 
@@ -138,8 +141,25 @@ impl<M: Machine> Device<M> {
     /// safe mapping is retired or its QP is destroyed. If this fails, the adapter may still use
     /// the memory, which the driver then holds until [`close`](Self::close).
     pub fn destroy(&self, resource: impl Resource) -> Pending<()> {
+        self.watch(resource.object())
+    }
+
+    /// Gives the pages of [`DeviceOptions::extended_doorbells`] back to the adapter, which has few.
+    ///
+    /// Queues that are created from now on ring at the common addresses. The pages go once the
+    /// earlier queues have been destroyed, even if the result has timed out by then.
+    pub fn free_doorbell_pages(&mut self) -> Pending<()> {
+        let pages = core::mem::take(&mut self.doorbells).object;
+        let pages = pages.ok_or(Error::Invalid(
+            "the device has no doorbell pages of its own",
+        ));
+        Pending::start(|| Ok(self.watch(&*pages?)))
+    }
+
+    /// Tells when the adapter has destroyed `object`.
+    fn watch(&self, object: &Object) -> Pending<()> {
         let (pending, reply) = Pending::new(|_| Ok(()));
-        resource.object().watch(reply.clone());
+        object.watch(reply.clone());
         // One time-out for the commands that come first, and one for its own.
         let patience = self.adapter.timeout().saturating_mul(2);
         let deadline = self.machine().now().saturating_add(patience);

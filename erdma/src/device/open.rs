@@ -38,7 +38,8 @@ pub struct DeviceOptions {
     /// Whether answers and asynchronous events interrupt on MSI-X vector 0. After each interrupt,
     /// call [`Device::step`] and drain [`Device::poll_event`]. Default: no.
     pub interrupts: bool,
-    /// Whether queues ring in doorbell pages that the adapter sets aside. Default: no.
+    /// Whether queues ring in doorbell pages that the adapter sets aside, until
+    /// [`Device::free_doorbell_pages`]. Default: no.
     pub extended_doorbells: bool,
     /// How long opening waits once the event queues exist. Alibaba's driver waits 500 ms.
     /// Default: no time, as in Linux.
@@ -200,6 +201,7 @@ async fn bring_up<M: Machine>(machine: M, options: DeviceOptions) -> Result<Devi
         event_log: EventLog::default(),
         watchers: RefCell::default(),
         mtu: Arc::default(),
+        link_is_up: true,
         batches_receives: options.batch_receives,
     })
 }
@@ -277,5 +279,9 @@ async fn allocate_doorbells<M: Machine>(
     };
     let allocate = Command::common(CommonOpcode::AllocateDoorbells, all);
     let [pages, _] = adapter.execute(allocate).await?;
-    DoorbellMap::extended(DoorbellPages::from_bits(pages), adapter.machine.bar_size())
+    DoorbellMap::extended(
+        &adapter.context,
+        DoorbellPages::from_bits(pages),
+        adapter.machine.bar_size(),
+    )
 }

@@ -156,7 +156,10 @@ impl Context {
             let now = clock();
             // All wait at once, or a thousand QPs that stop together would take a thousand delays.
             if backlog.jobs[0].due == Due::AfterDelay {
-                let delayed = backlog.jobs.iter_mut().filter(|it| it.due == Due::AfterDelay);
+                let delayed = backlog
+                    .jobs
+                    .iter_mut()
+                    .filter(|it| it.due == Due::AfterDelay);
                 delayed.for_each(|job| job.due = Due::At(now.saturating_add(delay)));
             }
             if matches!(backlog.jobs[0].due, Due::At(time) if now < time) {

@@ -43,6 +43,13 @@ impl Object {
         })
     }
 
+    /// One that the adapter has already, and that needs nothing.
+    pub(crate) fn existing(context: &Arc<Context>, destroy: Command) -> Arc<Self> {
+        let object = Self::new(context, destroy, ());
+        object.exists.store(true, Ordering::Release);
+        object
+    }
+
     /// Creates the object on the adapter. `finish` wraps it for the caller.
     pub(crate) fn create<T>(
         self: Arc<Self>,

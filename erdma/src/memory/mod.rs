@@ -37,6 +37,14 @@ pub(crate) struct Backing {
     _owner: Box<dyn Send + Sync>,
 }
 
+impl Backing {
+    /// Checks that a device in `bus_domain` finds these pages at their bus addresses.
+    pub fn check_domain(&self, bus_domain: usize) -> Result<()> {
+        let same = (self.bus_domain == bus_domain).then_some(());
+        same.ok_or(Error::Invalid("the memory belongs to another bus domain"))
+    }
+}
+
 /// Whole pages that need not be adjacent, seen as one range of bytes. It backs rings and regions.
 ///
 /// The adapter may change the bytes at any time, so they are copied and never borrowed. The
@@ -205,10 +213,12 @@ impl Memory {
 
     /// A hold on the pages, for an object of a device in `bus_domain`.
     pub(crate) fn share(&self, bus_domain: usize) -> Result<Arc<Backing>> {
-        if self.backing.bus_domain != bus_domain {
-            return Err(Error::Invalid("the memory belongs to another bus domain"));
-        }
+        self.backing.check_domain(bus_domain)?;
         Ok(self.backing.clone())
+    }
+
+    pub(crate) fn backing(&self) -> &Arc<Backing> {
+        &self.backing
     }
 
     /// The pages that hold a range of bytes, and the offset of the range in the first.

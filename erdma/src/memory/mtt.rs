@@ -1,10 +1,9 @@
 //! Memory translation tables: how the adapter is told where pages are.
 #![deny(unsafe_code)]
 
+use super::ring::Ring;
 use super::{Memory, Page, try_vec};
-use crate::abi::limits::{
-    MAX_INLINE_PAGES, MAX_MR_PAGE_SHIFT, MAX_MTT_LEVEL, MIN_PAGE_SHIFT, MTT_ENTRIES_PER_PAGE,
-};
+use crate::abi::limits::{MAX_INLINE_PAGES, MAX_MTT_LEVEL, MIN_PAGE_SHIFT, MTT_ENTRIES_PER_PAGE};
 use crate::{Error, Machine, PAGE_SIZE, Result};
 use alloc::vec::Vec;
 use zerocopy::IntoBytes;
@@ -19,7 +18,8 @@ pub(crate) struct Layout {
 
 impl Layout {
     /// Lays out `length` bytes, which start `offset` into the first of `pages` and end in the last.
-    pub fn best(pages: &[Page], offset: usize, length: usize) -> Result<Self> {
+    /// The page shift is at most `max_shift`, which is at least that of a frame.
+    pub fn best(pages: &[Page], offset: usize, length: usize, max_shift: u8) -> Result<Self> {
         let first = pages[0].bus + offset as u64;
         let last = first.wrapping_add(length as u64 - 1);
         // A page may end only where the range jumps, and need be no larger than the range.
@@ -31,7 +31,7 @@ impl Layout {
         // A larger page would start at bus address 0, which an adapter may take for no page at all.
         let above_zero = first.checked_ilog2().unwrap_or(0);
         let page_shift = jumps.trailing_zeros().min(covering).min(above_zero) as u8;
-        let page_shift = page_shift.clamp(MIN_PAGE_SHIFT, MAX_MR_PAGE_SHIFT);
+        let page_shift = page_shift.min(max_shift).max(MIN_PAGE_SHIFT);
 
         let within = (1 << page_shift) - 1;
         let offset = first & within;
@@ -57,13 +57,6 @@ pub(crate) struct Mtt {
 }
 
 impl Mtt {
-    /// For a ring: inline up to `max_inline` pages, else one table.
-    pub fn for_ring(machine: &impl Machine, pages: &[Page], max_inline: usize) -> Result<Self> {
-        let mut entries = try_vec(pages.len())?;
-        entries.extend(pages.iter().map(|page| page.bus));
-        Self::flat(machine, &entries, max_inline)
-    }
-
     /// Inline up to `max_inline` entries, else one contiguous table.
     pub fn flat(machine: &impl Machine, entries: &[u64], max_inline: usize) -> Result<Self> {
         let mut mtt = Self::default();
@@ -101,6 +94,40 @@ impl Mtt {
     }
 }
 
+/// A ring's pages, as the command that creates its queue describes them.
+pub(crate) struct RingPages {
+    pub mtt: Mtt,
+    pub page_shift: u8,
+    /// Of the ring in its first page, in bytes.
+    pub offset: u32,
+    pub count: u16,
+}
+
+impl RingPages {
+    /// Inline up to `max_inline` pages, else one table. Only a ring in the caller's memory gets
+    /// large pages, so that no queue depends on which frames happened to be adjacent.
+    pub fn new(
+        machine: &impl Machine,
+        ring: &Ring,
+        max_inline: usize,
+        max_shift: u8,
+    ) -> Result<Self> {
+        let max_shift = if ring.is_callers {
+            max_shift
+        } else {
+            MIN_PAGE_SHIFT
+        };
+        let pages = ring.pages();
+        let layout = Layout::best(pages, 0, pages.len() * PAGE_SIZE, max_shift)?;
+        Ok(Self {
+            mtt: Mtt::flat(machine, &layout.entries, max_inline)?,
+            page_shift: layout.page_shift,
+            offset: layout.offset as u32,
+            count: layout.entries.len() as u16,
+        })
+    }
+}
+
 /// An address as the low and high words that the adapter takes.
 #[inline]
 pub(crate) fn halves(address: u64) -> (u32, u32) {
@@ -110,6 +137,7 @@ pub(crate) fn halves(address: u64) -> (u32, u32) {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::abi::limits::MAX_MR_PAGE_SHIFT;
     use core::ptr::NonNull;
 
     #[test]
@@ -122,7 +150,8 @@ mod tests {
                 bus: start + index * PAGE_SIZE as u64,
             };
             let pages: Vec<Page> = (0..130).map(page).collect();
-            let layout = Layout::best(&pages, 0, pages.len() * PAGE_SIZE).unwrap();
+            let layout =
+                Layout::best(&pages, 0, pages.len() * PAGE_SIZE, MAX_MR_PAGE_SHIFT).unwrap();
             let page_size = 1 << layout.page_shift;
             assert_eq!(layout.page_shift, (shift - 1).min(MAX_MR_PAGE_SHIFT));
             assert_eq!(layout.entries[..2], [boundary - page_size, boundary]);

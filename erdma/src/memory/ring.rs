@@ -19,6 +19,8 @@ pub(crate) struct Ring<const WORDS: usize = BLOCK_WORDS> {
     /// `backing.pages`, one load nearer.
     pages: NonNull<Page>,
     mask: u32,
+    /// Whether its memory was given to [`new`](Self::new).
+    pub is_callers: bool,
     backing: Arc<Backing>,
 }
 
@@ -35,6 +37,7 @@ impl<const WORDS: usize> Ring<WORDS> {
     pub fn new(machine: &impl Machine, depth: usize, memory: Option<Memory>) -> Result<Self> {
         assert!(depth.is_power_of_two());
         let size = depth * Self::ENTRY_SIZE;
+        let is_callers = memory.is_some();
         let memory = match memory {
             Some(memory) => claim(memory, size)?,
             None => Memory::allocate(machine, size)?,
@@ -43,6 +46,7 @@ impl<const WORDS: usize> Ring<WORDS> {
         Ok(Self {
             pages: NonNull::from_ref(&*backing.pages).cast(),
             mask: depth as u32 - 1,
+            is_callers,
             backing,
         })
     }

@@ -3,14 +3,16 @@
 use super::receive::ReceiveQueue;
 use super::send::{SendQueue, Slots};
 use super::state::Status;
-use super::{Kind, Legacy, Qp, QpHandle, SharedSendRing};
+use super::{Kind, Legacy, Qp, QpHandle, SharedSendRing, WideIds};
 use crate::abi::command::{CreateQp, RdmaOpcode, RingCq, RingMtt, RingShape};
-use crate::abi::limits::{MAX_INLINE_PAGES, MAX_SQ_WQEBBS, MAX_WQEBBS_PER_WQE};
+use crate::abi::limits::{
+    MAX_INLINE_PAGES, MAX_QP_PAGE_SHIFT, MAX_SQ_WQEBBS, MAX_WQEBBS_PER_WQE, MIN_PAGE_SHIFT,
+};
 use crate::abi::roce::QpKind;
 use crate::abi::work::WqeHeader;
 use crate::doorbell::Doorbell;
 use crate::lifecycle::{Command, Object};
-use crate::memory::mtt::Mtt;
+use crate::memory::mtt::RingPages;
 use crate::memory::ring::Ring;
 use crate::{CqHandle, Device, Error, Machine, Memory, Mode, Pd, Pending, Result};
 use alloc::sync::Arc;
@@ -33,6 +35,7 @@ pub struct QpOptions {
     receive_cq: Option<CqHandle>,
     qkey: Option<u32>,
     is_gsi: bool,
+    signals_all: bool,
 }
 
 impl QpOptions {
@@ -56,11 +59,15 @@ impl QpOptions {
             receive_cq: None,
             qkey: None,
             is_gsi: false,
+            signals_all: false,
         }
     }
 
     /// Puts a private send ring, of 32 bytes a WQEBB, in `memory`, which no region may cover.
     /// Creating a QP that is [`sharing`](Self::sharing) then fails.
+    ///
+    /// Adjacent frames, as from [`Memory::allocate_runs`], make large pages of up to 1 MiB. That
+    /// holds for a receive ring and a shared ring too.
     #[must_use]
     pub fn send_memory(mut self, memory: Memory) -> Self {
         self.send_memory = Some(memory);
@@ -71,6 +78,13 @@ impl QpOptions {
     #[must_use]
     pub fn receive_memory(mut self, memory: Memory) -> Self {
         self.receive_memory = Some(memory);
+        self
+    }
+
+    /// Makes every request [`signalled`](crate::Request::signalled).
+    #[must_use]
+    pub fn signal_all(mut self) -> Self {
+        self.signals_all = true;
         self
     }
 
@@ -120,15 +134,25 @@ fn send_depth(wqebbs: usize) -> usize {
 }
 
 /// Fills in one ring's fields. `number` is the QPN for the SQ, and the PD for the RQ.
-fn describe(body: &mut CreateQp, side: usize, number: u32, cq: &CqHandle, ring: &Ring, mtt: &Mtt) {
-    let [first, more @ ..] = mtt.addresses;
+fn describe(
+    body: &mut CreateQp,
+    side: usize,
+    number: u32,
+    cq: &CqHandle,
+    ring: &Ring,
+    pages: &RingPages,
+) {
+    let [first, more @ ..] = pages.mtt.addresses;
     body.shape[side] = RingShape::new()
         .with_number(number)
         .with_log_depth(ring.log_depth().into());
-    body.cq[side] = RingCq::new().with_cqn(cq.number());
+    body.cq[side] = RingCq::new()
+        .with_cqn(cq.number())
+        .with_page_shift(pages.page_shift - MIN_PAGE_SHIFT);
     body.mtt[side] = RingMtt::new()
-        .with_level(mtt.level())
-        .with_page_count(ring.pages().len() as u16);
+        .with_level(pages.mtt.level())
+        .with_first_page_offset(pages.offset >> MIN_PAGE_SHIFT)
+        .with_page_count(pages.count);
     body.address[side] = first;
     body.more_pages[side] = more;
 }
@@ -192,13 +216,20 @@ impl<M: Machine> Device<M> {
         );
         body.cq[SQ].set_extended_doorbells(self.doorbells.is_extended());
 
+        let page_shifts = [send_mtt.page_shift, receive_mtt.page_shift];
         let rings = (
             sends.ring.backing(),
             receives.ring.backing(),
             sends.seat.clone(),
-            sends.registrations.clone(),
+            sends.holds.clone(),
+            receives.holds.clone(),
         );
-        let parents = (pd.clone(), send_cq.clone(), receive_cq.clone());
+        let parents = (
+            pd.clone(),
+            send_cq.clone(),
+            receive_cq.clone(),
+            self.doorbells.clone(),
+        );
         let held = (
             rings,
             send_mtt,
@@ -216,11 +247,15 @@ impl<M: Machine> Device<M> {
             move |object, [cookie, _]| Qp {
                 sends,
                 receives,
-                identity: WqeHeader::new().with_qpn(qpn),
+                identity: WqeHeader::new()
+                    .with_qpn(qpn)
+                    .with_signalled(options.signals_all),
                 last_send: legacy.send_room.start(),
                 last_receive: legacy.receive_room.start(),
                 has_atomics: info.atomics,
                 batches_receives,
+                page_shifts,
+                ids: WideIds::default(),
                 dma_key: info.dma_key,
                 send_doorbell,
                 receive_doorbell,
@@ -244,7 +279,7 @@ impl<M: Machine> Device<M> {
         memory: Option<Memory>,
         qp_number: u32,
         kind: Kind,
-    ) -> Result<(SendQueue, Arc<Mtt>)> {
+    ) -> Result<(SendQueue, Arc<RingPages>)> {
         match ring {
             SendRing::Private(wqebbs) => {
                 let (ring, mtt, slots) = self.build_send_ring(wqebbs, memory)?;
@@ -268,10 +303,10 @@ impl<M: Machine> Device<M> {
         &self,
         wqebbs: usize,
         memory: Option<Memory>,
-    ) -> Result<(Ring, Arc<Mtt>, Slots)> {
+    ) -> Result<(Ring, Arc<RingPages>, Slots)> {
         Error::check_limit("WQEBBs in a send ring", wqebbs, MAX_SQ_WQEBBS)?;
         let ring = Ring::new(self.machine(), send_depth(wqebbs), memory)?;
-        let mtt = Mtt::for_ring(self.machine(), ring.pages(), MAX_INLINE_PAGES)?;
+        let mtt = RingPages::new(self.machine(), &ring, MAX_INLINE_PAGES, MAX_QP_PAGE_SHIFT)?;
         let slots = Slots::new(ring.depth())?;
         Ok((ring, Arc::new(mtt), slots))
     }
@@ -280,10 +315,10 @@ impl<M: Machine> Device<M> {
         &self,
         receives: usize,
         memory: Option<Memory>,
-    ) -> Result<(ReceiveQueue, Mtt)> {
+    ) -> Result<(ReceiveQueue, RingPages)> {
         Error::check_limit("receives on a QP", receives, self.info().max_receives)?;
         let ring = Ring::new(self.machine(), depth(receives), memory)?;
-        let mtt = Mtt::for_ring(self.machine(), ring.pages(), MAX_INLINE_PAGES)?;
+        let mtt = RingPages::new(self.machine(), &ring, MAX_INLINE_PAGES, MAX_QP_PAGE_SHIFT)?;
         Ok((ReceiveQueue::new(ring)?, mtt))
     }
 }

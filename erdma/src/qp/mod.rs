@@ -2,13 +2,17 @@
 
 mod create;
 mod cursor;
+mod holds;
+mod ids;
 mod receive;
+mod ring_pool;
 mod roce;
 mod send;
 mod shared;
 mod state;
 
 pub use create::QpOptions;
+pub use ring_pool::{SendRingPool, SendRingPoolOptions};
 pub(crate) use roce::Kind;
 pub use roce::{QpStatus, ResetQp};
 pub use shared::SharedSendRing;
@@ -21,10 +25,14 @@ use crate::cq::{Position, Reservation};
 use crate::doorbell::Doorbell;
 use crate::lifecycle::{Object, Sealed};
 use crate::request::Needs;
-use crate::{BatchError, Completion, DmaKey, Error, Machine, Request, Resource, Result, Sge};
+use crate::{
+    BatchError, Completion, DmaKey, Error, LeasedBytes, Machine, Queue, Request, Resource, Result,
+    Sge,
+};
 use alloc::sync::Arc;
 use core::sync::atomic::Ordering;
 use cursor::Cursor;
+use ids::WideIds;
 use receive::ReceiveQueue;
 use send::SendQueue;
 
@@ -38,9 +46,9 @@ struct Legacy {
 ///
 /// Posting only writes to the rings. [`ring`](Self::ring) then tells the adapter of everything
 /// at once. While the QP runs, on a ring of its own, these calls and
-/// [`complete`](Self::complete) take no lock, allocate nothing and read no register. The one
-/// exception is posting and retiring the registration of a mapping made by the safe
-/// [`FastRegion::map`](crate::FastRegion::map).
+/// [`complete`](Self::complete) take no lock, allocate nothing and read no register. The
+/// exceptions are work for which the driver keeps memory alive: [`LeasedBytes`], and the
+/// registration of a mapping made by the safe [`FastRegion::map`](crate::FastRegion::map).
 ///
 /// ```
 /// # use erdma::{Cq, Machine, Qp, Queue, Region, Request};
@@ -65,13 +73,16 @@ struct Legacy {
 pub struct Qp<M> {
     sends: SendQueue,
     receives: ReceiveQueue,
-    /// A header with only the QP's number.
+    /// A header with only the QP's number, and the signal if every request gets one.
     identity: WqeHeader,
     /// Where each queue's last completion was, in its CQ.
     last_send: Position,
     last_receive: Position,
     has_atomics: bool,
     batches_receives: bool,
+    /// Of the send ring, and of the receive ring.
+    page_shifts: [u8; 2],
+    ids: WideIds,
     dma_key: DmaKey,
     send_doorbell: Doorbell<M>,
     receive_doorbell: Doorbell<M>,
@@ -122,6 +133,12 @@ impl<M: Machine> Qp<M> {
         self.receives.room()
     }
 
+    /// The size of the pages in which the adapter was given a ring: see
+    /// [`QpOptions::send_memory`].
+    pub fn page_size(&self, queue: Queue) -> usize {
+        1 << self.page_shifts[usize::from(queue == Queue::Receive)]
+    }
+
     /// Writes a request into the send ring. On failure nothing has changed.
     #[inline(always)]
     pub fn post(&mut self, request: Request<'_>) -> Result<()> {
@@ -133,12 +150,24 @@ impl<M: Machine> Qp<M> {
             _ => None,
         };
         hold.map_or(Ok(()), |region| self.check_own(region))?;
+        let leased = request.leased_bytes();
+        leased.map_or(Ok(()), |bytes| self.check_reach(bytes))?;
         let start = self.sends.cursor.posted;
         self.sends.push(&request, self.identity)?;
         if let Some(hold) = hold {
-            self.sends.hold_until_retired(start, hold);
+            self.sends.hold_until_retired(start, hold.clone());
+        }
+        if let Some(bytes) = leased {
+            (bytes.units()).for_each(|unit| self.sends.hold_until_retired(start, unit.clone()));
         }
         Ok(())
+    }
+
+    fn check_reach(&self, bytes: &LeasedBytes<'_>) -> Result<()> {
+        let bus_domain = self.send_doorbell.machine.bus_domain();
+        bytes
+            .units()
+            .try_for_each(|unit| unit.check_domain(bus_domain))
     }
 
     fn check_own(&self, object: &Object) -> Result<()> {
@@ -163,6 +192,25 @@ impl<M: Machine> Qp<M> {
     #[inline(always)]
     pub fn post_receive(&mut self, buffer: Sge<'_>, token: u32) -> Result<()> {
         self.receives.push(self.handle.number, buffer, token)
+    }
+
+    /// The same for bytes of a [`Pool`](crate::Pool), which must be adjacent, as those within one
+    /// page are.
+    ///
+    /// Their unit of the pool stays allocated until this is next called after the receive is
+    /// retired, or else until the QP is destroyed.
+    pub fn post_receive_leased(&mut self, buffer: &LeasedBytes<'_>, token: u32) -> Result<()> {
+        self.check_reach(buffer)?;
+        Error::check_limit(
+            "runs of adjacent pages in a receive",
+            buffer.sges().len(),
+            1,
+        )?;
+        let before = self.receives.cursor;
+        self.receives.holds.release(before);
+        self.post_receive(*buffer.sges().first().unwrap_or(&Sge::EMPTY), token)?;
+        (buffer.units()).for_each(|unit| self.receives.holds.keep(before.posted, unit.clone()));
+        Ok(())
     }
 
     /// Makes the newest request signalled. Returns false if there is none that is not yet rung.

@@ -1,16 +1,20 @@
 //! The receive ring.
 
 use super::cursor::Cursor;
+use super::holds::Holds;
 use crate::abi::doorbell::RqDoorbell;
 use crate::abi::work::Rqe;
 use crate::memory::records::Records;
 use crate::memory::ring::Ring;
 use crate::{Error, Result, Sge};
+use alloc::sync::Arc;
 
 pub(super) struct ReceiveQueue {
     pub ring: Ring,
     pub cursor: Cursor,
     tokens: Records<u32>,
+    /// Retiring leaves these alone, so that it costs other receives nothing.
+    pub holds: Arc<Holds>,
 }
 
 impl ReceiveQueue {
@@ -19,6 +23,7 @@ impl ReceiveQueue {
             tokens: Records::new(ring.depth())?,
             ring,
             cursor: Cursor::default(),
+            holds: Arc::default(),
         })
     }
 

@@ -219,6 +219,8 @@ impl<M: Machine> ResetQp<M> {
             qp.sends.clear();
             qp.receives.cursor = Default::default();
             qp.receives.ring.zero();
+            qp.receives.holds.release(qp.receives.cursor);
+            qp.ids = Default::default();
             // The adapter may read them to make up for a lost doorbell.
             for doorbell in [&qp.send_doorbell, &qp.receive_doorbell] {
                 doorbell.record.store(0);

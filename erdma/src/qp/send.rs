@@ -2,15 +2,14 @@
 
 use super::Kind;
 use super::cursor::Cursor;
+use super::holds::{Holds, Kept};
 use super::shared::Seat;
 use crate::abi::work::WqeHeader;
 use crate::memory::records::Records;
 use crate::memory::ring::Ring;
-use crate::region::Hold;
 use crate::request::Needs;
 use crate::{Error, Request, Result};
-use alloc::{collections::VecDeque, sync::Arc};
-use spin::Mutex;
+use alloc::sync::Arc;
 
 /// What is known of the WQE that starts at a WQEBB. The ring is never read back.
 #[derive(Clone, Copy, Default)]
@@ -22,9 +21,6 @@ pub(super) struct Slot {
 
 pub(super) type Slots = Records<Slot>;
 
-/// The region of each unretired registration, with its place in the ring, oldest first.
-type Registrations = Mutex<VecDeque<(u16, Hold)>>;
-
 pub(super) struct SendQueue {
     pub ring: Ring,
     pub cursor: Cursor,
@@ -35,9 +31,8 @@ pub(super) struct SendQueue {
     /// The header of the newest WQE.
     newest: WqeHeader,
     pub seat: Option<Arc<Seat>>,
-    /// The QP's object holds these too, until the adapter has destroyed it.
-    pub registrations: Arc<Registrations>,
-    /// Whether there is a seat or a registration, so that retiring tests only one thing.
+    pub holds: Arc<Holds>,
+    /// Whether there is a seat or a hold, so that retiring tests only one thing.
     holds_anything: bool,
     is_for_datagrams: bool,
     /// Whether the ring is shared or for datagrams, so that most posts test only one thing.
@@ -53,7 +48,7 @@ impl SendQueue {
             cursor: Cursor::default(),
             slots,
             newest: WqeHeader::new(),
-            registrations: Arc::default(),
+            holds: Arc::default(),
             holds_anything: seat.is_some(),
             is_for_datagrams,
             is_special: is_for_datagrams || seat.is_some(),
@@ -163,18 +158,15 @@ impl SendQueue {
 
     /// Keeps `hold` until the WQE that starts at `index` is retired.
     #[cold]
-    pub fn hold_until_retired(&mut self, index: u16, hold: &Hold) {
-        self.registrations.lock().push_back((index, hold.clone()));
+    pub fn hold_until_retired(&mut self, index: u16, hold: Kept) {
+        self.holds.keep(index, hold);
         self.holds_anything = true;
     }
 
-    /// Lets go of the regions of retired registrations, and of a shared ring that is drained.
+    /// Lets go of what retired requests held, and of a shared ring that is drained.
     #[cold]
     fn release_retired(&mut self) {
-        let mut registrations = self.registrations.lock();
-        let is_retired = |(index, _): &mut (u16, Hold)| !self.cursor.is_used(*index);
-        while registrations.pop_front_if(is_retired).is_some() {}
-        self.holds_anything = self.seat.is_some() || !registrations.is_empty();
+        self.holds_anything = self.holds.release(self.cursor) || self.seat.is_some();
         if let Some(seat) = &self.seat
             && self.cursor.used() == 0
         {

@@ -3,9 +3,10 @@
 //! Each QP keeps its own producer index, so each finds its WQEs wherever that index points. That
 //! is sound as long as only one QP at a time has WQEs that the adapter has not consumed.
 
+use super::ring_pool::Unit;
 use super::send::Slots;
 use crate::lifecycle::Context;
-use crate::memory::mtt::Mtt;
+use crate::memory::mtt::RingPages;
 use crate::memory::ring::Ring;
 use crate::{Device, Error, Machine, Memory, Result};
 use alloc::{collections::VecDeque, sync::Arc};
@@ -41,8 +42,10 @@ struct Turns {
 pub struct SharedSendRing {
     pub(super) context: Arc<Context>,
     pub(super) ring: Ring,
-    pub(super) mtt: Arc<Mtt>,
+    pub(super) mtt: Arc<RingPages>,
     turns: Arc<Mutex<Turns>>,
+    /// The unit of the pool that the ring was taken from.
+    pub(super) unit: Option<Unit>,
 }
 
 impl SharedSendRing {
@@ -57,8 +60,16 @@ impl SharedSendRing {
     }
 
     pub(super) fn seat(&self, qp_number: u32) -> Arc<Seat> {
-        let turns = self.turns.clone();
-        Arc::new(Seat { turns, qp_number })
+        Arc::new(Seat {
+            turns: self.turns.clone(),
+            qp_number,
+            _unit: self.unit.clone(),
+        })
+    }
+
+    /// The QPs that are on the ring, and its clones, with which more may be on their way.
+    pub(super) fn users(&self) -> usize {
+        Arc::strong_count(&self.turns) - 1
     }
 }
 
@@ -72,6 +83,7 @@ impl fmt::Debug for SharedSendRing {
 pub(super) struct Seat {
     turns: Arc<Mutex<Turns>>,
     qp_number: u32,
+    _unit: Option<Unit>,
 }
 
 impl Seat {
@@ -144,6 +156,7 @@ impl<M: Machine> Device<M> {
             ring,
             mtt,
             turns: Arc::new(Mutex::new(turns)),
+            unit: None,
         })
     }
 }

@@ -10,9 +10,11 @@ use crate::device::DeviceId;
 use crate::lifecycle::{Object, Sealed};
 use crate::memory::ring::Block;
 use crate::memory::{Backing, resolve};
-use crate::{Device, Error, Machine, Memory, PAGE_SIZE, Pd, Pending, Resource, Result};
+use crate::{
+    Device, Error, Lease, Machine, Memory, PAGE_SIZE, Pd, Pending, Pool, Resource, Result,
+};
 use alloc::{sync::Arc, vec::Vec};
-use core::ops::RangeBounds;
+use core::ops::{Range, RangeBounds};
 use spin::Mutex;
 
 /// What Linux creates a fast region with, in case the adapter allows a mapping no more. The region
@@ -85,22 +87,55 @@ impl FastRegion {
         range: impl RangeBounds<usize>,
         access: Access,
     ) -> Result<()> {
+        self.map_pieces(&[(memory, resolve(range, memory.size())?)], access)
+    }
+
+    /// As [`map`](Self::map), with a range of a [`Lease`]. The units that it touches stay
+    /// allocated until the region is destroyed, even if the pool shrinks.
+    pub fn map_lease<M: Machine>(
+        &mut self,
+        pool: &Pool<M>,
+        lease: &Lease,
+        range: impl RangeBounds<usize>,
+        access: Access,
+    ) -> Result<()> {
+        let pieces = pool.pieces(lease, range)?.collect::<Result<Vec<_>>>()?;
+        self.map_pieces(&pieces, access)
+    }
+
+    /// As [`map`](Self::map), with several ranges that appear as one.
+    ///
+    /// The adapter maps whole pages, so they must meet at page boundaries: only the first may start
+    /// within a page, and only the last may end within one.
+    pub fn map_pieces(&mut self, pieces: &[(&Memory, Range<usize>)], access: Access) -> Result<()> {
         if Arc::get_mut(&mut self.object).is_none() {
             return Err(Error::Invalid(
                 "the region's last registration is outstanding: retire it before mapping again",
             ));
         }
-        let range = resolve(range, memory.size())?;
-        let (pages, offset) = memory.span(&range)?;
-        let backing = memory.share(self.bus_domain)?;
+        let offset = pieces.first().map_or(0, |first| first.1.start % PAGE_SIZE);
+        let mut length = 0;
+        for (memory, range) in pieces {
+            memory.span(range)?;
+            memory.backing().check_domain(self.bus_domain)?;
+            if length > 0 && !(range.start | (offset + length)).is_multiple_of(PAGE_SIZE) {
+                return Err(Error::Invalid(
+                    "the pieces of a mapping must meet at page boundaries",
+                ));
+            }
+            length += range.len();
+        }
         let mut mapped = self.mapped_memory.lock();
-        if !mapped.iter().any(|held| Arc::ptr_eq(held, &backing)) {
-            mapped.push(backing);
+        for backing in pieces.iter().map(|piece| piece.0.backing()) {
+            if !mapped.iter().any(|held| Arc::ptr_eq(held, backing)) {
+                mapped.push(backing.clone());
+            }
         }
         drop(mapped);
-        let pages = pages.iter().map(|page| page.bus);
+        let spans = pieces.iter().flat_map(|(memory, range)| memory.span(range));
+        let pages = spans.flat_map(|(pages, _)| pages).map(|page| page.bus);
         // SAFETY: the adapter's object now holds the pages, and `Memory` lends no references.
-        unsafe { self.map_pages(pages, offset, range.len(), access) }?;
+        unsafe { self.map_pages(pages, offset, length, access) }?;
         self.guarded = true;
         Ok(())
     }

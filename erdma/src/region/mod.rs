@@ -7,7 +7,6 @@ mod sge;
 
 pub use dma::DmaRegion;
 pub use fast::FastRegion;
-pub(crate) use fast::Hold;
 pub use normal::Region;
 pub use sge::{DmaKey, Remote, Sge};
 

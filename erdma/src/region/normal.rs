@@ -3,13 +3,15 @@
 use super::sge::Window;
 use super::{Access, Draft, Remote, Sge};
 use crate::abi::command::{MrHighBits, MrMtt, MrType, RegisterMr};
-use crate::abi::limits::{MAX_INLINE_PAGES, MTT_ENTRIES_PER_PAGE};
+use crate::abi::limits::{
+    MAX_INLINE_PAGES, MAX_MR_PAGE_SHIFT, MIN_PAGE_SHIFT, MTT_ENTRIES_PER_PAGE,
+};
 use crate::lifecycle::{Object, Sealed};
 use crate::memory::mtt::{Layout, Mtt, halves};
 use crate::memory::resolve;
 use crate::{Device, Error, Machine, Memory, Pd, Pending, Resource, Result};
 use alloc::sync::Arc;
-use core::ops::RangeBounds;
+use core::ops::{Range, RangeBounds};
 
 /// The width of the page count in the first format of REG_MR.
 const PAGE_COUNT_BITS: u32 = 20;
@@ -76,22 +78,61 @@ impl<M: Machine> Device<M> {
         access: Access,
     ) -> Pending<Region> {
         Pending::start(|| {
-            let range = resolve(range, memory.size())?;
-            let size = range.len();
-            Error::check_limit("bytes in a region", size, self.info().max_region_size)?;
-            let backing = memory.share(self.machine().bus_domain())?;
-            let (pages, offset) = memory.span(&range)?;
-            let layout = Layout::best(pages, offset, size)?;
-            let mut draft = Draft::new(self, pd, MrType::Normal, access)?;
-            let window = Window::new(self.id(), draft.key(), layout.offset, size);
-            let page_shift = layout.page_shift;
-            let mtt = self.describe(&mut draft.command, window, layout)?;
-            Ok(draft.create((backing, mtt), move |object| Region {
-                window,
-                page_shift,
-                object,
-            }))
+            self.start_region(pd, memory, resolve(range, memory.size())?, access, None)
         })
+    }
+
+    /// As [`register`](Self::register), with the first byte at `address` for requests and peers.
+    ///
+    /// The address must lie as far into a 4 KiB page as the range starts. The driver's own
+    /// addresses differ between devices, and this one need not. So an SGE of another device is not
+    /// sure to fail: it may name this region, if their keys are equal.
+    pub fn register_at(
+        &self,
+        pd: &Pd,
+        memory: &Memory,
+        range: impl RangeBounds<usize>,
+        access: Access,
+        address: u64,
+    ) -> Pending<Region> {
+        Pending::start(|| {
+            self.start_region(
+                pd,
+                memory,
+                resolve(range, memory.size())?,
+                access,
+                Some(address),
+            )
+        })
+    }
+
+    fn start_region(
+        &self,
+        pd: &Pd,
+        memory: &Memory,
+        range: Range<usize>,
+        access: Access,
+        address: Option<u64>,
+    ) -> Result<Pending<Region>> {
+        let size = range.len();
+        Error::check_limit("bytes in a region", size, self.info().max_region_size)?;
+        let backing = memory.share(self.machine().bus_domain())?;
+        let (pages, offset) = memory.span(&range)?;
+        let max_shift = match address {
+            Some(address) => max_shift_at(address, pages[0].bus + offset as u64, size)?,
+            None => MAX_MR_PAGE_SHIFT,
+        };
+        let layout = Layout::best(pages, offset, size, max_shift)?;
+        let mut draft = Draft::new(self, pd, MrType::Normal, access)?;
+        let mut window = Window::new(self.id(), draft.key(), layout.offset, size);
+        window.start.address = address.unwrap_or(window.start.address);
+        let page_shift = layout.page_shift;
+        let mtt = self.describe(&mut draft.command, window, layout)?;
+        Ok(draft.create((backing, mtt), move |object| Region {
+            window,
+            page_shift,
+            object,
+        }))
     }
 
     /// Builds the tables, and fills in where the region and its pages are.
@@ -122,5 +163,19 @@ impl<M: Machine> Device<M> {
             command.pages[1] = high_bits.with_page_count(count_high).into_bits();
         }
         Ok(mtt)
+    }
+}
+
+/// The adapter takes a region's offset in its first page from its address. So pages can be only as
+/// large as that address agrees with the first byte's on the `bus`.
+fn max_shift_at(address: u64, bus: u64, size: usize) -> Result<u8> {
+    if address.checked_add(size as u64 - 1).is_none() {
+        return Err(Error::Invalid("the region's addresses wrap around"));
+    }
+    match (address ^ bus).trailing_zeros() as u8 {
+        ..MIN_PAGE_SHIFT => Err(Error::Invalid(
+            "a region's address must lie as far into a 4 KiB page as its range starts",
+        )),
+        shift => Ok(shift.min(MAX_MR_PAGE_SHIFT)),
     }
 }

@@ -11,7 +11,7 @@ use crate::abi::work::{
 };
 use crate::memory::mtt::halves;
 use crate::memory::ring::Block;
-use crate::{AddressHandle, Error, FastRegion, Remote, Result, Sge};
+use crate::{AddressHandle, Error, FastRegion, LeasedBytes, Remote, Result, Sge};
 use payload::Half;
 use zerocopy::transmute;
 
@@ -332,6 +332,18 @@ impl<'a> Request<'a> {
         1 + match self.tail {
             Tail::Payload { payload, skip } => payload.halves().saturating_sub(skip).div_ceil(2),
             Tail::Block(block) => block.is_some().into(),
+        }
+    }
+
+    /// The bytes of a pool that the request needs until it is retired.
+    #[inline(always)]
+    pub(crate) fn leased_bytes(&self) -> Option<&'a LeasedBytes<'a>> {
+        match self.tail {
+            Tail::Payload {
+                payload: Payload::Leased(bytes),
+                ..
+            } => Some(bytes),
+            _ => None,
         }
     }
 

@@ -3,7 +3,7 @@
 use super::header;
 use crate::abi::limits::{MAX_INLINE_BYTES, MAX_SEND_SGES};
 use crate::abi::work::{Opcode, WqeHeader};
-use crate::{Error, Result, Sge};
+use crate::{Error, LeasedBytes, Result, Sge};
 use zerocopy::transmute;
 
 /// Half a WQEBB: an SGE, or as many inline bytes.
@@ -18,6 +18,25 @@ pub enum Payload<'a> {
     Inline(&'a [u8]),
     /// Up to [`MAX_SGES`](crate::MAX_SGES) ranges, which the adapter reads when the request runs.
     Gather(&'a [Sge<'a>]),
+    /// As `Inline`, with the bytes of several pieces, one after another.
+    InlinePieces(&'a [&'a [u8]]),
+    /// Bytes of a [`Pool`](crate::Pool), which the adapter reads when the request runs.
+    Leased(&'a LeasedBytes<'a>),
+}
+
+impl<'a> From<&'a LeasedBytes<'a>> for Payload<'a> {
+    #[inline]
+    fn from(bytes: &'a LeasedBytes<'a>) -> Self {
+        Self::Leased(bytes)
+    }
+}
+
+/// The two forms that a WQE has for its bytes.
+#[derive(Clone, Copy)]
+enum Form<'a> {
+    /// With their number.
+    Inline(usize),
+    Sges(&'a [Sge<'a>]),
 }
 
 impl<'a> From<&'a [Sge<'a>]> for Payload<'a> {
@@ -41,22 +60,33 @@ impl<'a> From<&'a Sge<'a>> for Payload<'a> {
     }
 }
 
-impl Payload<'_> {
+impl<'a> Payload<'a> {
+    #[inline(always)]
+    fn form(self) -> Form<'a> {
+        match self {
+            Self::Inline(bytes) => Form::Inline(bytes.len()),
+            Self::InlinePieces(pieces) => {
+                let lengths = pieces.iter().map(|piece| piece.len());
+                Form::Inline(lengths.fold(0, usize::saturating_add))
+            }
+            Self::Gather(sges) => Form::Sges(sges),
+            Self::Leased(bytes) => Form::Sges(bytes.sges()),
+        }
+    }
+
     #[inline(always)]
     pub(super) fn length(self) -> u64 {
-        match self {
-            Self::Inline(bytes) => bytes.len() as u64,
-            Self::Gather(sges) => sges.iter().map(|sge| u64::from(sge.length())).sum(),
+        match self.form() {
+            Form::Inline(length) => length as u64,
+            Form::Sges(sges) => sges.iter().map(|sge| u64::from(sge.length())).sum(),
         }
     }
 
     #[inline(always)]
     pub(super) fn check(self) -> Result<()> {
-        match self {
-            Self::Inline(bytes) => {
-                Error::check_limit("inline bytes", bytes.len(), MAX_INLINE_BYTES)
-            }
-            Self::Gather(sges) => {
+        match self.form() {
+            Form::Inline(length) => Error::check_limit("inline bytes", length, MAX_INLINE_BYTES),
+            Form::Sges(sges) => {
                 Error::check_limit("SGEs", sges.len(), MAX_SEND_SGES)?;
                 let length = usize::try_from(self.length()).unwrap_or(usize::MAX);
                 Error::check_limit("bytes in a request", length, u32::MAX as usize)
@@ -66,18 +96,18 @@ impl Payload<'_> {
 
     #[inline(always)]
     pub(super) fn header(self, opcode: Opcode) -> WqeHeader {
-        let (inline, count) = match self {
-            Self::Inline(bytes) => (true, bytes.len()),
-            Self::Gather(sges) => (false, sges.len()),
+        let (inline, count) = match self.form() {
+            Form::Inline(length) => (true, length),
+            Form::Sges(sges) => (false, sges.len()),
         };
         header(opcode).with_inline(inline).with_count(count as u8)
     }
 
     #[inline(always)]
     pub(super) fn halves(self) -> usize {
-        match self {
-            Self::Inline(bytes) => bytes.len().div_ceil(HALF_SIZE),
-            Self::Gather(sges) => sges.len(),
+        match self.form() {
+            Form::Inline(length) => length.div_ceil(HALF_SIZE),
+            Form::Sges(sges) => sges.len(),
         }
     }
 
@@ -85,7 +115,9 @@ impl Payload<'_> {
     #[inline(always)]
     pub(super) fn half(self, index: usize) -> Half {
         match self {
-            Self::Gather(sges) => sges.get(index).map_or([0; 2], |sge| transmute!(sge.raw)),
+            Self::Gather(sges) => half_of_sges(sges, index),
+            Self::Leased(bytes) => half_of_sges(bytes.sges(), index),
+            Self::InlinePieces(pieces) => half_of_pieces(pieces, index),
             Self::Inline(bytes) => {
                 let rest = bytes.get(index * HALF_SIZE..).unwrap_or_default();
                 let half: [u8; HALF_SIZE] = rest.first_chunk().copied().unwrap_or_else(|| {
@@ -97,4 +129,18 @@ impl Payload<'_> {
             }
         }
     }
+}
+
+#[inline(always)]
+fn half_of_sges(sges: &[Sge<'_>], index: usize) -> Half {
+    sges.get(index).map_or([0; 2], |sge| transmute!(sge.raw))
+}
+
+fn half_of_pieces(pieces: &[&[u8]], index: usize) -> Half {
+    let mut half = [0; HALF_SIZE];
+    let bytes = pieces.iter().copied().flatten().skip(index * HALF_SIZE);
+    half.iter_mut()
+        .zip(bytes)
+        .for_each(|(to, from)| *to = *from);
+    transmute!(half)
 }

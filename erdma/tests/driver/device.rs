@@ -200,3 +200,51 @@ fn extended_doorbells_carry_all_three_kinds_of_queue() {
     let refused = Device::open(fabric.function(3), options).err();
     assert_eq!(refused, Some(Error::Unsupported("extended doorbells")));
 }
+
+#[test]
+fn doorbell_pages_go_back_after_the_queues_that_use_them() {
+    let fabric = Strict::new();
+    let mut options = DeviceOptions::default();
+    options.extended_doorbells = true;
+    let (mut a, mut b) = (Node::open(fabric.function(1), options), fabric.node(2));
+    let (mut old, mut old_peer) = link(&mut a, &mut b);
+    let mut freed = a.device.free_doorbell_pages();
+    let (mut new, mut new_peer) = link(&mut a, &mut b);
+    exchange(&mut old, &mut old_peer, empty());
+    assert_eq!(
+        (freed.poll(), a.function.objects().doorbell_sets),
+        (None, 1)
+    );
+
+    drop(old);
+    assert_eq!(
+        (a.device.wait(freed), a.function.objects().doorbell_sets),
+        (Ok(()), 0)
+    );
+    exchange(&mut new, &mut new_peer, empty());
+    let again = a.device.free_doorbell_pages();
+    assert!(matches!(a.device.wait(again), Err(Error::Invalid(_))));
+}
+
+#[test]
+fn the_port_follows_its_link_and_each_change_is_an_event() {
+    let fabric = Strict::new();
+    let mut node = fabric.node(1);
+    node.run(|device, _| device.set_mtu(8500)).unwrap();
+    let port = node.device.port();
+    assert_eq!(
+        (port.is_active, port.mtu, port.mac, port.mode),
+        (true, Some(8500), mac(1), erdma::Mode::Iwarp)
+    );
+    for is_up in [true, false, false, true] {
+        node.device.set_link(is_up);
+        assert_eq!(node.device.port().is_active, is_up);
+    }
+    node.function.crash(erdma_model::Crash::Reported);
+    let events = Vec::from_iter(std::iter::from_fn(|| node.device.poll_event()));
+    assert_eq!(
+        events,
+        [Event::LinkDown, Event::LinkUp, Event::Unresponsive]
+    );
+    assert!(!node.device.port().is_active);
+}

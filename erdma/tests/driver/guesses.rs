@@ -26,14 +26,22 @@ fn a_kernel_that_polls_rings_the_command_cq_for_many_laps() {
 fn the_transport_is_tuned_as_the_vendor_does_unless_that_is_refused_or_turned_off() {
     let fabric = Strict::new();
     let tuned = fabric.node(1);
-    let Tuning { retransmissions, delayed_acks } = tuned.function.tuning();
+    let Tuning {
+        retransmissions,
+        delayed_acks,
+    } = tuned.function.tuning();
     assert_eq!((retransmissions, delayed_acks), (Some(24), Some(0)));
 
-    let left = open(&fabric, 2, |it| (it.retransmissions, it.delayed_acks) = (None, true));
+    let left = open(&fabric, 2, |it| {
+        (it.retransmissions, it.delayed_acks) = (None, true)
+    });
     assert_eq!(left.function.tuning(), Tuning::default());
 
     let function = fabric.function(3);
-    for opcode in [CommonOpcode::SetRetransmissions, CommonOpcode::SetExtendedAttributes] {
+    for opcode in [
+        CommonOpcode::SetRetransmissions,
+        CommonOpcode::SetExtendedAttributes,
+    ] {
         function.fail_commands(Commands::Common(opcode), CommandFault::Refuse);
     }
     let _device = Device::open(function.clone(), Default::default()).unwrap();
@@ -52,7 +60,10 @@ fn no_command_follows_the_event_queues_until_the_start_delay_is_over() {
         (0..20).find_map(|_| opening.poll())
     };
     assert!(poll_after(0).is_none() && poll_after(499).is_none());
-    assert_eq!((function.objects().eqs, function.counters().commands), (1, 1));
+    assert_eq!(
+        (function.objects().eqs, function.counters().commands),
+        (1, 1)
+    );
     poll_after(1).unwrap().unwrap();
 }
 
@@ -64,7 +75,9 @@ fn qps_that_stop_together_are_flushed_after_one_delay() {
     let ends = [(); 3].map(|()| node.end(QpOptions::new(4, 1)));
     fabric.0.set_tick(Duration::ZERO);
     let before = node.function.counters().commands;
-    let stops = ends.each_ref().map(|it| it.qp.handle().stop(QpState::Error));
+    let stops = ends
+        .each_ref()
+        .map(|it| it.qp.handle().stop(QpState::Error));
     for (pause, commands) in [(Duration::ZERO, 3), (DELAY / 2, 3), (DELAY / 2, 6)] {
         fabric.0.advance(pause);
         (0..5).for_each(|_| node.device.step());
@@ -93,7 +106,10 @@ fn an_adapter_that_forgets_that_it_has_started_is_not_taken_for_dead() {
     let fabric = Strict::with(|settings| settings.forgets_init_done = true);
     let mut node = fabric.node(1);
     node.function.inject_event(AsyncType::Cq, 1);
-    assert!(matches!(node.device.poll_event(), Some(Event::CqError { .. })));
+    assert!(matches!(
+        node.device.poll_event(),
+        Some(Event::CqError { .. })
+    ));
     node.function.hold();
     let slow = node.device.set_mtu(1500);
     for _ in 0..3 {
@@ -109,7 +125,10 @@ fn without_its_status_only_a_time_out_fails_an_adapter() {
     let fabric = Strict::new();
     let mut node = open(&fabric, 1, |it| it.watch_status = false);
     node.function.crash(Crash::Reported);
-    assert!(matches!(node.device.poll_event(), Some(Event::QpError { .. })));
+    assert!(matches!(
+        node.device.poll_event(),
+        Some(Event::QpError { .. })
+    ));
     fabric.0.set_tick(Duration::from_millis(100));
     let outcome = node.run(|device, _| device.set_mtu(1500));
     assert_eq!(outcome, Err(erdma::Error::Timeout("ConfigureMtu")));

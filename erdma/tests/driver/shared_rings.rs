@@ -1,7 +1,10 @@
 //! Send rings that several QPs hold in turn.
 
 use crate::rig::*;
-use erdma::{Cq, Error, Payload, Qp, QpOptions, Remote, Request, SharedSendRing};
+use erdma::{
+    Cq, Error, Payload, Qp, QpOptions, Remote, Request, SendRingPool, SendRingPoolOptions,
+    SharedSendRing,
+};
 use erdma_model::Function;
 use std::collections::HashMap;
 
@@ -154,4 +157,71 @@ fn a_sharing_qp_cannot_have_send_memory_of_its_own() {
     );
     let options = QpOptions::sharing(&ring, 1).send_memory(node.memory(1));
     assert!(matches!(node.qp(&cq, options), Err(Error::Invalid(_))));
+}
+
+#[test]
+fn a_pool_of_rings_grows_by_units_and_shrinks_to_its_minimum() {
+    const FRAMES_PER_RING: usize = 4;
+    let fabric = Strict::new();
+    let (mut a, mut b) = fabric.pair();
+    let (cq, mut options) = (a.cq(32_768), SendRingPoolOptions::new(512, 3));
+    (options.unit, options.min, options.max) = (2, 1, 7);
+    let before = a.function.frames_in_use();
+    let mut pool = SendRingPool::new(&a.device, options).unwrap();
+    let mut qps = Vec::new();
+    for count in 1..=24_usize {
+        let options = QpOptions::sharing(&pool.take(&a.device).unwrap(), 1);
+        qps.push(a.qp(&cq, options).unwrap());
+        assert_eq!(pool.size(), 2 * count.div_ceil(6).min(3), "{count} QPs");
+    }
+    let receive_rings = qps.len();
+    assert_eq!(
+        a.function.frames_in_use() - before,
+        6 * FRAMES_PER_RING + receive_rings
+    );
+
+    // Past the maximum the QPs are spread evenly, so six can hold a ring each.
+    let peers: Vec<_> = (0..6).map(|_| b.end(QpOptions::new(4, 1))).collect();
+    for (qp, peer) in qps[18..].iter_mut().zip(&peers) {
+        connect((&mut a, qp), (&mut b, &peer.qp));
+        qp.post(Request::write(Payload::Gather(&[]), Remote::default()))
+            .unwrap();
+    }
+
+    // A unit stays until the adapter has destroyed the last of its QPs.
+    qps.truncate(13);
+    a.settle();
+    qps.truncate(12);
+    assert_eq!(pool.size(), 6);
+    a.settle();
+    assert_eq!(pool.size(), 4);
+    qps.clear();
+    a.settle();
+    assert_eq!(
+        (pool.size(), a.function.frames_in_use() - before),
+        (2, 2 * FRAMES_PER_RING)
+    );
+    assert!(matches!(pool.take(&b.device), Err(Error::Invalid(_))));
+    drop(pool);
+    assert_eq!(a.function.frames_in_use(), before);
+}
+
+#[test]
+fn a_pool_of_rings_that_cannot_grow_keeps_no_part_of_a_unit() {
+    let fabric = Strict::new();
+    let node = fabric.node(1);
+    let mut options = SendRingPoolOptions::new(4, 1);
+    options.unit = 3;
+    let mut pool = SendRingPool::new(&node.device, options).unwrap();
+    let before = node.census();
+    node.function.fail_allocation(Some(2));
+    assert_eq!(pool.take(&node.device).err(), Some(Error::OutOfMemory));
+    assert_eq!((pool.size(), node.census()), (0, before));
+    for (unit, min, max) in [(0, 0, 9), (4, 0, 3), (2, 3, 3)] {
+        (options.unit, options.min, options.max) = (unit, min, max);
+        assert!(matches!(
+            SendRingPool::new(&node.device, options),
+            Err(Error::Invalid(_))
+        ));
+    }
 }

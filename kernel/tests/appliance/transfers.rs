@@ -37,7 +37,10 @@ fn the_adapter_table_suits_an_adapter_that_breaks_the_guesses() {
                  retransmissions = 7\ndelayed_acks = true\nwatch_status = false\n";
     let lab = Setup::standard(3, table).start();
     let tuning = lab.adapter.tuning();
-    assert_eq!((tuning.retransmissions, tuning.delayed_acks), (Some(7), None));
+    assert_eq!(
+        (tuning.retransmissions, tuning.delayed_acks),
+        (Some(7), None)
+    );
     let before = lab.adapter.counters();
     let mut controller = lab.connect();
     let (io, data) = (&mut controller.io[0], RAM.pattern(1, 64));

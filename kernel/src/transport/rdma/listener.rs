@@ -257,7 +257,8 @@ impl<M: Machine> Listener<M> {
             }
             Stage::Creating(mut setup) => {
                 if setup.has_ended() {
-                    let (connection, slots) = setup.finish(self.adapter.settings.invalidate_keys)?;
+                    let (connection, slots) =
+                        setup.finish(self.adapter.settings.invalidate_keys)?;
                     verbs.stage = Stage::Working(connection.handle().clone(), None);
                     let connection = AnyConnection::Rdma(connection);
                     dispatcher.send(

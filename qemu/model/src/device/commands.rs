@@ -1,8 +1,8 @@
 //! The commands that concern one function alone.
 
 use erdma::abi::command::{
-    ATTRIBUTE_DELAYED_ACKS, ExtendedAttributes, Capabilities0, Capabilities1, CommonOpcode, DeviceFlags, DoorbellCommand, OUTPUT_MAGIC,
-    OutputHeader, Query, RdmaOpcode, Stats,
+    ATTRIBUTE_DELAYED_ACKS, Capabilities0, Capabilities1, CommonOpcode, DeviceFlags,
+    DoorbellCommand, ExtendedAttributes, OUTPUT_MAGIC, OutputHeader, Query, RdmaOpcode, Stats,
 };
 use erdma::abi::mpa::CONGESTION_CONTROL_CUBIC;
 use zerocopy::IntoBytes;

@@ -140,7 +140,10 @@ impl Device {
     pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Effect {
         let effect = match (self.powered, is_doorbell(offset)) {
             (false, _) => Ok(Effect::None),
-            _ if self.is_dead => Err(breach!(Register, "a function with no version was written to")),
+            _ if self.is_dead => Err(breach!(
+                Register,
+                "a function with no version was written to"
+            )),
             (true, true) => self.ring(offset, bytes),
             (true, false) => self.write_register(offset, bytes),
         };

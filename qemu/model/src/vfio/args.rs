@@ -4,8 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-pub(super) const USAGE: &str =
-    "usage: erdma-model [--roce] [--msix-optional] --function SOCKET,MAC [--[dead-]function SOCKET,MAC]...";
+pub(super) const USAGE: &str = "usage: erdma-model [--roce] [--msix-optional] --function SOCKET,MAC [--[dead-]function SOCKET,MAC]...";
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct FunctionArg {
@@ -26,7 +25,10 @@ pub(super) fn parse(args: impl IntoIterator<Item = OsString>) -> Result<Vec<Func
         let function = parse_function(&value, is_dead).ok_or_else(|| {
             format!("{value:?} is not a socket path, a comma and a MAC like 52:54:00:12:34:56")
         })?;
-        if functions.iter().any(|other| (other.mac, other.is_dead) == (function.mac, is_dead)) {
+        if functions
+            .iter()
+            .any(|other| (other.mac, other.is_dead) == (function.mac, is_dead))
+        {
             return Err(format!(
                 "{value:?} repeats a MAC; give each function its own"
             ));
@@ -44,7 +46,11 @@ fn parse_function(value: &OsStr, is_dead: bool) -> Option<FunctionArg> {
     let mut parts = value.as_bytes().rsplitn(2, |&byte| byte == b',');
     let mac = parse_mac(str::from_utf8(parts.next()?).ok()?)?;
     let socket = OsStr::from_bytes(parts.next().filter(|path| !path.is_empty())?).into();
-    Some(FunctionArg { socket, mac, is_dead })
+    Some(FunctionArg {
+        socket,
+        mac,
+        is_dead,
+    })
 }
 
 fn parse_mac(text: &str) -> Option<[u8; 6]> {
@@ -69,7 +75,14 @@ mod tests {
         let socket = "a,b.sock".into();
         let mac = [0x52, 0x54, 0, 0x12, 0xab, 0xcd];
         let parsed = parse_line("--function a,b.sock,52:54:00:12:AB:cd");
-        assert_eq!(parsed, Ok(vec![FunctionArg { socket, mac, is_dead: false }]));
+        assert_eq!(
+            parsed,
+            Ok(vec![FunctionArg {
+                socket,
+                mac,
+                is_dead: false
+            }])
+        );
     }
 
     #[test]

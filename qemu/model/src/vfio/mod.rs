@@ -27,7 +27,8 @@ const ACCEPT_BACKOFF: Duration = Duration::from_secs(1);
 /// With `--roce`, they are in RoCEv2 mode. `args` does not include the program's name. Violations go to standard error.
 pub fn serve(args: impl IntoIterator<Item = OsString>) -> ExitCode {
     let (modes, args): (Vec<_>, Vec<_>) = args.into_iter().partition(|arg| arg == "--roce");
-    let (lenient, args): (Vec<_>, Vec<_>) = (args.into_iter()).partition(|arg| arg == "--msix-optional");
+    let (lenient, args): (Vec<_>, Vec<_>) =
+        (args.into_iter()).partition(|arg| arg == "--msix-optional");
     let functions = match args::parse(args) {
         Ok(functions) => functions,
         Err(problem) => {
@@ -38,7 +39,12 @@ pub fn serve(args: impl IntoIterator<Item = OsString>) -> ExitCode {
     let fabric = Fabric::new();
     fabric.configure(|settings| settings.roce = !modes.is_empty());
     fabric.configure(|settings| settings.needs_msix = lenient.is_empty());
-    for args::FunctionArg { socket, mac, is_dead } in functions {
+    for args::FunctionArg {
+        socket,
+        mac,
+        is_dead,
+    } in functions
+    {
         // It comes first, so that it exists once the function's socket does.
         let control = control::bind(&socket);
         let adapter = Adapter::new(&fabric, mac);

@@ -85,7 +85,13 @@ fn it_names_a_violator_and_outlives_its_guests() {
         guest
             .region_write(BAR0, CONTROL as u64, &CONTROL_INIT.to_le_bytes())
             .unwrap();
-        assert!(lines.next().unwrap().unwrap().ends_with("start-up needs MSI-X"));
+        assert!(
+            lines
+                .next()
+                .unwrap()
+                .unwrap()
+                .ends_with("start-up needs MSI-X")
+        );
         drop(guest);
         // A guest that dies in the middle of a message.
         UnixStream::connect(&socket)

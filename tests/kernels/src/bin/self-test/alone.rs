@@ -6,8 +6,8 @@ use boot::erdma::{Bar0, Pair};
 use boot::log::info;
 use boot::{clock, memory};
 use erdma::{
-    Access, Completion, CqOptions, Device, Error, Fault, MAX_SEND_WQEBBS, Memory, Mode, Payload, QpOptions, QpState,
-    Request, Result, Sge,
+    Access, Completion, CqOptions, Device, Error, Fault, MAX_SEND_WQEBBS, Memory, Mode, Payload,
+    QpOptions, QpState, Request, Result, Sge,
 };
 use test_kernels::within;
 

@@ -6,8 +6,8 @@ use boot::clock;
 use boot::erdma::Bar0;
 use erdma::cm::ConnectionId;
 use erdma::{
-    Access, Completion, Cq, CqOptions, Device, Error, Memory, Mode, Payload, Pd, Qp, QpOptions, QpState,
-    Region, Remote, Request, Result,
+    Access, Completion, Cq, CqOptions, Device, Error, Memory, Mode, Payload, Pd, Qp, QpOptions,
+    QpState, Region, Remote, Request, Result,
 };
 use test_kernels::{Node, Station, within};
 
@@ -52,8 +52,17 @@ impl Trial {
         Self::of(assumption, Some((part, expected)), None)
     }
 
-    pub const fn of(assumption: &'static str, leader: Option<Part>, follower: Option<Part>) -> Self {
-        Self { assumption, mode: None, leader, follower }
+    pub const fn of(
+        assumption: &'static str,
+        leader: Option<Part>,
+        follower: Option<Part>,
+    ) -> Self {
+        Self {
+            assumption,
+            mode: None,
+            leader,
+            follower,
+        }
     }
 
     pub const fn only_in(self, mode: Mode) -> Self {
@@ -88,7 +97,9 @@ fn play(station: &mut Station, port: u16, part: Play) -> Result<()> {
     let (memory, region) = node.create_buffer(BUFFER_SIZE, Access::all())?;
     let (connection, theirs) = station.meet(&queues.qp, port, &region.remote().to_bytes())?;
     // In RoCEv2 mode, zeros follow.
-    let theirs = theirs.first_chunk().ok_or(Error::Protocol("a bad greeting"))?;
+    let theirs = theirs
+        .first_chunk()
+        .ok_or(Error::Protocol("a bad greeting"))?;
 
     let mut link = Link {
         node: &mut station.node,

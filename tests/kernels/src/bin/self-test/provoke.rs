@@ -14,7 +14,8 @@ pub const TRIALS: &[Trial] = &[
         "17: the sink of a read needs the right of remote write",
         read_into_a_local_region,
         fails(Fault::NoRight),
-    ).only_in(Mode::Iwarp),
+    )
+    .only_in(Mode::Iwarp),
     Trial::led(
         "28: a write past the end of the peer's region is refused",
         |link| write(link, link.peer.offset(BUFFER_SIZE as u64)),

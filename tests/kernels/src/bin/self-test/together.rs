@@ -5,8 +5,8 @@ use core::time::Duration;
 use boot::clock;
 use boot::log::info;
 use erdma::{
-    Access, Error, FastRegion, Fault, MAX_OUTSTANDING_READS, Memory, Mode, Notify, PAGE_SIZE, Payload, QpOptions, Remote, Request,
-    Result, Sge,
+    Access, Error, FastRegion, Fault, MAX_OUTSTANDING_READS, Memory, Mode, Notify, PAGE_SIZE,
+    Payload, QpOptions, Remote, Request, Result, Sge,
 };
 use test_kernels::{pattern, within};
 
@@ -22,13 +22,19 @@ pub const TRIALS: &[Trial] = &[
         "29, 30, 31: a connection that was handed over carries writes and reads",
         write_and_read_back,
         Ok(()),
-    ).only_in(Mode::Iwarp),
+    )
+    .only_in(Mode::Iwarp),
     Trial::led(
         "36, 37: a connection that datagrams set up carries writes and reads of many packets",
         write_and_read_back,
         Ok(()),
-    ).only_in(Mode::RoceV2),
-    Trial::led("38: the peer serves as many reads at once as a QP may post", read_deeply, Ok(())),
+    )
+    .only_in(Mode::RoceV2),
+    Trial::led(
+        "38: the peer serves as many reads at once as a QP may post",
+        read_deeply,
+        Ok(()),
+    ),
     Trial::of(
         "41: an inline send can invalidate the peer's key",
         Some((invalidate_inline, Ok(()))),
@@ -143,7 +149,10 @@ const RESPONSE: &[u8] = b"sixteen bytes...";
 fn invalidate_inline(link: &mut Link) -> Result<()> {
     link.receive(Remote::SIZE)?;
     let key = Remote::from_bytes(link.memory.read_value(0)?).key;
-    link.run(Request::send_with_invalidate(Payload::Inline(RESPONSE), key))?;
+    link.run(Request::send_with_invalidate(
+        Payload::Inline(RESPONSE),
+        key,
+    ))?;
     // The leader hangs up, so it must end last.
     link.receive(0).map(drop)
 }
@@ -153,7 +162,9 @@ fn lend_a_key(link: &mut Link) -> Result<()> {
     region.map(&link.memory, .., Access::READ_SINK)?;
     link.run(Request::register(&region))?;
     let offer = region.remote().to_bytes();
-    link.queues.qp.post(Request::send(Payload::Inline(&offer)))?;
+    link.queues
+        .qp
+        .post(Request::send(Payload::Inline(&offer)))?;
     let response = link.receive(RESPONSE.len())?;
     verify(response.invalidated_key() == Some(region.key()))?;
     holds(&link.memory, RESPONSE)?;

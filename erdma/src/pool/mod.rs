@@ -1,9 +1,13 @@
 //! A pool of pages that grows under load and shrinks when idle.
 
-use crate::memory::pieces;
+mod bytes;
+
+pub use bytes::LeasedBytes;
+
+use crate::memory::{pieces, resolve};
 use crate::{Error, Machine, Memory, PAGE_SIZE, Page, Result};
 use alloc::vec::Vec;
-use core::ops::Range;
+use core::ops::{Range, RangeBounds};
 use core::ptr::NonNull;
 use core::sync::atomic::{AtomicU32, Ordering};
 use core::time::Duration;
@@ -263,7 +267,9 @@ impl<M: Machine> Pool<M> {
     /// Copies the bytes at `offset` in a lease into `buffer`.
     pub fn read(&self, lease: &Lease, offset: usize, buffer: &mut [u8]) -> Result<()> {
         self.check_own(lease)?;
-        for (unit, start, part) in locate(&self.entries, &self.options, lease, offset, buffer)? {
+        for (unit, start, part) in
+            locate(&self.entries, &self.options, lease, offset, buffer.len())?
+        {
             let memory = self.units[unit].as_ref().ok_or(Error::OutOfBounds)?;
             memory.read(start, &mut buffer[part])?;
         }
@@ -273,11 +279,33 @@ impl<M: Machine> Pool<M> {
     /// Copies `bytes` in at `offset` in a lease.
     pub fn write(&mut self, lease: &Lease, offset: usize, bytes: &[u8]) -> Result<()> {
         self.check_own(lease)?;
-        for (unit, start, part) in locate(&self.entries, &self.options, lease, offset, bytes)? {
+        for (unit, start, part) in locate(&self.entries, &self.options, lease, offset, bytes.len())?
+        {
             let memory = self.units[unit].as_mut().ok_or(Error::OutOfBounds)?;
             memory.write(start, &bytes[part])?;
         }
         Ok(())
+    }
+
+    /// A range of a lease, as a range of a unit for each page that it touches.
+    pub(crate) fn pieces(
+        &self,
+        lease: &Lease,
+        range: impl RangeBounds<usize>,
+    ) -> Result<impl Iterator<Item = Result<(&Memory, Range<usize>)>>> {
+        self.check_own(lease)?;
+        let range = resolve(range, lease.page_count() * PAGE_SIZE)?;
+        let located = locate(
+            &self.entries,
+            &self.options,
+            lease,
+            range.start,
+            range.len(),
+        )?;
+        Ok(located.map(|(unit, start, part)| {
+            let memory = self.units[unit].as_ref().ok_or(Error::OutOfBounds)?;
+            Ok((memory, start..start + part.len()))
+        }))
     }
 
     /// Releases the units that have been spare for the idle time.
@@ -363,19 +391,19 @@ impl<M: Machine> Pool<M> {
     }
 }
 
-/// Finds where `bytes` go at `offset` in a lease. Each piece is a unit, an offset in that unit,
+/// Finds `length` bytes at `offset` in a lease. Each piece is a unit, an offset in that unit,
 /// and a place among the bytes.
 fn locate<'a>(
     entries: &'a [Entry],
     options: &PoolOptions,
     lease: &Lease,
     offset: usize,
-    bytes: &[u8],
+    length: usize,
 ) -> Result<impl Iterator<Item = (usize, usize, Range<usize>)> + use<'a>> {
     let unit_pages = options.unit;
     let next = |&index: &usize| Some(entries.get(index)?.next as usize);
     let indexes = core::iter::successors(Some(lease.first as usize), next);
-    let pieces = pieces(offset, bytes.len(), lease.page_count() * PAGE_SIZE)?;
+    let pieces = pieces(offset, length, lease.page_count() * PAGE_SIZE)?;
     let located = pieces.zip(indexes.skip(offset / PAGE_SIZE));
     Ok(located.map(move |((_, start, part), index)| {
         (
