@@ -67,15 +67,6 @@ in_capsule = "8KiB"
 [polling]
 spin = true
 
-[adapter]
-start_delay_ms = 500
-flush_delay_us = 0
-retransmissions = 0
-delayed_acks = true
-batch_receives = false
-invalidate_keys = false
-watch_status = false
-
 [management]
 service = 8081
 token = "s3cret-of-16-chr"
@@ -662,4 +653,15 @@ fn networks_and_tls_survive_the_canonical_form_and_refuse_what_cannot_work() {
         let error = Config::parse(file.replace(from, to).as_bytes()).unwrap_err();
         assert!(error.to_string().contains(words), "{to}: {error}");
     }
+}
+
+#[test]
+fn the_adapter_table_is_printed_only_if_it_changes_a_guess() {
+    let defaults = parse("adapter.retransmissions = 24").to_string();
+    assert!(!defaults.contains("[adapter]"));
+    let table = "[adapter]\nstart_delay_ms = 500\nflush_delay_us = 0\nretransmissions = 0\n\
+                 delayed_acks = true\nbatch_receives = false\ninvalidate_keys = false\n\
+                 watch_status = false\n";
+    assert!(parse(table).to_string().ends_with(table));
+    assert!(refusal("adapter.start_delay_ms = 2001").contains("2000"));
 }
