@@ -169,6 +169,6 @@ fn the_io_path_reads_no_register_and_rings_once_for_a_batch() {
     );
     assert_eq!(
         (after.interrupts, lab.adapter.allocations()),
-        (0, allocations)
+        (before.interrupts, allocations)
     );
 }

@@ -316,10 +316,8 @@ impl<M: Machine> Connection<M> for RdmaConnection<M> {
         let (response, token) = (response(), self.payloads_posted.into());
         let bytes = Payload::Inline(response.as_bytes());
         match data {
-            Data::Keyed(Keyed {
-                key, invalidate, ..
-            }) if u8::from(invalidate) == self.invalidates_when => {
-                self.post(Request::send_with_invalidate(bytes, key).token(token));
+            Data::Keyed(range) if u8::from(range.invalidate) == self.invalidates_when => {
+                self.post(Request::send_with_invalidate(bytes, range.key).token(token));
             }
             _ => self.post(Request::send(bytes).token(token)),
         }
