@@ -342,11 +342,6 @@ mod tests {
             }
         }
     }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
 
     #[test]
     fn the_adapter_table_is_laid_over_when_it_comes_and_when_it_goes() {
