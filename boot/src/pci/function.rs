@@ -166,6 +166,20 @@ impl Function {
     }
 }
 
+#[cfg(test)]
+impl Function {
+    /// The function whose configuration space is `window`.
+    pub(crate) fn over(window: Registers) -> Self {
+        let space = ConfigSpace::Ecam {
+            window,
+            segment: 0,
+            first_bus: 0,
+            last_bus: 0,
+        };
+        Self::new(space, Address::new(0, 0, 0, 0))
+    }
+}
+
 /// Follows the list of capabilities in the configuration space that `read` reads.
 pub(crate) fn walk_capabilities(read: impl Fn(u16) -> u32) -> impl Iterator<Item = (u8, u16)> {
     let mut next = read(CAPABILITY_POINTER) as u8;

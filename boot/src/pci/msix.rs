@@ -116,6 +116,15 @@ impl Drop for Msix {
     }
 }
 
+impl Function {
+    /// Turns MSI-X off, if an earlier kernel has left it on.
+    pub(crate) fn disable_msix(&mut self) {
+        if let Some(mut capability) = find_capability(self) {
+            capability.set_enabled(false, self.space);
+        }
+    }
+}
+
 fn find_capability(function: &Function) -> Option<MsixCapability> {
     // `pci_types` would follow a list with a loop for ever, unless the search ends before it.
     function

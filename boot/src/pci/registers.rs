@@ -158,6 +158,17 @@ impl Ports {
 }
 
 #[cfg(test)]
+impl Registers {
+    /// RAM in a device's place.
+    pub(crate) fn over(memory: &'static mut [u64]) -> Self {
+        Self {
+            size: size_of_val(memory),
+            start: NonNull::from(memory).cast(),
+        }
+    }
+}
+
+#[cfg(test)]
 mod tests {
     use super::*;
 

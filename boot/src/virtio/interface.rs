@@ -3,13 +3,13 @@
 use core::time::Duration;
 
 use virtio_drivers::transport::DeviceStatus;
-use x86_64::instructions::port::PortRead;
+use x86_64::instructions::port::{PortRead, PortWrite};
 
 use super::Error;
 use super::ring::Layout;
 use crate::clock;
 use crate::memory::FRAME_SIZE;
-use crate::pci::{Function, Ports, Registers, Word};
+use crate::pci::{self, Function, Ports, Registers, Word};
 
 /// A disk finishes its requests before it resets.
 const RESET_LIMIT: Duration = Duration::from_secs(5);
@@ -60,14 +60,52 @@ pub(super) enum Interface {
         notify_stride: usize,
         config: Registers,
     },
-    Legacy(Ports),
+    Legacy(Window),
+}
+
+/// A legacy device's BAR 0. The specification asks for ports, but Linux takes memory too.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Window {
+    Ports(Ports),
+    Memory(Registers),
+}
+
+impl Window {
+    fn of(function: &mut Function) -> Result<Self, pci::Error> {
+        // An earlier kernel may have left it on, which moves the device's own configuration.
+        function.disable_msix();
+        match function.io_bar(0) {
+            Err(pci::Error::NoBar(_)) => function.memory_bar(0).map(Self::Memory),
+            ports => ports.map(Self::Ports),
+        }
+    }
+
+    fn read<T: Word + PortRead>(&self, offset: usize) -> T {
+        match self {
+            Self::Ports(ports) => ports.read(offset),
+            Self::Memory(registers) => registers.read(offset),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Registers::write`].
+    unsafe fn write<T: Word + PortWrite>(&self, offset: usize, value: T) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self {
+                Self::Ports(ports) => ports.write(offset, value),
+                Self::Memory(registers) => registers.write(offset, value),
+            }
+        }
+    }
 }
 
 /// Where one queue is notified.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Doorbell {
     Modern(Registers),
-    Legacy(Ports),
+    Legacy(Window),
 }
 
 impl Doorbell {
@@ -76,7 +114,7 @@ impl Doorbell {
         unsafe {
             match self {
                 Self::Modern(register) => register.write(0, queue),
-                Self::Legacy(ports) => ports.write(legacy::QUEUE_NOTIFY, queue),
+                Self::Legacy(window) => window.write(legacy::QUEUE_NOTIFY, queue),
             }
         }
     }
@@ -88,7 +126,7 @@ impl Interface {
         let common = structure(function, capability::COMMON)?;
         let notify = structure(function, capability::NOTIFY)?;
         let (Some((common, _)), Some((notify, at))) = (common, notify) else {
-            return Ok(Self::Legacy(function.io_bar(0)?));
+            return Ok(Self::Legacy(Window::of(function)?));
         };
         let config = structure(function, capability::DEVICE)?;
         Ok(Self::Modern {
@@ -102,7 +140,7 @@ impl Interface {
     pub fn status(&self) -> DeviceStatus {
         let bits: u8 = match self {
             Self::Modern { common, .. } => common.read(modern::STATUS),
-            Self::Legacy(ports) => ports.read(legacy::STATUS),
+            Self::Legacy(window) => window.read(legacy::STATUS),
         };
         DeviceStatus::from_bits_retain(bits.into())
     }
@@ -113,7 +151,7 @@ impl Interface {
         unsafe {
             match self {
                 Self::Modern { common, .. } => common.write(modern::STATUS, bits),
-                Self::Legacy(ports) => ports.write(legacy::STATUS, bits),
+                Self::Legacy(window) => window.write(legacy::STATUS, bits),
             }
         }
     }
@@ -138,9 +176,9 @@ impl Interface {
                     common.write(modern::DRIVER_FEATURE, agreed);
                     features | u64::from(agreed) << (32 * half)
                 }),
-                Self::Legacy(ports) => {
-                    let agreed = ports.read::<u32>(legacy::DEVICE_FEATURES) & wanted as u32;
-                    ports.write(legacy::DRIVER_FEATURES, agreed);
+                Self::Legacy(window) => {
+                    let agreed = window.read::<u32>(legacy::DEVICE_FEATURES) & wanted as u32;
+                    window.write(legacy::DRIVER_FEATURES, agreed);
                     agreed.into()
                 }
             }
@@ -170,7 +208,7 @@ impl Interface {
     fn config_word<T: Word + PortRead>(&self, offset: usize) -> T {
         match self {
             Self::Modern { config, .. } => config.read(offset),
-            Self::Legacy(ports) => ports.read(offset.saturating_add(legacy::CONFIG)),
+            Self::Legacy(window) => window.read(offset.saturating_add(legacy::CONFIG)),
         }
     }
 
@@ -191,12 +229,12 @@ impl Interface {
                 let unused = common.read::<u16>(modern::QUEUE_ENABLE) == 0;
                 unused.then_some((1 << largest.checked_ilog2()?, Doorbell::Modern(doorbell)))
             }
-            Self::Legacy(ports) => {
+            Self::Legacy(window) => {
                 // SAFETY: as above.
-                unsafe { ports.write(legacy::QUEUE_SELECT, index) };
-                let size: u16 = ports.read(legacy::QUEUE_SIZE);
-                let unused = ports.read::<u32>(legacy::QUEUE_FRAME) == 0;
-                (unused && size.is_power_of_two()).then_some((size, Doorbell::Legacy(ports)))
+                unsafe { window.write(legacy::QUEUE_SELECT, index) };
+                let size: u16 = window.read(legacy::QUEUE_SIZE);
+                let unused = window.read::<u32>(legacy::QUEUE_FRAME) == 0;
+                (unused && size.is_power_of_two()).then_some((size, Doorbell::Legacy(window)))
             }
         }
     }
@@ -223,8 +261,8 @@ impl Interface {
                     }
                     common.write(modern::QUEUE_ENABLE, 1_u16);
                 }
-                Self::Legacy(ports) => {
-                    ports.write(legacy::QUEUE_FRAME, (address / FRAME_SIZE as u64) as u32);
+                Self::Legacy(window) => {
+                    window.write(legacy::QUEUE_FRAME, (address / FRAME_SIZE as u64) as u32);
                 }
             }
         }
@@ -244,4 +282,46 @@ fn structure(function: &mut Function, kind: u8) -> Result<Option<(Registers, u16
     let bar = function.memory_bar(bar as u8)?;
     let registers = bar.narrow(offset as usize, length as usize);
     Ok(registers.map(|registers| (registers, at)))
+}
+
+/// QEMU cannot present a legacy device with a memory BAR.
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn registers(words: &[(usize, u32)]) -> Registers {
+        let registers = Registers::over(vec![0; 32].leak());
+        for &(offset, value) in words {
+            // SAFETY: there is no device.
+            unsafe { registers.write(offset, value) };
+        }
+        registers
+    }
+
+    #[test]
+    fn a_legacy_device_may_have_a_memory_bar_and_msix_left_on() {
+        const MSIX_ON: u32 = 1 << 31;
+        let (has_capabilities, bar, first) = ((0x04, 1 << 20), (0x10, 0xfe00_0000), (0x34, 0x40));
+        let space = registers(&[has_capabilities, bar, first, (0x40, MSIX_ON | 0x11)]);
+        // A test has no page tables, so it gets only as far as mapping the BAR.
+        let found = Interface::find(&mut Function::over(space));
+        assert_eq!(found.err(), Some(pci::Error::Unmappable(0).into()));
+        assert_eq!(space.read::<u32>(0x40), 0x11);
+    }
+
+    #[test]
+    fn the_legacy_registers_work_in_memory() {
+        let mac = [(0x14, 0x0403_0201), (0x18, 0x0605)];
+        let bar = registers(&[(0x00, 0b0110), (0x0c, 256), mac[0], mac[1]]);
+        let interface = Interface::Legacy(Window::Memory(bar));
+        assert_eq!(interface.negotiate(0b0011), 0b0010);
+        assert_eq!(interface.config(0), [1, 2, 3, 4, 5, 6]);
+        let (size, doorbell) = interface.select_queue(3, 16).unwrap();
+        // SAFETY: there is no device.
+        unsafe { interface.enable_queue(0x7000, Layout::new(size)) };
+        doorbell.ring(3);
+        interface.set_status(DeviceStatus::DRIVER_OK);
+        let written = [0x04, 0x08, 0x0c, 0x10].map(|it| bar.read::<u32>(it));
+        assert_eq!(written, [0b0010, 7, 3 << 16 | 256, 4 << 16 | 3]);
+    }
 }

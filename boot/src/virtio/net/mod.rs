@@ -55,6 +55,7 @@ const CONFIG_STATUS: usize = 6;
 const CONFIG_MTU: usize = 10;
 const STATUS_LINK_UP: u16 = 1;
 
+const CACHE_LINE: usize = 64;
 const ETHERNET_HEADER_SIZE: usize = 14;
 const VLAN_TAG_SIZE: usize = 4;
 const DEFAULT_MTU: u16 = 1500;

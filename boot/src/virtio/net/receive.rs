@@ -8,7 +8,7 @@ use smoltcp::phy;
 
 use super::super::{Buffer, Error, Transport};
 use super::header::{self, Framing};
-use super::{Features, LONGEST_FRAME, Shared, frame_size};
+use super::{CACHE_LINE, Features, LONGEST_FRAME, Shared, frame_size};
 use crate::memory::{FRAME_SIZE, Frames};
 
 const SLOTS: u16 = 128;
@@ -177,7 +177,6 @@ impl Receiver {
 }
 
 fn whole_slot_size(mtu: u16) -> usize {
-    const CACHE_LINE: usize = 64;
     (header::SIZE + frame_size(mtu)).next_multiple_of(CACHE_LINE)
 }
 

@@ -8,11 +8,10 @@ use smoltcp::phy::{self, PacketMeta};
 
 use super::super::{Buffer, Error, Transport};
 use super::header::{self, Framing};
-use super::{Features, LONGEST_FRAME, Shared, frame_size};
+use super::{CACHE_LINE, Features, LONGEST_FRAME, Shared, frame_size};
 
 const MEMORY: usize = 256 << 10;
 const DESCRIPTORS: u16 = 256;
-const CACHE_LINE: usize = 64;
 
 #[derive(Debug)]
 pub(super) struct Transmitter {

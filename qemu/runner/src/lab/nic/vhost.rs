@@ -16,6 +16,10 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::offload::{self, Header};
 use super::vring::Vring;
 
+/// Like Alibaba's card, this one insists on mergeable buffers: a legacy driver that declines them
+/// expects a shorter header, and understands no frame.
+const HEADER_SIZE: usize = size_of::<Header>();
+
 const MRG_RXBUF: u64 = 1 << 15;
 const MQ: u64 = 1 << 22;
 const ANY_LAYOUT: u64 = 1 << 27;
@@ -139,11 +143,6 @@ impl Device {
         found.context("a ring is outside the guest's memory")
     }
 
-    /// Without mergeable buffers, the legacy interface leaves their number out.
-    fn header_size(&self) -> usize {
-        size_of::<Header>() - 2 * usize::from(self.features & (MRG_RXBUF | VERSION_1) == 0)
-    }
-
     /// Each pair that can send, with the file that tells when it has.
     pub fn transmit_kicks(&self) -> Vec<(usize, Arc<File>)> {
         let rings = self.rings.iter().skip(1).step_by(2).enumerate();
@@ -153,13 +152,14 @@ impl Device {
     }
 
     pub fn take_sent(&mut self, pair: usize) -> Result<Vec<(Header, Vec<u8>)>> {
-        let size = self.header_size();
         let requests = self.rings[2 * pair + 1].take_all(&self.memory)?;
         let split = |mut request: Vec<u8>| {
             let mut header = Header::default();
-            let given = request.get(..size).context("a frame has no header")?;
-            header.as_mut_bytes()[..size].copy_from_slice(given);
-            request.drain(..size);
+            let given = request
+                .get(..HEADER_SIZE)
+                .context("a frame has no header")?;
+            header.as_mut_bytes().copy_from_slice(given);
+            request.drain(..HEADER_SIZE);
             Ok((header, request))
         };
         requests.into_iter().map(split).collect()
@@ -167,13 +167,13 @@ impl Device {
 
     /// Puts a frame on `pair`, or on another if that is off. Returns false if it must wait for buffers.
     pub fn deliver(&mut self, pair: usize, header: Header, frame: &[u8]) -> Result<bool> {
-        let (size, merges) = (self.header_size(), self.features & MRG_RXBUF != 0);
+        let merges = self.features & MRG_RXBUF != 0;
         let mut open = Vec::from_iter(self.rings.iter_mut().step_by(2).filter(|it| it.is_open()));
         let Some(pair) = pair.checked_rem(open.len()) else {
             return Ok(true);
         };
-        open[pair].fill(&self.memory, size + frame.len(), merges, |buffers| {
-            [&Header { buffers, ..header }.as_bytes()[..size], frame].concat()
+        open[pair].fill(&self.memory, HEADER_SIZE + frame.len(), merges, |buffers| {
+            [Header { buffers, ..header }.as_bytes(), frame].concat()
         })
     }
 

@@ -60,6 +60,13 @@ pub fn drives_answer(system: &mut System) {
 
 /// Sends frames of every size between two cards on one hub, for several laps of their rings.
 pub fn cards_reach_each_other(system: &mut System) {
+    // An earlier kernel may have left MSI-X on, which moves a legacy card's MAC address and MTU.
+    let is_card = |it: &&mut Function| virtio::device_type(it) == Some(DeviceType::Network);
+    for card in system.pci.iter_mut().filter(is_card) {
+        let mut msix = Msix::new(card).unwrap();
+        msix.route(0, 0, || ()).unwrap();
+        core::mem::forget(msix);
+    }
     let mut cards: [Net; 2] = Net::take_all(&mut system.pci).try_into().unwrap();
     for lap in 0..4 {
         if lap == 2 {
