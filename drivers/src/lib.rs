@@ -1,11 +1,14 @@
 //! What the appliance asks of a drive, and the drivers that provide it.
 //!
 //! A driver implements [`DriveQueue`]. The appliance uses it through a [`Channel`], which is safe.
+//!
+//! [`intel`] drives network cards instead.
 #![no_std]
 
 extern crate alloc;
 
 mod channel;
+pub mod intel;
 mod monitor;
 pub mod nvme;
 mod recovery;

@@ -52,31 +52,6 @@ pub trait Card: phy::Device {
     fn flush(&mut self) {}
 }
 
-#[cfg(feature = "image")]
-impl Card for boot::virtio::Net {
-    fn mac(&self) -> [u8; 6] {
-        self.mac()
-    }
-
-    fn link_is_up(&self) -> bool {
-        self.link_is_up()
-    }
-
-    #[inline]
-    fn frame_waiting(&self) -> bool {
-        self.frame_waiting()
-    }
-
-    fn allow_mtu(&mut self, mtu: u16) -> u16 {
-        self.allow_mtu(mtu)
-    }
-
-    #[inline]
-    fn flush(&mut self) {
-        self.flush();
-    }
-}
-
 /// Takes the segments of NVMe/TCP.
 pub(crate) trait SegmentSink {
     /// Whether the card's next frame should be taken now.

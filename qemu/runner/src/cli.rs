@@ -74,6 +74,17 @@ pub struct Appliances {
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Card {
+    /// virtio-net, the only one that an erdma adapter works with
+    #[default]
+    Virtio,
+    /// Intel's 82576
+    Igb,
+    /// Intel's 82574L
+    E1000e,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
 pub(crate) enum Fabric {
     /// erdma in iWARP mode
     #[default]
@@ -102,8 +113,16 @@ pub(crate) struct Hardware {
     /// The machine's memory, such as 512MiB [default: what the configuration needs]
     #[arg(long, value_name = "SIZE", value_parser = parse_memory)]
     pub(crate) memory: Option<u64>,
-    /// The machine's RDMA adapter
+    /// The machine's network card
     #[arg(long, value_enum, default_value_t)]
+    pub(crate) card: Card,
+    /// The machine's RDMA adapter; beside an Intel card, the default is none
+    #[arg(
+        long,
+        value_enum,
+        default_value_t,
+        default_value_ifs = [("card", "igb", "none"), ("card", "e1000e", "none")]
+    )]
     pub(crate) fabric: Fabric,
     /// How the machine boots
     #[arg(long, value_enum, default_value_t)]

@@ -1,6 +1,7 @@
 //! A stock Linux host against the firmware.
 
 mod basics;
+mod cards;
 mod suite;
 
 use suite::{Form, Suite};

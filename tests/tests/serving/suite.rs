@@ -74,6 +74,9 @@ impl Suite {
             fs::write(self.path("full"), "").unwrap();
         }
         let mut pollux = Pollux::new("host").args(&self.flags).share(&self.share);
+        if let Ok(card) = env::var("POLLUX_CARD") {
+            pollux = pollux.args(["--card", &card]);
+        }
         for number in 0.. {
             let Ok(config) = fs::read_to_string(self.path(&format!("{number}.toml"))) else {
                 break;

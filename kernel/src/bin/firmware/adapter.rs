@@ -7,13 +7,19 @@ use alloc::vec::Vec;
 use boot::erdma::{Bar0, Pair};
 use boot::fatal;
 use boot::pci::Function;
-use boot::virtio::Net;
-use kernel::StartError;
 use kernel::config::{Config, Transport};
+use kernel::{Card, StartError};
+
+use crate::cards::{self, AnyCard};
 
 /// The pair with the configuration's MAC address, or else the first. Failing that, a card alone
 /// will do for TCP. The machine's other cards come last.
-pub fn find(functions: &mut Vec<Function>, config: &Config) -> (Option<Bar0>, Net, Vec<Net>) {
+#[cold]
+#[inline(never)]
+pub fn find(
+    functions: &mut Vec<Function>,
+    config: &Config,
+) -> (Option<Bar0>, AnyCard, Vec<AnyCard>) {
     let mut found = boot::erdma::find(functions);
     for Pair { adapter, card } in &found.pairs {
         let mac = mac_text(adapter.mac());
@@ -23,29 +29,37 @@ pub fn find(functions: &mut Vec<Function>, config: &Config) -> (Option<Bar0>, Ne
             card.address()
         );
     }
-    for card in &found.lone_cards {
+    let mut others = Vec::from_iter(found.lone_cards.into_iter().map(AnyCard::Virtio));
+    others.extend(cards::take_intel(functions));
+    for card in &others {
         let mac = mac_text(card.mac());
         log::info!(
             "network card {} is {mac}, and has no adapter",
             card.address()
         );
     }
-    let (has_pairs, has_cards) = (!found.pairs.is_empty(), !found.lone_cards.is_empty());
+    let (has_pairs, has_cards) = (!found.pairs.is_empty(), !others.is_empty());
     // Management may have a VLAN of the data network's card, but not all of that card.
     let apart = (config.management_network()).filter(|it| it.vlan == config.network.vlan);
-    let is_wanted = |card: &Net| match config.network.mac {
-        Some(wanted) => wanted == card.mac(),
-        None => apart.and_then(|it| it.mac) != Some(card.mac()),
+    let is_wanted = |mac| match config.network.mac {
+        Some(wanted) => wanted == mac,
+        None => apart.and_then(|it| it.mac) != Some(mac),
     };
-    let pair = found.pairs.extract_if(.., |it| is_wanted(&it.card)).next();
-    let mut others = found.lone_cards;
-    others.extend(found.pairs.into_iter().map(|it| it.card));
+    let pair = found
+        .pairs
+        .extract_if(.., |it| is_wanted(it.card.mac()))
+        .next();
+    others.extend(found.pairs.into_iter().map(|it| AnyCard::Virtio(it.card)));
     if let Some(pair) = pair {
-        return (Some(pair.adapter.into_machine()), pair.card, others);
+        return (
+            Some(pair.adapter.into_machine()),
+            AnyCard::Virtio(pair.card),
+            others,
+        );
     }
-    let card = others.extract_if(.., |it| is_wanted(it)).next();
+    let card = others.extract_if(.., |it| is_wanted(it.mac())).next();
     if card.is_none() {
-        crate::unknown::list_cards(functions);
+        crate::unknown::list_cards(functions, has_pairs || has_cards);
     }
     let has_tcp = config.ports.iter().any(|it| it.transport == Transport::Tcp);
     match (card, found.lone_adapters.first()) {
@@ -56,7 +70,7 @@ pub fn find(functions: &mut Vec<Function>, config: &Config) -> (Option<Bar0>, Ne
         _ if has_tcp && has_cards => {
             fatal("no network card has the address in network.mac: use one from the list above")
         }
-        _ if has_tcp => fatal("no network card: attach a virtio one"),
+        _ if has_tcp => fatal("no network card: attach a virtio one, or an Intel igb or e1000e"),
         (_, Some(adapter)) => fatal(format_args!(
             "no network card has the erdma adapter's MAC address {}: attach a virtio one that has",
             mac_text(adapter.mac())

@@ -6,6 +6,7 @@ extern crate alloc;
 
 mod adapter;
 mod aside;
+mod cards;
 mod drives;
 mod getrandom;
 mod pace;
@@ -85,9 +86,7 @@ fn run(mut system: System) {
     let (adapter, card, other_cards) = adapter::find(&mut system.pci, config);
     let (card, card_queues) = match config.network.offloads {
         Some(false) => (card, Vec::new()),
-        _ => {
-            (card.tune(cores)).unwrap_or_else(|error| fatal(format_args!("network card: {error}")))
-        }
+        _ => card.tune(cores),
     };
     let (has_adapter, adapter) = (adapter.is_some(), adapter.unwrap_or(Bar0::ABSENT));
     if !config.hosts.is_empty() && !platform.has_random_source() {

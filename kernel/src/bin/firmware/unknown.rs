@@ -21,14 +21,19 @@ pub fn list_drive_controllers(functions: &[Function]) {
     }
 }
 
-/// `functions` are those that no driver has taken.
-pub fn list_cards(functions: &[Function]) {
+/// `functions` are those that no driver has taken. A machine that has no card at all lists every one,
+/// since there is no other way to learn what it has.
+pub fn list_cards(functions: &[Function], has_any: bool) {
+    for function in functions.iter().filter(|_| !has_any) {
+        let (class, subclass, interface) = function.class();
+        log::info!("PCI device {function}, of class {class:02x}{subclass:02x}{interface:02x}");
+    }
     for function in functions.iter().filter(|it| it.class().0 == NETWORK) {
         let kind = match function.ids() {
             (0x8086, _) => "an Intel network card",
             _ => "a network card",
         };
-        warn(function, kind, "use a virtio card");
+        warn(function, kind, "use a card that the manual lists");
     }
 }
 

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 
 use super::Racer;
 use super::contents::{Contents, NAMESPACE_BYTES};
-use crate::cli::{Appliances, Boot, Fabric, Hardware, Target};
+use crate::cli::{Appliances, Boot, Card, Fabric, Hardware, Target};
 use crate::plan::{Bus, Drive, Host, Plan, Station};
 use crate::process::Group;
 
@@ -117,6 +117,7 @@ impl Stand {
                 Racer::Nvmet | Racer::Spdk => Target::Linux,
             },
             hardware: Hardware {
+                card: Card::Virtio,
                 fabric: Fabric::Iwarp,
                 cores: CORES,
                 memory: Some(memory),

@@ -15,11 +15,12 @@ use super::console::{Console, Report};
 use super::faults::{DriveFault, Faults};
 use super::linux::Guest;
 use super::machine::{Assembly, End, Machine};
-use super::qemu::Link;
+use super::qemu::{self, Link};
 use super::{Rack, loader, nvmet, spdk};
+use crate::cli::Card;
 use crate::image::Payload;
 use crate::note;
-use crate::plan::{self, Bus, Software, TestKernel};
+use crate::plan::{self, Bus, Software, Station, TestKernel};
 use crate::shell::quote;
 
 /// Far more than any boot takes, even on a busy workstation.
@@ -107,8 +108,8 @@ impl<'a> Appliance<'a> {
             return Ok(());
         }
         let plan = self.plan;
-        let link = match plan.software {
-            Software::TestKernel(_) => Link::Plain,
+        let link = match (&plan.software, plan.card) {
+            (Software::TestKernel(_), _) | (_, Card::Igb | Card::E1000e) => Link::Plain(plan.card),
             _ => Link::Offloading(MOST_QUEUE_PAIRS.min(plan.cores.into())),
         };
         let qemu = rack.qemu(
@@ -120,6 +121,13 @@ impl<'a> Appliance<'a> {
         )?;
         let mut machine = Assembly::new(qemu);
         machine.add_console(&self.console);
+        if let Some(mac) = plan.management_card() {
+            let station = Station {
+                mac,
+                ..plan.station
+            };
+            qemu::add_management_card(&mut machine.qemu, rack, &station, plan.card);
+        }
         self.bay.install(&mut machine.qemu);
         machine.prelude = self.faults.at_power_on();
         machine.qemu.args(&self.loader);

@@ -53,7 +53,7 @@ impl Host {
     pub(super) fn boot(rack: &Rack, plan: &Plan, boots: u32) -> Result<Self> {
         let host = plan.host.as_ref().context("the lab has no Linux host")?;
         let mut machine =
-            Assembly::new(rack.qemu(&Station::HOST, Link::Plain, CORES, MEMORY, true)?);
+            Assembly::new(rack.qemu(&Station::HOST, Link::VIRTIO, CORES, MEMORY, true)?);
         let console = Console::create(rack.group.path("host.console"))?;
         machine.add_console(&console);
         let guest = Guest {

@@ -158,7 +158,7 @@ impl<'a> Lab<'a> {
     /// The QEMU arguments, for a shell, that put a VM in the place of the Linux host.
     pub(crate) fn attachment(&self, memory: u64) -> Vec<String> {
         let arguments =
-            qemu::attachment(&self.rack, &Station::HOST, qemu::Link::Plain, memory, true);
+            qemu::attachment(&self.rack, &Station::HOST, qemu::Link::VIRTIO, memory, true);
         let options = arguments.chunks(2);
         options
             .map(|pair| format!("{} {}", pair[0], quote(&pair[1])))

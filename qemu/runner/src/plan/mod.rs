@@ -17,7 +17,7 @@ pub(crate) use self::drive::{Bus, Drive};
 use self::station::MOST_APPLIANCES;
 pub(crate) use self::station::Station;
 use crate::cache::Linux;
-use crate::cli::{self, Boot, Hardware, Target};
+use crate::cli::{self, Boot, Card, Hardware, Target};
 
 const MIB: u64 = 1 << 20;
 /// Memory for code, heap and queues. A guest costs only what it touches.
@@ -48,6 +48,7 @@ pub(crate) struct Appliance {
     /// SPDK's target, if Linux runs that in the place of nvmet.
     pub(crate) spdk: Option<PathBuf>,
     pub(crate) station: Station,
+    pub(crate) card: Card,
     pub(crate) has_adapter: bool,
     pub(crate) boot: Boot,
     /// Whether the lab gives it a place to save.
@@ -104,7 +105,7 @@ impl Plan {
             let software = match flags.target {
                 Target::Pollux => Software::Firmware(file),
                 Target::Linux => {
-                    check_suits_nvmet(&file.config, flags.hardware.boot)?;
+                    check_suits_nvmet(&file.config, &flags.hardware)?;
                     Software::Linux(file)
                 }
             };
@@ -200,6 +201,7 @@ impl Appliance {
             software,
             spdk: None,
             station,
+            card: hardware.card,
             has_adapter: hardware.fabric != cli::Fabric::None,
             boot: hardware.boot,
             has_store: true,
@@ -212,6 +214,12 @@ impl Appliance {
         let needed = appliance.config().map(memory_needed);
         appliance.memory = hardware.memory.or(needed).unwrap_or(BASE_MEMORY);
         appliance
+    }
+
+    /// The MAC address of a second card, if the configuration gives management one of its own.
+    pub(crate) fn management_card(&self) -> Option<[u8; 6]> {
+        let mac = self.config()?.management_network()?.mac;
+        mac.filter(|&it| it != self.station.mac && matches!(self.software, Software::Firmware(_)))
     }
 
     pub(crate) fn uses_dhcp(&self) -> bool {
@@ -304,9 +312,13 @@ fn check_is_free(name: &str, station: Station, earlier: &[Appliance]) -> Result<
     Ok(())
 }
 
-fn check_suits_nvmet(config: &Config, boot: Boot) -> Result<()> {
+fn check_suits_nvmet(config: &Config, hardware: &Hardware) -> Result<()> {
     ensure!(
-        boot == Boot::Pvh,
+        hardware.card == Card::Virtio,
+        "--target linux has no driver for Intel's cards: leave out --card"
+    );
+    ensure!(
+        hardware.boot == Boot::Pvh,
         "--target linux boots only directly: leave out --boot"
     );
     ensure!(
