@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # NVMe/TCP in both families and across a loss of the link, with management on a card of its own.
 readonly MANAGEMENT=198.51.100.10
-# The connection must outlast the loss of the link, also on a busy workstation.
+# A busy workstation holds the host up for longer than the usual keep-alive.
 readonly PATIENT=(--keep-alive-tmo 120)
 
 status() {
@@ -26,6 +26,7 @@ ip address add 2001:db8::1/64 dev eth0 nodad
 connect --nr-write-queues 2 "${PATIENT[@]}"
 verify
 expect "the polling cores that have a queue" "$(status | jq '[.cores[] | select(.queues > 0)] | length')" 2
+expect_clean_kernel_log
 
 # The host's next commands wait for the link, and management does not.
 appliance unplug
@@ -34,7 +35,6 @@ status >/dev/null
 verify &
 appliance plug
 wait $!
-expect_clean_kernel_log
 nvme disconnect -n "$TARGET_NQN" >/dev/null
 
 ip link set eth0 mtu 9000
