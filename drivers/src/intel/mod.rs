@@ -144,8 +144,8 @@ impl<M: Registers> Device for Card<M> {
         capabilities.max_transmission_unit = ETHERNET_HEADER_LEN + DEFAULT_MTU;
         if self.is_tuned {
             capabilities.checksum.tcp = Checksum::None;
+            // The card could segment IPv6 too, but smoltcp 0.14 drops its long packets.
             capabilities.segmentation.tcpv4 = NonZeroUsize::new(u16::MAX.into());
-            capabilities.segmentation.tcpv6 = capabilities.segmentation.tcpv4;
         }
         capabilities
     }

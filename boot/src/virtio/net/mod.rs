@@ -279,11 +279,8 @@ impl phy::Device for Net {
             (false, false) => Checksum::Both,
         };
         let segments = has(Features::HOST_TSO | Features::CSUM);
-        let longest = NonZeroUsize::new(u16::MAX.into()).filter(|_| segments);
-        (
-            capabilities.segmentation.tcpv4,
-            capabilities.segmentation.tcpv6,
-        ) = (longest, longest);
+        // Not for IPv6, since smoltcp 0.14 makes such a long packet and then drops it.
+        capabilities.segmentation.tcpv4 = NonZeroUsize::new(u16::MAX.into()).filter(|_| segments);
         capabilities
     }
 }
