@@ -51,8 +51,8 @@ fn interface(card: &DeviceCapabilities, mtu: u16, seed: u64) -> Interface {
     capabilities.checksum.tcp = Checksum::None;
     let packet =
         |frame: NonZeroUsize| NonZeroUsize::new(frame.get().saturating_sub(FRAME_OVERHEAD));
+    // IPv6 is left out, since smoltcp drops the long packets that it has made for it.
     capabilities.segmentation.tcpv4 = card.segmentation.tcpv4.and_then(packet);
-    capabilities.segmentation.tcpv6 = card.segmentation.tcpv6.and_then(packet);
     let mut config = Config::new(HardwareAddress::Ip);
     config.random_seed = seed;
     let mut device = Single::<Nowhere>(None, capabilities);
