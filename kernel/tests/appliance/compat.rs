@@ -70,15 +70,20 @@ fn a_host_connects_through_losses_and_hears_of_an_adapter_s_reset() {
 }
 
 #[test]
-fn a_restarted_host_s_old_queues_make_way_for_its_new_ones() {
+fn a_request_that_names_a_connected_qp_ends_no_connection() {
     let lab = Lab::standard();
     lab.host().use_compatibility_mode();
-    let lost = lab.connect();
+    let (idle, mut options) = (lab.adapter.objects().qps, lab.options());
+    options.keep_alive = 5000;
+    let lost = lab.connect_with(options);
     let qps = lab.adapter.objects().qps;
+    // Its new requests look just like forged ones.
     lab.restart_host(lost);
     lab.host().use_compatibility_mode();
-    let started = lab.fabric.time();
+    assert!(Controller::connect_admin(&lab.host(), lab.options()).is_err());
+    lab.pass(seconds(1));
+    assert_eq!(lab.adapter.objects().qps, qps);
+    lab.pass(seconds(6));
+    lab.until(|| lab.adapter.objects().qps == idle);
     lab.connect().io[0].ok(RAM.read(0, 1));
-    lab.until(|| lab.adapter.objects().qps == qps);
-    assert!(lab.fabric.time() - started < seconds(1));
 }

@@ -184,7 +184,7 @@ impl Table {
                 break;
             };
             let limits = (&mut *desk, &mut core::iter::empty() as Others);
-            self.take((hosts, &bytes), limits, interface, now);
+            self.take((hosts, &bytes), Way::Adapter, limits, interface, now);
         }
         attachment.check_sends(now, desk.options.timeout)
     }
@@ -198,7 +198,7 @@ impl Table {
         now: Duration,
     ) -> bool {
         let datagram = datagram::parse(frame);
-        (datagram.map(|datagram| self.take(datagram, limits, interface, now))).is_some()
+        (datagram.map(|datagram| self.take(datagram, Way::Card, limits, interface, now))).is_some()
     }
 
     fn find(&mut self, hosts: Hosts, message: &Message) -> Option<&mut Link> {
@@ -221,6 +221,7 @@ impl Table {
     fn take(
         &mut self,
         (hosts, bytes): (Hosts, &Bytes),
+        way: Way,
         (desk, others): (&mut Desk, Others),
         interface: &Interface,
         now: Duration,
@@ -235,7 +236,7 @@ impl Table {
             return desk.report(link.hear(message));
         }
         let answer = match message.body {
-            Body::Request { .. } => match self.admit(hosts, &message, (desk, others), now) {
+            Body::Request { .. } => match self.admit(hosts, &message, way, (desk, others), now) {
                 Ok(()) => return,
                 Err(reason) => Body::rejection(About::Request, reason),
             },
@@ -251,6 +252,7 @@ impl Table {
         &mut self,
         hosts: Hosts,
         request: &Message,
+        way: Way,
         (desk, others): (&mut Desk, Others),
         now: Duration,
     ) -> Result<(), u16> {
@@ -289,6 +291,8 @@ impl Table {
         };
         match (were_accepted, self.links.values_mut().find(is_rival)) {
             (Some(true), _) | (Some(false), Some(_)) => return Err(reason::STALE),
+            // Any machine can forge a datagram, so the old connection stays until it times out.
+            (None, Some(_)) if way == Way::Card => return Err(reason::STALE),
             (None, Some(rival)) => desk.report(rival.displace()),
             // The rejection of a request that comes again may have been lost.
             (_, None) => {}
@@ -323,6 +327,13 @@ impl Table {
         let forgotten = self.ended.len().saturating_sub(REMEMBERED);
         self.ended.drain(..forgotten);
     }
+}
+
+/// How a message has arrived.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Way {
+    Adapter,
+    Card,
 }
 
 impl Trace {
