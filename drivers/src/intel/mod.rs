@@ -77,11 +77,16 @@ pub struct Card<M: Registers> {
 
 impl<M: Registers> Card<M> {
     /// Starts the port anew for speed, and gives up to `pairs` queue pairs, and at least one. Each
-    /// can move to a core of its own, and any frame may arrive on any of them. Tune none again.
+    /// can move to a core of its own, and any frame may arrive on any of them.
     ///
     /// They take care of TCP's checksums and segmentation. Frames leave only at
     /// [`flush`](Self::flush).
+    ///
+    /// # Panics
+    ///
+    /// If it has been tuned already, since its siblings would then drive the new rings.
     pub fn tune(self, pairs: usize, key: &RssKey) -> Result<Vec<Self>, Error> {
+        assert!(!self.is_tuned, "a card is tuned once");
         let Port { machine, model, .. } = self.port().clone();
         drop(self);
         Port::reset(machine, model)?.start_pairs(pairs, Some(key))
