@@ -167,7 +167,7 @@ fn read_keys(key: Key<'_>, nqn: &str, current: &[auth::Key], kind: KeyKind) -> R
     };
     let items = value.list("").unwrap_or_else(|_| [value].into());
     if !(1..=MAX_KEYS).contains(&items.len()) {
-        return Err(value.invalid(CURE));
+        return Err(value.invalid(format!("{CURE}, or up to {MAX_KEYS} exported TLS keys")));
     }
     if items.len() < current.len() && items.iter().any(|it| it.as_text() == Some(UNCHANGED)) {
         return Err(value.place.error(

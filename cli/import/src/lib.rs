@@ -89,9 +89,10 @@ pub fn convert(
         tables.extend(subsystem.carry(&selection, &mut exports, &mut report));
     }
     let has_tls = |it: &&Subsystem| selection.ports_of(it).any(|port| port.endpoint.tls);
-    let secured = Vec::from_iter(subsystems.iter().filter(has_tls).map(|it| it.nqn.as_str()));
+    let carried = (subsystems.iter()).filter(|it| selection.ports_of(it).next().is_some());
+    let (secured, plain): (Vec<_>, Vec<_>) = carried.partition(has_tls);
     match keyring {
-        Some(keyring) => keyring.carry(&secured, &mut hosts, &mut report),
+        Some(keyring) => keyring.carry([&secured, &plain], &mut hosts, &mut report),
         None if secured.is_empty() => {}
         None => report.leave_out(
             "the hosts' TLS keys: they are in Linux's keyring; save what `nvme tls-key --export` \

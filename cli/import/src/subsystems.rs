@@ -111,6 +111,12 @@ impl Subsystem {
         port.subsystems.contains(&self.nqn)
     }
 
+    pub fn admits(&self, host: &str) -> bool {
+        let mut listed = self.table["allowed_hosts"].as_array().into_iter().flatten();
+        self.table["allow_any_host"].as_bool() == Some(true)
+            || listed.any(|it| it.as_str() == Some(host))
+    }
+
     /// Its enabled namespaces on whole drives.
     pub fn exported(&self) -> impl Iterator<Item = &Namespace> + Clone {
         self.namespaces.iter().flatten()

@@ -57,6 +57,8 @@ pub struct KeyError(pub KeyKind, pub KeyFault);
 pub enum KeyFault {
     /// It is not the prefix, two digits, a colon, the secret and a colon.
     Form,
+    /// What comes before it is not an identity that fits it.
+    Identity,
     /// The two digits name no hash.
     Transformation,
     /// The secret is not base64.
@@ -76,10 +78,7 @@ impl Key {
 
     fn read(text: &str, kind: KeyKind) -> Result<Self, KeyFault> {
         let (identity, text) = match (text.rsplit_once(' '), kind) {
-            (Some((identity, text)), KeyKind::Tls) => {
-                Identity::parse(identity.as_bytes()).ok_or(KeyFault::Form)?;
-                (Some(identity.into()), text)
-            }
+            (Some((identity, text)), KeyKind::Tls) => (Some(identity), text),
             _ => (None, text),
         };
         let fields = (text.strip_prefix(kind.prefix())).and_then(|it| it.strip_suffix(':'));
@@ -106,11 +105,20 @@ impl Key {
         if crc32fast::hash(secret) != u32::from_le_bytes(*checksum) {
             return Err(KeyFault::Checksum);
         }
+        // An identity is no secret, so it must not hold a key.
+        let fits = |text: &str| {
+            let identity = Identity::parse(text.as_bytes());
+            identity.is_some_and(|it| it.hash.length() == secret.len())
+                && !text.contains(kind.prefix())
+        };
+        if !identity.is_none_or(fits) {
+            return Err(KeyFault::Identity);
+        }
         Ok(Self {
             kind,
             secret: secret.into(),
             transformation,
-            identity,
+            identity: identity.map(String::from),
         })
     }
 
@@ -160,6 +168,11 @@ impl fmt::Display for KeyError {
         );
         let cause = match (fault, kind) {
             (KeyFault::Form, _) => &form,
+            (KeyFault::Identity, _) => {
+                return f.write_str(
+                    "the text before the key is not its identity: copy a whole line of `nvme tls-key --export`",
+                );
+            }
             (KeyFault::Transformation, KeyKind::Chap) => {
                 "the key's second field must be 00, 01, 02 or 03"
             }

@@ -21,7 +21,7 @@ pub struct TlsProof {
 #[derive(PartialEq, Eq)]
 pub struct Identity<'a> {
     text: &'a str,
-    hash: Hash,
+    pub(super) hash: Hash,
     /// The host's NQN.
     pub host: &'a str,
     /// The subsystem's NQN.

@@ -242,16 +242,40 @@ fn exported_tls_keys_go_to_their_hosts() {
             .any(|it| it.contains("\"h3\" for \"gone\" is dropped"))
     );
 
-    for bad in [KEY, &lines[0][1..], &lines[0].replace("AAEC", "BAEC")] {
-        let error = Keyring::parse(format!("\n{bad}").as_bytes())
-            .err()
-            .unwrap()
-            .to_string();
+    let (twice, other_hash) = (
+        format!("NVMe0R01 h1 {KEY} {KEY}"),
+        lines[0].replace("R01", "R02"),
+    );
+    for bad in [
+        KEY,
+        &lines[0][1..],
+        &lines[0].replace("AAEC", "BAEC"),
+        &twice,
+        &other_hash,
+    ] {
+        let error = Keyring::parse(format!("\n{bad}").as_bytes()).err().unwrap();
+        let error = format!("{error:#}");
         assert!(
-            error.starts_with("line 2 ") && !error.contains("AwQF"),
+            error.starts_with("line 2: ") && !error.contains("AwQF"),
             "{error}"
         );
     }
+    let generated = format!("NVMe1G01 h1 a digest {KEY}");
+    assert!(Keyring::parse(format!("{generated}\n{}", lines[0]).as_bytes()).is_ok());
+    for empty in ["", &generated] {
+        assert!(Keyring::parse(empty.as_bytes()).is_err());
+    }
+
+    let mut mixed: Value = serde_json::from_str(&file).unwrap();
+    let mut plain = port("rdma 0.0.0.0 4421 c");
+    (plain["portid"], mixed["ports"][0]["subsystems"]) = (json!(2), json!(["a", "b"]));
+    mixed["ports"].as_array_mut().unwrap().push(plain);
+    let mixed = convert(mixed.to_string().as_bytes(), &[], None, Some(&keyring)).unwrap();
+    assert_says(
+        &mixed.report.left_out,
+        &["such as \"h1\", are served only over TLS"],
+    );
+
     let moved = result.to_string().replace("nqn = \"h2\"", "nqn = \"h4\"");
     let error = config::Config::parse(moved.as_bytes()).unwrap_err();
     assert!(error.cause.contains("names another host"), "{error}");
