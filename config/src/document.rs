@@ -25,7 +25,7 @@ pub fn decode(file: &[u8]) -> Result<String, Error> {
     if file.len() > MAX_FILE_SIZE {
         return Err(Error::in_file(
             format!("the file is larger than {}", Size(MAX_FILE_SIZE as u64)),
-            "check that it is the configuration, or shorten it",
+            "check that it is the right file, or shorten it",
         ));
     }
     let text = match file {
@@ -40,7 +40,7 @@ pub fn decode(file: &[u8]) -> Result<String, Error> {
     if text.contains('\0') || (text.is_empty() && file.contains(&0)) {
         return Err(Error::in_file(
             "the file is not UTF-8 or UTF-16 text",
-            "check that it is the configuration, and save it as UTF-8",
+            "check that it is the right file, and save it as UTF-8",
         ));
     }
     let mut plain = String::with_capacity(text.len());
@@ -158,7 +158,7 @@ impl Meter<'_> {
             let (text, offset) = (self.text, span.start());
             self.verdict = Err(Place { text, offset }.error(
                 format!("the file has more than {limit} {what}"),
-                "check that it is the configuration, or simplify it",
+                "check that it is the right file, or simplify it",
             ));
         }
         self.verdict.is_ok()
