@@ -87,7 +87,7 @@ impl<M: Registers> Card<M> {
     /// If it has been tuned already, since its siblings would then drive the new rings.
     pub fn tune(self, pairs: usize, key: &RssKey) -> Result<Vec<Self>, Error> {
         assert!(!self.is_tuned, "a card is tuned once");
-        let Port { machine, model, .. } = self.port().clone();
+        let Port { machine, model, .. } = self.port().share();
         drop(self);
         Port::reset(machine, model)?.start_pairs(pairs, Some(key))
     }

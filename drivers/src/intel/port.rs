@@ -16,7 +16,6 @@ const RESET_PAUSE: Duration = Duration::from_millis(10);
 const NVM_TIME: Duration = Duration::from_millis(20);
 
 /// A port that has been reset, and so reaches no memory until it is started.
-#[derive(Clone)]
 pub struct Port<M> {
     pub(super) machine: M,
     pub(super) model: &'static Model,
@@ -62,6 +61,14 @@ impl<M: Registers> Port<M> {
             log::warn!("an Intel {}'s link may stay down: {error}", model.name);
         }
         Ok(port)
+    }
+
+    /// Another handle, for a ring. Nobody else gets one, or a running port could be started again.
+    pub(super) fn share(&self) -> Self {
+        Self {
+            machine: self.machine.clone(),
+            ..*self
+        }
     }
 
     /// Once this has succeeded, the port touches no memory until it has been reset.

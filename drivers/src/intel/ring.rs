@@ -58,7 +58,7 @@ impl<M: Registers> Ring<M> {
             }
         }
         Ok(Self {
-            port: port.clone(),
+            port: port.share(),
             registers,
             frames,
             longest,
