@@ -14,6 +14,7 @@ macro_rules! targets {
 mod adapter;
 mod compat;
 mod config;
+mod crash;
 mod gpt;
 mod host;
 pub mod import;
@@ -29,6 +30,6 @@ mod tls_psk;
 mod upkeep;
 
 targets!(
-    adapter, compat, config, gpt, host, import, lvm, management, network, platform, roce, store,
-    tcp, tls, tls_psk, upkeep
+    adapter, compat, config, crash, gpt, host, import, lvm, management, network, platform, roce,
+    store, tcp, tls, tls_psk, upkeep
 );

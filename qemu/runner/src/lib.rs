@@ -13,7 +13,6 @@ mod lab;
 mod plan;
 mod process;
 mod shell;
-mod symbols;
 mod tail;
 
 use std::io::Write;

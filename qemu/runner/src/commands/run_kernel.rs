@@ -9,7 +9,6 @@ use super::show;
 use crate::interrupt::Interrupted;
 use crate::lab::{Lab, State};
 use crate::plan::Plan;
-use crate::symbols::{self, Trace};
 use crate::{cli, note, relay};
 
 /// The status that `timeout` gives.
@@ -79,7 +78,7 @@ fn boot(plan: &Plan, flags: &cli::RunKernel, has_lab: &mut bool) -> Result<u8> {
     };
     let echo = |number: usize, line: &str| {
         print(number, line);
-        let names = Trace::parse(line).map(|it| it.named(plan.appliances[number].elf()));
+        let names = symbols::Trace::parse(line).map(|it| it.named(plan.appliances[number].elf()));
         names.iter().flatten().for_each(|name| print(number, name));
     };
     Lab::run(plan, &echo, |lab| {
