@@ -11,6 +11,7 @@ mod accounts;
 mod bdev;
 mod cancel;
 mod channel;
+mod contention;
 mod control;
 mod fair;
 mod fused;

@@ -56,6 +56,9 @@ pub struct DeviceOptions {
     /// Whether an adapter has failed if its status stops saying that it has started. Without
     /// this, only a command's time-out tells. Default: yes, if the status lasts through opening.
     pub watch_status: bool,
+    /// Where QP numbers start their rotation. With more than 1, no ordinary QP gets number 1,
+    /// which peers in compatibility mode may take for the general services QP. Default: 1.
+    pub first_qp_number: u32,
 }
 
 impl Default for DeviceOptions {
@@ -72,6 +75,7 @@ impl Default for DeviceOptions {
             flush_delay: Duration::ZERO,
             batch_receives: true,
             watch_status: true,
+            first_qp_number: 1,
         }
     }
 }
@@ -186,10 +190,12 @@ async fn bring_up<M: Machine>(machine: M, options: DeviceOptions) -> Result<Devi
             return Err(error);
         }
     };
-    let reserved = u32::from(info.mode == Mode::RoceV2);
+    let has_gsi = info.mode == Mode::RoceV2;
+    let reserved = u32::from(has_gsi || options.first_qp_number > 1);
+    let qp_numbers = Numbers::above(reserved, "QPs", info.max_qps - reserved);
     Ok(Device {
-        qp_numbers: Numbers::above(reserved, "QPs", info.max_qps - reserved),
-        gsi_number: Numbers::new("general services QPs", reserved),
+        qp_numbers: qp_numbers.starting_at(options.first_qp_number),
+        gsi_number: Numbers::new("general services QPs", has_gsi.into()),
         address_book: AddressBook::new(&adapter.context, &info),
         cq_numbers: Numbers::new("CQs", info.max_cqs),
         region_numbers: Numbers::new("regions", info.max_regions),

@@ -37,6 +37,12 @@ impl Numbers {
         }
     }
 
+    /// Starts the rotation at `first`, which goes round if it is past the last number.
+    pub fn starting_at(self, first: u32) -> Self {
+        self.state.lock().last = first.saturating_sub(self.skipped + 1) % self.count.max(1);
+        self
+    }
+
     pub fn take(&self) -> Result<Number> {
         let mut state = self.state.lock();
         if state.used.len() >= self.count as usize {

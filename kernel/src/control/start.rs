@@ -116,8 +116,9 @@ pub(super) fn start<M: Machine, C: Card, Q: DriveQueue>(
             (boot_id >> 64) as u64 ^ boot_id as u64,
         )
     };
+    let adapter = rdma::Adapter::new(machine.clone(), config.adapter, mtu.into(), boot_id as u16);
     let mut listeners = Listeners {
-        rdma: rdma::Listener::new(machine.clone(), config.adapter, mtu.into(), polling + 1),
+        rdma: rdma::Listener::new(adapter, polling + 1),
         tcp: tcp::Listener::new(machine.clone(), stack(), mtu, booted.socket_memory()),
     };
     if has_adapter {
@@ -158,6 +159,7 @@ pub(super) fn start<M: Machine, C: Card, Q: DriveQueue>(
     while !layout.allocate().ok_or(StartError::Memory)? {}
 
     let (mut handles, mut rings, mut groups) = (Vec::new(), Vec::new(), Vec::new());
+    let contention = Arc::default();
     let for_io = devices.into_iter().map(|devices| (devices, io_pages));
     let for_admin = admin_pools.into_iter().map(|pool| {
         (
@@ -181,6 +183,7 @@ pub(super) fn start<M: Machine, C: Card, Q: DriveQueue>(
             Pollers::new(stack()),
             ring,
             Arc::clone(&gauges),
+            Arc::clone(&contention),
         ));
         for (_, export) in layout.exports().filter(|_| index < polling) {
             group.set_volume(export.namespace.volume, export.spec(index));

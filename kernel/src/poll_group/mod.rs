@@ -13,6 +13,7 @@ use smoltcp::phy;
 
 use crate::accounts::Charge;
 use crate::bdev::{DriveChannel, Gauges, Volume, VolumeSpec};
+use crate::contention::Contention;
 use crate::message::{Event, Message, QueueMessage, Tag};
 use crate::net::{Card, CardQueue, FrameRing, Segment};
 use crate::qpair::{Queue, Queues};
@@ -42,6 +43,7 @@ pub struct PollGroup<M: Machine, Q> {
     /// The drives past these have never been used.
     polled_drives: usize,
     gauges: Arc<Gauges>,
+    contention: Arc<Contention>,
     /// When the last turn began, and whether it had anything to do.
     last_turn: (u64, bool),
     busy_micros: u64,
@@ -54,6 +56,7 @@ impl<M: Machine, Q: DriveQueue> PollGroup<M, Q> {
         pollers: Pollers<M>,
         ring: Option<FrameRing>,
         gauges: Arc<Gauges>,
+        contention: Arc<Contention>,
     ) -> Self {
         Self {
             queues: Queues::new(),
@@ -66,6 +69,7 @@ impl<M: Machine, Q: DriveQueue> PollGroup<M, Q> {
             admitted: Vec::new(),
             polled_drives: 0,
             gauges,
+            contention,
             last_turn: (0, false),
             busy_micros: 0,
             next_review: 0,
@@ -448,11 +452,12 @@ impl<M: Machine, Q: DriveQueue> PollGroup<M, Q> {
             if queue.qpair.has_waiting() {
                 post_waiting(queue, &mut self.shared);
             }
-            queue.qpair.is_touched = false;
-            if !self
-                .pollers
-                .flush(&mut queue.qpair, &mut self.shared.control)
-            {
+            let qpair = &mut queue.qpair;
+            qpair.is_touched = false;
+            // A keep-alive on an admin queue is no reason to hold other hosts back.
+            let is_contended =
+                qpair.view.is_some() && self.contention.note(qpair.host_name, self.last_turn.0);
+            if !(self.pollers).flush(qpair, is_contended, &mut self.shared.control) {
                 self.stop(id);
             }
         }

@@ -96,7 +96,7 @@ impl Bench {
         let (control, to_control) = Channel::pair();
         let pollers = Pollers::new(tcp::Stack::new([0; 6], Default::default(), 1500, 0));
         let resources = Resources::new(to_control, devices, POOL_PAGES);
-        let mut group = PollGroup::new(resources, pollers, None, Arc::default());
+        let mut group = PollGroup::new(resources, pollers, None, Arc::default(), Arc::default());
         let export = layout.volume(0).unwrap();
         group.set_volume(0, export.spec(0));
         let mut bench = Self {

@@ -212,10 +212,11 @@ impl<M: Machine> Pollers<M> {
     pub fn flush(
         &mut self,
         qpair: &mut QueuePair<M>,
+        is_contended: bool,
         control: &mut Channel<Event<M>, Message<M>>,
     ) -> bool {
         match &mut qpair.connection {
-            AnyConnection::Rdma(connection) => connection.flush(|| {
+            AnyConnection::Rdma(connection) => connection.flush(is_contended, || {
                 control.send(Event::Transport(TransportEvent::Rdma(
                     rdma::ToListener::WantKeys(qpair.id),
                 )));

@@ -4,9 +4,10 @@ use std::cell::Cell;
 use std::rc::Rc;
 
 use erdma_model::Crash;
-use initiator::{Error, QueueOptions, State};
+use initiator::State;
 
 use crate::harness::*;
+use crate::roce::assert_rejects_too_deep_a_queue;
 
 fn add_gpu_host(lab: &Lab, number: u8) -> Host {
     let host = lab.add_host(number);
@@ -44,11 +45,7 @@ fn both_kinds_of_host_are_served_on_one_port_at_once_and_leave_nothing_behind() 
             }
         }
     }
-    let too_deep = Queue::open(&hosts[1], TARGET, &QueueOptions::new(0, 129, 0));
-    let Err(Error::Rejected(reason)) = too_deep else {
-        panic!("it was not refused");
-    };
-    assert_eq!(reason[..4], [0, 0, 4, 0]);
+    assert_rejects_too_deep_a_queue(&hosts[1]);
     drop(controllers);
     lab.assert_returns_to(before);
 }
@@ -86,4 +83,28 @@ fn a_request_that_names_a_connected_qp_ends_no_connection() {
     lab.pass(seconds(6));
     lab.until(|| lab.adapter.objects().qps == idle);
     lab.connect().io[0].ok(RAM.read(0, 1));
+}
+
+#[test]
+fn qp_numbers_avoid_1_and_differ_after_a_reset_and_a_restart() {
+    let mut lab = Setup::standard(1, "").start();
+    let mut numbers = Vec::new();
+    for round in 0..6 {
+        let controller = Lab::connect_from(&add_gpu_host(&lab, 20 + round), lab.options());
+        numbers.extend(lab.adapter.qp_numbers());
+        if round % 2 == 0 {
+            lab.adapter.crash(Crash::Reported);
+            lab.until(|| matches!(controller.admin.state(), State::Closed(_)));
+            lab.pass(seconds(1));
+        } else {
+            drop(controller);
+            lab = lab.power_cycle();
+        }
+    }
+    numbers.sort_unstable();
+    assert_eq!(numbers.len(), 12);
+    assert!(
+        numbers[0] > 1 && numbers.is_sorted_by(|a, b| a < b),
+        "{numbers:?}"
+    );
 }

@@ -23,13 +23,18 @@ fn a_host_is_served_or_told_why_not_and_leaves_nothing_behind() {
         controller.io[0].ok(namespace.write(0, &data));
         assert_same(&controller.io[1].data(namespace.read(0, 64)), &data);
     }
-    let too_deep = Queue::open(&lab.host(), TARGET, &QueueOptions::new(0, 129, 0));
+    assert_rejects_too_deep_a_queue(&lab.host());
+    drop(controller);
+    lab.assert_returns_to(before);
+}
+
+/// The reason has to get through the padded private data.
+pub fn assert_rejects_too_deep_a_queue(host: &Host) {
+    let too_deep = Queue::open(host, TARGET, &QueueOptions::new(0, 129, 0));
     let Err(Error::Rejected(reason)) = too_deep else {
         panic!("it was not refused");
     };
     assert_eq!(reason[..4], [0, 0, 4, 0]);
-    drop(controller);
-    lab.assert_returns_to(before);
 }
 
 #[test]

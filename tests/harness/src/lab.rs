@@ -116,7 +116,7 @@ impl Setup {
             has_adapter: self.has_adapter,
             other_cards: Vec::from_iter(self.other_card.map(|it| Card::new(fabric.port(mac(it))))),
             cores: self.cores,
-            boot_id: self.seed.into(),
+            boot_id: Rng::with_seed(self.seed).u128(..),
             ..hardware(&adapter, self.memory, card.clone(), drives)
         };
         let (mut control, workers) = Control::start(&boot.config, hardware)?;

@@ -18,6 +18,8 @@ const FIRST_START_GAP: Duration = Duration::from_secs(5);
 const HEARTBEAT: Duration = Duration::from_secs(2);
 /// One refusal must not leave the adapter with an MTU that the link cannot carry.
 const MTU_RETRIES: u8 = 3;
+/// How many QP numbers may be the first. Each poll group's table reaches to the greatest in use.
+const FIRST_QP_NUMBERS: u32 = 4093;
 
 enum Recovery<M: Machine> {
     /// Poll groups may still ring the adapter's doorbells.
@@ -48,7 +50,7 @@ enum Start<M: Machine> {
 }
 
 impl<M: Machine> Start<M> {
-    fn new(adapter: &M, settings: &config::Adapter) -> Self {
+    fn new(adapter: &M, settings: &config::Adapter, seed: u16) -> Self {
         let mut options = DeviceOptions::default();
         options.heartbeat = Some(HEARTBEAT);
         // Every interrupt is masked, so this only makes the driver arm its queues as Linux does.
@@ -59,6 +61,10 @@ impl<M: Machine> Start<M> {
         options.delayed_acks = settings.delayed_acks;
         options.batch_receives = settings.batch_receives;
         options.watch_status = settings.watch_status;
+        // In compatibility mode a QP's number gives its ports and sequence numbers, so those of
+        // the last start should not come again. The seed tells boots apart, and the time resets.
+        let random = u32::from(seed) + adapter.now().subsec_micros();
+        options.first_qp_number = 2 + random % FIRST_QP_NUMBERS;
         Self::Opening(Device::begin_open(adapter.clone(), options))
     }
 
@@ -108,23 +114,26 @@ impl<M: Machine> Start<M> {
 /// Proves that the adapter has been reset, and so reaches no buffer that it was given before.
 pub(super) struct WasReset(());
 
-pub(super) struct Adapter<M: Machine> {
+pub(crate) struct Adapter<M: Machine> {
     /// `None` while it is being reset, and on a machine without one.
     device: Option<Device<M>>,
     machine: M,
     pub settings: config::Adapter,
     mtu: u32,
+    /// A random number that differs on every boot.
+    seed: u16,
     recovery: Option<Recovery<M>>,
     resets: u64,
 }
 
 impl<M: Machine> Adapter<M> {
-    pub fn new(machine: M, settings: config::Adapter, mtu: u32) -> Self {
+    pub fn new(machine: M, settings: config::Adapter, mtu: u32, seed: u16) -> Self {
         Self {
             device: None,
             machine,
             settings,
             mtu,
+            seed,
             recovery: None,
             resets: 0,
         }
@@ -133,7 +142,7 @@ impl<M: Machine> Adapter<M> {
     /// Brings it up at the boot, when there is nothing else to do. Gives `None` if memory has run
     /// out. After any other failure it is tried again and again, while the rest serves.
     pub fn open(&mut self, manager: &mut Manager) -> Option<()> {
-        let mut start = Start::new(&self.machine, &self.settings);
+        let mut start = Start::new(&self.machine, &self.settings, self.seed);
         loop {
             match start.poll(manager, self.mtu) {
                 None => continue,
@@ -210,7 +219,7 @@ impl<M: Machine> Adapter<M> {
 
     /// Takes the recovery's next step. The reset waits until the adapter `is_unused`.
     #[cold]
-    pub fn recover(
+    pub(super) fn recover(
         &mut self,
         now: Duration,
         manager: &mut Manager,
@@ -218,7 +227,7 @@ impl<M: Machine> Adapter<M> {
     ) -> Option<WasReset> {
         let recovery = self.recovery.as_mut()?;
         let starting = |attempts_left| Recovery::Starting {
-            start: Start::new(&self.machine, &self.settings),
+            start: Start::new(&self.machine, &self.settings, self.seed),
             attempts_left,
         };
         match recovery {

@@ -15,6 +15,7 @@ use nvmf::wire::{Command, Data, Keyed, Response};
 use zerocopy::IntoBytes;
 
 use super::teardown::Teardown;
+use super::window::Window;
 use crate::transport::Connection;
 
 /// A registration and a read, of two WQEBBs each at most.
@@ -58,6 +59,10 @@ pub(crate) struct RdmaConnection<M> {
     payloads_completed: u16,
     /// The WQEBBs of all sends that have completed.
     sent: u64,
+    /// The windows apply only while hosts compete, and never to a single page.
+    is_contended: bool,
+    fetch_window: Window,
+    payload_window: Window,
     /// 1 if a response invalidates the host's key when asked, and else a value that no `bool` has.
     /// Each reply thus makes one comparison, not two.
     invalidates_when: u8,
@@ -87,13 +92,16 @@ impl<M: Machine> RdmaConnection<M> {
             payloads_posted: 0,
             payloads_completed: 0,
             sent: 0,
+            is_contended: false,
+            fetch_window: Window::default(),
+            payload_window: Window::default(),
             invalidates_when: if invalidates { 1 } else { u8::MAX },
             strays: 0,
             fault: None,
         };
         connection.add_keys(keys);
         (0..plan.depth).for_each(|slot| connection.forget(slots, slot));
-        connection.flush(|| {});
+        connection.flush(false, || {});
         connection
     }
 
@@ -197,6 +205,16 @@ impl<M: Machine> RdmaConnection<M> {
         self.note(posted);
     }
 
+    /// The WQEBBs of all sends that have been posted.
+    fn posted(&self) -> u64 {
+        self.sent + (self.qp.send_capacity() - self.qp.send_room()) as u64
+    }
+
+    #[inline(always)]
+    fn admits(&self, window: &Window, pages: usize) -> bool {
+        pages <= 1 || !self.is_contended || window.admits(pages, self.sent)
+    }
+
     /// # Safety
     ///
     /// The pages stay allocated until the writes have completed, or the QP has been destroyed.
@@ -218,11 +236,14 @@ impl<M: Machine> RdmaConnection<M> {
             let written: u32 = sges[..count].iter().map(Sge::length).sum();
             target = target.offset(written.into());
         }
+        let (pages, end) = (payload.span().pages().len(), self.posted());
+        self.payload_window.add(pages, self.sent, end);
     }
 
     /// Tells the adapter of all that was posted. Returns false if the connection has failed.
     #[inline]
-    pub fn flush(&mut self, ask_for_keys: impl FnOnce()) -> bool {
+    pub fn flush(&mut self, is_contended: bool, ask_for_keys: impl FnOnce()) -> bool {
+        self.is_contended = is_contended;
         if self.more_keys == MoreKeys::Needed {
             self.more_keys = MoreKeys::Pointless;
             ask_for_keys();
@@ -239,7 +260,8 @@ impl<M: Machine> RdmaConnection<M> {
 impl<M: Machine> Connection<M> for RdmaConnection<M> {
     fn fetch(&mut self, slot: u16, source: Keyed, sink: Buffer) -> Result<(), Buffer> {
         assert!(sink.is_writable(), "a sink is the pool's");
-        if self.qp.send_room() < FETCH_WQEBBS {
+        let page_count = sink.span().pages().len();
+        if self.qp.send_room() < FETCH_WQEBBS || !self.admits(&self.fetch_window, page_count) {
             return Err(sink);
         }
         let Some(index) = self.idle_keys.pop() else {
@@ -260,6 +282,9 @@ impl<M: Machine> Connection<M> for RdmaConnection<M> {
             self.qp.post(read.token(token).signalled())
         });
         self.note(posted);
+        if page_count > 1 {
+            self.fetch_window.add(page_count, self.sent, self.posted());
+        }
         self.fetches.push_back(Fetch {
             slot,
             key: index,
@@ -277,8 +302,9 @@ impl<M: Machine> Connection<M> for RdmaConnection<M> {
     fn can_reply(&self, pages: usize) -> bool {
         // The first test spares most replies a division.
         let room = self.qp.send_room();
-        room >= pages * WRITE_WQEBBS + RESPONSE_WQEBBS
+        pages <= 1 && room >= WRITE_WQEBBS + RESPONSE_WQEBBS
             || room >= pages.div_ceil(MAX_SGES) * WRITE_WQEBBS + RESPONSE_WQEBBS
+                && self.admits(&self.payload_window, pages)
     }
 
     #[inline(always)]
@@ -336,9 +362,12 @@ impl<M: Machine> Connection<M> for RdmaConnection<M> {
     }
 
     fn transfers(&self) -> Range<u64> {
-        let holds_buffers = !(self.fetches.is_empty() && self.payloads.is_empty());
-        let posted = self.qp.send_capacity() - self.qp.send_room();
-        self.sent..self.sent + posted as u64 * u64::from(holds_buffers)
+        let holds_nothing = self.fetches.is_empty() && self.payloads.is_empty();
+        self.sent..if holds_nothing {
+            self.sent
+        } else {
+            self.posted()
+        }
     }
 
     fn for_each_payload(&mut self, visit: impl FnMut(&mut Buffer)) {

@@ -67,12 +67,12 @@ fn teller<M: Machine>(dispatcher: &mut Dispatcher<M>, group: usize) -> impl FnMu
 }
 
 impl<M: Machine> Listener<M> {
-    /// It has no adapter until [`open_adapter`](Self::open_adapter).
-    pub fn new(machine: M, settings: config::Adapter, mtu: u32, groups: usize) -> Self {
+    /// The adapter is closed until [`open_adapter`](Self::open_adapter).
+    pub fn new(adapter: Adapter<M>, groups: usize) -> Self {
         let mut manager = Manager::new(cm::Options::default());
         manager.enable_compatibility(cm::Compatibility::Accept);
         Self {
-            adapter: Adapter::new(machine, settings, mtu),
+            adapter,
             manager,
             is_manager_due: true,
             ports: Vec::new(),

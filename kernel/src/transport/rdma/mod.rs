@@ -8,6 +8,7 @@ mod listener;
 mod poller;
 mod setup;
 mod teardown;
+mod window;
 
 use alloc::boxed::Box;
 use alloc::vec::Vec;
@@ -15,6 +16,7 @@ use alloc::vec::Vec;
 use erdma::{Cq, FastRegion};
 use nvmf::QueueId;
 
+pub(crate) use adapter::Adapter;
 pub(crate) use connection::RdmaConnection;
 pub(crate) use listener::Listener;
 pub(crate) use poller::Poller;

@@ -1,0 +1,53 @@
+//! Whether hosts compete for the link, which all poll groups share.
+
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::Relaxed;
+
+/// How long contention outlasts the last change of host, so that an occasional reader gains too.
+const HOLD_MICROS: u64 = 2_000_000;
+
+/// It is only a hint, so races do no harm. It is written about once a second, and by a lone host
+/// never, so it has a cache line to itself and that stays in every core's cache.
+#[derive(Default)]
+#[repr(align(64))]
+pub(crate) struct Contention {
+    /// The name of a host that was served lately, or zero.
+    last_host: AtomicU64,
+    until_micros: AtomicU64,
+}
+
+impl Contention {
+    /// Notes that `host` is being served, and says whether another has been lately.
+    #[inline]
+    pub fn note(&self, host: u64, micros: u64) -> bool {
+        let (last, until) = (
+            self.last_host.load(Relaxed),
+            self.until_micros.load(Relaxed),
+        );
+        if last == host || micros + HOLD_MICROS / 2 < until {
+            return micros < until;
+        }
+        self.last_host.store(host, Relaxed);
+        if last != 0 {
+            self.until_micros.store(micros + HOLD_MICROS, Relaxed);
+        }
+        last != 0
+    }
+}
+
+#[test]
+fn contention_lasts_while_a_second_host_is_served_now_and_then() {
+    use alloc::vec::Vec;
+
+    let contention = Contention::default();
+    let contended_ticks = Vec::from_iter((0..100).filter(|tick| {
+        let micros = tick * 100_000;
+        if (10..=50).contains(tick) && tick % 5 == 0 {
+            contention.note(2, micros);
+        }
+        contention.note(1, micros)
+    }));
+    let last = *contended_ticks.last().unwrap();
+    assert!((60..=80).contains(&last), "{last}");
+    assert_eq!(contended_ticks, Vec::from_iter(10..=last));
+}
