@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use erdma_model::{Fabric, Function};
 use initiator::{Controller, ControllerOptions, Host, Psk, Queue, Request};
+use nvmf::Transport;
 use nvmf::auth::{Identity, Key, KeyKind};
 use nvmf::wire::{Command, codes::identify};
 
@@ -83,16 +84,19 @@ impl Session<'_, '_> {
     }
 
     /// Connects as the host called `name`.
-    pub(super) fn connect(&self, name: &str) -> Result<Link> {
-        let mut options = ControllerOptions::new(ADDRESS, NQN);
+    pub(super) fn connect_over(&self, transport: Transport, name: &str) -> Result<Link> {
+        let mut options = options(transport);
         options.host = format!("{NQN}-{name}");
         self.connect_with(options)
     }
 
-    /// Without digests, as Linux connects unless told otherwise.
+    /// The same over RDMA.
+    pub(super) fn connect(&self, name: &str) -> Result<Link> {
+        self.connect_over(Transport::Rdma, name)
+    }
+
     pub(super) fn connect_over_tcp(&self, has_tls: bool) -> Result<Link> {
-        let mut options = ControllerOptions::new(TCP_ADDRESS, NQN);
-        options.tcp = Some(nvmf::tcp::Settings::default());
+        let mut options = options(Transport::Tcp);
         (options.host, options.psk) = (TLS_HOST.into(), has_tls.then(psk).transpose()?);
         self.connect_with(options)
     }
@@ -117,6 +121,17 @@ impl Session<'_, '_> {
     pub(super) fn process_id(&self) -> Result<u32> {
         (self.lab.process_ids().next()).context("the appliance has no power")
     }
+}
+
+/// TCP has no digests, as Linux connects unless told otherwise.
+fn options(transport: Transport) -> ControllerOptions {
+    let (address, tcp) = match transport {
+        Transport::Rdma => (ADDRESS, None),
+        Transport::Tcp => (TCP_ADDRESS, Some(nvmf::tcp::Settings::default())),
+    };
+    let mut options = ControllerOptions::new(address, NQN);
+    options.tcp = tcp;
+    options
 }
 
 /// In the old form, which Debian's nvme-cli gives nvmet.

@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 
 use anyhow::{Context, Result};
+use nvmf::Transport;
 
 use super::Racer;
 use super::contents::PAGES;
@@ -29,7 +30,7 @@ pub(super) fn run(stage: &Stage, figures: &mut Figures) -> Result<()> {
     Round::run(stage, figures, stage.over_rdma, entry, &mut |round| {
         round.on_ram()?;
         if stage.wants(Topic::Latency) {
-            round.latencies()?;
+            round.latencies("", Transport::Rdma)?;
         }
         if stage.wants(Topic::Drive) {
             drive_rate = Some(round.on_drive()?);
@@ -72,7 +73,11 @@ pub(super) fn run_over_tcp(stage: &Stage, has_tls: bool, figures: &mut Figures) 
         ] {
             round.throughput(&format!("{prefix}_{rest}"), Task::OnRam(workload))?;
         }
-        if has_tls { Ok(()) } else { round.with_losses() }
+        if !has_tls {
+            round.latencies("tcp_", Transport::Tcp)?;
+            round.with_losses()?;
+        }
+        Ok(())
     })
 }
 
@@ -86,7 +91,7 @@ struct Entry<'a> {
 /// A target's session, whatever it borrows.
 trait Booted {
     fn attend(&mut self) -> Result<()>;
-    fn connect(&self, name: &str) -> Result<Link>;
+    fn connect_second(&self, transport: Transport) -> Result<Link>;
     fn lose_frames(&self, percent: u8);
 }
 
@@ -95,8 +100,8 @@ impl Booted for Session<'_, '_> {
         self.lab.attend()
     }
 
-    fn connect(&self, name: &str) -> Result<Link> {
-        Session::connect(self, name)
+    fn connect_second(&self, transport: Transport) -> Result<Link> {
+        self.connect_over(transport, "second")
     }
 
     fn lose_frames(&self, percent: u8) {
@@ -214,15 +219,19 @@ impl<'a> Round<'a> {
         Ok(())
     }
 
-    fn latencies(&mut self) -> Result<()> {
-        self.latency("read_4k", &Task::OnRam(Workload::small(Read, 1)))?;
+    fn latencies(&mut self, prefix: &str, transport: Transport) -> Result<()> {
+        let reads = Workload::small(Read, 1);
+        self.latency(&format!("{prefix}read_4k"), &Task::OnRam(reads.clone()))?;
         for (contender, session) in self.contenders.iter_mut().zip(&self.sessions) {
-            contender.second_host = Some(session.connect("second")?);
+            contender.second_host = Some(session.connect_second(transport)?);
         }
         // The two hosts keep to their own halves, so that the reader knows what it must find.
-        let reads = Workload::small(Read, 1).within(0..PAGES / 2);
-        let writes = Workload::large(Write, DEPTH).within(PAGES / 2..PAGES);
-        self.latency("contended_read_4k", &Task::Beside(reads, writes))
+        for (stem, access) in [("contended_read_4k", Write), ("beside_reads_read_4k", Read)] {
+            let large = Workload::large(access, DEPTH).within(PAGES / 2..PAGES);
+            let task = Task::Beside(reads.clone().within(0..PAGES / 2), large);
+            self.latency(&format!("{prefix}{stem}"), &task)?;
+        }
+        Ok(())
     }
 
     fn latency(&mut self, stem: &str, task: &Task) -> Result<()> {
