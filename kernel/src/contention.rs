@@ -5,8 +5,10 @@ use core::sync::atomic::Ordering::Relaxed;
 
 /// How long contention outlasts the last change of host, so that an occasional reader gains too.
 const HOLD_MICROS: u64 = 2_000_000;
+/// How soon the hold can be renewed.
+const RENEWAL_MICROS: u64 = 100_000;
 
-/// It is only a hint, so races do no harm. It is written about once a second, and by a lone host
+/// It is only a hint, so races do no harm. It is written at most ten times a second, and by a lone host
 /// never, so it has a cache line to itself and that stays in every core's cache.
 #[derive(Default)]
 #[repr(align(64))]
@@ -24,7 +26,7 @@ impl Contention {
             self.last_host.load(Relaxed),
             self.until_micros.load(Relaxed),
         );
-        if last == host || micros + HOLD_MICROS / 2 < until {
+        if last == host || micros + (HOLD_MICROS - RENEWAL_MICROS) < until {
             return micros < until;
         }
         self.last_host.store(host, Relaxed);
@@ -39,15 +41,17 @@ impl Contention {
 fn contention_lasts_while_a_second_host_is_served_now_and_then() {
     use alloc::vec::Vec;
 
-    let contention = Contention::default();
-    let contended_ticks = Vec::from_iter((0..100).filter(|tick| {
-        let micros = tick * 100_000;
-        if (10..=50).contains(tick) && tick % 5 == 0 {
-            contention.note(2, micros);
-        }
-        contention.note(1, micros)
-    }));
-    let last = *contended_ticks.last().unwrap();
-    assert!((60..=80).contains(&last), "{last}");
-    assert_eq!(contended_ticks, Vec::from_iter(10..=last));
+    for period in [1, 5, 12, 19] {
+        let (contention, end) = (Contention::default(), 10 + 6 * period);
+        let contended_ticks = Vec::from_iter((0..200).filter(|&tick| {
+            let micros = tick * 100_000;
+            if (10..=end).contains(&tick) && (tick - 10) % period == 0 {
+                contention.note(2, micros);
+            }
+            contention.note(1, micros)
+        }));
+        let last = *contended_ticks.last().unwrap();
+        assert!((end + 18..=end + 22).contains(&last), "{period}: {last}");
+        assert_eq!(contended_ticks, Vec::from_iter(10..=last));
+    }
 }

@@ -623,7 +623,7 @@ impl Request {
         let its_turn = from == Stage::Reply && self.state == State::AwaitingReply
             || qpair.awaiting_reply.is_empty();
         let pages = self.buffer.as_ref().map_or(0, |it| it.span().pages().len());
-        if !(its_turn && qpair.connection.can_reply(pages)) {
+        if !(its_turn && qpair.connection.admit_reply(pages)) {
             core::hint::cold_path();
             return Err(Stop::NoRoomToReply);
         }

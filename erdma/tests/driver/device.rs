@@ -19,6 +19,23 @@ fn empty() -> Request<'static> {
 }
 
 #[test]
+fn qp_numbers_go_round_from_the_first_and_then_leave_out_1() {
+    let fabric = Strict::new();
+    for (number, (first, expected)) in (1..).zip([
+        (1, [1, 2, 3]),
+        (2, [2, 3, 4]),
+        (8190, [8190, 8191, 2]),
+        (8193, [3, 4, 5]),
+    ]) {
+        let mut options = DeviceOptions::default();
+        options.first_qp_number = first;
+        let mut node = Node::open(fabric.function(number), options);
+        let numbers = [(); 3].map(|()| node.end(QpOptions::new(4, 4)).qp.number());
+        assert_eq!(numbers, expected);
+    }
+}
+
+#[test]
 fn queries_describe_the_adapter() {
     let fabric = Strict::new();
     let (mut a, mut b) = fabric.pair();

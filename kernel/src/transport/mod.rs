@@ -35,8 +35,8 @@ pub(crate) trait Connection<M: Machine> {
     /// Gives a fetch up, and its sink back, if the transport can do that.
     fn cancel_fetch(&mut self, slot: u16) -> Option<Buffer>;
 
-    /// Whether it takes a reply whose payload lies in this many `pages`.
-    fn can_reply(&self, pages: usize) -> bool;
+    /// Whether it takes a reply whose payload lies in this many `pages`. If so, that must follow.
+    fn admit_reply(&mut self, pages: usize) -> bool;
 
     /// Sends `payload` to the command's `data`, and then the response. The slot is free again.
     fn reply(
@@ -125,8 +125,8 @@ impl<M: Machine> Connection<M> for AnyConnection<M> {
     }
 
     #[inline(always)]
-    fn can_reply(&self, pages: usize) -> bool {
-        dispatch!(self, it => it.can_reply(pages), false)
+    fn admit_reply(&mut self, pages: usize) -> bool {
+        dispatch!(self, it => it.admit_reply(pages), false)
     }
 
     #[inline(always)]
@@ -188,7 +188,7 @@ impl<M: Machine> Pollers<M> {
 
     pub fn remove(&mut self, qpair: &QueuePair<M>) {
         match &qpair.connection {
-            AnyConnection::Rdma(connection) => self.rdma.remove(connection),
+            AnyConnection::Rdma(connection) => self.rdma.remove(qpair.id, connection),
             AnyConnection::Tcp(connection) => self.tcp.remove(connection),
             #[cfg(test)]
             AnyConnection::Scripted(_) => {}
@@ -216,11 +216,16 @@ impl<M: Machine> Pollers<M> {
         control: &mut Channel<Event<M>, Message<M>>,
     ) -> bool {
         match &mut qpair.connection {
-            AnyConnection::Rdma(connection) => connection.flush(is_contended, || {
-                control.send(Event::Transport(TransportEvent::Rdma(
-                    rdma::ToListener::WantKeys(qpair.id),
-                )));
-            }),
+            AnyConnection::Rdma(connection) => {
+                if connection.close_window(is_contended) {
+                    self.rdma.turns.join(qpair.host_name, qpair.id);
+                }
+                connection.flush(|| {
+                    control.send(Event::Transport(TransportEvent::Rdma(
+                        rdma::ToListener::WantKeys(qpair.id),
+                    )));
+                })
+            }
             AnyConnection::Tcp(connection) => self.tcp.flush(qpair.id, connection),
             #[cfg(test)]
             AnyConnection::Scripted(_) => true,

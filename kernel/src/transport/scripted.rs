@@ -34,7 +34,7 @@ impl<M: Machine> Connection<M> for Scripted<M> {
         Some(self.fetches.remove(index).1)
     }
 
-    fn can_reply(&self, _: usize) -> bool {
+    fn admit_reply(&mut self, _: usize) -> bool {
         !self.is_full
     }
 

@@ -43,7 +43,7 @@ fn a_small_read_never_waits_for_a_whole_queue_of_large_writes() {
     }
 }
 
-fn tenant(lab: &Lab, number: u8, over_tcp: bool, queues: u16) -> Controller {
+pub fn tenant(lab: &Lab, number: u8, over_tcp: bool, queues: u16) -> Controller {
     let mut options = match over_tcp {
         true => lab.options_over_tcp(Default::default()),
         false => lab.options(),
@@ -51,48 +51,6 @@ fn tenant(lab: &Lab, number: u8, over_tcp: bool, queues: u16) -> Controller {
     options.host = format!("nqn.2026-12.example.host:{number}");
     (options.io_queues, options.io_entries) = (queues, DEPTH);
     Lab::connect_from(&lab.add_host(number), options)
-}
-
-/// The most commands that end between two turns of the cores, if the adapter does all it is given.
-fn largest_burst(lab: &Lab, queue: &mut Queue, request: impl Fn() -> Request) -> usize {
-    const COMMANDS: usize = 24;
-    (0..COMMANDS).for_each(|_| _ = queue.submit(request()).unwrap());
-    let bursts = Vec::from_iter((0..20 * COMMANDS).map(|_| {
-        lab.fabric.run();
-        lab.step_cores();
-        std::iter::from_fn(|| queue.poll().unwrap().map(|it| it.ok().unwrap())).count()
-    }));
-    assert_eq!(bursts.iter().sum::<usize>(), COMMANDS);
-    bursts.into_iter().max().unwrap()
-}
-
-#[test]
-fn large_transfers_leave_the_link_to_others_every_128_kib_and_fill_it_when_alone() {
-    for (cores, other_is_on_tcp) in [(1, false), (3, false), (3, true)] {
-        let lab = Setup::standard(cores, BOTH_PORTS).start();
-        let mut greedy = tenant(&lab, 2, false, 1);
-        let mut modest = tenant(&lab, 3, other_is_on_tcp, 1);
-        let data = RAM_4K.pattern(1, 16);
-        let mut bursts = || {
-            let writes = largest_burst(&lab, &mut greedy.io[0], || RAM_4K.write(0, &data));
-            [
-                writes,
-                largest_burst(&lab, &mut greedy.io[0], || RAM_4K.read(0, 16)),
-            ]
-        };
-        // The connection gets its keys.
-        for _ in 0..4 {
-            bursts();
-            lab.pass(seconds(2));
-        }
-        modest.admin.ok(identify_controller());
-        let alone = bursts();
-        assert!(alone.iter().all(|&burst| burst >= 8), "{alone:?}");
-        modest.io[0].ok(RAM.read(0, 1));
-        lab.turns(20);
-        bursts();
-        assert_eq!(bursts(), [2, 2]);
-    }
 }
 
 /// How long some large and small commands take, one after another.

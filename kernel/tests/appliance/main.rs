@@ -9,6 +9,7 @@ extern crate harness;
 mod ana;
 mod auth;
 mod bad_commands;
+mod bursts;
 mod commands;
 mod compat;
 mod connect;

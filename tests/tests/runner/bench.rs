@@ -18,6 +18,7 @@ fn every_native_workload_gives_a_figure_for_both_targets() {
         "keyed_read_4k_iops",
         "drive_write_4k_iops",
         "tcp_read_4k_iops",
+        "tcp_contended_read_4k_latency_us",
     ] {
         let has = |key| figures[name][key].as_f64().is_some_and(|it| it > 0.0);
         assert!(has("pollux") && has("peer"), "{name}: {figures}");

@@ -59,10 +59,7 @@ pub(crate) struct RdmaConnection<M> {
     payloads_completed: u16,
     /// The WQEBBs of all sends that have completed.
     sent: u64,
-    /// The windows apply only while hosts compete, and never to a single page.
-    is_contended: bool,
-    fetch_window: Window,
-    payload_window: Window,
+    pub(super) window: Window,
     /// 1 if a response invalidates the host's key when asked, and else a value that no `bool` has.
     /// Each reply thus makes one comparison, not two.
     invalidates_when: u8,
@@ -92,16 +89,14 @@ impl<M: Machine> RdmaConnection<M> {
             payloads_posted: 0,
             payloads_completed: 0,
             sent: 0,
-            is_contended: false,
-            fetch_window: Window::default(),
-            payload_window: Window::default(),
+            window: Window::default(),
             invalidates_when: if invalidates { 1 } else { u8::MAX },
             strays: 0,
             fault: None,
         };
         connection.add_keys(keys);
         (0..plan.depth).for_each(|slot| connection.forget(slots, slot));
-        connection.flush(false, || {});
+        connection.flush(|| {});
         connection
     }
 
@@ -210,9 +205,15 @@ impl<M: Machine> RdmaConnection<M> {
         self.sent + (self.qp.send_capacity() - self.qp.send_room()) as u64
     }
 
-    #[inline(always)]
-    fn admits(&self, window: &Window, pages: usize) -> bool {
-        pages <= 1 || !self.is_contended || window.admits(pages, self.sent)
+    pub(super) fn is_bursting(&self) -> bool {
+        self.window.is_bursting(self.sent)
+    }
+
+    /// Returns true if it must now get in line for its next burst.
+    #[inline]
+    pub fn close_window(&mut self, is_contended: bool) -> bool {
+        let posted = self.posted();
+        self.window.close(is_contended, posted)
     }
 
     /// # Safety
@@ -236,14 +237,11 @@ impl<M: Machine> RdmaConnection<M> {
             let written: u32 = sges[..count].iter().map(Sge::length).sum();
             target = target.offset(written.into());
         }
-        let (pages, end) = (payload.span().pages().len(), self.posted());
-        self.payload_window.add(pages, self.sent, end);
     }
 
     /// Tells the adapter of all that was posted. Returns false if the connection has failed.
     #[inline]
-    pub fn flush(&mut self, is_contended: bool, ask_for_keys: impl FnOnce()) -> bool {
-        self.is_contended = is_contended;
+    pub fn flush(&mut self, ask_for_keys: impl FnOnce()) -> bool {
         if self.more_keys == MoreKeys::Needed {
             self.more_keys = MoreKeys::Pointless;
             ask_for_keys();
@@ -260,16 +258,19 @@ impl<M: Machine> RdmaConnection<M> {
 impl<M: Machine> Connection<M> for RdmaConnection<M> {
     fn fetch(&mut self, slot: u16, source: Keyed, sink: Buffer) -> Result<(), Buffer> {
         assert!(sink.is_writable(), "a sink is the pool's");
-        let page_count = sink.span().pages().len();
-        if self.qp.send_room() < FETCH_WQEBBS || !self.admits(&self.fetch_window, page_count) {
+        if self.qp.send_room() < FETCH_WQEBBS {
             return Err(sink);
         }
-        let Some(index) = self.idle_keys.pop() else {
+        let Some(&index) = self.idle_keys.last() else {
             if self.more_keys == MoreKeys::Unneeded {
                 self.more_keys = MoreKeys::Needed;
             }
             return Err(sink);
         };
+        if !self.window.admit(sink.span().pages().len(), self.sent) {
+            return Err(sink);
+        }
+        self.idle_keys.pop();
         let (key, span) = (&mut self.keys[index], sink.span());
         let pages = span.pages().iter().map(|page| page.bus);
         // SAFETY: the sink stays in `fetches`, and the key off the idle list, until the read has
@@ -282,9 +283,6 @@ impl<M: Machine> Connection<M> for RdmaConnection<M> {
             self.qp.post(read.token(token).signalled())
         });
         self.note(posted);
-        if page_count > 1 {
-            self.fetch_window.add(page_count, self.sent, self.posted());
-        }
         self.fetches.push_back(Fetch {
             slot,
             key: index,
@@ -299,12 +297,12 @@ impl<M: Machine> Connection<M> for RdmaConnection<M> {
     }
 
     #[inline(always)]
-    fn can_reply(&self, pages: usize) -> bool {
+    fn admit_reply(&mut self, pages: usize) -> bool {
         // The first test spares most replies a division.
         let room = self.qp.send_room();
         pages <= 1 && room >= WRITE_WQEBBS + RESPONSE_WQEBBS
             || room >= pages.div_ceil(MAX_SGES) * WRITE_WQEBBS + RESPONSE_WQEBBS
-                && self.admits(&self.payload_window, pages)
+                && self.window.admit(pages, self.sent)
     }
 
     #[inline(always)]

@@ -8,6 +8,7 @@ mod listener;
 mod poller;
 mod setup;
 mod teardown;
+mod turns;
 mod window;
 
 use alloc::boxed::Box;

@@ -6,6 +6,7 @@ use erdma::{Completion, Cq, Machine};
 use nvmf::QueueId;
 
 use super::batch::{self, Batch};
+use super::turns::Turns;
 use super::{RdmaConnection, ToPoller};
 use crate::qpair::{Queue, Queues};
 use crate::transport::{AnyConnection, Handler};
@@ -14,12 +15,13 @@ pub(crate) struct Poller<M> {
     cqs: Vec<Cq<M>>,
     /// By QP number, the queues that have not stopped.
     by_qp: Vec<Option<QueueId>>,
+    pub turns: Turns,
 }
 
 impl<M: Machine> Poller<M> {
     pub fn new() -> Self {
-        let (cqs, by_qp) = Default::default();
-        Self { cqs, by_qp }
+        let (cqs, by_qp, turns) = Default::default();
+        Self { cqs, by_qp, turns }
     }
 
     pub fn add(&mut self, id: QueueId, connection: &RdmaConnection<M>) {
@@ -28,7 +30,8 @@ impl<M: Machine> Poller<M> {
         self.by_qp[number] = Some(id);
     }
 
-    pub fn remove(&mut self, connection: &RdmaConnection<M>) {
+    pub fn remove(&mut self, id: QueueId, connection: &RdmaConnection<M>) {
+        self.turns.leave(id);
         self.by_qp[connection.handle().number() as usize] = None;
     }
 
@@ -70,6 +73,9 @@ impl<M: Machine> Poller<M> {
                     None => batch.for_run(|_| false),
                 }
             }
+        }
+        if self.turns.has_waiting() {
+            self.turns.serve(queues, handler);
         }
         busy
     }

@@ -1,32 +1,63 @@
-//! Bounds the large transfers that one connection has on the link, in one direction.
+//! Holds one connection's large transfers back while hosts compete, and lets them go in bursts.
 //!
 //! The adapter takes all that is posted at once, so without a bound another host's small command
-//! would wait behind a whole queue of them.
+//! would wait behind a whole queue of them. Places in the send queue are counted in WQEBBs.
+
+use core::mem;
 
 use dma::PAGE_SIZE;
 
-/// The most that a connection has under way while hosts compete, unless one transfer is larger.
-const PAGES: usize = (128 << 10) / PAGE_SIZE;
+/// The most in one burst, unless a single transfer is larger.
+const BURST_PAGES: usize = (128 << 10) / PAGE_SIZE;
 
-/// Transfers go out in bursts. Places in the send queue are counted in WQEBBs, from its first.
 #[derive(Default)]
 pub(super) struct Window {
-    pages: usize,
-    /// The place at which the burst ends.
+    is_contended: bool,
+    /// In its turn, the pages that have been admitted.
+    burst: Option<usize>,
+    /// The place at which the last burst ends.
     end: u64,
+    /// That burst has taken so long that the link cannot be the cause. Until it ends nothing is
+    /// held back, so that a stalled host's transfers are all posted, and so timed.
+    is_overdue: bool,
+    has_refused: bool,
+    is_in_line: bool,
 }
 
 impl Window {
     /// Whether a transfer may start, now that the send queue has completed all before `sent`.
     #[inline]
-    pub fn admits(&self, pages: usize, sent: u64) -> bool {
-        sent >= self.end || self.pages + pages <= PAGES
+    pub fn admit(&mut self, pages: usize, sent: u64) -> bool {
+        if pages <= 1 || !self.is_contended || self.is_overdue && self.is_bursting(sent) {
+            return true;
+        }
+        let burst = self.burst.as_mut();
+        let room = burst.filter(|it| **it == 0 || **it + pages <= BURST_PAGES);
+        let is_admitted = room.map(|it| *it += pages).is_some();
+        self.has_refused |= !is_admitted;
+        is_admitted
     }
 
-    /// Counts a transfer that ends at the place `end`.
+    pub fn is_bursting(&self, sent: u64) -> bool {
+        sent < self.end
+    }
+
+    pub fn set_overdue(&mut self) {
+        self.is_overdue = true;
+    }
+
+    /// Admits one burst, until the next [`close`](Self::close).
+    pub fn open(&mut self) {
+        (self.burst, self.is_in_line) = (Some(0), false);
+    }
+
+    /// Ends a round of posting at the place `posted`. Returns true if it must now get in line.
     #[inline]
-    pub fn add(&mut self, pages: usize, sent: u64, end: u64) {
-        let earlier = if sent >= self.end { 0 } else { self.pages };
-        (self.pages, self.end) = (earlier + pages, end);
+    pub fn close(&mut self, is_contended: bool, posted: u64) -> bool {
+        self.is_contended = is_contended;
+        if self.burst.take().is_some_and(|pages| pages > 0) {
+            (self.end, self.is_overdue) = (posted, false);
+        }
+        mem::take(&mut self.has_refused) && !mem::replace(&mut self.is_in_line, true)
     }
 }

@@ -286,7 +286,7 @@ impl<M: Machine> Connection<M> for TcpConnection<M> {
     }
 
     /// A slot stays taken until its reply is in the socket, so the queue's depth bounds the list.
-    fn can_reply(&self, _: usize) -> bool {
+    fn admit_reply(&mut self, _: usize) -> bool {
         true
     }
 

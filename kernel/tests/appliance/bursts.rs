@@ -1,0 +1,113 @@
+//! While hosts compete, large RDMA transfers go out in bursts, and each host has one at a time.
+
+use crate::fairness::tenant;
+use crate::harness::*;
+
+const COMMANDS: usize = 24;
+/// Half a burst.
+const BLOCKS: u32 = 16;
+
+fn write(seed: u64) -> Request {
+    RAM_4K.write(0, &RAM_4K.pattern(seed, BLOCKS))
+}
+
+fn read() -> Request {
+    RAM_4K.read(0, BLOCKS)
+}
+
+/// The most commands that end between two turns of the cores, if the adapter does all it is given.
+fn largest_burst(lab: &Lab, queues: &mut [Queue], request: impl Fn() -> Request) -> usize {
+    for queue in &mut *queues {
+        (0..COMMANDS).for_each(|_| _ = queue.submit(request()).unwrap());
+    }
+    let all = COMMANDS * queues.len();
+    let bursts = Vec::from_iter((0..4 * all).map(|_| {
+        lab.fabric.run();
+        lab.step_cores();
+        let replies = |queue: &mut Queue| {
+            std::iter::from_fn(|| queue.poll().unwrap().map(|it| it.ok().unwrap())).count()
+        };
+        queues.iter_mut().map(replies).sum::<usize>()
+    }));
+    assert_eq!(bursts.iter().sum::<usize>(), all);
+    bursts.into_iter().max().unwrap()
+}
+
+/// Every queue of `greedy` learns that it has company.
+fn contend(lab: &Lab, greedy: &mut Controller, modest: &mut Controller) {
+    for queue in &mut greedy.io {
+        modest.io[0].ok(RAM.read(0, 1));
+        queue.ok(RAM.read(0, 1));
+    }
+    lab.turns(20);
+}
+
+#[test]
+fn a_host_fills_the_link_when_alone_and_else_gets_128_kib_however_many_queues_it_has() {
+    for (cores, queues, other_is_on_tcp) in [(1, 4, false), (3, 1, false), (3, 1, true)] {
+        let lab = Setup::standard(cores, BOTH_PORTS).start();
+        let mut greedy = tenant(&lab, 2, false, queues);
+        let mut modest = tenant(&lab, 3, other_is_on_tcp, 1);
+        let bursts = |queues: &mut [Queue]| {
+            let writes = largest_burst(&lab, queues, || write(1));
+            [writes, largest_burst(&lab, queues, read)]
+        };
+        // The connections get their keys.
+        for _ in 0..4 {
+            bursts(&mut greedy.io);
+            lab.pass(seconds(2));
+        }
+        modest.admin.ok(identify_controller());
+        let alone = bursts(&mut greedy.io);
+        assert!(alone.iter().all(|&burst| burst >= 8), "{alone:?}");
+        contend(&lab, &mut greedy, &mut modest);
+        assert_eq!(bursts(&mut greedy.io), [2, 2]);
+    }
+}
+
+#[test]
+fn a_stalled_connection_loses_its_turn_and_its_held_writes_never_land_on_newer_ones() {
+    let lab = Setup::standard(1, "").start();
+    let mut modest = tenant(&lab, 3, false, 1);
+    let mut greedy = lab.connect_queues(2, 128);
+    contend(&lab, &mut greedy, &mut modest);
+    let host = lab.host_adapter();
+    let stall = |is_stalled| lab.fabric.stall_qp(&host, host.qp_numbers()[1], is_stalled);
+    let [stalled, healthy] = &mut greedy.io[..] else {
+        unreachable!()
+    };
+    let old = Vec::from_iter((0..COMMANDS).map(|_| stalled.submit(write(1)).unwrap()));
+    stall(true);
+    lab.turns(30);
+    let start = lab.fabric.time();
+    // Only the first waits for the stalled burst, and for at most 10 ms.
+    (0..8).for_each(|_| _ = healthy.ok(write(2)));
+    let took = lab.fabric.time() - start;
+    assert!(took < Duration::from_millis(25), "{took:?}");
+    stall(false);
+    for id in old {
+        stalled.wait(id).unwrap().ok().unwrap();
+    }
+    assert_same(&healthy.data(read()), &RAM_4K.pattern(2, BLOCKS));
+}
+
+#[test]
+fn a_host_that_goes_while_it_waits_for_its_turn_leaves_nothing_behind() {
+    let lab = Setup::standard(1, "").start();
+    let before = lab.holdings();
+    let mut modest = tenant(&lab, 3, false, 1);
+    for turns in 0..12 {
+        let mut greedy = lab.connect_queues(3, 128);
+        contend(&lab, &mut greedy, &mut modest);
+        greedy.io[0].ok(write(1));
+        for queue in &mut greedy.io {
+            for _ in 0..COMMANDS {
+                queue.submit(write(1)).unwrap();
+                queue.submit(read()).unwrap();
+            }
+        }
+        lab.turns(10 * turns);
+    }
+    drop(modest);
+    lab.assert_returns_to(before);
+}
