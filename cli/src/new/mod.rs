@@ -33,7 +33,9 @@ pub(crate) fn run(folder: &Path) -> Result<ExitCode> {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => {
             bail!("{folder:?} exists already: choose another name, or move it away")
         }
-        outcome => outcome.with_context(|| format!("cannot make the folder {folder:?}"))?,
+        outcome => outcome.with_context(|| {
+            format!("cannot make {folder:?}, which must be in a folder that exists and is writable")
+        })?,
     }
     let write = |(path, text): &(String, String)| {
         let path = folder.join(path);

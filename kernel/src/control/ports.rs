@@ -37,10 +37,14 @@ impl Ports {
                 .iter()
                 .for_each(|it| log::info!("management is at {it}")),
         }
-        if self.standing.replace(standing) == Some(standing) {
+        let before = self.standing.replace(standing);
+        if before == Some(standing) {
             return;
         }
         match standing {
+            Standing::NoLink if before.is_some() => {
+                log::warn!("the link has gone down; waiting for the network link to come up");
+            }
             Standing::NoLink => log::info!("waiting for the network link to come up"),
             Standing::NoAddress => log::info!("waiting for an address from a DHCP server"),
             Standing::Up(addresses) => {

@@ -164,6 +164,9 @@ pub struct RunKernel {
     pub(crate) elf: PathBuf,
     /// If the kernel has tests, run only those whose names hold this
     pub(crate) filter: Option<String>,
+    /// Cargo's users pass this from habit. A kernel's output is always shown.
+    #[arg(long = "nocapture", alias = "no-capture", hide = true)]
+    _nocapture: bool,
     /// Boot a second copy as its peer, unless --peer or --script gives it one
     #[arg(long)]
     pub(crate) twin: bool,

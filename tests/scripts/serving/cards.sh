@@ -17,7 +17,7 @@ verify() {
 }
 
 has_lost_its_link() {
-    [[ $(appliance log) == *"serving on"*"waiting for the network link"* ]]
+    [[ $(appliance log) == *"serving on"*"the link has gone down"* ]]
 }
 
 ip address add 198.51.100.1/24 dev eth0

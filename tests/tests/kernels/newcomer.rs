@@ -138,7 +138,7 @@ fn a_bad_name_is_refused_and_nothing_is_overwritten() {
         ("empty", "exists already"),
         ("file", "exists already"),
         ("link", "exists already"),
-        ("absent/hello", "cannot make the folder"),
+        ("absent/hello", "must be in a folder that exists"),
         ("1st", "begin with a letter"),
         ("a \"b\"", "letters, digits"),
         ("grüße", "letters, digits"),
@@ -195,7 +195,7 @@ fn failures_are_explained(project: &Project) {
     project.edit("src/tests.rs", |tests| tests + FAILING_TESTS);
     // Alone, so that no twin's failure cuts this kernel's report short.
     project.edit(".cargo/config.toml", |it| it.replace(r#", "--twin""#, ""));
-    let outcome = project.boot("test failing");
+    let outcome = project.boot("test failing -- --nocapture");
     project.edit(".cargo/config.toml", |it| {
         it.replace(r#""run-kernel""#, r#""run-kernel", "--twin""#)
     });
