@@ -19,21 +19,26 @@ pub(crate) struct Contention {
 }
 
 impl Contention {
-    /// Notes that `host` is being served, and says whether another has been lately.
+    /// Whether more than one host has been served lately.
     #[inline]
-    pub fn note(&self, host: u64, micros: u64) -> bool {
+    pub fn is_on(&self, micros: u64) -> bool {
+        micros < self.until_micros.load(Relaxed)
+    }
+
+    /// Notes that `host` is being served.
+    #[inline]
+    pub fn note(&self, host: u64, micros: u64) {
         let (last, until) = (
             self.last_host.load(Relaxed),
             self.until_micros.load(Relaxed),
         );
         if last == host || micros + (HOLD_MICROS - RENEWAL_MICROS) < until {
-            return micros < until;
+            return;
         }
         self.last_host.store(host, Relaxed);
         if last != 0 {
             self.until_micros.store(micros + HOLD_MICROS, Relaxed);
         }
-        last != 0
     }
 }
 
@@ -48,7 +53,8 @@ fn contention_lasts_while_a_second_host_is_served_now_and_then() {
             if (10..=end).contains(&tick) && (tick - 10) % period == 0 {
                 contention.note(2, micros);
             }
-            contention.note(1, micros)
+            contention.note(1, micros);
+            contention.is_on(micros)
         }));
         let last = *contended_ticks.last().unwrap();
         assert!((end + 18..=end + 22).contains(&last), "{period}: {last}");

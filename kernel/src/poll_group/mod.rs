@@ -85,7 +85,9 @@ impl<M: Machine, Q: DriveQueue> PollGroup<M, Q> {
         if frames > 0 {
             self.take_frames(frames);
         }
-        let has_found = self.pollers.poll(&mut self.queues, &mut self.shared) | (frames > 0);
+        let is_contended = self.contention.is_on(self.last_turn.0);
+        let has_found =
+            (self.pollers).poll(&mut self.queues, is_contended, &mut self.shared) | (frames > 0);
         busy |= has_found | self.serve_waiting() | self.poll_drives(has_found) | self.flush();
         if let Some(ring) = &mut self.ring {
             busy |= self
@@ -455,9 +457,10 @@ impl<M: Machine, Q: DriveQueue> PollGroup<M, Q> {
             let qpair = &mut queue.qpair;
             qpair.is_touched = false;
             // A keep-alive on an admin queue is no reason to hold other hosts back.
-            let is_contended =
-                qpair.view.is_some() && self.contention.note(qpair.host_name, self.last_turn.0);
-            if !(self.pollers).flush(qpair, is_contended, &mut self.shared.control) {
+            if qpair.view.is_some() {
+                self.contention.note(qpair.host_name, self.last_turn.0);
+            }
+            if !self.pollers.flush(qpair, &mut self.shared.control) {
                 self.stop(id);
             }
         }

@@ -198,8 +198,13 @@ impl<M: Machine> Pollers<M> {
 
     /// Takes a turn's share of what has arrived. Returns whether there was anything.
     #[inline]
-    pub fn poll(&mut self, queues: &mut Queues<M>, handler: &mut impl Handler<M>) -> bool {
-        self.rdma.poll(queues, handler)
+    pub fn poll(
+        &mut self,
+        queues: &mut Queues<M>,
+        is_contended: bool,
+        handler: &mut impl Handler<M>,
+    ) -> bool {
+        self.rdma.poll(queues, is_contended, handler)
     }
 
     /// The most turns that it takes to poll all that has arrived by now.
@@ -212,12 +217,11 @@ impl<M: Machine> Pollers<M> {
     pub fn flush(
         &mut self,
         qpair: &mut QueuePair<M>,
-        is_contended: bool,
         control: &mut Channel<Event<M>, Message<M>>,
     ) -> bool {
         match &mut qpair.connection {
             AnyConnection::Rdma(connection) => {
-                if connection.close_window(is_contended) {
+                if connection.close_window() {
                     self.rdma.turns.join(qpair.host_name, qpair.id);
                 }
                 connection.flush(|| {

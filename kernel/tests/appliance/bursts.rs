@@ -15,6 +15,10 @@ fn read() -> Request {
     RAM_4K.read(0, BLOCKS)
 }
 
+fn replies(queue: &mut Queue) -> usize {
+    std::iter::from_fn(|| queue.poll().unwrap().map(|it| it.ok().unwrap())).count()
+}
+
 /// The most commands that end between two turns of the cores, if the adapter does all it is given.
 fn largest_burst(lab: &Lab, queues: &mut [Queue], request: impl Fn() -> Request) -> usize {
     for queue in &mut *queues {
@@ -24,21 +28,15 @@ fn largest_burst(lab: &Lab, queues: &mut [Queue], request: impl Fn() -> Request)
     let bursts = Vec::from_iter((0..4 * all).map(|_| {
         lab.fabric.run();
         lab.step_cores();
-        let replies = |queue: &mut Queue| {
-            std::iter::from_fn(|| queue.poll().unwrap().map(|it| it.ok().unwrap())).count()
-        };
         queues.iter_mut().map(replies).sum::<usize>()
     }));
     assert_eq!(bursts.iter().sum::<usize>(), all);
     bursts.into_iter().max().unwrap()
 }
 
-/// Every queue of `greedy` learns that it has company.
 fn contend(lab: &Lab, greedy: &mut Controller, modest: &mut Controller) {
-    for queue in &mut greedy.io {
-        modest.io[0].ok(RAM.read(0, 1));
-        queue.ok(RAM.read(0, 1));
-    }
+    greedy.io[0].ok(RAM.read(0, 1));
+    modest.io[0].ok(RAM.read(0, 1));
     lab.turns(20);
 }
 
@@ -66,6 +64,54 @@ fn a_host_fills_the_link_when_alone_and_else_gets_128_kib_however_many_queues_it
 }
 
 #[test]
+fn a_backlog_on_a_slow_link_drains_once_a_second_host_comes() {
+    let lab = Setup::standard(1, "").start();
+    let (mut greedy, mut modest) = (tenant(&lab, 2, false, 1), tenant(&lab, 3, false, 1));
+    for _ in 0..4 {
+        largest_burst(&lab, &mut greedy.io, || write(1));
+        lab.pass(seconds(2));
+    }
+    let mut outstanding = 0;
+    for tick in 0..1000 {
+        for _ in outstanding..COMMANDS {
+            greedy.io[0].submit(write(1)).unwrap();
+        }
+        if tick >= 100 && tick % 100 == 0 {
+            modest.io[0].submit(RAM.read(0, 1)).unwrap();
+        }
+        // A write is four work requests, so one takes 2 ms and the backlog far more than 10.
+        lab.fabric.step();
+        lab.fabric.advance(Duration::from_micros(500));
+        lab.step_cores();
+        outstanding = COMMANDS - replies(&mut greedy.io[0]);
+    }
+    // All that the adapter has been given ends now.
+    let given: usize = (0..2)
+        .map(|_| {
+            lab.fabric.run();
+            lab.step_cores();
+            replies(&mut greedy.io[0])
+        })
+        .sum();
+    assert!(given <= 4, "{given}");
+}
+
+#[test]
+fn a_read_does_not_wait_for_all_the_writes_of_its_queue() {
+    let lab = Setup::standard(1, "").start();
+    let (mut greedy, mut modest) = (tenant(&lab, 2, false, 1), tenant(&lab, 3, false, 1));
+    for _ in 0..4 {
+        largest_burst(&lab, &mut greedy.io, || write(1));
+    }
+    contend(&lab, &mut greedy, &mut modest);
+    let queue = &mut greedy.io[0];
+    (0..COMMANDS).for_each(|_| _ = queue.submit(write(1)).unwrap());
+    queue.ok(RAM_4K.read(BLOCKS.into(), BLOCKS));
+    let ended = replies(queue);
+    assert!(ended < COMMANDS / 2, "{ended}");
+}
+
+#[test]
 fn a_stalled_connection_loses_its_turn_and_its_held_writes_never_land_on_newer_ones() {
     let lab = Setup::standard(1, "").start();
     let mut modest = tenant(&lab, 3, false, 1);
@@ -81,7 +127,7 @@ fn a_stalled_connection_loses_its_turn_and_its_held_writes_never_land_on_newer_o
     lab.turns(30);
     let start = lab.fabric.time();
     // Only the first waits for the stalled burst, and for at most 10 ms.
-    (0..8).for_each(|_| _ = healthy.ok(write(2)));
+    (0..8).for_each(|_| healthy.ok(write(2)));
     let took = lab.fabric.time() - start;
     assert!(took < Duration::from_millis(25), "{took:?}");
     stall(false);

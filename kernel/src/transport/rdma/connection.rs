@@ -15,7 +15,7 @@ use nvmf::wire::{Command, Data, Keyed, Response};
 use zerocopy::IntoBytes;
 
 use super::teardown::Teardown;
-use super::window::Window;
+use super::window::{Direction, Window};
 use crate::transport::Connection;
 
 /// A registration and a read, of two WQEBBs each at most.
@@ -205,15 +205,16 @@ impl<M: Machine> RdmaConnection<M> {
         self.sent + (self.qp.send_capacity() - self.qp.send_room()) as u64
     }
 
-    pub(super) fn is_bursting(&self) -> bool {
-        self.window.is_bursting(self.sent)
+    /// While a burst is under way, a count that grows as the adapter works towards its end.
+    pub(super) fn burst_progress(&self) -> Option<u64> {
+        self.window.is_bursting(self.sent).then_some(self.sent)
     }
 
     /// Returns true if it must now get in line for its next burst.
     #[inline]
-    pub fn close_window(&mut self, is_contended: bool) -> bool {
+    pub fn close_window(&mut self) -> bool {
         let posted = self.posted();
-        self.window.close(is_contended, posted)
+        self.window.close(posted)
     }
 
     /// # Safety
@@ -267,7 +268,8 @@ impl<M: Machine> Connection<M> for RdmaConnection<M> {
             }
             return Err(sink);
         };
-        if !self.window.admit(sink.span().pages().len(), self.sent) {
+        let pages = sink.span().pages().len();
+        if !self.window.admit(Direction::In, pages, self.sent) {
             return Err(sink);
         }
         self.idle_keys.pop();
@@ -302,7 +304,7 @@ impl<M: Machine> Connection<M> for RdmaConnection<M> {
         let room = self.qp.send_room();
         pages <= 1 && room >= WRITE_WQEBBS + RESPONSE_WQEBBS
             || room >= pages.div_ceil(MAX_SGES) * WRITE_WQEBBS + RESPONSE_WQEBBS
-                && self.window.admit(pages, self.sent)
+                && self.window.admit(Direction::Out, pages, self.sent)
     }
 
     #[inline(always)]

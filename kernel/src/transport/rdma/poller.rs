@@ -61,14 +61,19 @@ impl<M: Machine> Poller<M> {
     }
 
     #[inline]
-    pub fn poll(&mut self, queues: &mut Queues<M>, handler: &mut impl Handler<M>) -> bool {
+    pub fn poll(
+        &mut self,
+        queues: &mut Queues<M>,
+        is_contended: bool,
+        handler: &mut impl Handler<M>,
+    ) -> bool {
         let mut busy = false;
         for mut batch in self.cqs.iter_mut().filter_map(Batch::of) {
             busy = true;
             while let Some(number) = batch.next_qp() {
                 let id = self.by_qp.get(number as usize).copied().flatten();
                 match id.and_then(|id| queues.get(id)) {
-                    Some(queue) => take_run(queue, &mut batch, handler),
+                    Some(queue) => take_run(queue, &mut batch, is_contended, handler),
                     // A stopped queue's flushed work needs no attention.
                     None => batch.for_run(|_| false),
                 }
@@ -86,8 +91,12 @@ impl<M: Machine> Poller<M> {
 fn take_run<M: Machine>(
     queue: &mut Queue<M>,
     batch: &mut Batch<'_, M>,
+    is_contended: bool,
     handler: &mut impl Handler<M>,
 ) {
+    if let AnyConnection::Rdma(connection) = &mut queue.qpair.connection {
+        connection.window.is_contended = is_contended && queue.qpair.view.is_some();
+    }
     handler.touch(&mut queue.qpair);
     batch.for_run(
         #[inline(always)]

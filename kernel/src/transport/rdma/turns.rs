@@ -10,14 +10,21 @@ use nvmf::QueueId;
 use crate::qpair::{Queue, Queues};
 use crate::transport::{AnyConnection, Handler};
 
-/// How long a burst may hold up its host's other connections, which may be the way round a fault.
+/// How long a burst that stands still may hold up its host's other connections, which may be the
+/// way round a fault.
 const PATIENCE: Duration = Duration::from_millis(10);
+
+struct Turn {
+    id: QueueId,
+    /// The connection's progress when it was last seen, if its burst had begun.
+    progress: Option<u64>,
+    deadline: Duration,
+}
 
 /// One host's connections in one poll group.
 struct Line {
     host_name: u64,
-    /// The one that had the last turn, and until when it may keep it.
-    last: Option<(QueueId, Duration)>,
+    last: Option<Turn>,
     waiting: VecDeque<QueueId>,
 }
 
@@ -45,7 +52,7 @@ impl Turns {
 
     pub fn leave(&mut self, id: QueueId) {
         self.lines.retain_mut(|line| {
-            line.last.take_if(|it| it.0 == id);
+            line.last.take_if(|it| it.id == id);
             line.waiting.retain(|&it| it != id);
             line.last.is_some() || !line.waiting.is_empty()
         });
@@ -61,12 +68,16 @@ impl Turns {
     pub fn serve<M: Machine>(&mut self, queues: &mut Queues<M>, handler: &mut impl Handler<M>) {
         let now = handler.now();
         for line in self.lines.iter_mut().filter(|it| !it.waiting.is_empty()) {
-            if let Some((id, deadline)) = line.last
-                && let Some(Queue { qpair, .. }) = queues.get(id)
+            if let Some(turn) = &mut line.last
+                && let Some(Queue { qpair, .. }) = queues.get(turn.id)
                 && let AnyConnection::Rdma(connection) = &mut qpair.connection
-                && connection.is_bursting()
+                && let Some(progress) = connection.burst_progress()
             {
-                if now < deadline {
+                // A burst behind a long backlog is slow too, and lifting its bound would renew that.
+                if turn.progress.replace(progress) != Some(progress) {
+                    turn.deadline = now + PATIENCE;
+                }
+                if now < turn.deadline {
                     continue;
                 }
                 connection.window.set_overdue();
@@ -76,8 +87,11 @@ impl Turns {
                 && let AnyConnection::Rdma(connection) = &mut qpair.connection
             {
                 // If its last burst is still under way, that is overdue and has had its time.
-                let patience = PATIENCE * u32::from(!connection.is_bursting());
-                line.last = Some((qpair.id, now + patience));
+                line.last = Some(Turn {
+                    id: qpair.id,
+                    progress: connection.burst_progress(),
+                    deadline: now,
+                });
                 connection.window.open();
                 handler.touch(qpair);
             }
