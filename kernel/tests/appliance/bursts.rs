@@ -106,9 +106,15 @@ fn a_read_does_not_wait_for_all_the_writes_of_its_queue() {
     contend(&lab, &mut greedy, &mut modest);
     let queue = &mut greedy.io[0];
     (0..COMMANDS).for_each(|_| _ = queue.submit(write(1)).unwrap());
-    queue.ok(RAM_4K.read(BLOCKS.into(), BLOCKS));
-    let ended = replies(queue);
-    assert!(ended < COMMANDS / 2, "{ended}");
+    queue.submit(RAM_4K.read(BLOCKS.into(), BLOCKS)).unwrap();
+    // Replies go in order, so a read that waited would also hold back those of the writes.
+    let bursts = Vec::from_iter((0..4 * COMMANDS).map(|_| {
+        lab.fabric.run();
+        lab.step_cores();
+        replies(queue)
+    }));
+    assert_eq!(bursts.iter().sum::<usize>(), COMMANDS + 1);
+    assert!(bursts.iter().all(|&burst| burst <= 3), "{bursts:?}");
 }
 
 #[test]
