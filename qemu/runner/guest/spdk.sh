@@ -1,11 +1,15 @@
 # shellcheck shell=bash disable=SC2154 # init.sh sets $own.
 # The role of SPDK's target in the appliance's place. Its own driver gets the NVMe drive.
 readonly HUGE_PAGES=256
+readonly SOCKET_BUFFER_MAX=$((16 << 20))
 
 # The shared folder is not cached.
 cp -r "$own/spdk" /tmp
 echo $HUGE_PAGES >/proc/sys/vm/nr_hugepages
 mount -t hugetlbfs -o X-mount.mkdir hugetlbfs /dev/hugepages
+
+# SPDK sizes its own socket buffers. Held to Linux's default limit, they overflow in large writes.
+echo $SOCKET_BUFFER_MAX | tee /proc/sys/net/core/{r,w}mem_max >/dev/null
 
 modprobe uio_pci_generic
 until [[ -e /sys/block/nvme0n1 ]]; do sleep 0.1; done
