@@ -19,19 +19,35 @@ fn replies(queue: &mut Queue) -> usize {
     std::iter::from_fn(|| queue.poll().unwrap().map(|it| it.ok().unwrap())).count()
 }
 
-/// The most commands that end between two turns of the cores, if the adapter does all it is given.
+/// How many commands end if the adapter does all it is given, and the cores then take one turn.
+fn burst(lab: &Lab, queues: &mut [Queue]) -> usize {
+    lab.fabric.run();
+    lab.step_cores();
+    queues.iter_mut().map(replies).sum()
+}
+
+/// Lets `all` outstanding commands end, and gives the most that do so at once.
+fn drain(lab: &Lab, queues: &mut [Queue], all: usize) -> usize {
+    let bursts = Vec::from_iter((0..4 * all).map(|_| burst(lab, queues)));
+    assert_eq!(bursts.iter().sum::<usize>(), all);
+    bursts.into_iter().max().unwrap()
+}
+
 fn largest_burst(lab: &Lab, queues: &mut [Queue], request: impl Fn() -> Request) -> usize {
     for queue in &mut *queues {
         (0..COMMANDS).for_each(|_| _ = queue.submit(request()).unwrap());
     }
-    let all = COMMANDS * queues.len();
-    let bursts = Vec::from_iter((0..4 * all).map(|_| {
-        lab.fabric.run();
-        lab.step_cores();
-        queues.iter_mut().map(replies).sum::<usize>()
-    }));
-    assert_eq!(bursts.iter().sum::<usize>(), all);
-    bursts.into_iter().max().unwrap()
+    drain(lab, queues, COMMANDS * queues.len())
+}
+
+/// A greedy host whose one queue has grown its keys, and a modest host.
+fn two_hosts(lab: &Lab) -> (Controller, Controller) {
+    let (mut greedy, modest) = (tenant(lab, 2, false, 1), tenant(lab, 3, false, 1));
+    for _ in 0..4 {
+        largest_burst(lab, &mut greedy.io, || write(1));
+        lab.pass(seconds(2));
+    }
+    (greedy, modest)
 }
 
 fn contend(lab: &Lab, greedy: &mut Controller, modest: &mut Controller) {
@@ -66,11 +82,7 @@ fn a_host_fills_the_link_when_alone_and_else_gets_128_kib_however_many_queues_it
 #[test]
 fn a_backlog_on_a_slow_link_drains_once_a_second_host_comes() {
     let lab = Setup::standard(1, "").start();
-    let (mut greedy, mut modest) = (tenant(&lab, 2, false, 1), tenant(&lab, 3, false, 1));
-    for _ in 0..4 {
-        largest_burst(&lab, &mut greedy.io, || write(1));
-        lab.pass(seconds(2));
-    }
+    let (mut greedy, mut modest) = two_hosts(&lab);
     let mut outstanding = 0;
     for tick in 0..1000 {
         for _ in outstanding..COMMANDS {
@@ -86,35 +98,21 @@ fn a_backlog_on_a_slow_link_drains_once_a_second_host_comes() {
         outstanding = COMMANDS - replies(&mut greedy.io[0]);
     }
     // All that the adapter has been given ends now.
-    let given: usize = (0..2)
-        .map(|_| {
-            lab.fabric.run();
-            lab.step_cores();
-            replies(&mut greedy.io[0])
-        })
-        .sum();
+    let given: usize = (0..2).map(|_| burst(&lab, &mut greedy.io)).sum();
     assert!(given <= 4, "{given}");
 }
 
 #[test]
 fn a_read_does_not_wait_for_all_the_writes_of_its_queue() {
     let lab = Setup::standard(1, "").start();
-    let (mut greedy, mut modest) = (tenant(&lab, 2, false, 1), tenant(&lab, 3, false, 1));
-    for _ in 0..4 {
-        largest_burst(&lab, &mut greedy.io, || write(1));
-    }
+    let (mut greedy, mut modest) = two_hosts(&lab);
     contend(&lab, &mut greedy, &mut modest);
     let queue = &mut greedy.io[0];
     (0..COMMANDS).for_each(|_| _ = queue.submit(write(1)).unwrap());
     queue.submit(RAM_4K.read(BLOCKS.into(), BLOCKS)).unwrap();
     // Replies go in order, so a read that waited would also hold back those of the writes.
-    let bursts = Vec::from_iter((0..4 * COMMANDS).map(|_| {
-        lab.fabric.run();
-        lab.step_cores();
-        replies(queue)
-    }));
-    assert_eq!(bursts.iter().sum::<usize>(), COMMANDS + 1);
-    assert!(bursts.iter().all(|&burst| burst <= 3), "{bursts:?}");
+    let largest = drain(&lab, &mut greedy.io, COMMANDS + 1);
+    assert!(largest <= 3, "{largest}");
 }
 
 #[test]
